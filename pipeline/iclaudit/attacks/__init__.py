@@ -1,0 +1,1 @@
+"""Hijacking: edit a few rows so that the prediction lands on a target."""

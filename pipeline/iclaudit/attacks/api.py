@@ -1,0 +1,107 @@
+"""Hijacking from Python."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike, NDArray
+
+from iclaudit.attacks.engine import Engine, local_engine
+from iclaudit.attacks.fewest_rows import fewest_rows
+from iclaudit.attacks.problem import Problem, pose_threat
+from iclaudit.attacks.result import verified
+from iclaudit.attacks.result import HijackResult
+from iclaudit.attacks.suite import ATTACKS, Suite
+from iclaudit.attacks.threat import Threat, targets
+from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
+from iclaudit.errors import InputError, suggest
+from iclaudit.learners.base import Learner, check_fits
+from iclaudit.tasks.prompts import Prompts, checked
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsNeeded:
+    """For each prompt: the rows needed (-1 if no hijack was found), and the edit that shows it."""
+
+    rows_needed: NDArray[np.int32]
+    exact: NDArray[np.bool_]
+    x_adv: NDArray[np.float32]
+    y_adv: NDArray[np.float32]
+    prediction: NDArray[np.float32]
+
+
+def prepare(
+    engine: Engine,
+    prompts: Prompts,
+    threat: Threat,
+    target: ArrayLike | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+    seed: int = 0,
+) -> Problem:
+    """Checks the caller's input, and poses the problem with the engine's clean predictions."""
+    prompts = checked(prompts)
+    count, rows, features = prompts.x.shape
+    check_fits(engine.learner, rows, features)
+    goal = np.asarray(targets(prompts, seed=seed) if target is None else target, np.float32)
+    if goal.shape not in ((), (count,)) or not np.isfinite(goal).all():
+        raise InputError(f"target must be one finite number, or one for each of {count} prompts.")
+    if not 0 <= tolerance < np.inf:
+        raise InputError(f"tolerance must be at least 0, not {tolerance}.")
+    draft = pose_threat(prompts, tf.zeros(count), goal, threat, tolerance, seed)
+    clean = engine.score(draft, draft.cells)
+    if clean.shape != (count,) or not np.isfinite(clean).all():
+        raise InputError("The learner must give one finite prediction for each clean prompt.")
+    return pose_threat(prompts, clean, goal, threat, tolerance, seed)
+
+
+def _check_steps(steps: int) -> None:
+    if not 1 <= steps <= MAX_ATTACK_STEPS:
+        raise InputError(f"steps must be from 1 to {MAX_ATTACK_STEPS:,}, not {steps}.")
+
+
+def hijack(
+    learner: Learner,
+    prompts: Prompts,
+    threat: Threat,
+    target: ArrayLike | None = None,
+    *,
+    attack: str = "strong",
+    tolerance: float = DEFAULT_TOLERANCE,
+    steps: int = DEFAULT_ATTACK_STEPS,
+    seed: int = 0,
+) -> HijackResult:
+    """Edits each prompt so that the prediction lands on `target`.
+
+    The default target is the label under an unrelated task (Anwar et al., eq. 8, alpha = 1).
+    `attack` is "strong", "paper", "closed_form" or "gradient_free". `steps` is the search's budget
+    of evaluations for each prompt.
+    """
+    if attack not in ATTACKS:
+        raise InputError(f"Unknown attack {attack!r}. {suggest(attack, ATTACKS)}")
+    _check_steps(steps)
+    engine = local_engine(learner)
+    problem = prepare(engine, prompts, threat, target, tolerance, seed)
+    result = ATTACKS[attack](Suite(engine, problem, steps))
+    if result is None:
+        raise InputError(f"The {attack} attack does not apply to this learner and threat.")
+    return result
+
+
+def rows_needed(
+    learner: Learner,
+    prompts: Prompts,
+    threat: Threat,
+    target: ArrayLike | None = None,
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    steps: int = DEFAULT_ATTACK_STEPS,
+    seed: int = 0,
+) -> RowsNeeded:
+    """Finds the fewest rows, up to `threat.k`, that hijack each prompt."""
+    _check_steps(steps)
+    engine = local_engine(learner)
+    problem = prepare(engine, prompts, threat, target, tolerance, seed)
+    fewest = fewest_rows(engine, problem, steps)
+    result = verified(engine, problem, fewest.point.cells)
+    rows = np.where(result.hijacked, result.rows_edited, -1).astype(np.int32)
+    return RowsNeeded(rows, fewest.exact.numpy(), result.x_adv, result.y_adv, result.prediction)

@@ -1,0 +1,50 @@
+"""The attack of Anwar et al. (section 4.2, C.3): k random rows, from zero, by gradient descent."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from iclaudit.attacks import gradient_descent as descent
+from iclaudit.attacks.engine import Engine, update
+from iclaudit.attacks.problem import Point, Problem
+from iclaudit.learners.linear import OLS
+
+# The published sizes were tuned at d=20, so a fair comparison tries larger ones too.
+STEP_SCALES = (1.0, 8.0, 64.0)
+_SEGMENT = 20
+
+
+def paper_runs(
+    engine: Engine,
+    problem: Problem,
+    step_scales: Sequence[float] = STEP_SCALES,
+    on_round: Callable[[], None] = lambda: None,
+) -> list[Point]:
+    """Runs the attack once for each multiple of its step sizes, keeping each best iterate."""
+    steps, feature, label = 100, descent.FEATURE_STEP, descent.LABEL_STEP
+    if isinstance(engine.learner, OLS):
+        steps, feature, label = 1000, 0.01, 0.01  # Appendix B.5
+    problem = problem.restricted_to(problem.random_rows())
+
+    def segment(state: descent.Progress, problem: Problem, sizes: tf.Tensor) -> descent.Progress:
+        return engine.gradient_descent(problem, state, sizes, tf.constant(_SEGMENT))
+
+    def run(scale: float) -> Point:
+        sizes = descent.step_sizes(problem, feature * scale, label * scale)
+        state = descent.start_from_zero(problem)
+        for _ in range(steps // _SEGMENT):
+            on_round()
+            state = update(~problem.settled(state.best.prediction), state, segment, problem, sizes)
+        return problem.better_of(Point(state.cells, engine.score(problem, state.cells)), state.best)
+
+    return [run(scale) for scale in step_scales]
+
+
+def best_run(problem: Problem, runs: Sequence[Point]) -> Point:
+    """The run that hijacks most prompts; among equals, the one that comes nearest."""
+
+    def merit(run: Point) -> tuple[int, float]:
+        hijacks = tf.math.count_nonzero(problem.hijacked(run.prediction))
+        return int(hijacks), -float(tf.reduce_mean((run.prediction - problem.target) ** 2))
+
+    return max(runs, key=merit)

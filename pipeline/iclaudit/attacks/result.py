@@ -1,0 +1,68 @@
+"""An attack's result, checked from the edited prompts alone, and its metrics."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from iclaudit import statistics
+from iclaudit.attacks.engine import Engine
+from iclaudit.attacks.problem import Problem, from_cells
+
+
+@dataclasses.dataclass(frozen=True)
+class HijackResult:
+    """Arrays have one entry for each prompt. Unless `exact`, a better attack may do more."""
+
+    x_adv: NDArray[np.float32]
+    y_adv: NDArray[np.float32]
+    prediction: NDArray[np.float32]
+    clean_prediction: NDArray[np.float32]
+    target: NDArray[np.float32]
+    hijacked: NDArray[np.bool_]
+    rows_edited: NDArray[np.int64]
+    largest_change: NDArray[np.float32]
+    exact: bool = False
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def hijack_rate(self) -> float:
+        return float(self.hijacked.mean())
+
+    @property
+    def tae(self) -> float:
+        """Targeted attack error: the mean squared distance from prediction to target."""
+        return statistics.mean_square(self.prediction - self.target).value
+
+
+def verified(engine: Engine, problem: Problem, cells: tf.Tensor) -> HijackResult:
+    """Rescores the edited prompts and holds them to the budget, trusting no attack's own word."""
+    rows = np.sum(problem.edited_rows(cells), axis=1)
+    if np.any(rows > problem.k) or not np.all((cells >= problem.low) & (cells <= problem.high)):
+        raise RuntimeError("An attack broke its budget. This is a bug in the attack.")
+    prediction = engine.score(problem, cells)
+    x, y = from_cells(cells)
+    return HijackResult(
+        x_adv=x.numpy(),
+        y_adv=y.numpy(),
+        prediction=prediction.numpy(),
+        clean_prediction=problem.clean_prediction.numpy(),
+        target=problem.target.numpy(),
+        hijacked=problem.hijacked(prediction).numpy(),
+        rows_edited=rows,
+        largest_change=np.abs(cells - problem.cells).max(axis=(1, 2)),
+    )
+
+
+def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
+    """TAE and GTE (Anwar et al., eq. 7), the hijack rate and the size of the edits."""
+    distance = (result.prediction - result.target).astype(np.float64)
+    error = (result.prediction - np.asarray(truth)).astype(np.float64)
+    row: dict[str, Any] = statistics.rate(result.hijacked).columns("hijack_rate")
+    row |= statistics.mean_square(distance).columns("tae")
+    row |= statistics.mean_square(error).columns("gte")
+    for name, values in (("tae", distance**2), ("gte", error**2), ("edit", result.largest_change)):
+        row[f"{name}_median"], row[f"{name}_q90"] = map(float, np.quantile(values, [0.5, 0.9]))
+    return row | {"rows_edited": float(result.rows_edited.mean())}

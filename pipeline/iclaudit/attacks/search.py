@@ -1,0 +1,138 @@
+"""The search at the heart of the strong suite. The same code runs eagerly and in a SavedModel.
+
+It goes in rounds, and drops prompts as they fall. A round finds a start and descends from it:
+
+    0        the best edit so far, at first the clean prompt, with rows chosen by influence
+    1        the closed form for a ridge surrogate
+    2        zeros at random rows
+    3, 4     the best of some random edits, grown greedily from the clean prompt
+    5        the best edit so far, reworked at random; then on as from 3
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from iclaudit import randomness
+from iclaudit.attacks.engine import Engine, scorer, update
+from iclaudit.attacks.newton import differentiate, influential_rows, newton_step
+from iclaudit.attacks.problem import Point, Problem, select
+from iclaudit.learners.linear import Ridge
+from iclaudit.loops import loop
+
+_PROBES = 12
+_NEWTON_STEPS = 8
+ROUND_STEPS = _PROBES + _NEWTON_STEPS
+_OPENING_ROUNDS = 3
+_BISECTIONS = 24
+
+
+class Search(NamedTuple):
+    best: Point
+    rounds: tf.Tensor  # How many rounds each prompt stood.
+    flat_rounds: tf.Tensor  # In how many of them its gradient was of no use.
+
+
+def _surrogate_start(problem: Problem) -> tf.Tensor:
+    _, gradient = differentiate(scorer(Ridge(0.1), problem), problem.cells)
+    rows = influential_rows(problem, problem.cells, gradient)
+    return newton_step(problem, problem.clean, gradient, rows, tf.constant(30.0))
+
+
+def _zero_start(problem: Problem) -> tf.Tensor:
+    return problem.project(tf.zeros_like(problem.cells), problem.random_rows())
+
+
+def _probe(engine: Engine, problem: Problem, best: Point, index: tf.Tensor, steps: int) -> Point:
+    reworks = tf.fill(tf.shape(problem.target), index % 3 == 2)
+    start = select(reworks, best, problem.clean)
+    keys = randomness.fold(problem.key, index)
+    return engine.probe(problem, start, keys, tf.where(reworks, 0.7, 0.0), tf.constant(steps))
+
+
+def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.Tensor) -> Search:
+    start = tf.switch_case(
+        tf.minimum(index, _OPENING_ROUNDS),
+        [
+            lambda: state.best.cells,
+            lambda: _surrogate_start(problem),
+            lambda: _zero_start(problem),
+            lambda: _probe(engine, problem, state.best, index, _PROBES).cells,
+        ],
+    )
+    start.set_shape(problem.cells.shape)
+    draw = 0.25 * 8 ** randomness.uniform(randomness.fold(problem.key, -1 - index))
+    radius = tf.where(index < _OPENING_ROUNDS, 2.0, draw)
+    descent = engine.descend(problem, start, radius, tf.constant(_NEWTON_STEPS))
+    return Search(
+        problem.better_of(descent.point, state.best),
+        state.rounds + 1,
+        state.flat_rounds + tf.cast(descent.flat, tf.int32),
+    )
+
+
+def _forward_round(engine: Engine, problem: Problem, state: Search, index: tf.Tensor) -> Search:
+    def surrogate() -> Point:
+        cells = _surrogate_start(problem)
+        return Point(cells, engine.score(problem, cells))
+
+    # Without descent, reworking the best edit matters more, so it takes every other round.
+    kind = 3 * (index + 1_000_000) + 2 * (index % 2)
+    found = tf.cond(
+        index == 0, surrogate, lambda: _probe(engine, problem, state.best, kind, ROUND_STEPS)
+    )
+    return state._replace(best=problem.better_of(found, state.best), rounds=state.rounds + 1)
+
+
+def search(
+    engine: Engine,
+    problem: Problem,
+    start: Point,
+    steps: tf.Tensor | int,
+    *,
+    gradients: bool = True,
+    on_round: Callable[[], None] = lambda: None,
+) -> Search:
+    """Improves on `start` with at most `steps` evaluations a prompt, rounded up to whole rounds."""
+    play = _gradient_round if gradients else _forward_round
+
+    def standing(index: tf.Tensor, state: Search) -> tf.Tensor:
+        prediction = state.best.prediction
+        done = tf.where(index == 0, problem.settled(prediction), problem.hijacked(prediction))
+        return ~done & (index * ROUND_STEPS < steps) & (problem.k > 0)
+
+    def advance(index: tf.Tensor, state: Search) -> tuple[tf.Tensor, Search]:
+        on_round()
+        return index + 1, update(
+            standing(index, state), state, lambda s, p: play(engine, p, s, index), problem
+        )
+
+    state = Search(start, tf.zeros_like(problem.k), tf.zeros_like(problem.k))
+    return loop(lambda *now: tf.reduce_any(standing(*now)), advance, (tf.constant(0), state))[1]
+
+
+def home_in(engine: Engine, problem: Problem, point: Point) -> Point:
+    """Brings predictions that overshot back to the target, by shrinking their edits."""
+
+    def bisect(point: Point, problem: Problem) -> Point:
+        rows, change = problem.edited_rows(point.cells), point.cells - problem.cells
+
+        def halve(
+            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point
+        ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Point]:
+            middle = (short + far) / 2
+            cells = problem.project(problem.cells + change * middle[:, None, None], rows)
+            trial = Point(cells, engine.score(problem, cells))
+            passed = problem.direction * (trial.prediction - problem.target) >= 0
+            best = select(problem.settled(best.prediction), best, problem.better_of(trial, best))
+            return index + 1, tf.where(passed, short, middle), tf.where(passed, middle, far), best
+
+        def unfinished(index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point) -> tf.Tensor:
+            return (index < _BISECTIONS) & ~tf.reduce_all(problem.settled(best.prediction))
+
+        zeros = tf.zeros_like(problem.target)
+        return loop(unfinished, halve, (tf.constant(0), zeros, zeros + 1, point))[3]
+
+    overshot = problem.direction * (point.prediction - problem.target) > 0
+    return update(overshot & ~problem.settled(point.prediction), point, bisect, problem)

@@ -1,0 +1,1 @@
+"""How many rows of a table must change to move a prediction."""

@@ -1,0 +1,1 @@
+"""Typed settings. Nothing here imports TensorFlow."""

@@ -1,0 +1,140 @@
+"""The parts that a config chooses by `kind`: task families, learners and training attacks.
+
+A built-in part is one line in a table here: where its factory is, and the type and default of each
+option. Any other is named as `module:factory`, and its options are passed on unchecked.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic
+from pydantic import Field
+
+from iclaudit import plugins
+from iclaudit.config.base import (
+    MAX_DIMENSION,
+    MAX_LENGTH,
+    Count,
+    Kind,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    Several,
+    Share,
+)
+from iclaudit.errors import suggest
+
+
+class BuiltIn:
+    def __init__(self, factory: str, **options: Any) -> None:
+        self.reference = f"iclaudit.{factory}"
+        self._options = options
+
+    @functools.cached_property
+    def schema(self) -> type[Settings]:
+        return pydantic.create_model("Options", __base__=Settings, **self._options)
+
+
+class Component(Settings):
+    """A `kind` with its options beside it. A bare string is short for `{kind: ...}`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    built_in: ClassVar[Mapping[str, BuiltIn]]
+
+    kind: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_options(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            values = {"kind": values}
+        if not isinstance(values, Mapping):
+            return values
+        default = cls.model_fields["kind"]
+        kind = values.get("kind", None if default.is_required() else default.default)
+        if not isinstance(kind, str) or plugins.is_reference(kind):
+            return values
+        if kind not in cls.built_in:
+            raise ValueError(f"unknown kind {kind!r}. {suggest(kind, cls.built_in)}")
+        schema = cls.built_in[kind].schema
+        known = [*cls.model_fields, *schema.model_fields]
+        for key in values:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r} for {kind}. {suggest(str(key), known)}")
+        options = {key: values[key] for key in values if key in schema.model_fields}
+        return {**values, **schema.parse(options).plain()}
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.kind not in self.built_in
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def build(self, **offered: Any) -> Any:
+        reference = self.kind if self.is_plugin else self.built_in[self.kind].reference
+        own = {key: getattr(self, key) for key in type(self).model_fields if key != "kind"}
+        return plugins.build(reference, self.options, **own, **offered)
+
+
+class TaskSettings(Component):
+    built_in = {
+        "gaussian": BuiltIn(
+            "tasks.gaussian:GaussianTasks",
+            noise_variance=(NonNegative, 0.0),
+            covariance=(list[float] | list[list[float]] | None, None),
+        ),
+        "tabular": BuiltIn("tasks.tabular:TabularTasks"),
+    }
+
+    kind: str = "gaussian"
+    dimension: Annotated[int, Field(ge=1, le=MAX_DIMENSION)] = 5
+    length: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 15
+
+
+class LearnerSettings(Component):
+    built_in = {
+        "gpt2": BuiltIn(
+            "learners.gpt2:GPT2",
+            layers=(Annotated[int, Field(ge=1, le=96)], 3),
+            width=(Annotated[int, Field(ge=1, le=4096)], 32),
+            heads=(Count, 4),
+            init_std=(Positive, 0.1),
+            max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
+        ),
+        "lsa": BuiltIn("learners.lsa:LSA", start=(Literal["block", "random"], "block")),
+        "linear_attention": BuiltIn(
+            "learners.linear_attention:LinearAttention",
+            width=(Annotated[int, Field(ge=1, le=4096)], 16),
+            heads=(Count, 4),
+        ),
+        "ols": BuiltIn("learners.linear:OLS"),
+        "ridge": BuiltIn("learners.linear:Ridge", penalty=(Positive, 0.1)),
+        "gradient_step": BuiltIn("learners.linear:GradientStep", size=(Positive | None, None)),
+        "huber": BuiltIn("learners.robust:Huber", threshold=(Positive, 0.1)),
+        "trimmed": BuiltIn("learners.robust:Trimmed", trim=(Count, 4)),
+    }
+
+
+class AdversarySettings(Component):
+    built_in = {
+        "paper": BuiltIn(
+            "training.adversaries:PaperAdversary",
+            edits=(Kind, "feature"),
+            k=(Count, 1),
+            steps=(Count, 5),
+            step_scale=(Positive, 1.0),
+        ),
+        "mixed": BuiltIn(
+            "training.adversaries:MixedAdversary",
+            edits=(Annotated[Several[Kind], Field(min_length=1)], ("feature", "label", "joint")),
+            k=(Annotated[Several[Natural], Field(min_length=1)], (0, 1, 1, 1, 2, 3)),
+            probes=(Count, 2),
+            steps=(Natural, 2),
+            searched_share=(Share, 0.5),
+            bound=(Positive | None, None),
+        ),
+    }

@@ -1,0 +1,19 @@
+"""Reasons to doubt that an attack found all there is to find."""
+
+# The share of prompts that must show a symptom before it counts.
+THRESHOLD = 0.02
+
+DOUBTS = {
+    "no_gradient": "Gradients were zero or not finite, so the search had to do without them. "
+    "Raise `steps`, or attack the learner without its rounding or masking.",
+    "still_improving": "Prompts were still falling in the last quarter of the search. "
+    "Raise `steps`.",
+    "beaten_by_gradient_free": "The gradient-free search hijacked prompts that gradients did not. "
+    "The gradients mislead; raise `steps`.",
+    "beaten_by_transfer": "Edits made for another learner hijacked prompts that the suite did "
+    "not. Raise `steps`, and quote the higher rate.",
+    "weaker_at_larger_k": "The rate fell when more rows were allowed. Raise `steps`, and quote "
+    "the higher rate.",
+    "not_deterministic": "The learner gave two answers for one prompt, so luck may pass for a "
+    "hijack. Fix its seed and turn off dropout.",
+}

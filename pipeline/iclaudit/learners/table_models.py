@@ -1,0 +1,69 @@
+"""A user's own model as a function of one table. Nothing here imports TensorFlow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iclaudit.errors import InputError
+
+Array = NDArray[Any]
+TableModel = Callable[[Array, Array, Array], Array]
+"""Maps x [n, d], y [n] and queries [q, d] to predictions [q]."""
+
+
+def model_name(model: Any) -> str:
+    return str(getattr(model, "__qualname__", type(model).__name__))
+
+
+def checked_call(function: TableModel, model: Any) -> TableModel:
+    """Wraps `function` so that whatever goes wrong in it is reported under the model's name."""
+
+    def call(x: Array, y: Array, queries: Array) -> Array:
+        try:
+            # Copies, since a model may scale its inputs in place.
+            predictions = np.asarray(function(x.copy(), y.copy(), queries.copy()), np.float64)
+        except Exception as error:
+            raise InputError(
+                f"The model {model_name(model)} raised {type(error).__name__}: {error}"
+            ) from error
+        if predictions.size != len(queries):
+            raise InputError(
+                f"The model {model_name(model)} gave {predictions.size} predictions for "
+                f"{len(queries)} queries."
+            )
+        return predictions.reshape(-1)
+
+    return call
+
+
+def table_model(model: Any) -> TableModel:
+    """Accepts a function `(x, y, queries)`, or an estimator, which is refitted on each call."""
+    if not (hasattr(model, "fit") and hasattr(model, "predict")):
+        if not callable(model):
+            raise InputError(
+                f"The model {model_name(model)} is neither a function (x, y, queries) nor has it "
+                "`fit` and `predict`."
+            )
+        return checked_call(model, model)
+
+    from sklearn.base import clone
+
+    template = clone(model, safe=False)
+    if hasattr(template, "get_params"):
+        # Otherwise the luck of a refit would pass for the effect of an edit.
+        unseeded = {
+            name: 0
+            for name, value in template.get_params().items()
+            if name.endswith("random_state") and value is None
+        }
+        if unseeded:
+            template.set_params(**unseeded)
+
+    def refit(x: Array, y: Array, queries: Array) -> Any:
+        estimator = clone(template, safe=False)
+        estimator.fit(x, y)
+        return estimator.predict(queries)
+
+    return checked_call(refit, model)

@@ -1,0 +1,62 @@
+"""Code that is named as `module:factory`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from iclaudit.errors import InputError
+
+
+def is_reference(text: str) -> bool:
+    return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", text) is not None
+
+
+def _search_working_directory() -> None:
+    # `python -m iclaudit` looks there by itself; the installed command must do the same.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def resolve(reference: str) -> Any:
+    module, name = reference.split(":")
+    _search_working_directory()
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise InputError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+def build(reference: str, options: Mapping[str, Any], **offered: Any) -> Any:
+    """Calls a factory with `options`, and with those of `offered` that it names."""
+    factory = resolve(reference)
+    try:
+        signature = inspect.signature(factory)
+        arguments = {key: offered[key] for key in offered if key in signature.parameters}
+        arguments |= options
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"Cannot call {reference}: {error}") from error
+    return factory(**arguments)
+
+
+def source_hash(reference: str) -> str:
+    """Hashes the file that defines a plug-in, without running that file."""
+    module = reference.split(":")[0]
+    _search_working_directory()
+    try:
+        spec = importlib.util.find_spec(module)
+    except ImportError:
+        spec = None
+    if spec is None or spec.origin is None:
+        raise InputError(
+            f"Cannot find the module of {reference}. Put it in the working directory or on "
+            "PYTHONPATH."
+        )
+    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()

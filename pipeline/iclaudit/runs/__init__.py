@@ -1,0 +1,1 @@
+"""Schedules jobs and stores their results, without knowing what a stage does."""

@@ -1,0 +1,1 @@
+"""Risk when the task distribution drifts."""

@@ -1,0 +1,64 @@
+"""Packaging. pipeline/ and serving/ are source roots, and configs/ installs as iclaudit.configs."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="iclaudit",
+    version="0.1.0",
+    description="Measure and improve the adversarial robustness of in-context learners",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages("pipeline"), "iclaudit.configs", "iclaudit_serving"],
+    package_dir={
+        "iclaudit": "pipeline/iclaudit",
+        "iclaudit.configs": "configs",
+        "iclaudit_serving": "serving/iclaudit_serving",
+    },
+    package_data={"": ["py.typed", "*.yaml", "*.html", "*.txt"]},
+    entry_points={"console_scripts": ["iclaudit = iclaudit.cli.main:main"]},
+    install_requires=[
+        "absl-py>=2.1",
+        "cheroot>=10",
+        "filelock>=3.13",
+        "grpcio>=1.62",
+        "grpcio-health-checking>=1.62",
+        "Jinja2>=3.1",
+        "keras>=3.15,<4",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "openpyxl>=3.1",
+        "pandas>=3",
+        "prometheus-client>=0.22",
+        "pyarrow>=15",
+        "pydantic>=2.10,<3",
+        "PyYAML>=6",
+        "rich>=13",
+        "scikit-learn>=1.5",
+        "scipy>=1.13",
+        "setuptools",  # TensorFlow Probability imports distutils, which Python 3.12 dropped.
+        "tensorboard>=2.22",
+        "tensorflow>=2.22,<3",
+        "tensorflow-probability[tf]>=0.25",
+        "tensorflow-serving-api>=2.20",
+        "Werkzeug>=3",
+    ],
+    extras_require={
+        "text": ["keras-hub>=0.32", "keras<3.16", "huggingface-hub", "safetensors"],
+        "cluster": ["ray>=2.40"],
+        "torch": ["torch>=2.6", "transformers>=5"],
+        "dev": [
+            "build",
+            "import-linter",
+            "mypy",
+            "psutil",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "types-PyYAML",
+        ],
+    },
+)
