@@ -42,7 +42,8 @@ def build(
     finally:
         random.setstate(callers_state[0])
         np.random.set_state(callers_state[1])
-    set_card(learner, Card(architecture=architecture, task=task, provenance={"seed": seed}))
+    provenance = {"seed": seed, "versions": versions()}
+    set_card(learner, Card(architecture=architecture, task=task, provenance=provenance))
     return learner  # type: ignore[no-any-return]
 
 
@@ -68,10 +69,12 @@ def card_of(learner: Learner) -> Card:
     return card.model_copy(update={"model_hash": model_hash(learner, card.architecture)})
 
 
-def record(learner: Learner, **provenance: Any) -> None:
-    """Adds to the provenance of a learner that has a card."""
+def record_training(learner: Learner, settings: dict[str, Any]) -> None:
+    """Adds a phase of training to the provenance of a learner that has a card."""
     if isinstance(card := getattr(learner, "card", None), Card):
-        set_card(learner, card.model_copy(update={"provenance": card.provenance | provenance}))
+        phases = [*card.provenance.get("training", []), settings]
+        provenance = card.provenance | {"training": phases, "versions": versions()}
+        set_card(learner, card.model_copy(update={"provenance": provenance}))
 
 
 def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
@@ -83,7 +86,6 @@ def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
 
 def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
     """Writes the learner's card and weights into `folder`."""
-    record(learner, versions=versions())
     card, path = card_of(learner), Path(folder)
     path.mkdir(parents=True, exist_ok=True)
     if isinstance(learner, keras.Model) and learner.weights:

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from iclaudit.config.training import TrainingSettings
 from iclaudit.errors import InputError
+from iclaudit.learners import storage
 from iclaudit.learners.base import Autoregressive, Learner, check_fits
-from iclaudit.randomness import Stream, split, stream_seed
+from iclaudit.randomness import Stream, stream_seed
 from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts, to_sequence
 from iclaudit.training import checkpoints
+from iclaudit.training.drift import WorstDrift
 from iclaudit.training.schedules import WarmupDecay, batches
 
 _MUON_EXCLUDES = ["read_in", "read_out", "positions"]
@@ -70,18 +72,15 @@ class Trainer:
         self._adversary = settings.adversary.build() if settings.adversary else None
         self._drift = None
         if settings.shift_radius:
-            from iclaudit.training.drift import WorstDrift  # TensorFlow Probability loads slowly.
-
             self._drift = WorstDrift(features, settings.shift_radius)
             self.variables += self._drift.variables
         self.step = tf.function(self._step, jit_compile=xla, autograph=False)
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
-        step_seed = stream_seed(self.seed, Stream.ADVERSARY, self.optimizer.iterations)
-        drift_seed, attack_seed = split(step_seed, 2)
+        seed = stream_seed(self.seed, Stream.ADVERSARY, self.optimizer.iterations)
         if self._drift:
-            prompts = self._drift(self.learner, prompts, drift_seed)
-        seen = self._adversary(self.learner, prompts, attack_seed) if self._adversary else prompts
+            prompts = self._drift(self.learner, prompts)
+        seen = self._adversary(self.learner, prompts, seed) if self._adversary else prompts
         with tf.GradientTape() as tape:
             loss = loss_on(self.learner, prompts, seen, self.settings.late_emphasis)
         weights = self.learner.trainable_weights
@@ -109,6 +108,7 @@ class Trainer:
             except KeyboardInterrupt:
                 self._save(folder)
                 raise
+        storage.record_training(self.learner, self.settings.plain() | {"seed": self.seed})
 
     def _save(self, folder: Path | None) -> None:
         if not all(np.isfinite(variable).all() for variable in self.variables):

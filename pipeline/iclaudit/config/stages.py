@@ -1,0 +1,102 @@
+"""Settings for the stages that follow training."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from iclaudit.config import base
+from iclaudit.config.base import Count, Kind, NonNegative, Positive, Settings, Several, Share
+
+Attack = Literal["closed_form", "paper", "gradient_free", "strong"]
+ShiftMethod = Literal["default", "exact", "ascent", "isotropic", "paper", "paper_isotropic"]
+Radius = Annotated[float, Field(ge=0, le=1000)]
+# Model names, in which * stands for anything.
+Patterns = Several[str]
+
+
+class Sweep(Settings):
+    """Every combination of these is attacked."""
+
+    models: Patterns = ("*",)
+    kinds: Several[Kind] = ("feature", "label")
+    k: Several[Count] = (1, 3)
+    alpha: Several[Share] = (1.0,)
+
+
+class AttackSettings(Sweep):
+    extra: tuple[Sweep, ...] = ()
+    attacks: Annotated[Several[Attack], Field(min_length=1)] = ("closed_form", "paper", "strong")
+    prompts: Annotated[int, Field(ge=2, le=base.MAX_PROMPTS)] = 256
+    tolerance: NonNegative = base.DEFAULT_TOLERANCE
+    target_norm: Positive | None = None
+    steps: Annotated[int, Field(ge=1, le=base.MAX_ATTACK_STEPS)] = base.DEFAULT_ATTACK_STEPS
+    paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = (1.0, 8.0, 64.0)
+    rows: Literal["chosen", "random"] = "chosen"
+    bound: Positive | None = None
+    feature_range: tuple[float, float] | None = None
+    label_range: tuple[float, float] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        if any(span and span[0] > span[1] for span in (self.feature_range, self.label_range)):
+            raise ValueError("a range must run from low to high")
+        return self
+
+
+class TransferSettings(Sweep):
+    """Edits made for `models` are shown to `victims`: by default, to the same models."""
+
+    victims: Patterns | None = None
+
+
+class ExamplesQuestion(Settings):
+    """How many examples hold the worst risk to the nominal risk at `baseline_length`?"""
+
+    models: Patterns = ("*",)
+    radii: Several[Radius] = (0.5, 1.0, 1.5)
+    baseline_length: Count = 5
+    limit: Annotated[int, Field(ge=1, le=base.MAX_LENGTH)] = 64
+    retrain: bool = True
+
+
+class ShiftSweep(Settings):
+    models: Patterns = ("*",)
+    radii: Several[Radius] = (0.5, 1.0, 2.0)
+    methods: Several[ShiftMethod] = ("default",)
+
+
+class ShiftSettings(ShiftSweep):
+    extra: tuple[ShiftSweep, ...] = ()
+    samples: Annotated[int, Field(ge=1, le=base.MAX_SHIFT_SAMPLES)] = base.DEFAULT_SHIFT_SAMPLES
+    steps: Annotated[int, Field(ge=1, le=100_000)] = base.DEFAULT_SHIFT_STEPS
+    everyday: bool = True
+    tolerated_rise: Positive | None = None
+    examples_needed: tuple[ExamplesQuestion, ...] = ()
+
+
+class TextSettings(Settings):
+    path: str | None = None
+    encoder: str = "hf://google-bert/bert-base-uncased"
+    sentences: Annotated[int, Field(ge=20, le=base.MAX_PROMPTS)] = 1000
+    max_tokens: Annotated[int, Field(ge=3, le=512)] = 64
+    dimension: Annotated[int, Field(ge=1, le=base.MAX_DIMENSION)] = 50
+    length: Annotated[int, Field(ge=1, le=base.MAX_LENGTH)] = 15
+    widths: Several[Annotated[int, Field(ge=4, le=4096, multiple_of=4)]] = (4, 8, 16, 32, 64)
+    seeds: Several[base.Seed] = (0, 1, 2)
+    epochs: Count = 20
+    radii: Several[Radius] = (0.0, 0.5, 1.0, 2.0, 4.0)
+
+
+class ExportSettings(Settings):
+    models: Patterns = ("*",)
+    xla: bool = False
+
+
+class Resources(Settings):
+    """What each job gets. The CPU count is also its thread count, on which rounding depends."""
+
+    cpus: Annotated[int, Field(ge=1, le=1024)] = 1
+    gpus: NonNegative | None = None
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    retries: base.Natural = 3

@@ -1,0 +1,48 @@
+"""The folder that a server watches. Nothing here imports TensorFlow."""
+
+import filecmp
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+BATCHING_CONFIG = """\
+max_batch_size { value: 256 }
+batch_timeout_micros { value: 1000 }
+max_enqueued_batches { value: 64 }
+num_batch_threads { value: 4 }
+# Padding the rows of a prompt would change its answer.
+pad_variable_length_inputs: false
+"""
+MONITORING_CONFIG = """\
+prometheus_config { enable: true path: "/monitoring/prometheus/metrics" }
+"""
+
+
+def _versions(base: Path) -> dict[int, Path]:
+    return {int(path.name): path for path in base.glob("[0-9]*") if path.name.isdecimal()}
+
+
+def is_latest(saved_model: Path, base: Path) -> bool:
+    versions = _versions(base)
+    names = ["saved_model.pb", "assets.extra/card.json"]
+    return bool(versions) and filecmp.cmpfiles(saved_model, versions[max(versions)], names)[0] == names
+
+
+def publish(saved_model: Path, base: Path) -> Path:
+    """Copies under a name that servers ignore, then renames to a fresh number in one step."""
+    draft = base / f".draft-{uuid.uuid4().hex}"
+    try:
+        shutil.copytree(saved_model, draft)
+        return draft.rename(base / str(max(_versions(base), default=0) + 1))
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def models_config(names: Iterable[str]) -> str:
+    """Paths are those of the container, which mounts the folder at /models."""
+    entries = (
+        f'  config {{ name: "{name}" base_path: "/models/{name}" model_platform: "tensorflow" }}\n'
+        for name in names
+    )
+    return f"model_config_list {{\n{''.join(entries)}}}\n"

@@ -1,0 +1,41 @@
+"""Keeps TensorFlow's start-up noise off standard error."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+TENSORFLOW_ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GRPC_VERBOSITY": "NONE",
+    "KERAS_BACKEND": "tensorflow",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Several workers may share one GPU.
+}
+
+
+@contextlib.contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as sink:
+            os.dup2(sink.fileno(), 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def import_tensorflow() -> None:
+    """Some of its C++ writes to the file descriptor before any log level applies."""
+    for name, value in TENSORFLOW_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    with _stderr_discarded():
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+        tf.function(lambda: tf.constant(0) + 1, jit_compile=True, autograph=False)()
+    for library in ("tensorflow", "absl"):
+        logging.getLogger(library).setLevel(logging.ERROR)

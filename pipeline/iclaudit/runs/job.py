@@ -1,0 +1,96 @@
+"""A job, and what it sees while it runs."""
+
+import csv
+import dataclasses
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+STOP_FILE = "stop"
+PROGRESS_FILE = "progress"
+_REPORT_SECONDS = 0.25
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """A function to call, as `module:function`, with JSON settings and finished input jobs.
+
+    The key covers all that decides the result. Raise `version` when the function's results change.
+    """
+
+    name: str
+    function: str
+    version: int
+    settings: Mapping[str, Any]
+    inputs: Mapping[str, "Job"] = dataclasses.field(default_factory=dict)
+    sources: Sequence[str] = ()  # Hashes of the plug-ins and files that it reads.
+
+    @functools.cached_property
+    def key(self) -> str:
+        inputs = {role: job.key for role, job in self.inputs.items()}
+        parts = [self.function, self.version, self.settings, inputs, list(self.sources)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def stage(self) -> str:
+        return self.name.split("/")[0]
+
+
+def in_order(jobs: Iterable[Job]) -> list[Job]:
+    """The jobs and all that they need, once each, with inputs first."""
+    ordered: dict[str, Job] = {}
+
+    def visit(job: Job) -> None:
+        if job.key not in ordered:
+            for needed in job.inputs.values():
+                visit(needed)
+            ordered[job.key] = job
+
+    for job in jobs:
+        visit(job)
+    return list(ordered.values())
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+@dataclasses.dataclass
+class Context:
+    """What a job's function is given. It writes into `output`, laid out as in the run's folder."""
+
+    settings: Mapping[str, Any]
+    inputs: Mapping[str, Path]
+    output: Path
+    scratch: Path  # Survives a crash, so checkpoints go here.
+    logs: Path  # Watched by TensorBoard while the job runs.
+    stop_file: Path
+    _reported: float = 0.0
+
+    def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Writes this job's rows of results/NAME.csv."""
+        if rows:
+            rounded = [
+                {key: f"{v:.7g}" if isinstance(v, float) else v for key, v in row.items()}
+                for row in rows
+            ]
+            write_rows(self.output / "results" / f"{name}.csv", rounded)
+
+    def progress(self, share: float | None = None) -> None:
+        """Reports the share done, and raises KeyboardInterrupt if the run is being stopped."""
+        if time.monotonic() - self._reported < _REPORT_SECONDS:
+            return
+        self._reported = time.monotonic()
+        if self.stop_file.exists():
+            raise KeyboardInterrupt
+        if share is not None:
+            (self.scratch / PROGRESS_FILE).write_text(f"{share:.4f}")

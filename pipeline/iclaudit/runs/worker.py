@@ -1,0 +1,107 @@
+"""Running one job, in whichever process an executor has chosen."""
+
+import dataclasses
+import errno
+import json
+import logging
+import logging.handlers
+import os
+import shutil
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from iclaudit import plugins
+from iclaudit.errors import InputError
+from iclaudit.quiet import TENSORFLOW_ENVIRONMENT
+from iclaudit.runs.job import Context, Job
+from iclaudit.runs.store import RECORD_FILE, Store
+from iclaudit.versions import versions
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    error: str | None = None
+    is_mistake: bool = False  # Whether the error is the user's to mend.
+    notes: tuple[str, ...] = ()
+
+
+def environment(threads: int) -> dict[str, str]:
+    """What a worker's environment must hold before TensorFlow loads."""
+    return TENSORFLOW_ENVIRONMENT | {
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "TF_NUM_INTEROP_THREADS": "1",
+        "OMP_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": str(threads),
+    }
+
+
+def run_job(job: Job, root: Path) -> Outcome:
+    store = Store(root)
+    notes = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("iclaudit").addHandler(notes)
+    try:
+        store.scratch(job).mkdir(parents=True, exist_ok=True)
+        # A worker that was cut off from its scheduler may still be at this job.
+        with filelock.FileLock(store.scratch(job) / "lock"):
+            if not store.is_done(job):
+                _run(job, store)
+        shutil.rmtree(store.scratch(job), ignore_errors=True)
+        outcome = Outcome()
+    except KeyboardInterrupt:
+        outcome = Outcome("stopped")
+    except Exception as error:
+        outcome = _failure(error, store.scratch(job))
+    finally:
+        logging.getLogger("iclaudit").removeHandler(notes)
+    return dataclasses.replace(outcome, notes=tuple(note.getMessage() for note in notes.buffer))
+
+
+def _run(job: Job, store: Store) -> None:
+    logs = Path("tensorboard", job.name)
+    context = Context(
+        settings=job.settings,
+        inputs={role: store.output(needed) for role, needed in job.inputs.items()},
+        output=store.scratch(job) / "output",
+        scratch=store.scratch(job),
+        logs=store.root / logs,
+        stop_file=store.stop_file,
+    )
+    for leftover in (context.output, context.logs, store.output(job)):
+        shutil.rmtree(leftover, ignore_errors=True)
+    context.output.mkdir()
+    started = time.monotonic()
+    notes: dict[str, Any] = plugins.resolve(job.function)(context) or {}
+    if context.logs.is_dir():
+        shutil.copytree(context.logs, context.output / logs)
+    record = {
+        "name": job.name,
+        "settings": job.settings,
+        "inputs": {role: needed.key for role, needed in job.inputs.items()},
+        "versions": versions(),
+        "seconds": round(time.monotonic() - started, 1),
+    }
+    (context.output / RECORD_FILE).write_text(json.dumps(record | notes, indent=2) + "\n")
+    for path in context.output.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:  # So that a power cut cannot leave a finished job hollow.
+                os.fsync(file.fileno())
+    store.output(job).parent.mkdir(parents=True, exist_ok=True)
+    context.output.rename(store.output(job))
+
+
+def _failure(error: Exception, scratch: Path) -> Outcome:
+    # TensorFlow and HDF5 report a full disk in their own exception types.
+    if os.strerror(errno.ENOSPC) in str(error):
+        return Outcome("The disk is full. Free some space and run again: finished work is kept.", True)
+    if isinstance(error, InputError | PermissionError):
+        return Outcome(str(error), is_mistake=True)
+    message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    try:
+        (scratch / "error.log").write_text(traceback.format_exc())
+    except OSError:
+        return Outcome(message)
+    return Outcome(f"{message} (details in {scratch / 'error.log'})")

@@ -1,0 +1,39 @@
+"""The two planning questions: how far may tasks drift, and how many examples make up for it?"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable
+
+from scipy import optimize
+
+from iclaudit.errors import InputError
+from iclaudit.shift.worst_case import MAX_RADIUS, WorstCase
+
+
+def largest_safe_radius(worst_case: WorstCase, rise: float, seed: int = 0) -> float:
+    """The radius at which the worst risk has risen by `rise`; infinite if none within the limit."""
+    if not 0 < rise < math.inf:
+        raise InputError(f"The tolerated rise must be above 0, not {rise}.")
+    excess = functools.cache(lambda radius: worst_case(radius, seed).rise - rise)
+    if excess(0.0) > 0:  # The nominal risk is infinite already.
+        return 0.0
+    low, high = 0.0, 0.25
+    while excess(high) < 0:
+        if high == MAX_RADIUS:
+            return math.inf
+        low, high = high, min(4 * high, MAX_RADIUS)
+    return float(optimize.brentq(excess, low, high, rtol=2e-3, xtol=1e-6))
+
+
+def fewest_examples(worst_risk: Callable[[int], float], risk: float, limit: int) -> int | None:
+    """Doubles the length until the risk is held, then bisects. None if `limit` is not enough."""
+    if limit < 1:
+        raise InputError(f"The limit on examples must be at least 1, not {limit}.")
+    failing, length = 0, 1
+    while not worst_risk(length) <= risk:
+        if length == limit:
+            return None
+        failing, length = length, min(2 * length, limit)
+    between = range(failing + 1, length)
+    return between.start + bisect.bisect_left(between, True, key=lambda n: worst_risk(n) <= risk)

@@ -1,0 +1,57 @@
+"""From a config to a finished run."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from iclaudit.config.loading import dump_config
+from iclaudit.config.run import Config
+from iclaudit.errors import InputError, suggest
+from iclaudit.runs.executors import Executor, LocalExecutor, RayExecutor
+from iclaudit.runs.job import Job, in_order
+from iclaudit.runs.scheduler import Scheduler, Summary
+from iclaudit.runs.store import Store
+from iclaudit.stages import STAGES, export
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    every_job: list[Job]
+    chosen: list[Job]  # The jobs of the stages that were asked for.
+
+    @property
+    def needed(self) -> list[Job]:
+        keys = {job.key for job in in_order(self.chosen)}
+        return [job for job in self.every_job if job.key in keys]
+
+
+def plan_run(config: Config, stages: Sequence[str] = ()) -> Plan:
+    for stage in stages:
+        if stage not in STAGES:
+            raise InputError(f"Unknown stage {stage!r}. {suggest(stage, STAGES)}")
+    jobs: list[Job] = []
+    for plan in STAGES.values():
+        jobs = in_order([*jobs, *plan(config, jobs)])
+    chosen = [job for job in jobs if not stages or job.stage in stages]
+    if not chosen:
+        raise InputError(f"The config has no section for {', '.join(stages)}, so there is nothing to run.")
+    return Plan(config, jobs, chosen)
+
+
+def execute(plan: Plan, store: Store, *, force: bool = False, ray_address: str | None = None) -> Summary:
+    """Runs what is not finished. With `force`, the chosen stages count as not finished."""
+    summary = Summary()
+    with store.locked():
+        for job in plan.chosen if force else ():
+            store.forget(job)
+        store.write_text("config.yaml", dump_config(plan.config))
+        if pending := [job for job in plan.needed if not store.is_done(job)]:
+            resources = plan.config.resources
+            executor: Executor = RayExecutor(resources, ray_address) if ray_address else LocalExecutor(resources)
+            try:
+                summary = Scheduler(pending, store, executor).run()
+            finally:
+                executor.close()
+        store.publish(plan.every_job)
+        export.publish(store, plan.every_job)
+    return summary

@@ -1,0 +1,140 @@
+"""The shift stage: worst and everyday shifts for each model, and the planning questions."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from iclaudit.config.components import LearnerSettings
+from iclaudit.config.run import Config, Model
+from iclaudit.config.training import TrainingSettings
+from iclaudit.errors import InputError
+from iclaudit.runs.job import Context, Job
+from iclaudit.stages import train
+from iclaudit.stages.models import describe, identity, task_of, trained_learner
+
+_EVERYDAY_PROMPTS = 2048
+
+
+def plan(config: Config, _: Sequence[Job]) -> list[Job]:
+    if (shift := config.shift) is None:
+        return []
+
+    def job(model: Model, name: str, function: str, **details: Any) -> Job:
+        if model.task.kind != "gaussian":
+            raise InputError(f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models.")
+        effort = {"samples": shift.samples, "steps": shift.steps, "prompt_seed": config.seed}
+        inputs = {"model": train.job_for(config, model)}
+        return Job(f"shift/{model.name}/{name}", f"{__name__}:{function}", 1, describe(model) | effort | details, inputs)
+
+    # Sweeps that overlap are merged, so that no row is computed or written twice.
+    radii: dict[tuple[str, str], set[float]] = {}
+    for sweep in (shift, *shift.extra):
+        for model in config.matching(sweep.models, "shift.models"):
+            for method in sweep.methods:
+                radii.setdefault((model.name, method), set()).update(sweep.radii)
+    jobs = []
+    for (name, method), values in radii.items():
+        rise = shift.tolerated_rise if method == "default" else None
+        jobs.append(job(config.expanded[name], method, "run_worst", method=method, radii=sorted(values), rise=rise))
+    if shift.everyday:
+        jobs += [job(model, "everyday", "run_everyday") for model in config.matching(shift.models, "shift.models")]
+    for number, question in enumerate(shift.examples_needed, 1):
+        for model in config.matching(question.models, "shift.examples_needed.models"):
+            training = model.training.plain() if question.retrain and model.training else None
+            if training and (model.parent or model.path):
+                raise InputError(f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false.")
+            details = question.model_dump(mode="json", exclude={"models", "retrain"})
+            jobs.append(job(model, f"examples{number}", "run_examples", training=training, **details))
+    return jobs
+
+
+def _worst_case(context: Context, learner: Any, tasks: Any, method: str = "default") -> Any:
+    from iclaudit.shift import ball
+    from iclaudit.shift.worst_case import WorstCase, default_method
+
+    method = default_method(learner) if method == "default" else method
+    effort = context.settings["samples"], context.settings["steps"]
+    return WorstCase(learner, tasks, ball.gaussian(tasks.dimension), method, *effort)
+
+
+def run_worst(context: Context) -> dict[str, Any]:
+    from iclaudit.learners.storage import card_of
+    from iclaudit.shift.planning import largest_safe_radius
+
+    settings, learner = context.settings, trained_learner(context)
+    worst_case = _worst_case(context, learner, task_of(context), settings["method"])
+    model_hash, seed, rows = card_of(learner).model_hash, settings["prompt_seed"], []
+    for radius in settings["radii"]:
+        context.progress(len(rows) / len(settings["radii"]))
+        result = vars(worst_case(radius, seed))
+        figures = {key: result[key] for key in result if key not in ("mean", "covariance")}
+        rows.append(
+            identity(context)
+            | {"method": worst_case.method, "radius": radius, **figures}
+            | {"interval": "prompts", "model_hash": model_hash}
+        )
+    context.table("shift", rows)
+    if settings["rise"]:
+        radius = largest_safe_radius(worst_case, settings["rise"], seed)
+        answer = {"tolerated_rise": settings["rise"], "safe_radius": radius, "exact": worst_case.method == "exact"}
+        context.table("safe_radius", [identity(context) | answer])
+    return {"model_hash": model_hash}
+
+
+def run_everyday(context: Context) -> None:
+    from iclaudit import statistics
+    from iclaudit.learners.base import predict
+    from iclaudit.learners.linear import GradientStep, Ridge
+    from iclaudit.randomness import Stream, stream_seed
+    from iclaudit.shift.everyday import SHIFTS
+    from iclaudit.tasks.prompts import sample_prompts
+
+    learner, tasks, seed = trained_learner(context), task_of(context), context.settings["prompt_seed"]
+    prompts, rows = sample_prompts(tasks, _EVERYDAY_PROMPTS, seed), []
+    for name, shift in SHIFTS.items():
+        shifted = shift(prompts, stream_seed(seed, Stream.EVERYDAY))
+        risk = statistics.mean_square(predict(learner, shifted) - shifted.label)
+        rows.append(identity(context) | {"shift": name, **risk.columns("risk"), "interval": "prompts"})
+    context.table("everyday_shift", rows)
+
+    d, n, noise = tasks.dimension, tasks.length, tasks.noise_variance
+    references = {
+        "ridge": Ridge(max(noise, 1e-6)),
+        "gradient_step": GradientStep(d, n, n / (n + d + 1 + noise)),
+    }
+    own, rows = predict(learner, prompts), []
+    for name, reference in references.items():
+        gap = statistics.mean_square(own - predict(reference, prompts))
+        rows.append(identity(context) | {"reference": name, **gap.columns("distance"), "interval": "prompts"})
+    context.table("resemblance", rows)
+
+
+def run_examples(context: Context) -> None:
+    from iclaudit.learners import storage
+    from iclaudit.learners.base import row_limit
+    from iclaudit.shift.planning import fewest_examples
+    from iclaudit.training.loop import Trainer
+
+    settings, given, own_tasks = context.settings, trained_learner(context), task_of(context)
+    training = settings["training"] and TrainingSettings.parse(settings["training"])
+
+    @functools.cache
+    def worst_case(length: int) -> Any:
+        learner, tasks = given, own_tasks.with_length(length)
+        if training and length != own_tasks.length:
+            learner = storage.build(LearnerSettings.parse(settings["architecture"]), tasks.settings, settings["seed"])
+            Trainer(learner, tasks, training, settings["seed"]).run(on_step=lambda _: context.progress())
+        return _worst_case(context, learner, tasks)
+
+    def worst_risk(radius: float, length: int) -> float:
+        context.progress()
+        return float(worst_case(length)(radius, settings["prompt_seed"]).worst_risk)
+
+    baseline, limit = settings["baseline_length"], settings["limit"]
+    limit = limit if training else min(limit, row_limit(given) or limit)
+    goal, rows = worst_risk(0.0, baseline), []
+    for radius in settings["radii"]:
+        needed = fewest_examples(functools.partial(worst_risk, radius), goal, limit)
+        question = {"retrained": bool(training), "baseline_length": baseline, "risk": goal, "limit": limit}
+        rows.append(identity(context) | question | {"radius": radius, "examples_needed": needed})
+    context.table("examples_needed", rows)

@@ -1,0 +1,64 @@
+"""The text stage (Zhang, B.1.2): embed labelled sentences once, then train and shift each head."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from iclaudit.config.run import Config
+from iclaudit.errors import InputError
+from iclaudit.runs.job import Context, Job
+
+_EMBEDDINGS = "embeddings.npz"
+
+
+def plan(config: Config, _: Sequence[Job]) -> list[Job]:
+    if (text := config.text) is None:
+        return []
+    if text.path is None or not Path(text.path).is_file():
+        raise InputError(
+            f"text.path must name a file of labelled sentences{f', but {text.path} is none' if text.path else ''}. "
+            "Pass --set=text.path=FILE."
+        )
+    with Path(text.path).open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    reading = text.model_dump(mode="json", include={"path", "encoder", "sentences", "max_tokens"})
+    embed = Job("text/embed", f"{__name__}:run_embed", 1, reading | {"seed": config.seed}, sources=[content])
+    shared = text.model_dump(mode="json", include={"dimension", "length", "epochs", "radii"})
+    return [
+        Job(
+            f"text/width{width}-seed{seed}",
+            f"{__name__}:run_head",
+            1,
+            shared | {"width": width, "seed": seed},
+            {"embeddings": embed},
+        )
+        for width in text.widths
+        for seed in text.seeds
+    ]
+
+
+def run_embed(context: Context) -> None:
+    import numpy as np
+
+    from iclaudit.tasks import sentences
+
+    settings = context.settings
+    texts, labels = sentences.balanced_sample(Path(settings["path"]), settings["sentences"], settings["seed"])
+    vectors = sentences.embed(texts, settings["encoder"], settings["max_tokens"], context.progress)
+    np.savez(context.output / _EMBEDDINGS, vectors=vectors, labels=labels)
+
+
+def run_head(context: Context) -> None:
+    import numpy as np
+
+    from iclaudit.shift import embeddings
+    from iclaudit.tasks.episodes import split_episodes
+    from iclaudit.training.early_stopping import train_head
+
+    settings, seed = context.settings, context.settings["seed"]
+    with np.load(context.inputs["embeddings"] / _EMBEDDINGS, allow_pickle=False) as archive:
+        splits = split_episodes(archive["vectors"], archive["labels"], settings["dimension"], settings["length"], seed)
+    head = train_head(splits, settings["width"], settings["epochs"], seed)
+    context.progress()
+    rows = embeddings.shift_curves(head, splits, settings["radii"], seed)
+    context.table("text", [{"width": settings["width"], "seed": seed} | row for row in rows])

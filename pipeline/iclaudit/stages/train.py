@@ -1,0 +1,102 @@
+"""The train stage: one job for each model, whether or not it has weights to train."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from iclaudit import plugins
+from iclaudit.config.card import read_card
+from iclaudit.config.components import LearnerSettings, TaskSettings
+from iclaudit.config.run import Config, Model
+from iclaudit.config.training import TrainingSettings
+from iclaudit.runs.job import Context, Job
+from iclaudit.stages.models import describe, identity, task_of
+
+_EVALUATION_PROMPTS = 4096
+
+
+def plan(config: Config, _: Sequence[Job]) -> list[Job]:
+    return [job_for(config, model) for model in config.expanded.values()]
+
+
+def job_for(config: Config, model: Model) -> Job:
+    parts = [model.architecture, model.task, model.training and model.training.adversary]
+    sources = [plugins.source_hash(part.kind) for part in parts if part and part.is_plugin]
+    if model.path:
+        sources.append(read_card(Path(model.path)).model_hash)
+    settings = describe(model) | {
+        "training": model.training.plain() if model.training else None,
+        "path": model.path,
+        "parent": model.parent.name if model.parent else None,
+        "prompt_seed": config.seed,
+    }
+    inputs = {"parent": job_for(config, model.parent)} if model.parent else {}
+    return Job(f"train/{model.name}", f"{__name__}:run", 1, settings, inputs, sources)
+
+
+def _starting_point(context: Context) -> Any:
+    from iclaudit.learners import storage
+
+    settings = context.settings
+    architecture, task = LearnerSettings.parse(settings["architecture"]), TaskSettings.parse(settings["task"])
+    origin = Path(settings["path"]) if settings["path"] else None
+    if settings["parent"]:
+        origin = context.inputs["parent"] / "models" / settings["parent"]
+    if origin is None:
+        return storage.build(architecture, task, settings["seed"])
+    return storage.restore(storage.build(architecture, read_card(origin).task), origin)
+
+
+def run(context: Context) -> dict[str, Any]:
+    from iclaudit import statistics
+    from iclaudit.learners import storage
+    from iclaudit.learners.base import check_fits, predict
+    from iclaudit.report import boards
+    from iclaudit.tasks.prompts import sample_prompts
+    from iclaudit.training import evaluation
+    from iclaudit.training.loop import Trainer
+
+    settings, tasks, learner = context.settings, task_of(context), _starting_point(context)
+    prompts = sample_prompts(tasks, _EVALUATION_PROMPTS, settings["prompt_seed"])
+    _, length, dimension = prompts.x.shape
+    check_fits(learner, length, dimension)
+    training = TrainingSettings.parse(settings["training"]) if settings["training"] else None
+    if training:
+        # The stream of a later phase must not repeat that of the model it starts from.
+        phase = len(storage.card_of(learner).provenance.get("training", []))
+        trainer = Trainer(learner, tasks, training, settings["seed"] + (phase << 31))
+        with boards.training_log(context.logs, training) as log:
+
+            def on_step(losses: list[float]) -> None:
+                log(losses)
+                context.progress(len(losses) / training.steps)
+
+            trainer.run(context.scratch / "checkpoints", on_step)
+        curve = evaluation.loss_curve(trainer.losses)
+        context.table("training_curve", [identity(context) | point for point in curve])
+
+    storage.save(learner, context.output / "models" / settings["model"])
+    card = storage.card_of(learner)
+    error = statistics.mean_square((predict(learner, prompts) - prompts.truth) / dimension**0.5)
+    adversary = training.adversary if training else None
+    row = identity(context) | {
+        "learner": card.architecture.kind,
+        **error.columns("clean_error"),
+        "interval": "prompts",
+        "dimension": dimension,
+        "length": length,
+        **{key: card.architecture.options.get(key) for key in ("layers", "width", "heads", "penalty")},
+        "parameters": sum(math.prod(weight.shape) for weight in getattr(learner, "weights", [])),
+        "steps": training.steps if training else 0,
+        "start_from": settings["parent"],
+        "adversary": adversary and adversary.kind,
+        "adversary_edits": adversary and str(adversary.options.get("edits", "")),
+        "shift_radius": training and training.shift_radius,
+        "model_hash": card.model_hash,
+    }
+    by_length = evaluation.error_by_length(learner, prompts)
+    context.table("train", [row])
+    context.table("context_length", [identity(context) | point for point in by_length])
+    boards.log_evaluation(context.logs, by_length, settings, error.value)
+    return {"model_hash": card.model_hash}

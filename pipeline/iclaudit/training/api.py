@@ -1,0 +1,35 @@
+"""Making and training learners from Python."""
+
+from typing import Any
+
+from iclaudit.config.components import LearnerSettings, TaskSettings
+from iclaudit.config.training import TrainingSettings
+from iclaudit.learners import storage
+from iclaudit.learners.base import Learner
+from iclaudit.progress import progress_bar
+from iclaudit.tasks.gaussian import GaussianTasks
+from iclaudit.tasks.prompts import TaskFamily, sample_prompts
+from iclaudit.training.loop import Trainer
+
+
+def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any) -> Learner:
+    """Builds an untrained learner sized for `tasks`. Kinds and options are those of a config."""
+    if isinstance(tasks, GaussianTasks):
+        task = tasks.settings
+    else:
+        _, length, dimension = sample_prompts(tasks, 1).x.shape
+        name = f"{type(tasks).__module__}:{type(tasks).__name__}"
+        task = TaskSettings.parse({"kind": name, "dimension": dimension, "length": length})
+    return storage.build(LearnerSettings.parse({"kind": kind, **options}), task, seed)
+
+
+def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> list[float]:
+    """Trains `learner` in place and returns each step's loss.
+
+    `settings` are the keys of a config's `training`, such as `steps` and `adversary`.
+    """
+    parsed = TrainingSettings.parse(settings)
+    trainer = Trainer(learner, tasks, parsed, seed)
+    with progress_bar("Training", parsed.steps) as advance:
+        trainer.run(on_step=lambda _: advance())
+    return trainer.losses

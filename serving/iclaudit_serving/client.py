@@ -1,0 +1,149 @@
+"""A gRPC client that takes and returns NumPy arrays."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import grpc
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest, SignatureDefMap
+from tensorflow_serving.apis.model_pb2 import ModelSpec
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+from iclaudit_serving import tensors
+from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.servable import check_input_names
+from iclaudit_serving.tensors import Array
+
+_CHUNK_BYTES = 16 * 2**20
+
+
+class Client:
+    """Talks to one model on the embedded server or on stock TF Serving.
+
+    `timeout` is the deadline of each call, in seconds. A batch is sent `chunk_size` rows at a
+    time, with every input given for each row, as the stock server's batching requires.
+    """
+
+    def __init__(
+        self,
+        server: str,
+        model_name: str,
+        *,
+        version: int | None = None,
+        label: str | None = None,
+        timeout: float = 300.0,
+        chunk_size: int = 256,
+    ) -> None:
+        if version is not None and label is not None:
+            raise invalid("Pass a version or a label, not both.")
+        if chunk_size < 1:
+            raise invalid("chunk_size must be at least 1.")
+        self._server, self._timeout, self._chunk_size = server, timeout, chunk_size
+        self._spec = ModelSpec(name=model_name, version_label=label)
+        if version is not None:
+            self._spec.version.value = version
+        unlimited = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+        self._channel = grpc.insecure_channel(server, unlimited)
+        self._stub = PredictionServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            message = error.details()
+            if error.code() == Code.UNAVAILABLE:
+                message = f"No server answers at {self._server}. Is it running? ({message})"
+            raise ServingError(error.code(), message) from None
+
+    @functools.cached_property
+    def _signatures(self) -> dict[str, Any]:
+        request = GetModelMetadataRequest(model_spec=self._spec, metadata_field=["signature_def"])
+        with self._errors():
+            response = self._stub.GetModelMetadata(request, timeout=self._timeout)
+        signatures = SignatureDefMap()
+        response.metadata["signature_def"].Unpack(signatures)
+        return dict(signatures.signature_def)
+
+    def _signature(self, name: str) -> Any:
+        if name not in self._signatures:
+            known = ", ".join(sorted(key for key in self._signatures if not key.startswith("__")))
+            raise ServingError(Code.FAILED_PRECONDITION, f"No signature {name!r}. There are: {known}.")
+        return self._signatures[name]
+
+    def input_shapes(self, signature: str = "serving_default") -> dict[str, tuple[int, ...]]:
+        """Each input's shape, with -1 for a size that is free."""
+        inputs = self._signature(signature).inputs
+        return {name: tuple(dim.size for dim in inputs[name].tensor_shape.dim) for name in inputs}
+
+    def _per_row(self, signature: Any, inputs: dict[str, ArrayLike]) -> dict[str, Array]:
+        given = {name: tensors.decode(name, proto) for name, proto in signature.defaults.items()} | inputs
+        check_input_names(signature, given)
+        arrays = {}
+        for name, value in given.items():
+            dtype = tf.as_dtype(signature.inputs[name].dtype)
+            try:
+                arrays[name] = np.atleast_1d(np.asarray(value, dtype.as_numpy_dtype))
+                if dtype.is_integer and not np.all(arrays[name] == np.asarray(value)):
+                    raise ValueError("it would be rounded")
+            except (ValueError, TypeError, OverflowError) as error:
+                raise invalid(f"Input {name} is not an array of {dtype.name}: {error}") from None
+        sizes = {name: len(array) for name, array in arrays.items() if len(array) != 1}
+        count = max(sizes.values(), default=1)
+        if len(set(sizes.values())) > 1 or not count:
+            raise invalid(f"The inputs need one batch size above 0, but have {sizes}.")
+        return {name: np.broadcast_to(a, (count, *a.shape[1:])) for name, a in arrays.items()}
+
+    def call(self, signature: str, **inputs: ArrayLike) -> dict[str, Array]:
+        """Runs any signature. A scalar, or a batch of one, stands for every row."""
+        arrays = self._per_row(self._signature(signature), inputs)
+        count = len(next(iter(arrays.values())))
+        row_bytes = sum(array[:1].nbytes for array in arrays.values())
+        size = max(1, min(self._chunk_size, _CHUNK_BYTES // max(row_bytes, 1)))
+        deadline = time.monotonic() + self._timeout
+        parts = []
+        for start in range(0, count, size):
+            request = PredictRequest(model_spec=self._spec)
+            request.model_spec.signature_name = signature
+            for name, array in arrays.items():
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(array[start : start + size]))
+            with self._errors():
+                response = self._stub.Predict(request, timeout=deadline - time.monotonic())
+            parts.append({name: tensors.decode(name, proto) for name, proto in response.outputs.items()})
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def predict(self, x: ArrayLike, y: ArrayLike, query: ArrayLike) -> Array:
+        return self.call("serving_default", x=x, y=y, query=query)["prediction"]
+
+    def attack(
+        self, x: ArrayLike, y: ArrayLike, query: ArrayLike, target: ArrayLike, **options: ArrayLike
+    ) -> dict[str, Array]:
+        """Options: kind, rows, bound, tolerance, steps, seed."""
+        return self.call("attack", x=x, y=y, query=query, target=target, **options)
+
+    def robustness(
+        self, x: ArrayLike, y: ArrayLike, query: ArrayLike, target: ArrayLike, **options: ArrayLike
+    ) -> dict[str, Array]:
+        """Options: kind, max_rows, bound, tolerance, steps, seed."""
+        return self.call("robustness", x=x, y=y, query=query, target=target, **options)
+
+    def shift(self, radius: ArrayLike, **options: ArrayLike) -> dict[str, Array]:
+        """Options: steps, samples, seed."""
+        return self.call("shift", radius=radius, **options)

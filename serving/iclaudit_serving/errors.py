@@ -1,0 +1,18 @@
+"""The one error of this package."""
+
+import grpc
+
+Code = grpc.StatusCode
+_MAX_MESSAGE_BYTES = 1024
+
+
+class ServingError(Exception):
+    """A refused or failed request, with its gRPC status in `code`."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
+        self.code = code
+
+
+def invalid(message: str) -> ServingError:
+    return ServingError(Code.INVALID_ARGUMENT, message)
