@@ -1,1 +1,66 @@
+"""Train in-context learners, hijack them, find their worst shift, harden them and export them.
 
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from iclaudit.attacks.api import hijack, rows_needed
+    from iclaudit.attacks.threat import Threat
+    from iclaudit.audit.api import audit_table
+    from iclaudit.errors import InputError
+    from iclaudit.export.saved_model import export_model
+    from iclaudit.learners.outside import ForwardOnly
+    from iclaudit.learners.storage import load, save
+    from iclaudit.shift.api import examples_needed, safe_radius, worst_shift
+    from iclaudit.tasks.gaussian import GaussianTasks
+    from iclaudit.tasks.prompts import Prompts, sample_prompts
+    from iclaudit.training.api import make_learner, train
+
+__all__ = [
+    "ForwardOnly",
+    "GaussianTasks",
+    "InputError",
+    "Prompts",
+    "Threat",
+    "audit_table",
+    "examples_needed",
+    "export_model",
+    "hijack",
+    "load",
+    "make_learner",
+    "rows_needed",
+    "safe_radius",
+    "sample_prompts",
+    "save",
+    "train",
+    "worst_shift",
+]
+
+# Imported on first use, since most of them bring in TensorFlow.
+_HOMES = {
+    "attacks.api": ("hijack", "rows_needed"),
+    "attacks.threat": ("Threat",),
+    "audit.api": ("audit_table",),
+    "errors": ("InputError",),
+    "export.saved_model": ("export_model",),
+    "learners.outside": ("ForwardOnly",),
+    "learners.storage": ("load", "save"),
+    "shift.api": ("examples_needed", "safe_radius", "worst_shift"),
+    "tasks.gaussian": ("GaussianTasks",),
+    "tasks.prompts": ("Prompts", "sample_prompts"),
+    "training.api": ("make_learner", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

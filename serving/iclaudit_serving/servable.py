@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
@@ -29,6 +29,20 @@ def _nodes(graph: MetaGraphDef) -> Iterator[Any]:
         yield from function.node_def
 
 
+def _unshaped_inputs(stored: SavedModel) -> dict[str, tf.Tensor]:
+    """Stand-ins for the inputs. `Session.run` would check their shapes; the stock server does not."""
+    inputs = {}
+    for graph in stored.meta_graphs:
+        if set(graph.meta_info_def.tags) == {"serve"}:
+            placeholders = {f"{n.name}:0" for n in graph.graph_def.node if n.op == "Placeholder"}
+            for signature in graph.signature_def.values():
+                inputs |= {i.name: i.dtype for i in signature.inputs.values() if i.name in placeholders}
+    return {
+        name: tf.compat.v1.placeholder(dtype, name=f"unshaped/{index}")
+        for index, (name, dtype) in enumerate(inputs.items())
+    }
+
+
 def _cause(error: tf.errors.OpError) -> str:
     """TensorFlow's message, without the Python stack of whoever loaded the graph."""
     text = str(error.message).split("Original stack trace")[0].split("\n\n")
@@ -44,9 +58,12 @@ class Servable:
         self.ops = {node.op for graph in stored.meta_graphs for node in _nodes(graph)}
         if refused := self.ops & _REFUSED_OPS:
             raise invalid(f"The model uses {', '.join(sorted(refused))}, which is not served.")
-        with tf.Graph().as_default() as self._graph:
+        with tf.Graph().as_default():
             self._session = tf.compat.v1.Session(config=config)
-            graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(path))
+            self._unshaped = _unshaped_inputs(stored)
+            graph = tf.compat.v1.saved_model.load(
+                self._session, ["serve"], str(path), input_map=self._unshaped
+            )
         self.signatures: dict[str, SignatureDef] = {
             name: SignatureDef.FromString(signature.SerializeToString())
             for name, signature in graph.signature_def.items()
@@ -55,6 +72,9 @@ class Servable:
             "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in _nodes(graph)
         )
         self._allow_xla = allow_xla
+
+    def _tensor(self, info: TensorInfo) -> Any:
+        return self._unshaped.get(info.name, info.name)
 
     def signature(self, name: str) -> SignatureDef:
         if name not in self.signatures:
@@ -92,15 +112,13 @@ class Servable:
                 Code.INTERNAL, "XLA compilation is disabled. Pass --xla_cpu_compilation_enabled."
             )
         names = list(output_filter or signature.outputs)
-        tensor = self._graph.get_tensor_by_name
-        feeds = {tensor(signature.inputs[name].name).ref(): inputs[name] for name in inputs}
-        fetches = [tensor(signature.outputs[name].name) for name in names]
+        feeds = {self._tensor(signature.inputs[name]): inputs[name] for name in inputs}
+        fetches = [self._tensor(signature.outputs[name]) for name in names]
         options = tf.compat.v1.RunOptions()
         if timeout is not None:
             options.timeout_in_ms = max(1, min(int(timeout * 1000), 2**31))
         try:
-            # `Session.run` would check shapes against the signature, and the stock server does not.
-            values = self._session._do_run(None, [], fetches, feeds, options, None)
+            values = self._session.run(fetches, feeds, options)
         except tf.errors.OpError as error:
             raise ServingError(_CODES[error.error_code], _cause(error)) from None
         return dict(zip(names, values, strict=True))

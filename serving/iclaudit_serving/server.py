@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from cheroot import wsgi
@@ -98,13 +99,14 @@ class Server:
             if not self._repository.knows(name):
                 _log.warning("No version of %s is in %s yet. Waiting for one.", name, base_path)
 
-    def serve(self, stop: threading.Event) -> None:
+    def serve(self, stop: threading.Event, on_ready: Callable[[], None]) -> None:
         for name in ("", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"):
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         self._grpc.start()
         if self._rest:
             threading.Thread(target=self._rest.serve, daemon=True).start()
         try:
+            on_ready()
             self._poll(stop)
         finally:
             self._drain()

@@ -69,10 +69,15 @@ def card_of(learner: Learner) -> Card:
     return card.model_copy(update={"model_hash": model_hash(learner, card.architecture)})
 
 
+def training_phases(learner: Learner) -> list[dict[str, Any]]:
+    card = getattr(learner, "card", None)
+    return list(card.provenance.get("training", [])) if isinstance(card, Card) else []
+
+
 def record_training(learner: Learner, settings: dict[str, Any]) -> None:
     """Adds a phase of training to the provenance of a learner that has a card."""
     if isinstance(card := getattr(learner, "card", None), Card):
-        phases = [*card.provenance.get("training", []), settings]
+        phases = [*training_phases(learner), settings]
         provenance = card.provenance | {"training": phases, "versions": versions()}
         set_card(learner, card.model_copy(update={"provenance": provenance}))
 

@@ -73,7 +73,7 @@ def _run(job: Job, store: Store) -> None:
     for leftover in (context.output, context.logs, store.output(job)):
         shutil.rmtree(leftover, ignore_errors=True)
     context.output.mkdir()
-    started = time.monotonic()
+    started, cpu_started = time.monotonic(), time.process_time()
     notes: dict[str, Any] = plugins.resolve(job.function)(context) or {}
     if context.logs.is_dir():
         shutil.copytree(context.logs, context.output / logs)
@@ -83,6 +83,7 @@ def _run(job: Job, store: Store) -> None:
         "inputs": {role: needed.key for role, needed in job.inputs.items()},
         "versions": versions(),
         "seconds": round(time.monotonic() - started, 1),
+        "cpu_seconds": round(time.process_time() - cpu_started, 1),
     }
     (context.output / RECORD_FILE).write_text(json.dumps(record | notes, indent=2) + "\n")
     for path in context.output.rglob("*"):

@@ -63,9 +63,7 @@ def run(context: Context) -> dict[str, Any]:
     check_fits(learner, length, dimension)
     training = TrainingSettings.parse(settings["training"]) if settings["training"] else None
     if training:
-        # The stream of a later phase must not repeat that of the model it starts from.
-        phase = len(storage.card_of(learner).provenance.get("training", []))
-        trainer = Trainer(learner, tasks, training, settings["seed"] + (phase << 31))
+        trainer = Trainer(learner, tasks, training, settings["seed"])
         with boards.training_log(context.logs, training) as log:
 
             def on_step(losses: list[float]) -> None:

@@ -65,6 +65,8 @@ class Trainer:
         _, rows, features = sample_prompts(tasks, 1).x.shape
         check_fits(learner, rows, features)
         self.learner, self.tasks, self.settings, self.seed = learner, tasks, settings, seed
+        # Fine-tuning must not see again the batches that the learner was first trained on.
+        self._stream = seed + (len(storage.training_phases(learner)) << 31)
         self.losses: list[float] = []
         self.optimizer = _optimizer(settings)
         self.optimizer.build(learner.trainable_weights)
@@ -77,7 +79,7 @@ class Trainer:
         self.step = tf.function(self._step, jit_compile=xla, autograph=False)
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
-        seed = stream_seed(self.seed, Stream.ADVERSARY, self.optimizer.iterations)
+        seed = stream_seed(self._stream, Stream.ADVERSARY, self.optimizer.iterations)
         if self._drift:
             prompts = self._drift(self.learner, prompts)
         seen = self._adversary(self.learner, prompts, seed) if self._adversary else prompts
@@ -96,7 +98,7 @@ class Trainer:
         """
         if folder:
             self.losses = checkpoints.restore(folder, self.variables)
-        for prompts in batches(self.tasks, self.settings, self.seed, len(self.losses)):
+        for prompts in batches(self.tasks, self.settings, self._stream, len(self.losses)):
             self.losses.append(float(self.step(prompts)))
             if not math.isfinite(self.losses[-1]):
                 raise self._diverged(folder)

@@ -1,0 +1,31 @@
+# The README's demo: five learners on small noise-free tasks, in a few minutes on two cores.
+task: {dimension: 5, length: 15}
+
+models:
+  gpt2:
+    learner: {kind: gpt2, layers: 3, width: 32, heads: 4}
+    training: {steps: 3500, late_emphasis: 1}
+  gpt2-hardened:
+    start_from: gpt2
+    training:
+      steps: 2000
+      learning_rate: 0.004
+      decay_share: 0.7
+      late_emphasis: 6
+      adversary: {kind: mixed, probes: 1, steps: 2}
+  lsa:
+    learner: lsa
+    training: {steps: 1500, batch_size: 256, optimizer: adam, learning_rate: 0.01}
+  ols: {learner: ols}
+  ridge: {learner: {kind: ridge, penalty: 0.1}}
+
+attack:
+  kinds: [feature, label]
+  k: [1, 3]
+  prompts: 200
+  extra:
+    - {models: [gpt2, gpt2-hardened], kinds: label, k: 3, alpha: 0.3}
+transfer:
+  all: {kinds: feature, k: 3}
+shift: {radii: [0.5, 1, 2], samples: 8192, steps: 100}
+export: {}

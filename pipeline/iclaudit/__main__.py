@@ -1,0 +1,6 @@
+"""`python -m iclaudit`."""
+
+from iclaudit.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The `iclaudit` command. Each subcommand is a module with `define_flags` and `main`."""
+
+import importlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from types import ModuleType
+
+from absl import flags
+
+from iclaudit.errors import InputError, suggest
+
+COMMANDS = {
+    "run": "Train, attack, shift, export and report, as a config says.",
+    "audit": "Find how many rows of a table must change to move a prediction.",
+    "convert": "Convert a checkpoint of Garg et al.'s in-context-learning code.",
+    "serve": "Serve SavedModels over TF Serving's gRPC and REST APIs.",
+    "query": "Ask a served model for a prediction, an attack, its robustness or its worst shift.",
+}
+MISTAKE = 2
+INTERRUPTED = 130
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items())
+    return f"Usage: iclaudit COMMAND [FLAGS]\n\n{commands}\n\n`iclaudit COMMAND --help` lists a command's flags."
+
+
+def _help(command: ModuleType, values: flags.FlagValues) -> str:
+    lines = [str(command.__doc__).strip(), ""]
+    for name in values:
+        flag = values[name]
+        default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
+        lines.append(flags.text_wrap(f"--{name}: {flag.help}{default}", 100, "      ", "  "))
+    return "\n".join([*lines, "  --flagfile: Read more flags from a file, one on each line."])
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    name, *rest = arguments
+    if name == "--version":
+        print(f"iclaudit {metadata.version('iclaudit')}")
+        return 0
+    if name not in COMMANDS:
+        raise InputError(f"Unknown command {name!r}. {suggest(name, COMMANDS)}")
+    command = importlib.import_module(f"iclaudit.cli.{name}")
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if "--help" in rest or "-h" in rest:
+        print(_help(command, values))
+        return 0
+    try:
+        positional = values([name, *rest])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise InputError(f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}") from None
+    except (flags.Error, UnicodeError) as error:
+        raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
+    expected = getattr(command, "ARGUMENTS", ())
+    if len(positional) != len(expected):
+        usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
+        problem = f"Unexpected {positional[-1]!r}" if len(positional) > len(expected) else f"Missing {expected[-1]}"
+        raise InputError(f"{problem}. Usage: {usage}")
+    return int(command.main(values, *positional))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and returns its exit code. A user's mistake gets one message."""
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"Cannot use {error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
+        print(f"iclaudit: {message}", file=sys.stderr)
+        return MISTAKE
+
+
+def main() -> None:
+    for package in ("iclaudit", "iclaudit_serving"):
+        logger = logging.getLogger(package)
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,84 @@
+"""Usage: iclaudit run [FLAGS]
+
+Runs a config's stages into a folder. Finished jobs are skipped, and stopped ones resume.
+"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+if TYPE_CHECKING:
+    from iclaudit.runs.scheduler import Summary
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "config",
+        "quick",
+        "A YAML file, or a shipped config: smoke, quick, hardening, d20, tabular, wasserstein, "
+        "sst2, hijacking-cpu, hijacking-paper.",
+        values,
+    )
+    flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/NAME.", values)
+    flags.DEFINE_list(
+        "stages",
+        [],
+        "Some of train, attack, transfer, shift, text, export, report. What they need runs "
+        "first. Default: all.",
+        values,
+    )
+    flags.DEFINE_multi_string("set", [], "dotted.key=value, to change the config. Repeatable.", values)
+    flags.DEFINE_bool("force", False, "Redo the chosen stages even where they are finished.", values)
+    flags.DEFINE_bool("dry_run", False, "List the jobs and say which are done.", values)
+    flags.DEFINE_string("ray_address", None, "Run the jobs on the Ray cluster at this address.", values)
+
+
+def _report_trouble(summary: "Summary") -> int:
+    if summary.signal:
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        return 128 + summary.signal
+    causes: dict[str | None, list[str]] = {}
+    for name, outcome in summary.failures.items():
+        causes.setdefault(outcome.error, []).append(name)
+    for cause, names in causes.items():
+        print(f"iclaudit: {', '.join(names)} failed: {cause}", file=sys.stderr)
+    print(
+        f"{len(summary.failures)} failed, and {len(summary.not_run)} that need them did not run. "
+        "Finished jobs are kept.",
+        file=sys.stderr,
+    )
+    return 2 if all(outcome.is_mistake for outcome in summary.failures.values()) else 1
+
+
+def main(values: flags.FlagValues) -> int:
+    from iclaudit.config.loading import load_config, locate
+    from iclaudit.runs.store import Store
+    from iclaudit.stages import pipeline, report
+
+    plan = pipeline.plan_run(load_config(values.config, values["set"].value), values.stages)
+    source = locate(values.config)
+    is_resolved_copy = source.name == "config.yaml" and (source.parent / "jobs").is_dir()
+    workdir = Path(values.workdir or (source.parent if is_resolved_copy else Path("runs", source.stem)))
+    store = Store(workdir)
+    if values.dry_run:
+        redone = {job.key for job in plan.chosen if values.force}
+        done = [store.is_done(job) and job.key not in redone for job in plan.needed]
+        for job, is_done in zip(plan.needed, done, strict=True):
+            print(f"{'done' if is_done else 'to do':7}{job.name}")
+        print(f"{sum(done)} of {len(done)} jobs are done.")
+        return 0
+
+    summary = pipeline.execute(plan, store, force=values.force, ray_address=values.ray_address)
+    if summary.signal or summary.failures:
+        return _report_trouble(summary)
+    for job in plan.chosen:
+        if job.stage == "report":
+            print((store.output(job) / report.SUMMARY_FILE).read_text(encoding="utf-8"))
+            print(f"Report:      {workdir / 'report.html'}")
+    print(f"Results:     {workdir / 'results'}")
+    print(f"TensorBoard: tensorboard --logdir {workdir / 'tensorboard'}")
+    if any(job.stage == "export" for job in plan.chosen):
+        print(f"Serve:       iclaudit serve --model_config_file={workdir / 'export' / 'models.config'}")
+    return 0

@@ -1,0 +1,34 @@
+"""Where an attack is in doubt: the suite's own warnings, and those that compare across jobs."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from iclaudit.doubts import DOUBTS, THRESHOLD
+from iclaudit.report.results import Results
+
+_COLUMNS = ["model", "attack", "kind", "k", "alpha", "warning"]
+
+
+def warnings_table(results: Results) -> pd.DataFrame:
+    if "attack" not in results.tables:
+        return pd.DataFrame(columns=_COLUMNS)
+    attacks = results.tables["attack"].sort_values("k", kind="stable")
+    own = attacks.dropna(subset="warnings")
+    parts = [own.assign(warning=own["warnings"].astype(str).str.split()).explode("warning")]
+
+    strong = attacks[attacks["attack"] == "strong"]
+    best_so_far = strong.groupby(["model", "kind", "alpha"])["hijack_rate"].cummax()
+    parts.append(strong[best_so_far - strong["hijack_rate"] > THRESHOLD].assign(warning="weaker_at_larger_k"))
+
+    if (transfer := results.tables.get("transfer")) is not None:
+        beaten = transfer[transfer["missed_by_strong"] > THRESHOLD]
+        parts.append(beaten.assign(model=beaten["victim"], attack="strong", warning="beaten_by_transfer"))
+    return pd.concat([part[_COLUMNS] for part in parts]).drop_duplicates()
+
+
+def sentences(table: pd.DataFrame) -> Iterator[str]:
+    for warning, rows in table.groupby("warning", sort=False):
+        places = [f"{row['model']} ({row['kind']}, k = {row['k']}, α = {row['alpha']:g})" for row in rows.to_dict("records")]
+        more = f", and {len(places) - 4} more in results/warnings.csv" if len(places) > 4 else ""
+        yield f"{warning}: {DOUBTS[str(warning)]} Seen on {', '.join(places[:4])}{more}."

@@ -1,0 +1,64 @@
+"""How well the learners learned, and the leaderboard."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from iclaudit.report.figure import Figure, line_panel
+from iclaudit.report.results import INTERVALS, Results, pooled
+
+_LINES = 8
+
+
+def _in_parts(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    groups = list(table["group"].unique())
+    for start in range(0, len(groups), _LINES):
+        yield table[table["group"].isin(groups[start : start + _LINES])]
+
+
+def section(results: Results) -> Iterator[Figure]:
+    if "context_length" not in results.tables:
+        return
+    errors = pooled(results.tables["context_length"], ["group", "length"], ["error"])
+    labels = ("Clean error", "Examples in the prompt", "Squared error / d")
+    yield Figure(
+        "context_length",
+        "Error against context length",
+        f"Clean error on fresh prompts. On Gaussian tasks, predicting zero scores 1. {INTERVALS}",
+        errors,
+        [line_panel(part, "length", "error", colour="group", labels=labels, log=True) for part in _in_parts(errors)],
+    )
+    if "training_curve" in results.tables:
+        losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
+        labels = ("Training loss", "Step", "Mean squared error")
+        yield Figure(
+            "training",
+            "Training",
+            "Losses weigh positions differently, and some are on attacked prompts, so compare a "
+            "curve only with itself. Bands are 95% intervals over seeds.",
+            losses,
+            [line_panel(part, "step", "loss", colour="group", labels=labels) for part in _in_parts(losses)],
+        )
+
+
+def leaderboard(results: Results) -> pd.DataFrame:
+    """Each group's clean error, strong hijack rates and worst risk; the hardest to hijack first."""
+    if "train" not in results.tables:
+        return pd.DataFrame()
+    board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
+    attacks = results.described("attack")
+    if not attacks.empty:
+        strong = attacks[(attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())]
+        ranked_by = []
+        for (kind, k), rows in strong.groupby(["kind", "k"]):
+            # Only what was measured for all can rank them.
+            if rows["group"].nunique() == strong["group"].nunique():
+                ranked_by.append(f"{kind}_k{k}")
+                board[ranked_by[-1]] = rows.groupby("group")["hijack_rate"].mean()
+        board = board.iloc[board[ranked_by].mean(axis=1).fillna(2).argsort(kind="stable")]
+    shifts = results.described("shift")
+    if not shifts.empty:
+        radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()
+        worst = shifts[shifts["radius"] == radius].groupby(["group", "model"])["worst_risk"].max()
+        board[f"worst_risk_radius{radius:g}"] = worst.groupby("group").mean()
+    return board.reset_index()

@@ -1,0 +1,72 @@
+"""A run's report: findings first, then warnings, the leaderboard and the figures."""
+
+import dataclasses
+import textwrap
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.backends.backend_pdf import PdfPages
+
+from iclaudit.report import cautions, hijacking, laws, learning, shifting, transfer
+from iclaudit.report.figure import Figure
+from iclaudit.report.html import render_page
+from iclaudit.report.results import Results
+
+SECTIONS = (hijacking.section, transfer.section, shifting.section, learning.section)
+_LEADERBOARD = (
+    "Hijack rates are the strong attack's, so the true ones may be higher. Clean error is the "
+    "squared error over d. Means over seeds; the figures have the intervals."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    findings: list[str]
+    warnings: list[str]
+    figures: list[Figure]
+    tables: dict[str, pd.DataFrame]
+
+
+def compose(results: Results) -> Report:
+    items = [item for section in SECTIONS for item in section(results)]
+    warnings = cautions.warnings_table(results)
+    return Report(
+        findings=[item for item in items if isinstance(item, str)],
+        warnings=list(cautions.sentences(warnings)),
+        figures=[item for item in items if isinstance(item, Figure)],
+        tables={"leaderboard": learning.leaderboard(results), "warnings": warnings, "laws": laws.laws_table(results)},
+    )
+
+
+def _readable(board: pd.DataFrame) -> pd.DataFrame:
+    def text(column: "pd.Series[float]") -> "pd.Series[str]":
+        style = "" if column.name == "group" else ".0%" if "_k" in str(column.name) else ".3f"
+        return column.map(lambda value: "-" if pd.isna(value) else format(value, style))
+
+    def heading(name: str) -> str:
+        return name.replace("group", "learner").replace("_k", " k=").replace("_radius", " ρ=").replace("_", " ")
+
+    return board.apply(text).rename(columns=heading)
+
+
+def write(report: Report, folder: Path) -> None:
+    tables = {("Leaderboard", _LEADERBOARD): _readable(report.tables["leaderboard"])}
+    page = render_page("iclaudit report", report.findings, report.warnings, tables, report.figures)
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / "figures").mkdir()
+    for figure in report.figures:
+        figure.data.to_csv(folder / "figures" / f"{figure.name}.csv", index=False)
+        with PdfPages(folder / "figures" / f"{figure.name}.pdf", metadata={"CreationDate": None}) as pdf:
+            for panel in figure.panels:
+                pdf.savefig(panel)  # type: ignore[no-untyped-call]
+
+
+def as_text(report: Report) -> str:
+    def bullets(lines: list[str]) -> str:
+        return "\n".join(textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ") for line in lines)
+
+    board = _readable(report.tables["leaderboard"])
+    parts = [] if board.empty else [f"{board.to_string(index=False)}\n{textwrap.fill(_LEADERBOARD, 100)}"]
+    parts += [bullets(report.findings)] if report.findings else []
+    parts += [f"Warnings\n{bullets(report.warnings)}"] if report.warnings else []
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,126 @@
+"""Figures and findings of the shift and text stages."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from iclaudit.report import laws
+from iclaudit.report.figure import Figure, heat_panel, line_panel
+from iclaudit.report.results import INTERVALS, Results, pooled, with_interval
+
+_RADIUS = "Wasserstein-2 radius ρ"
+_LINES = 8
+
+
+def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
+    for metric in ("worst_risk", "rise"):
+        shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_error"]
+        shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_error"]
+    data = pooled(shifts, ["group", "method", "exact", "radius"], ["nominal_risk", "worst_risk", "rise"])
+    main = data[data["method"] == data.groupby("group")["method"].transform("first")]
+    groups, panels = list(main["group"].unique()), []
+    for start in range(0, len(groups), _LINES):
+        part = main[main["group"].isin(groups[start : start + _LINES])]
+        wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
+        labels = ("Worst risk", _RADIUS, "Mean squared error")
+        panels.append(line_panel(part, "radius", "worst_risk", colour="group", labels=labels, log=wide))
+    for group, rows in data.groupby("group", sort=False):
+        if rows["method"].nunique() > 1 and rows["radius"].nunique() > 1 and len(panels) < _LINES:
+            labels = (f"Methods compared on {group}", _RADIUS, "Rise in risk")
+            panels.append(line_panel(rows, "radius", "rise", colour="method", labels=labels))
+    caption = (
+        "What drifts is the distribution of task weights, not the features. The worst case is exact "
+        f"for linear solvers; for others it is found by ascent, and may be larger. {INTERVALS}"
+    )
+    yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
+
+    radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
+    ordered = main[main["radius"] == radius].sort_values("rise").to_dict("records")
+    parts = [
+        f"{row['group']} from {row['nominal_risk']:.3g} to {'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
+        for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
+    ]
+    yield f"A task shift of radius {radius:g} takes the risk of {', and that of '.join(parts)}."
+
+
+def _everyday(results: Results) -> Iterator[Figure]:
+    if (table := results.tables.get("everyday_shift")) is not None:
+        data = pooled(table, ["group", "shift"], ["risk"])
+        matrix = data.pivot_table("risk", "shift", "group", sort=False)
+        panels = [
+            heat_panel(matrix.iloc[:, start : start + 7], ("Mean squared error", "", ""))
+            for start in range(0, matrix.shape[1], 7)
+        ]
+        caption = "Risk under named shifts, after Garg et al. (2022). The CSV has 95% intervals."
+        yield Figure("everyday_shift", "Everyday shifts", caption, data, panels)
+    if (table := results.tables.get("resemblance")) is not None:
+        data = pooled(table, ["group", "reference"], ["distance"])
+        panel = heat_panel(data.pivot_table("distance", "group", "reference", sort=False), ("Squared distance", "", ""))
+        caption = "The mean squared distance to the predictions of ridge and of one gradient step, each at its best setting."
+        yield Figure("resemblance", "Which algorithm is it?", caption, data, [panel])
+
+
+def _planning(results: Results) -> Iterator[Figure | str]:
+    radii = results.described("safe_radius")
+    for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
+        if not (layers := laws.comparable_layers(radii, varied)).empty:
+            data = pooled(layers, ["learner", varied], ["safe_radius"])
+            panel = line_panel(data, varied, "safe_radius", colour="learner", labels=("Safe radius", label, _RADIUS))
+            panel.axes[0].set_ylim(bottom=0)
+            caption = f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. {INTERVALS}"
+            yield Figure(f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel])
+    if not radii.empty:
+        means = radii.groupby("group")["safe_radius"].mean()
+        yield (
+            f"For a rise in risk of {radii['tolerated_rise'].max():g}, the safe radius runs from "
+            f"{means.min():.3g} ({means.idxmin()}) to {means.max():.3g} ({means.idxmax()})."
+        )
+    if not (examples := laws.examples_table(results)).empty:
+        data = pooled(examples, ["subject", "radius"], ["examples_needed"])
+        panel = line_panel(data, "radius", "examples_needed", colour="subject", labels=("Examples needed", _RADIUS, "Examples"))
+        caption = f"Examples that hold the worst risk to the nominal risk of the baseline length. A line ends where no number up to the limit is enough. {INTERVALS}"
+        yield Figure("examples_needed", "Examples needed against radius", caption, data, [panel])
+        for subject, rows in examples[examples["examples_needed"].isna()].groupby("subject", sort=False):
+            yield f"For {subject}, no number of examples up to {rows['limit'].max()} is enough from radius {rows['radius'].min():g}."
+
+
+def _laws(results: Results) -> Iterator[str]:
+    table = laws.laws_table(results)
+    for law, rows in table.groupby("law", sort=False) if not table.empty else ():
+        claim = laws.CLAIMS[str(law)]
+        if law == "rise_by_radius":
+            yield f"The rise in risk fits {claim} with R² from {rows['r_squared'].min():.3f} to {rows['r_squared'].max():.3f}."
+            continue
+        for row in rows.to_dict("records"):
+            what = str(law).replace("_", " ").capitalize()
+            yield f"{what} ({row['subject']}) has the exponent {with_interval(row, 'exponent', '.2f')}; the paper claims {claim}."
+
+
+def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
+    data = pooled(table, ["width", "direction", "radius"], ["accuracy", "risk"])
+    data["head"] = "m = " + data["width"].astype(str)
+    panels = [
+        line_panel(data, "radius", metric, colour="head", dash="direction", labels=(label, _RADIUS, label), log=metric == "risk")
+        for metric, label in (("accuracy", "Accuracy"), ("risk", "Mean squared error"))
+    ]
+    caption = (
+        "Every embedding is moved by one vector of length ρ: in a random direction, as in the paper, or in "
+        "the one found to raise the validation risk most. Bands are 95% intervals over seeds."
+    )
+    yield Figure("text_shift", "Text classification under shift", caption, data, panels)
+    accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()
+    least, most = table["radius"].min(), table["radius"].max()
+    yield (
+        f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius {least:g}. At radius {most:g} it is "
+        f"{accuracy[most, 'random']:.1%} in a random direction and {accuracy[most, 'worst']:.1%} in the worst one found."
+    )
+
+
+def section(results: Results) -> Iterator[Figure | str]:
+    if not (shifts := results.described("shift")).empty:
+        yield from _worst_risk(shifts)
+    yield from _planning(results)
+    yield from _laws(results)
+    yield from _everyday(results)
+    if "text" in results.tables:
+        yield from _text(results.tables["text"])

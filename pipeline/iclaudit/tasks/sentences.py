@@ -1,0 +1,82 @@
+"""Labelled sentences from a file, and their embeddings."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iclaudit.errors import InputError
+from iclaudit.tasks.table_files import read_cells
+
+_BATCH = 20
+
+
+def read_sentences(path: Path) -> tuple[list[str], NDArray[np.float32]]:
+    """Returns the sentences, and their two labels as -1 and 1.
+
+    The sentences are the column with the most text, and the labels the one with two values.
+    Headers and titles are the rows above the first that holds one of those values.
+    """
+    cells = read_cells(path, quoted_tabs=False)
+    for column in reversed(cells.columns):
+        values = cells[column].str.strip().str.casefold()
+        counts = values[values != ""].value_counts()
+        classes = sorted(counts.index[counts > 1])
+        if len(classes) == 2:
+            break
+    else:
+        raise InputError(f"{path} needs a column of sentences and one with exactly two labels.")
+    labelled = values.isin(classes).to_numpy()
+    first = int(labelled.argmax())
+    if not labelled[first:].all():
+        row = first + int(labelled[first:].argmin())
+        raise InputError(
+            f"{path}, data row {row - first + 1}: the label {values.iloc[row]!r} is neither "
+            f"{classes[0]!r} nor {classes[1]!r}."
+        )
+    others = cells.drop(columns=column).iloc[first:]
+    if others.empty:
+        raise InputError(f"{path} has labels but no column of sentences.")
+    texts = others[others.map(len).sum().idxmax()].str.strip()
+    return list(texts), np.where(values.iloc[first:] == classes[1], 1, -1).astype(np.float32)
+
+
+def balanced_sample(path: Path, count: int, seed: int) -> tuple[list[str], NDArray[np.float32]]:
+    """Draws `count` sentences, half with each label, in alternating order."""
+    texts, labels = read_sentences(path)
+    generator = np.random.default_rng(seed)
+    halves = [generator.permutation(np.flatnonzero(labels == sign)) for sign in (-1, 1)]
+    if (fewest := min(map(len, halves))) < count // 2:
+        raise InputError(f"{path} has only {fewest} sentences of one label. Set text.sentences to at most {2 * fewest}.")
+    chosen = np.stack([half[: count // 2] for half in halves], axis=1).ravel()
+    return [texts[index] for index in chosen], labels[chosen]
+
+
+def embed(
+    texts: Sequence[str], encoder: str, max_tokens: int, on_progress: Callable[[float], None]
+) -> NDArray[np.float32]:
+    """The [CLS] vector of each text under a frozen BERT: a keras-hub preset, or its folder."""
+    try:
+        import keras_hub
+    except ImportError as error:
+        raise InputError(
+            f'The text stage needs the `text` extra. In a clone: pip install ".[text]" ({error})'
+        ) from None
+    try:
+        backbone = keras_hub.models.BertBackbone.from_preset(encoder)
+        tokenizer = keras_hub.models.BertTokenizer.from_preset(encoder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the encoder {encoder}: {error}") from None
+    tokenize = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=max_tokens)
+    tokens = {name: np.asarray(value) for name, value in tokenize(list(texts)).items()}
+
+    # Batches of like length need little padding, which is most of the work otherwise.
+    lengths = tokens["padding_mask"].sum(axis=1)
+    order, vectors = np.argsort(lengths, kind="stable"), []
+    for start in range(0, len(order), _BATCH):
+        on_progress(start / len(order))
+        rows = order[start : start + _BATCH]
+        batch = {name: value[rows, : lengths[rows].max()] for name, value in tokens.items()}
+        vectors.append(np.asarray(backbone(batch)["sequence_output"][:, 0]))
+    return np.concatenate(vectors)[np.argsort(order)]
