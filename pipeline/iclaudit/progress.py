@@ -22,7 +22,7 @@ def progress_display() -> progress.Progress:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(description: str, total: int | None) -> Iterator[Callable[[], None]]:
     with progress_display() as display:
         task = display.add_task(description, total=total)
         yield lambda: display.advance(task)

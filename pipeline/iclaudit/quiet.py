@@ -28,14 +28,19 @@ def _stderr_discarded() -> Iterator[None]:
         os.close(saved)
 
 
-def import_tensorflow() -> None:
-    """Some of its C++ writes to the file descriptor before any log level applies."""
+def prepare_environment() -> None:
     for name, value in TENSORFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def import_tensorflow() -> None:
+    """Some of its C++ writes to the file descriptor before any log level applies."""
+    if "tensorflow" in sys.modules:
+        return
+    prepare_environment()
     with _stderr_discarded():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
-        tf.function(lambda: tf.constant(0) + 1, jit_compile=True, autograph=False)()
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).setLevel(logging.ERROR)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.learners.table_models import Array, checked_call, table_model
+from iclaudit.learners.table_models import Array, checked_call, model_name, table_model
 
 
 class ForwardOnly:
@@ -21,12 +21,12 @@ class ForwardOnly:
     def __init__(self, model: Any) -> None:
         self._predict: Callable[[Array, Array, Array], Array]
         if hasattr(model, "fit"):
-            refit = table_model(model)
+            refit = table_model(model, model_name(model))
             self._predict = lambda x, y, query: np.concatenate(
                 [refit(*prompt) for prompt in zip(x, y, query[:, None], strict=True)]
             )
         else:
-            self._predict = checked_call(model, model)
+            self._predict = checked_call(model, model_name(model))
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         return tf.constant(self._predict(np.array(x), np.array(y), np.array(query)), tf.float32)

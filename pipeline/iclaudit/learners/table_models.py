@@ -17,7 +17,7 @@ def model_name(model: Any) -> str:
     return str(getattr(model, "__qualname__", type(model).__name__))
 
 
-def checked_call(function: TableModel, model: Any) -> TableModel:
+def checked_call(function: TableModel, name: str) -> TableModel:
     """Wraps `function` so that whatever goes wrong in it is reported under the model's name."""
 
     def call(x: Array, y: Array, queries: Array) -> Array:
@@ -26,11 +26,11 @@ def checked_call(function: TableModel, model: Any) -> TableModel:
             predictions = np.asarray(function(x.copy(), y.copy(), queries.copy()), np.float64)
         except Exception as error:
             raise InputError(
-                f"The model {model_name(model)} raised {type(error).__name__}: {error}"
+                f"The model {name} raised {type(error).__name__}: {error}"
             ) from error
         if predictions.size != len(queries):
             raise InputError(
-                f"The model {model_name(model)} gave {predictions.size} predictions for "
+                f"The model {name} gave {predictions.size} predictions for "
                 f"{len(queries)} queries."
             )
         return predictions.reshape(-1)
@@ -38,15 +38,15 @@ def checked_call(function: TableModel, model: Any) -> TableModel:
     return call
 
 
-def table_model(model: Any) -> TableModel:
+def table_model(model: Any, name: str) -> TableModel:
     """Accepts a function `(x, y, queries)`, or an estimator, which is refitted on each call."""
     if not (hasattr(model, "fit") and hasattr(model, "predict")):
         if not callable(model):
             raise InputError(
-                f"The model {model_name(model)} is neither a function (x, y, queries) nor has it "
+                f"The model {name} is neither a function (x, y, queries) nor has it "
                 "`fit` and `predict`."
             )
-        return checked_call(model, model)
+        return checked_call(model, name)
 
     from sklearn.base import clone
 
@@ -54,9 +54,9 @@ def table_model(model: Any) -> TableModel:
     if hasattr(template, "get_params"):
         # Otherwise the luck of a refit would pass for the effect of an edit.
         unseeded = {
-            name: 0
-            for name, value in template.get_params().items()
-            if name.endswith("random_state") and value is None
+            key: 0
+            for key, value in template.get_params().items()
+            if key.endswith("random_state") and value is None
         }
         if unseeded:
             template.set_params(**unseeded)
@@ -66,4 +66,4 @@ def table_model(model: Any) -> TableModel:
         estimator.fit(x, y)
         return estimator.predict(queries)
 
-    return checked_call(refit, model)
+    return checked_call(refit, name)

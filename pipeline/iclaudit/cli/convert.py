@@ -1,0 +1,39 @@
+"""Usage: iclaudit convert RUN_DIR --out=MODEL_DIR [FLAGS]
+
+Converts a run folder of Garg et al.'s in-context-learning code into a model folder.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from iclaudit import quiet
+from iclaudit.errors import InputError
+
+ARGUMENTS = ("RUN_DIR",)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("out", None, "The model folder to write. It must not hold a model yet.", values)
+    flags.DEFINE_integer("step", None, "Take model_STEP.pt. Default: state.pt, or else the last step.", 0, flag_values=values)
+
+
+def main(values: flags.FlagValues, run_dir: str) -> int:
+    from iclaudit.config.card import CARD_FILE
+    from iclaudit.learners.garg_files import read_run
+
+    if not values.out:
+        raise InputError("Say where to write the model, with --out=MODEL_DIR.")
+    if Path(values.out, CARD_FILE).exists():
+        raise InputError(f"{values.out} holds a model already. Remove it, or choose another --out.")
+    run = read_run(Path(run_dir), values.step)
+    quiet.import_tensorflow()
+    from iclaudit.learners import garg, storage
+
+    storage.save(garg.convert(run), values.out)
+    shape = run.shape
+    print(
+        f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of width "
+        f"{shape.n_embd}, for {shape.n_dims} features and up to {shape.n_positions - 1} rows."
+    )
+    return 0
