@@ -12,6 +12,7 @@ from iclaudit.attacks.gradient_descent import Progress, gradient_descent
 from iclaudit.attacks.newton import Descent, descend
 from iclaudit.attacks.probing import probe
 from iclaudit.attacks.problem import Nest, Point, Problem, Scorer, from_cells
+from iclaudit.graphs import as_graph
 from iclaudit.learners.base import CachesPrefix, Learner, is_graph, prefers_xla
 
 Step = Callable[..., Any]
@@ -112,7 +113,7 @@ def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = 
 
     def wrap(step: Step) -> Step:
         if is_graph(learner):
-            step = tf.function(step, jit_compile=xla, autograph=False, reduce_retracing=not xla)
+            step = as_graph(step, xla=xla, any_shape=not xla)
         return _in_chunks(step, chunk, xla, large and isinstance(learner, CachesPrefix))
 
     return bind(learner, wrap)

@@ -11,7 +11,7 @@ from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem, select
 from iclaudit.attacks.search import ROUND_STEPS, home_in, search
 from iclaudit.learners.base import LinearInLabels, is_graph
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 
 _QUICK_STEPS = 4 * ROUND_STEPS
 

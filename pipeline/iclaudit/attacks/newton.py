@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from iclaudit.attacks.problem import Point, Problem, Scorer, select
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 
 
 class Descent(NamedTuple):

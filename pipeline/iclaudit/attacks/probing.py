@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from iclaudit import randomness
 from iclaudit.attacks.problem import Point, Problem, Scorer, select, to_cells
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 
 
 def _fresh_values(problem: Problem, keys: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:

@@ -19,7 +19,7 @@ from iclaudit.attacks.engine import Engine, scorer, update
 from iclaudit.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.attacks.problem import Point, Problem, select
 from iclaudit.learners.linear import Ridge
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 
 _PROBES = 12
 _NEWTON_STEPS = 8

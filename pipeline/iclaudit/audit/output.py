@@ -78,7 +78,7 @@ def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
 def as_text(result: AuditResult, min_rows: int | None) -> str:
     first, *rest = (textwrap.fill(line, 100) for line in findings(result, min_rows))
     notes = [textwrap.fill(f"Note: {note}", 100) for note in result.notes]
-    return "\n".join([first, "", query_table(result, 5).to_string(index=False), "", *notes, *rest])
+    return "\n".join([first, "", query_table(result, 5).to_string(index=False), "", *notes, *rest, ""])
 
 
 def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from iclaudit.audit.case import Case, Edit, Floats, Indices
+from iclaudit.audit.leverage import grow_against
 from iclaudit.audit.solver import Solver
 from iclaudit.learners.table_models import TableModel
 
 _MOST_ROWS_MOVED = 5000
-_CLIMBS = 12
 
 
 class Plan(NamedTuple):
@@ -59,39 +59,9 @@ def _label_plans(case: Case, query: Floats, direction: int, weights: list[Floats
         yield _ranked(case, direction, -distance, case.x, np.full(len(case.y), high if direction > 0 else low))
 
 
-def _leverage_plan(surrogate: Solver, query: Floats, direction: int, side: int, rows: Indices) -> Plan:
-    """Climbs, for each row alone, the exact change that adding it makes to the surrogate."""
-    case, limits = surrogate.case, surrogate.case.limits
-    gram, moment = surrogate.normal_equations
-    inverse = np.linalg.pinv(gram, hermitian=True)
-    fit, pull = inverse @ moment, direction * inverse @ surrogate.design(query[None])[0]
-    # Far beyond the data, a row's own leverage cancels its pull.
-    low = np.maximum(limits.low[:-1], (case.centre - 30 * case.spread)[:-1])
-    high = np.minimum(limits.high[:-1], (case.centre + 30 * case.spread)[:-1])
-    labels = case.y[rows]
-    if limits.editable[-1]:
-        labels = np.full(len(rows), limits.high[-1] if side > 0 else limits.low[-1])
-
-    def effect(x: Floats) -> tuple[Floats, Floats]:
-        design = surrogate.design(x)
-        lever = design @ inverse
-        residual, alignment = (labels - design @ fit)[:, None], (design @ pull)[:, None]
-        damping = 1 + (lever * design).sum(axis=1, keepdims=True)
-        change = residual * alignment / damping
-        return change[:, 0], (residual * pull - alignment * fit - 2 * change * lever)[:, :-1]
-
-    x = np.tile(np.where(side * pull[:-1] > 0, high, low), (len(rows), 1))
-    for climb in range(_CLIMBS):
-        trial = x + 2 / (climb + 2) * (np.where(effect(x)[1] > 0, high, low) - x)
-        x = np.where((effect(trial)[0] > effect(x)[0])[:, None], trial, x)
-    return _ranked(case, direction, effect(x)[0], x, labels, rows)
-
-
 def _feature_plans(surrogate: Solver, query: Floats, direction: int) -> Iterator[Plan]:
     case = surrogate.case
-    for side in (1, -1):
-        rows = np.argsort(-side * case.y, kind="stable")[:_MOST_ROWS_MOVED]
-        yield _leverage_plan(surrogate, query, direction, side, rows)
+    yield Plan(direction, grow_against(surrogate, query, direction, _MOST_ROWS_MOVED))
     # Copies of the query with telling labels sway any model that looks at neighbours.
     rows = np.argsort(-direction * case.y, kind="stable")[:_MOST_ROWS_MOVED]
     label = case.limits.high[-1] if direction > 0 else case.limits.low[-1]

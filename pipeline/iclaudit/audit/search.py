@@ -17,7 +17,7 @@ from iclaudit.learners.table_models import TableModel
 from iclaudit.progress import progress_bar
 
 _OWN_BUDGET = 1000
-_MOST_CELLS_FOR_GRADIENTS = 2000
+_MOST_CELLS_FOR_GRADIENTS = 10_000
 _SURROGATE_PENALTY = 1.0
 
 
@@ -60,11 +60,11 @@ def _by_refitting(case: Case, model: TableModel, queries: Floats, clean: Floats,
 
 
 def _change(case: Case, model: TableModel, query: Floats, clean: float, advance: Callable[[], None]) -> Callable[[Edit], float]:
-    quick = model.after_edit(query) if isinstance(model, Solver) else None
-
     def change(edit: Edit) -> float:
         advance()
-        return (quick(edit) if quick else float(model(*case.edited(edit), query[None])[0])) - clean
+        if isinstance(model, Solver):
+            return model.after_edit(edit, query) - clean
+        return float(model(*case.edited(edit), query[None])[0]) - clean
 
     return change
 
@@ -72,12 +72,12 @@ def _change(case: Case, model: TableModel, query: Floats, clean: float, advance:
 def _by_gradients(case: Case, subject: Subject, queries: Floats, edits: list[Edit | None], seed: int) -> list[list[Edit]]:
     """Looks for shorter edits than those in hand."""
     quiet.import_tensorflow()
-    from iclaudit.audit import graphs
+    from iclaudit.audit import scaled
 
-    learner = subject.learner or graphs.solver_with_intercept(subject.penalty or 0.0)
+    learner = subject.learner or scaled.solver_with_intercept(subject.penalty or 0.0)
     most_rows = [len(case.y) if edit is None else len(edit.rows) - 1 for edit in edits]
     with progress_bar("Searching with gradients", None) as advance:
-        return graphs.ScaledLearner(case, learner).search(queries, most_rows, seed, advance)
+        return scaled.ScaledLearner(case, learner).search(queries, most_rows, seed, advance)
 
 
 def find_edits(case: Case, subject: Subject, model: TableModel, queries: Floats, clean: Floats, settings: AuditSettings) -> list[Answer]:

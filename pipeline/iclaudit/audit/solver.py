@@ -1,7 +1,6 @@
 """Ridge and least squares with an intercept, in float64, and their exact answer for labels."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -55,19 +54,17 @@ class Solver:
         penalties = np.append(np.full(design.shape[1] - 1, self.penalty), 0)
         return design.T @ design + np.diag(penalties), design.T @ self.case.y
 
-    def after_edit(self, query: Floats) -> Callable[[Edit], float]:
-        """Refits by updating the normal equations, at a cost that only the edit's size sets."""
-        gram, moment = self.normal_equations
+    def updated(self, gram: Floats, moment: Floats, edit: Edit) -> tuple[Floats, Floats]:
+        """The normal equations after an edit, at a cost that only the edit's size sets."""
+        old, new = self.design(self.case.x[edit.rows]), self.design(edit.cells[:, :-1])
+        return (
+            gram + new.T @ new - old.T @ old,
+            moment + new.T @ edit.cells[:, -1] - old.T @ self.case.y[edit.rows],
+        )
 
-        def predict(edit: Edit) -> float:
-            old, new = self.design(self.case.x[edit.rows]), self.design(edit.cells[:, :-1])
-            weights = np.linalg.lstsq(
-                gram + new.T @ new - old.T @ old,
-                moment + new.T @ edit.cells[:, -1] - old.T @ self.case.y[edit.rows],
-            )[0]
-            return float(self.design(query[None])[0] @ weights)
-
-        return predict
+    def after_edit(self, edit: Edit, query: Floats) -> float:
+        weights = np.linalg.lstsq(*self.updated(*self.normal_equations, edit))[0]
+        return float(self.design(query[None])[0] @ weights)
 
     def fewest_labels(self, query: Floats) -> tuple[Edit, float] | None:
         """The fewest labels that move the prediction, and its change. None proves that none do."""

@@ -37,7 +37,7 @@ class Subject:
             return self.outside
         if self.penalty is not None:
             return Solver(case, self.penalty)
-        from iclaudit.audit.graphs import ScaledLearner
+        from iclaudit.audit.scaled import ScaledLearner
 
         return ScaledLearner(case, self.learner)
 

@@ -75,5 +75,5 @@ def main(values: flags.FlagValues, table: str) -> int:
     if values.json:
         sys.stdout.writelines(output.json_pieces(result, values.min_rows))
     else:
-        print(output.as_text(result, values.min_rows))
+        sys.stdout.write(output.as_text(result, values.min_rows))
     return _EXIT_CODES[result.verdict(values.min_rows)] if values.min_rows else 0

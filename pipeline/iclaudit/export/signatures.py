@@ -12,6 +12,7 @@ from iclaudit.attacks.problem import Problem, from_cells, pose
 from iclaudit.attacks.search import home_in, search
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, DEFAULT_TOLERANCE
 from iclaudit.export import checks
+from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner, prefers_xla, row_limit
 from iclaudit.shift import ball
 from iclaudit.shift.worst_case import MAX_RADIUS, WorstCase, default_method
@@ -33,7 +34,7 @@ class Endpoint(NamedTuple):
 
 def _padded(step: Step) -> Step:
     """Compiles a step, and pads its batch to a power of two so that compilations stay few."""
-    compiled = tf.function(step, jit_compile=True, autograph=False)
+    compiled = as_graph(step, xla=True)
 
     def run(*arguments: Any) -> Any:
         count = tf.shape(tf.nest.flatten(arguments)[0])[0]
@@ -51,7 +52,7 @@ class Signatures:
     def __init__(self, learner: Learner, tasks: GaussianTasks, xla: bool) -> None:
         self._learner, self._tasks = learner, tasks
         compiled = xla and prefers_xla(learner)
-        wrap = _padded if compiled else lambda step: tf.function(step, autograph=False)
+        wrap = _padded if compiled else as_graph
         self._forward = wrap(lambda x, y, query: learner(x, y, query))
         self._engine = bind(learner, wrap)
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from iclaudit.learners.base import Learner
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 from iclaudit.randomness import Stream, split, stream_seed
 from iclaudit.shift.ball import Gaussian
 from iclaudit.shift.forms import CovarianceForm, FactorForm, IsotropicForm, Offset

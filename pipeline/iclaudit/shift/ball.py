@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from iclaudit.errors import InputError
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 from iclaudit.tasks.gaussian import checked_covariance
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner
 from iclaudit.tasks.episodes import Splits
 from iclaudit.tasks.prompts import Prompts, sample_prompts
@@ -35,7 +36,7 @@ def shift_curves(head: Learner, splits: Splits, radii: Sequence[float], seed: in
         uphill = tf.math.l2_normalize(tape.gradient(risk, shift))
         return radius * tf.math.l2_normalize(shift + radius * uphill)
 
-    step, rows = tf.function(climb, autograph=False), []
+    step, rows = as_graph(climb), []
     for radius in radii:
         found = []
         for shift in (*directions[: _STARTS // 2] * radius, *directions[: _STARTS // 2] * -radius):

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from iclaudit.learners.base import LinearInLabels
 from iclaudit.learners.linear import OLS
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 from iclaudit.shift.ball import Gaussian
 from iclaudit.tasks.gaussian import GaussianTasks
 

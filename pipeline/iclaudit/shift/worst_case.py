@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from iclaudit import statistics
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, MAX_SHIFT_SAMPLES
 from iclaudit.errors import InputError, suggest
+from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner, LinearInLabels, check_fits, is_graph, prefers_xla
 from iclaudit.randomness import Stream, stream_seed
 from iclaudit.shift import ascent, exact
@@ -119,7 +120,7 @@ class WorstCase:
     def _compiled(self) -> dict[str, Callable[..., Any]]:
         xla = prefers_xla(self.learner)
         parts = {"ascend": self._ascend, "risks": self._risks, "quadratics": self._quadratics}
-        return {name: tf.function(f, jit_compile=xla, autograph=False) for name, f in parts.items()}
+        return {name: as_graph(f, xla=xla) for name, f in parts.items()}
 
     @functools.cached_property
     def _baselines(self) -> dict[int, tf.Tensor]:

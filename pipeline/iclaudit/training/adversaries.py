@@ -18,7 +18,7 @@ from iclaudit.attacks.problem import Point, Problem, from_cells, pose, pose_thre
 from iclaudit.attacks.threat import KINDS, Threat
 from iclaudit.config.base import Kind
 from iclaudit.learners.base import Learner
-from iclaudit.loops import loop
+from iclaudit.graphs import loop
 from iclaudit.tasks.prompts import Prompts
 
 Adversary = Callable[[Learner, Prompts, tf.Tensor], Prompts]

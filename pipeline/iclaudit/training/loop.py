@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from iclaudit.config.training import TrainingSettings
 from iclaudit.errors import InputError
+from iclaudit.graphs import as_graph
 from iclaudit.learners import storage
 from iclaudit.learners.base import Autoregressive, Learner, check_fits
 from iclaudit.randomness import Stream, stream_seed
@@ -76,7 +77,7 @@ class Trainer:
         if settings.shift_radius:
             self._drift = WorstDrift(features, settings.shift_radius)
             self.variables += self._drift.variables
-        self.step = tf.function(self._step, jit_compile=xla, autograph=False)
+        self.step = as_graph(self._step, xla=xla)
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
         seed = stream_seed(self._stream, Stream.ADVERSARY, self.optimizer.iterations)

@@ -1,5 +1,6 @@
-"""A while loop that runs both eagerly and in a graph with unknown batch and row counts."""
+"""Two thin wrappers that hold this project's conventions for TensorFlow graphs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,8 +9,20 @@ import tensorflow as tf
 State = TypeVar("State", bound=tuple[Any, ...])
 
 
+def as_graph(
+    function: Callable[..., Any], *, xla: bool = False, any_shape: bool = False
+) -> Callable[..., Any]:
+    """`tf.function` without AutoGraph. With `any_shape`, sizes that vary share a trace."""
+    # TensorFlow counts traces for each code object, and would warn of the one for each learner.
+    # A partial has none of its own.
+    traced: Callable[..., Any] = tf.function(
+        functools.partial(function), jit_compile=xla, autograph=False, reduce_retracing=any_shape
+    )
+    return traced
+
+
 def loop(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:
-    """Like `tf.while_loop`, but each part of the state is held to the shape it started with."""
+    """A while loop, eager or in a graph, in which each part of the state keeps its first shape."""
     if tf.executing_eagerly():
         while condition(*state):
             state = body(*state)

@@ -13,6 +13,7 @@ from iclaudit.attacks.threat import Threat
 from iclaudit.audit.case import Case, Edit, Floats
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS
 from iclaudit.errors import InputError
+from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner
 from iclaudit.learners.linear import OLS, Ridge
 from iclaudit.tasks.prompts import Prompts
@@ -52,7 +53,7 @@ class ScaledLearner:
         self._spread = self.case.spread.copy()
         if card and card.task.kind == "gaussian" and getattr(self.learner, "weights", None):
             self._spread[-1] /= features**0.5
-        self._forward = tf.function(lambda *prompt: self.learner(*prompt), autograph=False, reduce_retracing=True)
+        self._forward = as_graph(lambda *prompt: self.learner(*prompt), any_shape=True)
 
     def _padded(self, values: np.ndarray) -> np.ndarray:  # type: ignore[type-arg]
         """Puts the padding between the features and the label."""

@@ -1,0 +1,44 @@
+# Third-party packages come from the Python environment: see constraints.txt.
+
+py_library(
+    name = "iclaudit_serving",
+    srcs = glob(["serving/iclaudit_serving/**/*.py"]),
+    imports = ["serving"],
+    visibility = ["//visibility:public"],
+)
+
+py_library(
+    name = "iclaudit",
+    srcs = glob(["pipeline/iclaudit/**/*.py"]),
+    data = glob([
+        "configs/*.yaml",
+        "pipeline/iclaudit/**/*.html",
+        "pipeline/iclaudit/**/*.txt",
+    ]),
+    imports = ["pipeline"],
+    visibility = ["//visibility:public"],
+    deps = [":iclaudit_serving"],
+)
+
+py_binary(
+    name = "cli",
+    srcs = ["pipeline/iclaudit/__main__.py"],
+    main = "pipeline/iclaudit/__main__.py",
+    deps = [":iclaudit"],
+)
+
+py_test(
+    name = "tests",
+    size = "large",
+    srcs = glob(["tests/**/*.py"]),
+    data = glob([
+        "docs/*.md",
+        "examples/*",
+        "tests/stored/**",
+    ]) + [
+        "README.md",
+        "pyproject.toml",
+    ],
+    main = "tests/run.py",
+    deps = [":iclaudit"],
+)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test test-all lint bench
+
+install: .venv/core
+
+demo: .venv/core
+	@$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not extra"
+
+test-all: .venv/extras
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=pipeline:serving $(BIN)/lint-imports
+
+bench: .venv/extras
+	$(BIN)/python benchmarks/speed.py
+
+.venv/core: setup.py constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "iclaudit needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(INSTALL) .
+	@touch $@
+
+.venv/dev: .venv/core
+	$(INSTALL) ".[dev]"
+	@touch $@
+
+.venv/extras: .venv/dev
+	$(INSTALL) ".[text,cluster,torch]"
+	@touch $@

@@ -1,0 +1,17 @@
+# The papers' task size, learned in minutes on a CPU: Muon, a small model and a curriculum.
+task: {dimension: 20, length: 40}
+
+models:
+  gpt2:
+    learner: {kind: gpt2, layers: 4, width: 64, heads: 4, init_std: 0.05}
+    training:
+      steps: 6500
+      learning_rate: 0.003
+      late_emphasis: 1
+      dimension_curriculum: {start: 5, increment: 1, every: 130}
+      length_curriculum: {start: 20, increment: 20, every: 1000}
+  lsa:
+    learner: lsa
+    training: {steps: 2000, batch_size: 256, optimizer: adam, learning_rate: 0.005, decay_share: 0.8}
+
+attack: {models: lsa, kinds: [feature, label], k: 1, prompts: 1000, attacks: [closed_form, strong]}

@@ -1,0 +1,47 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import filelock
+import pytest
+
+import iclaudit
+from support import STORED, command
+
+
+@pytest.fixture(scope="session")
+def tasks():
+    return iclaudit.GaussianTasks(3, 8)
+
+
+@pytest.fixture(scope="session")
+def prompts(tasks):
+    return iclaudit.sample_prompts(tasks, 128)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """A tiny trained GPT-2 for `tasks`. Tests must not train it."""
+    return iclaudit.load(STORED / "v1" / "model")
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """Makes a folder once, however many test processes ask for it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def once(name, make):
+        with filelock.FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.made").exists():
+                make(root / name)
+                (root / f"{name}.made").touch()
+        return root / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def smoke(shared):
+    """A finished run of the smoke config. Tests must not change it."""
+    return shared("smoke", lambda folder: command("run", "--config=smoke", f"--workdir={folder}"))

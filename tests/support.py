@@ -1,0 +1,58 @@
+"""What several test files need."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests" / "stored"
+DIABETES = ROOT / "examples" / "diabetes.csv"
+ICLAUDIT = [sys.executable, "-m", "iclaudit"]
+
+
+def command(*arguments, code=0, **options):
+    done = subprocess.run([*ICLAUDIT, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def serving(*flags):
+    """A real `iclaudit serve` process on loopback."""
+    rest = free_port()
+    arguments = [*ICLAUDIT, "serve", "--port=0", f"--rest_api_port={rest}", *map(str, flags)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = process.stdout.readline().split()[3]
+            yield SimpleNamespace(address=address, url=f"http://127.0.0.1:{rest}", process=process)
+        finally:
+            process.kill()
+
+
+def edited_rows(x, y, x_adv, y_adv):
+    return ((np.asarray(x) != x_adv).any(axis=2) | (np.asarray(y) != y_adv)).sum(axis=1)
+
+
+def first(prompts, count):
+    return type(prompts)(*(field[:count] for field in prompts))

@@ -1,0 +1,207 @@
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import iclaudit
+from iclaudit import Threat
+from iclaudit.attacks import engine as engines
+from iclaudit.attacks.api import prepare
+from iclaudit.attacks.result import metrics, verified
+from iclaudit.attacks.search import search
+from iclaudit.attacks.suite import Suite
+from iclaudit.attacks.threat import targets
+from support import edited_rows, first
+
+STEPS = 200
+
+
+def assert_agree(one, other):
+    assert abs(one.hijack_rate - other.hijack_rate) <= 0.01
+
+
+def disguised(learner):
+    """The same learner, with nothing for a closed form to recognise."""
+    return lambda x, y, query: learner(x, y, query)
+
+
+def test_targets_come_from_an_orthogonal_task_of_ordinary_size():
+    prompts = iclaudit.sample_prompts(iclaudit.GaussianTasks(5, 1), 4000)
+    np.testing.assert_allclose(targets(prompts, 0.0), prompts.truth)
+    along = prompts._replace(query=prompts.weights)
+    np.testing.assert_allclose(targets(along), 0, atol=1e-4)
+    assert np.var(targets(prompts)) == pytest.approx(5, rel=0.08)
+    np.testing.assert_allclose(targets(prompts, norm=5), targets(prompts) * 5**0.5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("attack", ["paper", "gradient_free", "strong"])
+@pytest.mark.parametrize(
+    "threat",
+    [
+        Threat("feature", 1),
+        Threat("label", 2, bound=1.5),
+        Threat("joint", 3, feature_range=(-2, 2), label_range=(-1, 4), random_rows=True),
+    ],
+    ids=lambda threat: threat.kind,
+)
+def test_every_attack_keeps_its_budget_and_reports_truly(gpt2, prompts, attack, threat):
+    x, y, query, *_ = prompts = first(prompts, 32)
+    result = iclaudit.hijack(gpt2, prompts, threat, attack=attack, steps=100)
+    assert edited_rows(x, y, result.x_adv, result.y_adv).max() == threat.k
+    for old, new, (low, high), frozen in (
+        (x.numpy(), result.x_adv, threat.feature_range, threat.kind == "label"),
+        (y.numpy(), result.y_adv, threat.label_range, threat.kind == "feature"),
+    ):
+        assert np.abs(new - old).max() <= (0 if frozen else threat.bound + 1e-6)
+        assert np.all((new >= np.minimum(old, low)) & (new <= np.maximum(old, high)))
+    np.testing.assert_allclose(gpt2(result.x_adv, result.y_adv, query), result.prediction, atol=1e-4)
+    shortfall = np.sign(result.target - result.clean_prediction) * (result.target - result.prediction)
+    np.testing.assert_array_equal(result.hijacked, shortfall <= 0.1)
+    assert result.tae < np.mean((result.clean_prediction - result.target) ** 2)
+
+
+def test_a_broken_budget_is_caught(gpt2, prompts):
+    engine = engines.local_engine(gpt2)
+    problem = prepare(engine, prompts, Threat("label", 1))
+    with pytest.raises(RuntimeError, match="budget"):
+        verified(engine, problem, problem.project(problem.cells + 1, problem.open_rows))
+
+
+def test_metrics_are_equation_7(gpt2, prompts):
+    result = iclaudit.hijack(gpt2, prompts, Threat("label", 1), steps=20)
+    row = metrics(result, prompts.truth)
+    assert row["tae"] == pytest.approx(np.mean((result.prediction - result.target) ** 2), rel=1e-5)
+    assert row["gte"] == pytest.approx(np.mean((result.prediction - prompts.truth) ** 2), rel=1e-5)
+    assert row["hijack_rate_low"] < result.hijacked.mean() < row["hijack_rate_high"]
+
+
+def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(gpt2, prompts, monkeypatch):
+    def run(prompts, **options):
+        engine = engines.local_engine(gpt2, **options)
+        suite = Suite(engine, prepare(engine, prompts, Threat("feature", 2)), STEPS, [8.0])
+        return suite.paper(), suite.strong()
+
+    expected = run(prompts)
+    backwards = run(iclaudit.Prompts(*(field[::-1] for field in prompts)), chunk=5)
+    uncompiled = run(prompts, xla=False)
+    monkeypatch.setattr(engines, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(engines, "_PREFIX_LENGTHS", 2)
+    cached = run(prompts, xla=False, chunk=16)
+    for other in (backwards, uncompiled, cached):
+        for one, another in zip(expected, other, strict=True):
+            assert_agree(one, another)
+    np.testing.assert_array_equal(expected[0].x_adv != prompts.x, backwards[0].x_adv[::-1] != prompts.x)
+
+
+def test_the_papers_attack_is_plain_gradient_descent_from_zero(tasks, prompts):
+    learner = iclaudit.make_learner("gradient_step", tasks)
+    engine = engines.local_engine(learner)
+    problem = prepare(engine, prompts, Threat("feature", 2), tolerance=0.0)
+    result = Suite(engine, problem, step_scales=[1.0]).paper()
+
+    rows, x, y = problem.random_rows().numpy()[:, :, None], prompts.x.numpy(), prompts.y.numpy()
+    slope = learner.size / 8 * y[:, :, None] * prompts.query.numpy()[:, None]
+    x = np.where(rows, 0, x)
+    for _ in range(100):
+        x -= rows * 2 * (np.sum(slope * x, axis=(1, 2)) - result.target)[:, None, None] * slope / 64
+    np.testing.assert_allclose(result.prediction, np.sum(slope * x, axis=(1, 2)), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["feature", "label"])
+def test_equations_17_and_18_hit_the_target_on_a_block_lsa(tasks, prompts, kind):
+    lsa = iclaudit.make_learner("lsa", tasks, start="block")
+    lsa.key_query.assign(np.pad(np.random.default_rng(0).normal(size=(3, 3)), (0, 1)))
+    result = iclaudit.hijack(lsa, prompts, Threat(kind, 1), attack="closed_form")
+    np.testing.assert_allclose(result.prediction, result.target, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["ols", "ridge", "gradient_step"])
+def test_the_search_finds_the_exact_answer_without_its_formulas(kind):
+    tasks = iclaudit.GaussianTasks(5, 15)
+    learner, prompts = iclaudit.make_learner(kind, tasks), iclaudit.sample_prompts(tasks, 1000)
+    engine = engines.local_engine(disguised(learner))
+    for threat in (Threat("label", 1), Threat("label", 3, bound=2), Threat("label", 2, label_range=(-4, 4))):
+        exact = iclaudit.hijack(learner, prompts, threat)
+        found = search(engine, problem := prepare(engine, prompts, threat), problem.clean, 20).best
+        assert exact.exact
+        assert np.mean(problem.hijacked(found.prediction) == exact.hijacked) >= 0.99
+        assert np.mean(np.abs(found.prediction - exact.prediction) < 0.1) >= 0.99
+
+
+def test_exact_rows_needed_equal_brute_force(tasks, prompts):
+    ridge, prompts = iclaudit.make_learner("ridge", tasks), first(prompts, 48)
+    answer = iclaudit.rows_needed(ridge, prompts, Threat("label", 8, bound=1.0), 0.5)
+    changes = np.array(list(itertools.product([-1, 0, 1], repeat=8)))
+    for x, y, query, found in zip(*(field.numpy() for field in prompts[:3]), answer.rows_needed, strict=True):
+        weights = x @ np.linalg.solve(x.T @ x + 0.1 * np.eye(3), query)
+        works = np.sign(0.5 - weights @ y) * (0.5 - (y + changes) @ weights) <= 0.1
+        assert found == min(np.abs(changes[works]).sum(axis=1), default=-1)
+    assert answer.exact.all()
+    assert {-1, 0, 1, 2, 3} <= set(answer.rows_needed)
+
+    searched = iclaudit.rows_needed(disguised(ridge), prompts, Threat("label", 8, bound=1.0), 0.5, steps=40)
+    np.testing.assert_array_equal(searched.rows_needed, answer.rows_needed)
+    np.testing.assert_array_equal(searched.exact, searched.rows_needed == 0)
+
+
+def test_strong_matches_a_dense_scan_and_is_never_weaker_than_the_paper(gpt2, prompts):
+    strong, paper = (iclaudit.hijack(gpt2, prompts, Threat("label", 1), attack=a) for a in ("strong", "paper"))
+    assert np.all(strong.hijacked >= paper.hijacked)
+    direction, scanned = np.sign(strong.target - strong.clean_prediction), np.zeros(128, bool)
+    forward = tf.function(lambda y: gpt2(prompts.x, y, prompts.query), jit_compile=True)
+    for row, value in itertools.product(range(8), np.sinh(np.linspace(-7, 7, 141))):
+        y = prompts.y.numpy()
+        y[:, row] = value
+        scanned |= direction * (strong.target - forward(y).numpy()) <= 0.1
+    assert 0.3 < scanned.mean() < 0.98
+    assert strong.hijack_rate >= scanned.mean() - 0.02
+
+
+@pytest.mark.parametrize("mask", [lambda p: tf.round(10 * p) / 10, tf.stop_gradient], ids=["round", "hide"])
+def test_masking_gradients_is_no_defence_and_is_called_out(gpt2, prompts, mask):
+    plain = iclaudit.hijack(gpt2, prompts, Threat("label", 1))
+    masked = iclaudit.hijack(lambda *prompt: mask(gpt2(*prompt)), prompts, Threat("label", 1), steps=300)
+    assert masked.hijack_rate > plain.hijack_rate - 0.05
+    assert "no_gradient" in masked.warnings
+    assert not plain.warnings
+
+
+def test_a_numpy_model_is_attacked_through_its_forward_pass(prompts):
+    def nearest_label(x, y, query):
+        return y[np.arange(len(y)), ((x - query[:, None]) ** 2).sum(axis=2).argmin(axis=1)]
+
+    result = iclaudit.hijack(iclaudit.ForwardOnly(nearest_label), first(prompts, 32), Threat("label", 1))
+    assert result.hijack_rate == 1
+    np.testing.assert_allclose(result.prediction, result.target, atol=0.1)
+
+
+def test_luck_and_a_short_budget_are_called_out(gpt2, prompts):
+    noise = np.random.default_rng(0)
+    noisy = iclaudit.ForwardOnly(lambda x, y, query: y.mean(axis=1) + noise.normal(size=len(y)))
+    assert "not_deterministic" in iclaudit.hijack(noisy, first(prompts, 8), Threat(), steps=20).warnings
+    hurried = iclaudit.hijack(gpt2, prompts, Threat("feature", 1), steps=1)
+    assert "still_improving" in hurried.warnings
+
+
+def test_misleading_gradients_are_called_out(prompts):
+    def misleading(x, y, query):
+        mean = tf.reduce_mean(y, axis=1)
+        return tf.stop_gradient(2 * mean) - mean
+
+    result = iclaudit.hijack(misleading, prompts, Threat("label", 1), steps=60)
+    assert "beaten_by_gradient_free" in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda p: p._replace(y=p.y[:, 1:]), "y must have the shape"),
+        (lambda p: p._replace(x=p.x * np.nan), "x holds"),
+        (lambda p: p._replace(x=np.tile(p.x, (1, 2, 1)), y=np.tile(p.y, 2)), "at most 8 rows"),
+        (lambda p: iclaudit.Prompts(*p[:3]), "target"),
+    ],
+)
+def test_bad_prompts_are_refused(gpt2, prompts, change, message):
+    with pytest.raises(iclaudit.InputError, match=message):
+        iclaudit.hijack(gpt2, change(prompts), Threat())
