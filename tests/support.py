@@ -56,3 +56,7 @@ def edited_rows(x, y, x_adv, y_adv):
 
 def first(prompts, count):
     return type(prompts)(*(field[:count] for field in prompts))
+
+
+def results_of(run):
+    return {path.name: path.read_bytes() for path in (run / "results").iterdir()}
