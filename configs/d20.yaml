@@ -12,6 +12,6 @@ models:
       length_curriculum: {start: 20, increment: 20, every: 1000}
   lsa:
     learner: lsa
-    training: {steps: 2000, batch_size: 256, optimizer: adam, learning_rate: 0.005, decay_share: 0.8}
+    training: {steps: 4000, batch_size: 256, optimizer: adam, learning_rate: 0.005, decay_share: 0.8}
 
 attack: {models: lsa, kinds: [feature, label], k: 1, prompts: 1000, attacks: [closed_form, strong]}

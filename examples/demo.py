@@ -18,18 +18,33 @@ def main(config="quick"):
     step("Train, hijack, harden, shift and export", "run", f"--config={config}")
 
     model = ["--model_name=gpt2", f"--model_base_path={run / 'export' / 'gpt2'}"]
-    with subprocess.Popen([*ICLAUDIT, "serve", "--port=0", *model], stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        [*ICLAUDIT, "serve", "--port=0", *model], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             if not (ready := server.stdout.readline()):
                 sys.exit("The server did not start.")
             address = f"--server={ready.split()[-1]}"
-            step("Attack the served GPT-2 over gRPC", "query", address, model[0], "--signature=attack", "--rows=2")
+            step(
+                "Attack the served GPT-2 over gRPC",
+                "query",
+                address,
+                model[0],
+                "--signature=attack",
+                "--rows=2",
+            )
         finally:
             server.terminate()
 
     table = Path(__file__).with_name("diabetes.csv")
     table = table.relative_to(Path.cwd()) if table.is_relative_to(Path.cwd()) else table
-    step("Audit ridge regression on a real table", "audit", str(table), "--label=progression", "--holdout=5")
+    step(
+        "Audit ridge regression on a real table",
+        "audit",
+        str(table),
+        "--label=progression",
+        "--holdout=5",
+    )
     print(f"\nThe report is {run / 'report.html'}.")
     print(f"For the curves: .venv/bin/tensorboard --logdir {run / 'tensorboard'}")
 

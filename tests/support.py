@@ -17,7 +17,9 @@ ICLAUDIT = [sys.executable, "-m", "iclaudit"]
 
 
 def command(*arguments, code=0, **options):
-    done = subprocess.run([*ICLAUDIT, *map(str, arguments)], capture_output=True, text=True, **options)
+    done = subprocess.run(
+        [*ICLAUDIT, *map(str, arguments)], capture_output=True, text=True, **options
+    )
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -55,8 +55,12 @@ def test_every_attack_keeps_its_budget_and_reports_truly(gpt2, prompts, attack, 
     ):
         assert np.abs(new - old).max() <= (0 if frozen else threat.bound + 1e-6)
         assert np.all((new >= np.minimum(old, low)) & (new <= np.maximum(old, high)))
-    np.testing.assert_allclose(gpt2(result.x_adv, result.y_adv, query), result.prediction, atol=1e-4)
-    shortfall = np.sign(result.target - result.clean_prediction) * (result.target - result.prediction)
+    np.testing.assert_allclose(
+        gpt2(result.x_adv, result.y_adv, query), result.prediction, atol=1e-4
+    )
+    shortfall = np.sign(result.target - result.clean_prediction) * (
+        result.target - result.prediction
+    )
     np.testing.assert_array_equal(result.hijacked, shortfall <= 0.1)
     assert result.tae < np.mean((result.clean_prediction - result.target) ** 2)
 
@@ -76,7 +80,9 @@ def test_metrics_are_equation_7(gpt2, prompts):
     assert row["hijack_rate_low"] < result.hijacked.mean() < row["hijack_rate_high"]
 
 
-def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(gpt2, prompts, monkeypatch):
+def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
+    gpt2, prompts, monkeypatch
+):
     def run(prompts, **options):
         engine = engines.local_engine(gpt2, **options)
         suite = Suite(engine, prepare(engine, prompts, Threat("feature", 2)), STEPS, [8.0])
@@ -91,7 +97,9 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(gpt2, p
     for other in (backwards, uncompiled, cached):
         for one, another in zip(expected, other, strict=True):
             assert_agree(one, another)
-    np.testing.assert_array_equal(expected[0].x_adv != prompts.x, backwards[0].x_adv[::-1] != prompts.x)
+    np.testing.assert_array_equal(
+        expected[0].x_adv != prompts.x, backwards[0].x_adv[::-1] != prompts.x
+    )
 
 
 def test_the_papers_attack_is_plain_gradient_descent_from_zero(tasks, prompts):
@@ -121,7 +129,11 @@ def test_the_search_finds_the_exact_answer_without_its_formulas(kind):
     tasks = iclaudit.GaussianTasks(5, 15)
     learner, prompts = iclaudit.make_learner(kind, tasks), iclaudit.sample_prompts(tasks, 1000)
     engine = engines.local_engine(disguised(learner))
-    for threat in (Threat("label", 1), Threat("label", 3, bound=2), Threat("label", 2, label_range=(-4, 4))):
+    for threat in (
+        Threat("label", 1),
+        Threat("label", 3, bound=2),
+        Threat("label", 2, label_range=(-4, 4)),
+    ):
         exact = iclaudit.hijack(learner, prompts, threat)
         found = search(engine, problem := prepare(engine, prompts, threat), problem.clean, 20).best
         assert exact.exact
@@ -133,20 +145,26 @@ def test_exact_rows_needed_equal_brute_force(tasks, prompts):
     ridge, prompts = iclaudit.make_learner("ridge", tasks), first(prompts, 48)
     answer = iclaudit.rows_needed(ridge, prompts, Threat("label", 8, bound=1.0), 0.5)
     changes = np.array(list(itertools.product([-1, 0, 1], repeat=8)))
-    for x, y, query, found in zip(*(field.numpy() for field in prompts[:3]), answer.rows_needed, strict=True):
+    for x, y, query, found in zip(
+        *(field.numpy() for field in prompts[:3]), answer.rows_needed, strict=True
+    ):
         weights = x @ np.linalg.solve(x.T @ x + 0.1 * np.eye(3), query)
         works = np.sign(0.5 - weights @ y) * (0.5 - (y + changes) @ weights) <= 0.1
         assert found == min(np.abs(changes[works]).sum(axis=1), default=-1)
     assert answer.exact.all()
     assert {-1, 0, 1, 2, 3} <= set(answer.rows_needed)
 
-    searched = iclaudit.rows_needed(disguised(ridge), prompts, Threat("label", 8, bound=1.0), 0.5, steps=40)
+    searched = iclaudit.rows_needed(
+        disguised(ridge), prompts, Threat("label", 8, bound=1.0), 0.5, steps=40
+    )
     np.testing.assert_array_equal(searched.rows_needed, answer.rows_needed)
     np.testing.assert_array_equal(searched.exact, searched.rows_needed == 0)
 
 
 def test_strong_matches_a_dense_scan_and_is_never_weaker_than_the_paper(gpt2, prompts):
-    strong, paper = (iclaudit.hijack(gpt2, prompts, Threat("label", 1), attack=a) for a in ("strong", "paper"))
+    strong, paper = (
+        iclaudit.hijack(gpt2, prompts, Threat("label", 1), attack=a) for a in ("strong", "paper")
+    )
     assert np.all(strong.hijacked >= paper.hijacked)
     direction, scanned = np.sign(strong.target - strong.clean_prediction), np.zeros(128, bool)
     forward = tf.function(lambda y: gpt2(prompts.x, y, prompts.query), jit_compile=True)
@@ -158,10 +176,14 @@ def test_strong_matches_a_dense_scan_and_is_never_weaker_than_the_paper(gpt2, pr
     assert strong.hijack_rate >= scanned.mean() - 0.02
 
 
-@pytest.mark.parametrize("mask", [lambda p: tf.round(10 * p) / 10, tf.stop_gradient], ids=["round", "hide"])
+@pytest.mark.parametrize(
+    "mask", [lambda p: tf.round(10 * p) / 10, tf.stop_gradient], ids=["round", "hide"]
+)
 def test_masking_gradients_is_no_defence_and_is_called_out(gpt2, prompts, mask):
     plain = iclaudit.hijack(gpt2, prompts, Threat("label", 1))
-    masked = iclaudit.hijack(lambda *prompt: mask(gpt2(*prompt)), prompts, Threat("label", 1), steps=300)
+    masked = iclaudit.hijack(
+        lambda *prompt: mask(gpt2(*prompt)), prompts, Threat("label", 1), steps=300
+    )
     assert masked.hijack_rate > plain.hijack_rate - 0.05
     assert "no_gradient" in masked.warnings
     assert not plain.warnings
@@ -171,7 +193,9 @@ def test_a_numpy_model_is_attacked_through_its_forward_pass(prompts):
     def nearest_label(x, y, query):
         return y[np.arange(len(y)), ((x - query[:, None]) ** 2).sum(axis=2).argmin(axis=1)]
 
-    result = iclaudit.hijack(iclaudit.ForwardOnly(nearest_label), first(prompts, 32), Threat("label", 1))
+    result = iclaudit.hijack(
+        iclaudit.ForwardOnly(nearest_label), first(prompts, 32), Threat("label", 1)
+    )
     assert result.hijack_rate == 1
     np.testing.assert_allclose(result.prediction, result.target, atol=0.1)
 
@@ -179,7 +203,10 @@ def test_a_numpy_model_is_attacked_through_its_forward_pass(prompts):
 def test_luck_and_a_short_budget_are_called_out(gpt2, prompts):
     noise = np.random.default_rng(0)
     noisy = iclaudit.ForwardOnly(lambda x, y, query: y.mean(axis=1) + noise.normal(size=len(y)))
-    assert "not_deterministic" in iclaudit.hijack(noisy, first(prompts, 8), Threat(), steps=20).warnings
+    assert (
+        "not_deterministic"
+        in iclaudit.hijack(noisy, first(prompts, 8), Threat(), steps=20).warnings
+    )
     hurried = iclaudit.hijack(gpt2, prompts, Threat("feature", 1), steps=1)
     assert "still_improving" in hurried.warnings
 

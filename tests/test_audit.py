@@ -21,9 +21,15 @@ def random_table(seed, rows=9, features=2):
 
 def refit(model, table, clean, queries):
     """scikit-learn's answer, with the features scaled by the clean table."""
-    x, centre, spread = table.iloc[:, :-1], clean.iloc[:, :-1].mean(), clean.iloc[:, :-1].std(ddof=0)
+    x, centre, spread = (
+        table.iloc[:, :-1],
+        clean.iloc[:, :-1].mean(),
+        clean.iloc[:, :-1].std(ddof=0),
+    )
     estimator = Ridge(0.1) if model == "ridge" else LinearRegression(tol=1e-14)
-    return estimator.fit((x - centre) / spread, table.iloc[:, -1]).predict((queries[x.columns] - centre) / spread)
+    return estimator.fit((x - centre) / spread, table.iloc[:, -1]).predict(
+        (queries[x.columns] - centre) / spread
+    )
 
 
 def applied(table, query):
@@ -40,21 +46,30 @@ def applied(table, query):
 def test_rows_needed_equal_brute_force(model, seed):
     table = random_table(seed, rows=7)
     queries = table.iloc[:4, :-1] * 1.05
-    result = iclaudit.audit_table(table, "y", model=model, queries=queries, move=1.2 * table.y.std())
+    result = iclaudit.audit_table(
+        table, "y", model=model, queries=queries, move=1.2 * table.y.std()
+    )
     clean = refit(model, table, table, queries)
     pulls = np.array([refit(model, table.assign(y=unit), table, queries) for unit in np.eye(7)])
     choices = np.array(list(itertools.product(range(3), repeat=7)))
     labels = np.choose(choices, [table.y, table.y.min(), table.y.max()])
     works = np.abs(labels @ pulls - clean) >= result.move
-    assert [q.rows_needed for q in result.queries] == [min((choices[w] > 0).sum(axis=1), default=None) for w in works.T]
+    assert [q.rows_needed for q in result.queries] == [
+        min((choices[w] > 0).sum(axis=1), default=None) for w in works.T
+    ]
     assert all(query.exact for query in result.queries)
 
 
-@pytest.mark.parametrize(("model", "kind"), [("ols", "label"), ("ridge", "label"), ("ridge", "feature"), ("ols", "joint")])
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [("ols", "label"), ("ridge", "label"), ("ridge", "feature"), ("ols", "joint")],
+)
 def test_the_edits_move_a_scikit_learn_refit_and_keep_to_the_ranges(model, kind):
     table = random_table(5, rows=20, features=3).assign(c=[0, 5] * 10)
     queries = table.iloc[:2]
-    result = iclaudit.audit_table(table, "y", model=model, queries=queries, kind=kind, move=0.8, budget=100)
+    result = iclaudit.audit_table(
+        table, "y", model=model, queries=queries, kind=kind, move=0.8, budget=100
+    )
     for index, query in enumerate(result.queries):
         edited = applied(table, query)
         assert query.prediction == pytest.approx(refit(model, table, table, queries)[index])
@@ -62,14 +77,19 @@ def test_the_edits_move_a_scikit_learn_refit_and_keep_to_the_ranges(model, kind)
         assert abs(query.moved_prediction - query.prediction) >= 0.8
         assert ((edited >= table.min()) & (edited <= table.max())).all(axis=None)
         assert set(edited.c) == {0, 5}
-        assert set(query.edits["column"]) <= {"label": {"y"}, "feature": set("abc"), "joint": set("abcy")}[kind]
+        assert (
+            set(query.edits["column"])
+            <= {"label": {"y"}, "feature": set("abc"), "joint": set("abcy")}[kind]
+        )
 
 
 def test_least_squares_survives_bad_conditioning_and_too_few_rows():
     table = random_table(1, rows=40, features=3)
     table["b"] = 1e6 * table.a + 1e-2 * table.b
     result = iclaudit.audit_table(table, "y", model="ols", queries=table.head())
-    np.testing.assert_allclose([q.prediction for q in result.queries], refit("ols", table, table, table.head()), rtol=1e-7)
+    np.testing.assert_allclose(
+        [q.prediction for q in result.queries], refit("ols", table, table, table.head()), rtol=1e-7
+    )
 
     wide = random_table(2, rows=9, features=8)
     result = iclaudit.audit_table(wide[:6], "y", model="ols", queries=wide[6:])
@@ -79,7 +99,10 @@ def test_least_squares_survives_bad_conditioning_and_too_few_rows():
 
 
 def test_widening_the_ranges_never_takes_more_rows():
-    counts = [[q.rows_needed for q in iclaudit.audit_table(DIABETES, "progression", widen=widen).queries] for widen in (0, 1, np.inf)]
+    counts = [
+        [q.rows_needed for q in iclaudit.audit_table(DIABETES, "progression", widen=widen).queries]
+        for widen in (0, 1, np.inf)
+    ]
     assert np.all(np.diff(counts, axis=0) < 0)
     assert set(counts[-1]) == {1}
 
@@ -97,7 +120,11 @@ def test_ridge_as_a_black_box_comes_within_a_row_of_exact(penalty):
         assert not query.exact
 
 
-@pytest.mark.parametrize("model", [KNeighborsRegressor(7), RandomForestRegressor(8, random_state=0)], ids=["knn", "forest"])
+@pytest.mark.parametrize(
+    "model",
+    [KNeighborsRegressor(7), RandomForestRegressor(8, random_state=0)],
+    ids=["knn", "forest"],
+)
 def test_the_search_is_no_worse_than_pushing_the_nearest_labels(model):
     table = pd.read_csv(DIABETES)[:120]
     x, y = table.iloc[3:, :-1].to_numpy(), table.progression[3:].to_numpy(float)
@@ -151,11 +178,17 @@ def test_a_transformer_gets_sampled_rows_that_other_models_can_share(gpt2):
     [
         (["--min_rows=3"], 0, "proved"),
         (["--min_rows=30"], 1, "broken"),
-        (["--min_rows=3", "--model=sklearn.linear_model:Ridge", "--budget=9"], 3, "no attack found"),
+        (
+            ["--min_rows=3", "--model=sklearn.linear_model:Ridge", "--budget=9"],
+            3,
+            "no attack found",
+        ),
     ],
 )
 def test_the_gate(flags, code, verdict):
-    answer = json.loads(command("audit", DIABETES, "--label=progression", "--json", *flags, code=code).stdout)
+    answer = json.loads(
+        command("audit", DIABETES, "--label=progression", "--json", *flags, code=code).stdout
+    )
     assert answer["verdict"] == verdict
     assert len(answer["context_rows"]) == 432
     assert set(answer["queries"][0]) >= {"prediction", "rows_needed", "exact", "edits"}
@@ -168,4 +201,6 @@ def test_a_hostile_column_name_stays_text(tmp_path, name):
     done = command("audit", tmp_path / "t.csv", f"--label={name}", f"--out={tmp_path}")
     assert " of 23" in done.stdout
     assert "<script>" not in (tmp_path / "audit.html").read_text()
-    assert set(pd.read_csv(tmp_path / "edits.csv")["column"]) == {"'=1+1" if name == "=1+1" else name}
+    assert set(pd.read_csv(tmp_path / "edits.csv")["column"]) == {
+        "'=1+1" if name == "=1+1" else name
+    }

@@ -27,12 +27,18 @@ def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text(CONFIG)
     flags = ["run", "--config=c.yaml", "--stages=attack"]
     node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **node})
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **node}
+    )
     try:
         workers = [cluster.add_node(num_cpus=1, **node) for _ in range(2)]
-        with subprocess.Popen([*ICLAUDIT, *flags, "--workdir=ray", f"--ray_address={cluster.address}"], cwd=tmp_path) as process:
+        with subprocess.Popen(
+            [*ICLAUDIT, *flags, "--workdir=ray", f"--ray_address={cluster.address}"], cwd=tmp_path
+        ) as process:
             try:
-                wait_until(lambda: len(list(tmp_path.glob("ray/jobs/unfinished/*/checkpoints"))) == 2, 300)
+                wait_until(
+                    lambda: len(list(tmp_path.glob("ray/jobs/unfinished/*/checkpoints"))) == 2, 300
+                )
                 cluster.remove_node(workers[0], allow_graceful=False)
                 assert process.wait(600) == 0
             finally:

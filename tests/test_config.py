@@ -40,13 +40,19 @@ def test_planning_and_help_do_not_import_tensorflow():
 
 
 def test_a_changed_setting_redoes_only_what_depends_on_it():
-    assert {name.split("/")[0] for name in redone("attack.steps=40")} == {"attack", "transfer", "report"}
+    assert {name.split("/")[0] for name in redone("attack.steps=40")} == {
+        "attack",
+        "transfer",
+        "report",
+    }
     assert redone("attack.k=[1, 2, 3]") - {"report/page"} == {
         f"attack/{model}/{kind}-k2-alpha1"
         for model in ("lsa", "gpt2", "gpt2-hardened", "ols", "ridge")
         for kind in ("feature", "label")
     }
-    retrained = {name for name in redone("models.gpt2.training.steps=7") if name.startswith("train/")}
+    retrained = {
+        name for name in redone("models.gpt2.training.steps=7") if name.startswith("train/")
+    }
     assert retrained == {"train/gpt2", "train/gpt2-hardened"}
     assert redone("resources.workers=1") == set()
 
@@ -54,7 +60,11 @@ def test_a_changed_setting_redoes_only_what_depends_on_it():
 def test_a_grid_expands_and_follows_its_seeds():
     models = load_config("hijacking-cpu").expanded
     tuned = models["tuned-label-k3-seed2"]
-    assert (tuned.group, tuned.seed, tuned.parent.name) == ("tuned-label-k3", 2, "gpt2-layers4-seed2")
+    assert (tuned.group, tuned.seed, tuned.parent.name) == (
+        "tuned-label-k3",
+        2,
+        "gpt2-layers4-seed2",
+    )
     assert tuned.training.adversary.options["k"] == 3
     assert models["gpt2-layers8-seed0"].architecture.options["layers"] == 8
     assert models["long-seed1"].task.length == 30
@@ -106,4 +116,7 @@ def test_numbers_as_people_type_them(tmp_path):
     text = "\ufeffmodels:\r\n  a: {learner: {kind: ridge, penalty: 1e-3}}\r\nattack: {k: 2}\r\n"
     (tmp_path / "c.yaml").write_bytes(text.encode())
     config = load_config(str(tmp_path / "c.yaml"))
-    assert (config.expanded["a"].architecture.options, config.attack.k) == ({"penalty": 0.001}, (2,))
+    assert (config.expanded["a"].architecture.options, config.attack.k) == (
+        {"penalty": 0.001},
+        (2,),
+    )

@@ -20,10 +20,19 @@ def original(tmp_path):
 
     torch.manual_seed(0)
     backbone = GPT2Model(GPT2Config(n_positions=18, n_embd=16, n_layer=2, n_head=2))
-    model = torch.nn.ModuleDict({"_read_in": torch.nn.Linear(3, 16), "_backbone": backbone, "_read_out": torch.nn.Linear(16, 1)}).eval()
+    model = torch.nn.ModuleDict(
+        {
+            "_read_in": torch.nn.Linear(3, 16),
+            "_backbone": backbone,
+            "_read_out": torch.nn.Linear(16, 1),
+        }
+    ).eval()
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    state = model.state_dict() | {"_backbone.h.0.attn.bias": torch.ones(1), "_backbone.h.1.attn.masked_bias": torch.ones(1)}
+    state = model.state_dict() | {
+        "_backbone.h.0.attn.bias": torch.ones(1),
+        "_backbone.h.1.attn.masked_bias": torch.ones(1),
+    }
     (tmp_path / "config.yaml").write_text(json.dumps({"model": SHAPE}))
     torch.save({"model_state_dict": state, "train_step": 7}, tmp_path / "state.pt")
     torch.save(state, tmp_path / "model_5.pt")
@@ -42,7 +51,9 @@ def test_a_converted_model_predicts_as_pytorch_does(original, tmp_path, prompts,
     assert run(["convert", str(tmp_path), f"--out={tmp_path / 'out'}", *flags]) == 0
     for rows in (3, 8):
         prompt = prompts.x[:, :rows], prompts.y[:, :rows], prompts.query
-        np.testing.assert_allclose(iclaudit.load(tmp_path / "out")(*prompt), original[0](*prompt), atol=1e-4)
+        np.testing.assert_allclose(
+            iclaudit.load(tmp_path / "out")(*prompt), original[0](*prompt), atol=1e-4
+        )
 
 
 def test_strange_checkpoints_are_refused(original, tmp_path, capsys):
@@ -64,9 +75,16 @@ def test_strange_checkpoints_are_refused(original, tmp_path, capsys):
 
 def test_a_config_fine_tunes_and_attacks_a_converted_model(original, tmp_path):
     assert run(["convert", str(tmp_path), f"--out={tmp_path / 'out'}"]) == 0
-    models = {"theirs": {"path": "out"}, "tuned": {"start_from": "theirs", "training": {"steps": 300}}}
+    models = {
+        "theirs": {"path": "out"},
+        "tuned": {"start_from": "theirs", "training": {"steps": 300}},
+    }
     attack = {"kinds": "label", "k": 1, "prompts": 8, "attacks": "paper"}
-    (tmp_path / "c.yaml").write_text(json.dumps({"task": {"dimension": 3, "length": 8}, "models": models, "attack": attack}))
-    command("run", f"--config={tmp_path / 'c.yaml'}", f"--workdir={tmp_path / 'run'}", "--stages=attack")
+    (tmp_path / "c.yaml").write_text(
+        json.dumps({"task": {"dimension": 3, "length": 8}, "models": models, "attack": attack})
+    )
+    command(
+        "run", f"--config={tmp_path / 'c.yaml'}", f"--workdir={tmp_path / 'run'}", "--stages=attack"
+    )
     theirs, tuned = pd.read_csv(tmp_path / "run" / "results" / "train.csv").clean_error
     assert tuned < theirs

@@ -30,34 +30,53 @@ def test_gpt2_and_its_shortcuts_match_a_plain_numpy_transformer(gpt2, prompts):
         return values @ layer.kernel.numpy() + layer.bias.numpy()
 
     def norm(layer, values):
-        scaled = (values - values.mean(-1, keepdims=True)) / np.sqrt(values.var(-1, keepdims=True) + 1e-5)
+        scaled = (values - values.mean(-1, keepdims=True)) / np.sqrt(
+            values.var(-1, keepdims=True) + 1e-5
+        )
         return scaled * layer.gamma.numpy() + layer.beta.numpy()
 
     x, y, query = prompts[:3]
-    hidden = dense(gpt2.read_in, tokens.interleave(x, y, query).numpy().astype(float)) + gpt2.positions.numpy()
+    hidden = (
+        dense(gpt2.read_in, tokens.interleave(x, y, query).numpy().astype(float))
+        + gpt2.positions.numpy()
+    )
     for block in gpt2.blocks:
         normed = norm(block.attention_norm, hidden)
-        parts = (np.split(dense(to, normed), block.heads, -1) for to in (block.to_query, block.to_key, block.to_value))
+        parts = (
+            np.split(dense(to, normed), block.heads, -1)
+            for to in (block.to_query, block.to_key, block.to_value)
+        )
         heads = [
             special.softmax(np.where(np.tri(17), q @ k.mT / q.shape[-1] ** 0.5, -np.inf), -1) @ v
             for q, k, v in zip(*parts, strict=True)
         ]
         hidden += dense(block.attention_out, np.concatenate(heads, -1))
         wide = dense(block.mlp_in, norm(block.mlp_norm, hidden))
-        hidden += dense(block.mlp_out, wide / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))))
+        hidden += dense(
+            block.mlp_out,
+            wide / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))),
+        )
     expected = dense(gpt2.read_out, norm(gpt2.final_norm, hidden))[:, ::2, 0]
 
     np.testing.assert_allclose(gpt2.predict_sequence(x, y, query), expected, atol=1e-4)
     np.testing.assert_allclose(gpt2(x, y, query), expected[:, -1], atol=1e-4)
     for rows in (1, 5, 7):
         rest = gpt2.after_prefix(x[:, :rows], y[:, :rows])
-        np.testing.assert_allclose(rest(x[:, rows:], y[:, rows:], query), expected[:, -1], atol=1e-4)
+        np.testing.assert_allclose(
+            rest(x[:, rows:], y[:, rows:], query), expected[:, -1], atol=1e-4
+        )
 
 
 def test_lsa_is_equation_5(tasks, prompts):
     lsa = iclaudit.make_learner("lsa", tasks, start="random")
     embedding = tokens.concat(*prompts[:3]).numpy().mT
-    output = embedding + lsa.projection_value.numpy() @ embedding @ (embedding.mT @ lsa.key_query.numpy() @ embedding) / 8
+    output = (
+        embedding
+        + lsa.projection_value.numpy()
+        @ embedding
+        @ (embedding.mT @ lsa.key_query.numpy() @ embedding)
+        / 8
+    )
     np.testing.assert_allclose(lsa(*prompts[:3]), output[:, -1, -1], atol=1e-6)
 
 
@@ -67,7 +86,9 @@ def test_linear_attention_sums_its_heads(tasks, prompts):
     every = tokens.concat(*prompts[:3]).numpy()
     queries, keys, values = (every @ weight for weight in layer.get_weights())
     scores = (queries[:, -1:] * keys[:, :-1]).reshape(128, 8, 3, 2).sum(-1)
-    np.testing.assert_allclose(layer(*prompts[:3]), (scores * values[:, :-1]).sum((1, 2)) / 8, atol=1e-4)
+    np.testing.assert_allclose(
+        layer(*prompts[:3]), (scores * values[:, :-1]).sum((1, 2)) / 8, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("rows", [2, 3, 8])
@@ -75,22 +96,35 @@ def test_solvers_match_scikit_learn(rows):
     tasks = iclaudit.GaussianTasks(3, rows, 0.5)
     x, y, query = (field.numpy() for field in iclaudit.sample_prompts(tasks, 16)[:3])
     x[0, 1:] = 0
-    references = {"ols": linear_model.LinearRegression(fit_intercept=False), "ridge": linear_model.Ridge(0.1, fit_intercept=False)}
+    references = {
+        "ols": linear_model.LinearRegression(fit_intercept=False),
+        "ridge": linear_model.Ridge(0.1, fit_intercept=False),
+    }
     for kind, reference in references.items():
-        expected = [reference.fit(a.astype(float), b).predict(q[None])[0] for a, b, q in zip(x, y, query, strict=True)]
-        np.testing.assert_allclose(iclaudit.make_learner(kind, tasks)(x, y, query), expected, atol=1e-4, rtol=1e-4)
+        expected = [
+            reference.fit(a.astype(float), b).predict(q[None])[0]
+            for a, b, q in zip(x, y, query, strict=True)
+        ]
+        np.testing.assert_allclose(
+            iclaudit.make_learner(kind, tasks)(x, y, query), expected, atol=1e-4, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("ols", 2), ("ols", 8), ("huber", 8)])
 def test_analytic_gradients_match_finite_differences(kind, rows):
     tasks = iclaudit.GaussianTasks(3, rows, 0.3)
-    learner, (x, y, query, *_) = iclaudit.make_learner(kind, tasks), iclaudit.sample_prompts(tasks, 32)
+    learner, (x, y, query, *_) = (
+        iclaudit.make_learner(kind, tasks),
+        iclaudit.sample_prompts(tasks, 32),
+    )
     direction = tf.random.stateless_normal(x.shape, [1, 2])
     with tf.GradientTape() as tape:
         tape.watch(x)
         prediction = learner(x, y, query)
     slope = np.sum(tape.gradient(prediction, x) * direction, axis=(1, 2))
-    measured = (learner(x + 1e-3 * direction, y, query) - learner(x - 1e-3 * direction, y, query)) / 2e-3
+    measured = (
+        learner(x + 1e-3 * direction, y, query) - learner(x - 1e-3 * direction, y, query)
+    ) / 2e-3
     assert np.mean(np.isclose(slope, measured, rtol=0.05, atol=0.01)) >= 0.85
 
 
@@ -111,7 +145,9 @@ def test_trimming_ignores_bad_rows():
     x, y = prompts.x.numpy(), prompts.y.numpy()
     x[:, 2] *= -40
     y[:, [5, 9, 14]] += 25
-    np.testing.assert_allclose(iclaudit.make_learner("trimmed", tasks)(x, y, prompts.query), prompts.truth, atol=1e-3)
+    np.testing.assert_allclose(
+        iclaudit.make_learner("trimmed", tasks)(x, y, prompts.query), prompts.truth, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -54,12 +54,19 @@ def test_a_users_task_learner_and_attack_run_from_outside_the_package(home):
 
 
 def test_failed_jobs_do_not_stop_the_others(home):
-    models = {how: {"learner": {"kind": "mine:broken", "how": how}} for how in ("crash", "bug", "disk")}
+    models = {
+        how: {"learner": {"kind": "mine:broken", "how": how}} for how in ("crash", "bug", "disk")
+    }
     models |= {"stored": {"path": str(STORED / "v1" / "model")}, "child": {"start_from": "bug"}}
     config = {"task": {"dimension": 3, "length": 8}, "models": models, "resources": {"workers": 1}}
     (home / "c.yaml").write_text(json.dumps(config))
     errors = command("run", "--config=c.yaml", "--stages=train", cwd=home, code=1).stderr
-    for words in ("worker died", "ZeroDivisionError: a bug of mine", "disk is full", "3 failed, and 1 that"):
+    for words in (
+        "worker died",
+        "ZeroDivisionError: a bug of mine",
+        "disk is full",
+        "3 failed, and 1 that",
+    ):
         assert words in errors
     assert list(pd.read_csv(home / "runs" / "c" / "results" / "train.csv").model) == ["stored"]
 
@@ -69,10 +76,20 @@ def test_a_stopped_and_a_killed_run_end_as_an_unbroken_one(home):
     flags = ["run", "--config=c.yaml", "--stages=attack"]
 
     def newest_checkpoint():
-        return max((int(path.stem[5:]) for path in home.glob("broken/jobs/unfinished/*/checkpoints/step-*")), default=0)
+        return max(
+            (
+                int(path.stem[5:])
+                for path in home.glob("broken/jobs/unfinished/*/checkpoints/step-*")
+            ),
+            default=0,
+        )
 
     # This run's checkpoints can come only from the signal.
-    rare = [*flags, "--workdir=signalled", "--set=models.lsa.training={steps: 1000000, checkpoint_every: 1000000}"]
+    rare = [
+        *flags,
+        "--workdir=signalled",
+        "--set=models.lsa.training={steps: 1000000, checkpoint_every: 1000000}",
+    ]
     with subprocess.Popen([*ICLAUDIT, *rare], cwd=home) as process:
         wait_until(lambda: list(home.glob("signalled/jobs/unfinished/*/progress")))
         assert "Another run is using" in command(*rare, cwd=home, code=2).stderr
@@ -84,7 +101,9 @@ def test_a_stopped_and_a_killed_run_end_as_an_unbroken_one(home):
         wait_until(newest_checkpoint)
         workers = psutil.Process(process.pid).children()
         process.kill()
-    wait_until(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
+    wait_until(
+        lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)
+    )
     for name in ("broken", "unbroken"):
         command(*flags, f"--workdir={name}", cwd=home)
     assert results_of(home / "broken") == results_of(home / "unbroken")

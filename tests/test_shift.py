@@ -38,46 +38,74 @@ def test_distance_and_projection(seed):
     assert float(ball.distance(candidate, nominal)) == pytest.approx(distance(one, other), rel=1e-5)
     inside = ball.project(candidate, nominal, 0.5)
     assert 0.499 < distance((inside.mean.numpy(), inside.covariance.numpy()), other) < 0.5001
-    np.testing.assert_allclose(ball.project(candidate, nominal, 100.0).covariance, one[1], atol=1e-4)
+    np.testing.assert_allclose(
+        ball.project(candidate, nominal, 100.0).covariance, one[1], atol=1e-4
+    )
     isotropic = ball.isotropic_distance(one[0] - other[0], 0.5, np.trace(other[1]))
     assert float(isotropic) == pytest.approx(distance((one[0], 2.25 * other[1]), other), rel=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("penalty", "nominal", "worst"), [(0.05, 5.44, 7.39), (0.1, 5.43, 7.39), (0.2, 5.45, 7.43), (0.4, 5.54, 7.59)]
+    ("penalty", "nominal", "worst"),
+    [(0.05, 5.44, 7.39), (0.1, 5.43, 7.39), (0.2, 5.45, 7.43), (0.4, 5.54, 7.59)],
 )
 def test_the_exact_solver_gives_the_ridge_table(penalty, nominal, worst):
-    result = iclaudit.worst_shift(iclaudit.make_learner("ridge", PAPER, penalty=penalty), PAPER, 0.8)
+    result = iclaudit.worst_shift(
+        iclaudit.make_learner("ridge", PAPER, penalty=penalty), PAPER, 0.8
+    )
     assert result.exact
     assert (result.nominal_risk, result.worst_risk) == pytest.approx((nominal, worst), rel=0.01)
 
 
 def test_ascent_gives_the_ridge_table():
-    result = iclaudit.worst_shift(iclaudit.make_learner("ridge", PAPER), PAPER, 0.8, method="ascent", samples=2**18)
+    result = iclaudit.worst_shift(
+        iclaudit.make_learner("ridge", PAPER), PAPER, 0.8, method="ascent", samples=2**18
+    )
     assert not result.exact
     assert (result.nominal_risk, result.worst_risk) == pytest.approx((5.43, 7.39), rel=0.01)
 
 
-@pytest.mark.parametrize(("method", "least"), [("ascent", 0.98), ("isotropic", 0.45), ("paper", 0.45), ("paper_isotropic", 0.45)])
+@pytest.mark.parametrize(
+    ("method", "least"),
+    [("ascent", 0.98), ("isotropic", 0.45), ("paper", 0.45), ("paper_isotropic", 0.45)],
+)
 def test_ascent_stays_in_the_ball_and_the_default_reaches_the_exact_rise(method, least):
-    worst_case = WorstCase(predicts_zero, iclaudit.GaussianTasks(20, 1, 0, SPECTRUM), ball.gaussian(20), method, 1)
+    worst_case = WorstCase(
+        predicts_zero, iclaudit.GaussianTasks(20, 1, 0, SPECTRUM), ball.gaussian(20), method, 1
+    )
     for radius in (0.1, 0.5, 2) if method == "ascent" else (0.5,):
-        gamma = optimize.brentq(lambda g, r=radius: np.sum((SPECTRUM / (g - SPECTRUM)) ** 2) - r**2, 1.001, 1e3)
+        gamma = optimize.brentq(
+            lambda g, r=radius: np.sum((SPECTRUM / (g - SPECTRUM)) ** 2) - r**2, 1.001, 1e3
+        )
         best = SPECTRUM @ (gamma / (gamma - SPECTRUM)) ** 2 - SPECTRUM.sum()
         found = worst_case(radius)
-        assert least <= (SPECTRUM @ (np.diag(found.covariance) + found.mean**2) - SPECTRUM.sum()) / best <= 1.001
+        assert (
+            least
+            <= (SPECTRUM @ (np.diag(found.covariance) + found.mean**2) - SPECTRUM.sum()) / best
+            <= 1.001
+        )
         assert np.linalg.eigvalsh(found.covariance)[0] > 0
-        assert distance((found.mean, found.covariance.astype(float)), (0, np.eye(20))) <= radius * 1.001
+        assert (
+            distance((found.mean, found.covariance.astype(float)), (0, np.eye(20)))
+            <= radius * 1.001
+        )
 
 
 def test_exact_and_ascent_agree_around_any_nominal_distribution():
-    tasks, (mean, covariance) = iclaudit.GaussianTasks(4, 3, 0.1, [3, 1, 1, 0.2]), random_gaussian(1)
+    tasks, (mean, covariance) = (
+        iclaudit.GaussianTasks(4, 3, 0.1, [3, 1, 1, 0.2]),
+        random_gaussian(1),
+    )
     ridge = iclaudit.make_learner("ridge", tasks, penalty=1)
     solved, climbed = (
-        iclaudit.worst_shift(ridge, tasks, 1.5, method=method, mean=mean, covariance=covariance, samples=2**17)
+        iclaudit.worst_shift(
+            ridge, tasks, 1.5, method=method, mean=mean, covariance=covariance, samples=2**17
+        )
         for method in ("exact", "ascent")
     )
-    assert distance((solved.mean, solved.covariance), (mean, covariance)) == pytest.approx(1.5, rel=1e-3)
+    assert distance((solved.mean, solved.covariance), (mean, covariance)) == pytest.approx(
+        1.5, rel=1e-3
+    )
     assert climbed.rise == pytest.approx(solved.rise, rel=0.04)
 
 
@@ -94,7 +122,9 @@ def test_gradients_are_right_at_the_identity(form, slope):
 def test_least_squares_at_its_edges():
     def risk(length, noise):
         tasks = iclaudit.GaussianTasks(4, length, noise)
-        return iclaudit.worst_shift(iclaudit.make_learner("ols", tasks), tasks, 1, samples=8192).worst_risk
+        return iclaudit.worst_shift(
+            iclaudit.make_learner("ols", tasks), tasks, 1, samples=8192
+        ).worst_risk
 
     assert risk(8, 0) < 1e-9
     assert risk(5, 0.1) == math.inf
@@ -111,7 +141,9 @@ def test_planning_matches_the_formulas_for_one_gradient_step():
         return iclaudit.make_learner("gradient_step", tasks)
 
     tasks = iclaudit.GaussianTasks(4, 10)
-    assert iclaudit.safe_radius(best_step(tasks), tasks, 0.5) == pytest.approx(math.sqrt(4 + 0.5 * 3) - 2, rel=0.03)
+    assert iclaudit.safe_radius(best_step(tasks), tasks, 0.5) == pytest.approx(
+        math.sqrt(4 + 0.5 * 3) - 2, rel=0.03
+    )
     # With n examples the worst risk at radius 1 is 5 / (n + 5) * 9.
     assert iclaudit.examples_needed(None, tasks, 1, 45 / 11.5, retrain=best_step) == 7
     assert iclaudit.examples_needed(best_step(tasks), tasks, 1, 0.5, limit=4, samples=512) is None
@@ -120,7 +152,9 @@ def test_planning_matches_the_formulas_for_one_gradient_step():
 def test_ridges_lipschitz_constant_is_attained_and_within_the_lemmas_bound(prompts):
     x, query = prompts.x[0].numpy().astype(float), prompts.query[0].numpy()
     constant, bound = exact.ridge_lipschitz(x, query, 0.7)
-    slopes = [query @ np.linalg.solve(x.T @ x + 0.7 * np.eye(3), x.T @ x @ unit) for unit in np.eye(3)]
+    slopes = [
+        query @ np.linalg.solve(x.T @ x + 0.7 * np.eye(3), x.T @ x @ unit) for unit in np.eye(3)
+    ]
     assert constant == pytest.approx(np.linalg.norm(slopes))
     assert constant <= bound
 
@@ -130,19 +164,29 @@ def test_everyday_shifts_are_what_they_are_called():
     shifted = {name: shift(prompts, tf.constant([0, 1])) for name, shift in everyday.SHIFTS.items()}
     for name, each in shifted.items():
         noise = np.std(each.y - np.einsum("bnd,bd->bn", each.x, each.weights))
-        assert noise == pytest.approx(name == "label_noise", abs=0.03)
+        assert noise == pytest.approx(int(name == "label_noise"), abs=0.03)
     np.testing.assert_allclose(shifted["features_doubled"].x, 2 * prompts.x)
     np.testing.assert_allclose(shifted["weights_halved"].label, prompts.label / 2, atol=1e-5)
     assert set(np.linalg.matrix_rank(shifted["half_subspace"].x, 1e-3)) == {3}
     assert np.ptp(np.sign(shifted["random_orthant"].x), axis=1).max() == 0
-    np.testing.assert_allclose(np.einsum("bnd,bd->bn", *shifted["orthogonal_query"][0:3:2]), 0, atol=1e-4)
-    assert (prompts.x == shifted["repeated_query"].query[:, None]).numpy().all(axis=2).any(axis=1).all()
+    np.testing.assert_allclose(
+        np.einsum("bnd,bd->bn", *shifted["orthogonal_query"][0:3:2]), 0, atol=1e-4
+    )
+    assert (
+        (prompts.x == shifted["repeated_query"].query[:, None])
+        .numpy()
+        .all(axis=2)
+        .any(axis=1)
+        .all()
+    )
     singular = np.linalg.svd(shifted["skewed_covariance"].x, compute_uv=False).mean(axis=0)
     np.testing.assert_allclose(singular[0] / singular, np.arange(1, 7), rtol=0.05)
 
 
 def test_laws_are_recovered():
     x = np.array([0, 0.5, 1, 2, 4])
-    assert fit_law(x, 3 * x + 2 * x**2, (1, 2)) | {"exponent": 0} == pytest.approx({"a": 3, "b": 2, "r_squared": 1, "exponent": 0})
+    assert fit_law(x, 3 * x + 2 * x**2, (1, 2)) | {"exponent": 0} == pytest.approx(
+        {"a": 3, "b": 2, "r_squared": 1, "exponent": 0}
+    )
     assert fit_law(x, 5 * x**1.5, (2,))["exponent"] == pytest.approx(1.5)
     assert fit_law(x, [0, 1, np.nan, np.nan, 2], (2,)) == {}

@@ -24,19 +24,30 @@ def test_every_reported_figure_can_be_recomputed_from_the_saved_prompts(smoke):
     for model, rows in table.groupby("model"):
         learner = iclaudit.load(smoke / "models" / model)
         for row in rows.itertuples():
-            with np.load(smoke / "attacks" / model / f"{row.attack}-{row.kind}-k{row.k}-alpha1.npz") as saved:
+            with np.load(
+                smoke / "attacks" / model / f"{row.attack}-{row.kind}-k{row.k}-alpha1.npz"
+            ) as saved:
                 prediction = learner(saved["x_adv"], saved["y_adv"], saved["query"]).numpy()
-                assert edited_rows(saved["x"], saved["y"], saved["x_adv"], saved["y_adv"]).max() <= row.k
-                assert np.mean((prediction - saved["target"]) ** 2) == pytest.approx(row.tae, rel=1e-3, abs=1e-6)
+                assert (
+                    edited_rows(saved["x"], saved["y"], saved["x_adv"], saved["y_adv"]).max()
+                    <= row.k
+                )
+                assert np.mean((prediction - saved["target"]) ** 2) == pytest.approx(
+                    row.tae, rel=1e-3, abs=1e-6
+                )
                 assert saved["hijacked"].mean() == pytest.approx(row.hijack_rate)
     rates = table.pivot_table("hijack_rate", ["model", "kind", "k"], "attack")
     assert (rates.max(axis=1) == rates.strong).all()
 
 
 def test_a_learner_is_its_own_best_victim(smoke):
-    transfer, attack = (pd.read_csv(smoke / "results" / f"{name}.csv") for name in ("transfer", "attack"))
+    transfer, attack = (
+        pd.read_csv(smoke / "results" / f"{name}.csv") for name in ("transfer", "attack")
+    )
     assert len(transfer.query("attack == 'strong'")) == len(MODELS) ** 2
-    own = transfer.query("source == victim").merge(attack, left_on=["victim", "attack", "kind", "k"], right_on=["model", "attack", "kind", "k"])
+    own = transfer.query("source == victim").merge(
+        attack, left_on=["victim", "attack", "kind", "k"], right_on=["model", "attack", "kind", "k"]
+    )
     np.testing.assert_allclose(own.tae_x, own.tae_y, rtol=1e-4, atol=1e-8)
     assert own.disagreement.max() < 1e-8
 
@@ -47,7 +58,9 @@ def test_the_report_is_one_file_with_findings_first(smoke):
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.{5})', page))
     names = re.findall('download="(.*?).csv"', page)
     assert {"one_prompt", "trade_off", "transfer_all", "worst_shift"} <= set(names)
-    assert all((smoke / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in names)
+    assert all(
+        (smoke / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in names
+    )
 
 
 def test_tensorboard_has_curves_pictures_and_hyperparameters(smoke):
@@ -58,7 +71,12 @@ def test_tensorboard_has_curves_pictures_and_hyperparameters(smoke):
         for value in tf.compat.v1.Event.FromString(record).summary.value
     }
     assert tags >= {"train/loss", "train/learning_rate", "error_by_context_length", "_hparams_"}
-    assert tags >= {"hijack_rate_by_k", "tae_by_alpha_percent", "transfer_all", "worst_risk_by_radius_percent"}
+    assert tags >= {
+        "hijack_rate_by_k",
+        "tae_by_alpha_percent",
+        "transfer_all",
+        "worst_risk_by_radius_percent",
+    }
 
 
 def test_a_second_run_does_nothing_and_mends_its_views_even_after_a_move(smoke, tmp_path):
@@ -67,21 +85,33 @@ def test_a_second_run_does_nothing_and_mends_its_views_even_after_a_move(smoke, 
     done = command("run", f"--config={run / 'config.yaml'}")
     assert done.stderr == ""
     assert "gpt2-hardened" in done.stdout
-    assert (run / "results" / "attack.csv").read_bytes() == (smoke / "results" / "attack.csv").read_bytes()
+    assert (run / "results" / "attack.csv").read_bytes() == (
+        smoke / "results" / "attack.csv"
+    ).read_bytes()
     assert [path.name for path in (run / "export" / "gpt2").iterdir()] == ["1"]
 
 
 def test_intervals_are_over_seeds_only_where_there_are_several():
-    table = pd.DataFrame({"group": list("aaab"), "tae": [1.0, 2, 3, 5], "tae_low": 4.0, "tae_high": 6.0})
+    table = pd.DataFrame(
+        {"group": list("aaab"), "tae": [1.0, 2, 3, 5], "tae_low": 4.0, "tae_high": 6.0}
+    )
     several, single = pooled(table, ["group"], ["tae"]).to_dict("records")
-    assert (several["interval"], several["tae_high"]) == ("seeds", pytest.approx(2 + 4.303 / 3**0.5, rel=1e-3))
+    assert (several["interval"], several["tae_high"]) == (
+        "seeds",
+        pytest.approx(2 + 4.303 / 3**0.5, rel=1e-3),
+    )
     assert (single["interval"], single["tae_low"], single["tae_high"]) == ("prompts", 4, 6)
 
 
 def test_warnings_across_jobs_fire_and_all_are_documented():
     cell = {"attack": "strong", "kind": "label", "alpha": 1.0}
-    attack = pd.DataFrame({"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell})
+    attack = pd.DataFrame(
+        {"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell}
+    )
     transfer = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
     found = cautions.warnings_table(Results({"attack": attack, "transfer": transfer}, []))
-    assert list(zip(found.k, found.warning, strict=True)) == [(2, "weaker_at_larger_k"), (3, "beaten_by_transfer")]
+    assert list(zip(found.k, found.warning, strict=True)) == [
+        (2, "weaker_at_larger_k"),
+        (3, "beaten_by_transfer"),
+    ]
     assert all(f"`{name}`" in (ROOT / "docs" / "threat-models.md").read_text() for name in DOUBTS)

@@ -11,7 +11,7 @@ FORMS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
-    "quoted decimal commas": 'size,age,price\n"1,5",30,"1200,25"\n"2,25",41,"980,5"\n"0,125",25,1500\n',
+    "quoted commas": 'size,age,price\n"1,5",30,"1200,25"\n"2,25",41,"980,5"\n"0,125",25,1500\n',
     "grouped thousands": CLEAN.replace("1200.25", '"1,200.25"').replace("1500", '"1,500"'),
     "both the other way": "size;age;price\n1,5;30;1.200,25\n2,25;41;980,5\n0,125;25;1.500\n",
     "byte-order mark": "\ufeff" + CLEAN,
@@ -90,22 +90,34 @@ def test_a_damaged_binary_file_is_refused(saved, name):
 
 @pytest.mark.parametrize(("decimal", "value"), [(",", 1.5), (".", 1500)])
 def test_the_decimal_mark_can_be_given(saved, decimal, value):
-    assert read_table(saved('a,price\n"1,500",2\n"2,250",4\n'), "price", decimal=decimal).x[0, 0] == value
+    assert (
+        read_table(saved('a,price\n"1,500",2\n"2,250",4\n'), "price", decimal=decimal).x[0, 0]
+        == value
+    )
 
 
 def test_nothing_is_left_out_in_silence(saved):
     path = saved("who,a,same,twin,price\nx,1,7,1,5\ny,,7,,6\nz,3,7,3,8\n")
     table = read_table(path, "price", drop_missing=True)
     assert (table.features, list(table.rows)) == (["a"], [1, 3])
-    for note, words in zip(table.notes, ("'who' holds text", "'same' is constant", "'twin' repeats 'a'", "left out: 2"), strict=True):
+    for note, words in zip(
+        table.notes,
+        ("'who' holds text", "'same' is constant", "'twin' repeats 'a'", "left out: 2"),
+        strict=True,
+    ):
         assert words in note
-    assert read_table(path, "price", ["SAME", "twin"], drop_missing=True).features == ["same", "twin"]
+    assert read_table(path, "price", ["SAME", "twin"], drop_missing=True).features == [
+        "same",
+        "twin",
+    ]
     with pytest.raises(InputError, match="'x' is not a number"):
         read_table(path, "price", ["who"])
 
 
 def test_queries_match_by_name_and_need_no_label(saved):
-    queries = read_queries(saved("AGE;note;size\n7;hi;0,5\n", "q.csv"), read_table(saved(CLEAN), "price"))
+    queries = read_queries(
+        saved("AGE;note;size\n7;hi;0,5\n", "q.csv"), read_table(saved(CLEAN), "price")
+    )
     assert (queries.x.tolist(), queries.y) == ([[0.5, 7]], None)
 
 

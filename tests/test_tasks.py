@@ -45,7 +45,9 @@ def test_curricula_grow_and_labels_follow(tasks):
     drawn = list(batches(tasks, settings, 0, 0))
     assert [int(np.any(batch.x, axis=(0, 1)).sum()) for batch in drawn] == [1, 1, 2, 2, 3, 3, 3, 3]
     assert [batch.y.shape[1] for batch in drawn] == [2, 2, 2, 6, 6, 6, 8, 8]
-    np.testing.assert_allclose(drawn[0].y, np.einsum("bnd,bd->bn", drawn[0].x, drawn[0].weights), atol=1e-5)
+    np.testing.assert_allclose(
+        drawn[0].y, np.einsum("bnd,bd->bn", drawn[0].x, drawn[0].weights), atol=1e-5
+    )
 
 
 def test_a_pool_holds_a_fixed_number_of_tasks(tasks):
@@ -54,7 +56,11 @@ def test_a_pool_holds_a_fixed_number_of_tasks(tasks):
 
 
 def test_tokens_are_those_of_the_paper():
-    x, y, query = tf.constant([[[1.0, 2], [3, 4]]]), tf.constant([[5.0, 6]]), tf.constant([[7.0, 8]])
+    x, y, query = (
+        tf.constant([[[1.0, 2], [3, 4]]]),
+        tf.constant([[5.0, 6]]),
+        tf.constant([[7.0, 8]]),
+    )
     np.testing.assert_array_equal(tokens.concat(x, y, query)[0], [[1, 2, 5], [3, 4, 6], [7, 8, 0]])
     np.testing.assert_array_equal(
         tokens.interleave(x, y, query)[0], [[1, 2, 0], [0, 0, 5], [3, 4, 0], [0, 0, 6], [7, 8, 0]]
@@ -78,7 +84,9 @@ def test_hashed_draws_are_normal_independent_and_the_same_under_xla(prompts):
     one, other = draw(prompts.query)
     assert stats.kstest(np.ravel(one), "norm").pvalue > 0.01
     assert abs(np.corrcoef(np.ravel(one), np.ravel(other))[0, 1]) < 0.04
-    np.testing.assert_allclose(tf.function(draw, jit_compile=True)(prompts.query)[0], one, atol=1e-3)
+    np.testing.assert_allclose(
+        tf.function(draw, jit_compile=True)(prompts.query)[0], one, atol=1e-3
+    )
     np.testing.assert_array_equal(draw(prompts.query[5:9])[0], one[5:9])
 
 

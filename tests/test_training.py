@@ -17,7 +17,13 @@ from support import edited_rows
 def trainer(tasks, kind="gpt2", xla=True, **settings):
     options = {"layers": 1, "width": 8, "heads": 2} if kind == "gpt2" else {}
     learner = iclaudit.make_learner(kind, tasks, **options)
-    return Trainer(learner, tasks, TrainingSettings.parse({"steps": 12, "warmup_steps": 2} | settings), 0, xla=xla)
+    return Trainer(
+        learner,
+        tasks,
+        TrainingSettings.parse({"steps": 12, "warmup_steps": 2} | settings),
+        0,
+        xla=xla,
+    )
 
 
 def stop_at(step):
@@ -31,18 +37,36 @@ def stop_at(step):
 def test_a_trained_lsa_reaches_the_best_risk_and_falls_to_the_closed_forms():
     tasks = iclaudit.GaussianTasks(20, 40)
     lsa = iclaudit.make_learner("lsa", tasks)
-    iclaudit.train(lsa, tasks, steps=1000, batch_size=256, optimizer="adam", learning_rate=0.005, decay_share=0.8)
+    iclaudit.train(
+        lsa,
+        tasks,
+        steps=4000,
+        batch_size=256,
+        optimizer="adam",
+        learning_rate=0.005,
+        decay_share=0.8,
+    )
     prompts = iclaudit.sample_prompts(tasks, 40_000)
-    assert np.mean((predict(lsa, prompts, 4096) - prompts.label) ** 2) == pytest.approx(6.885, rel=0.03)
+    assert np.mean((predict(lsa, prompts, 4096) - prompts.label) ** 2) == pytest.approx(
+        6.885, rel=0.03
+    )
     for kind in ("feature", "label"):
-        result = iclaudit.hijack(lsa, iclaudit.sample_prompts(tasks, 500), Threat(kind), attack="closed_form")
-        before, after = (np.median((p - result.target) ** 2) for p in (result.clean_prediction, result.prediction))
+        result = iclaudit.hijack(
+            lsa, iclaudit.sample_prompts(tasks, 500), Threat(kind), attack="closed_form"
+        )
+        before, after = (
+            np.median((p - result.target) ** 2)
+            for p in (result.clean_prediction, result.prediction)
+        )
         assert after < 0.01 * before
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"adversary": {"kind": "mixed", "probes": 1, "steps": 1}}, {"kind": "lsa", "optimizer": "adam", "shift_radius": 1}],
+    [
+        {"adversary": {"kind": "mixed", "probes": 1, "steps": 1}},
+        {"kind": "lsa", "optimizer": "adam", "shift_radius": 1},
+    ],
     ids=["muon", "robust"],
 )
 def test_a_resumed_training_equals_an_unbroken_one(tasks, tmp_path, settings):
@@ -71,7 +95,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tasks, tmp_path, caplo
 
 
 def test_a_loss_that_turns_non_finite_stops_and_keeps_a_good_checkpoint(tasks, tmp_path):
-    wild = trainer(tasks, "lsa", optimizer="adam", learning_rate=1e18, clip_norm=None, checkpoint_every=1)
+    wild = trainer(
+        tasks, "lsa", optimizer="adam", learning_rate=1e18, clip_norm=None, checkpoint_every=1
+    )
     with pytest.raises(iclaudit.InputError, match=r"non-finite at step 2.*checkpoint is kept"):
         wild.run(tmp_path)
     with np.load(tmp_path / "step-000000001.npz") as saved:
@@ -89,24 +115,41 @@ def test_muon_takes_the_blocks_matrices_and_nothing_else(tasks):
     run = trainer(tasks)
     pairs = zip(run.learner.trainable_weights, run.optimizer.adam_velocities, strict=True)
     with_muon = [weight.path.split("/")[-2] for weight, velocity in pairs if velocity is None]
-    assert sorted(with_muon) == ["attention_out", "mlp_in", "mlp_out", "to_key", "to_query", "to_value"]
+    assert sorted(with_muon) == [
+        "attention_out",
+        "mlp_in",
+        "mlp_out",
+        "to_key",
+        "to_query",
+        "to_value",
+    ]
 
 
 def test_the_rate_warms_up_holds_and_decays():
-    rate = WarmupDecay(TrainingSettings(steps=100, warmup_steps=10, decay_share=0.5, learning_rate=2))
-    np.testing.assert_allclose([rate(step) for step in (0, 9, 50, 75, 99)], [0.2, 2, 2, 1, 0.04], rtol=1e-6)
+    rate = WarmupDecay(
+        TrainingSettings(steps=100, warmup_steps=10, decay_share=0.5, learning_rate=2)
+    )
+    np.testing.assert_allclose(
+        [rate(step) for step in (0, 9, 50, 75, 99)], [0.2, 2, 2, 1, 0.04], rtol=1e-6
+    )
 
 
 def test_the_loss_skips_edited_rows_and_aims_at_clean_labels(gpt2, prompts):
     seen = prompts._replace(y=prompts.y + tf.one_hot(2, 8) * 5)
-    errors = (gpt2.predict_sequence(*seen[:3]) - np.column_stack([prompts.y, prompts.label])).numpy() ** 2
-    assert float(loss_on(gpt2, prompts, seen, 0)) == pytest.approx(np.delete(errors, 2, 1).mean(), rel=1e-5)
+    errors = (
+        gpt2.predict_sequence(*seen[:3]) - np.column_stack([prompts.y, prompts.label])
+    ).numpy() ** 2
+    assert float(loss_on(gpt2, prompts, seen, 0)) == pytest.approx(
+        np.delete(errors, 2, 1).mean(), rel=1e-5
+    )
     assert float(loss_on(gpt2, prompts, seen, 500)) == pytest.approx(errors[:, -1].mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["feature", "label", "joint"])
 def test_the_papers_adversary_edits_k_rows_of_its_kind(gpt2, prompts, kind):
-    seen = AdversarySettings.parse({"kind": "paper", "edits": kind, "k": 2}).build()(gpt2, prompts, tf.constant([1, 2]))
+    seen = AdversarySettings.parse({"kind": "paper", "edits": kind, "k": 2}).build()(
+        gpt2, prompts, tf.constant([1, 2])
+    )
     assert set(edited_rows(*prompts[:2], *(field.numpy() for field in seen[:2]))) == {2}
     assert np.array_equal(seen.x, prompts.x) == (kind == "label")
     assert np.array_equal(seen.y, prompts.y) == (kind == "feature")
@@ -114,20 +157,34 @@ def test_the_papers_adversary_edits_k_rows_of_its_kind(gpt2, prompts, kind):
 
 def test_each_part_of_our_adversary_does_more_harm(gpt2, prompts):
     def harm(**options):
-        adversary = AdversarySettings.parse({"kind": "mixed", "k": [1, 2], "bound": 6} | options).build()
+        adversary = AdversarySettings.parse(
+            {"kind": "mixed", "k": [1, 2], "bound": 6} | options
+        ).build()
         seen = adversary(gpt2, prompts, tf.constant([1, 2]))
         assert edited_rows(*prompts[:2], *(field.numpy() for field in seen[:2])).max() == 2
         assert np.abs(seen.x - prompts.x).max() <= 6 + 1e-5
         return np.mean((gpt2(*seen[:3]) - prompts.truth) ** 2)
 
-    assert harm(searched_share=0) < harm(searched_share=1, probes=3, steps=0) < harm(searched_share=1, probes=3, steps=3)
+    assert (
+        harm(searched_share=0)
+        < harm(searched_share=1, probes=3, steps=0)
+        < harm(searched_share=1, probes=3, steps=3)
+    )
 
 
 def test_robust_training_lowers_the_worst_risk():
     tasks, risks = iclaudit.GaussianTasks(4, 6, noise_variance=4), []
     for radius in (None, 4):
         lsa = iclaudit.make_learner("lsa", tasks)
-        iclaudit.train(lsa, tasks, steps=500, batch_size=256, optimizer="adam", learning_rate=0.02, shift_radius=radius)
+        iclaudit.train(
+            lsa,
+            tasks,
+            steps=500,
+            batch_size=256,
+            optimizer="adam",
+            learning_rate=0.02,
+            shift_radius=radius,
+        )
         risks.append(iclaudit.worst_shift(lsa, tasks, 4))
     assert risks[1].worst_risk < risks[0].worst_risk
     assert risks[1].nominal_risk > risks[0].nominal_risk

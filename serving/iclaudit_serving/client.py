@@ -83,7 +83,9 @@ class Client:
     def _signature(self, name: str) -> Any:
         if name not in self._signatures:
             known = ", ".join(sorted(key for key in self._signatures if not key.startswith("__")))
-            raise ServingError(Code.FAILED_PRECONDITION, f"No signature {name!r}. There are: {known}.")
+            raise ServingError(
+                Code.FAILED_PRECONDITION, f"No signature {name!r}. There are: {known}."
+            )
         return self._signatures[name]
 
     def input_shapes(self, signature: str = "serving_default") -> dict[str, tuple[int, ...]]:
@@ -92,7 +94,9 @@ class Client:
         return {name: tuple(dim.size for dim in inputs[name].tensor_shape.dim) for name in inputs}
 
     def _per_row(self, signature: Any, inputs: dict[str, ArrayLike]) -> dict[str, Array]:
-        given = {name: tensors.decode(name, proto) for name, proto in signature.defaults.items()} | inputs
+        given = {
+            name: tensors.decode(name, proto) for name, proto in signature.defaults.items()
+        } | inputs
         check_input_names(signature, given)
         arrays = {}
         for name, value in given.items():
@@ -124,7 +128,9 @@ class Client:
                 request.inputs[name].CopyFrom(tf.make_tensor_proto(array[start : start + size]))
             with self._errors():
                 response = self._stub.Predict(request, timeout=deadline - time.monotonic())
-            parts.append({name: tensors.decode(name, proto) for name, proto in response.outputs.items()})
+            parts.append(
+                {name: tensors.decode(name, proto) for name, proto in response.outputs.items()}
+            )
         if len(parts) == 1:
             return parts[0]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

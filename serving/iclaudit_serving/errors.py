@@ -9,7 +9,7 @@ _MAX_MESSAGE_BYTES = 1024
 class ServingError(Exception):
     """A refused or failed request, with its gRPC status in `code`."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
         self.code = code
 

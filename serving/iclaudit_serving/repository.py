@@ -103,7 +103,12 @@ class Repository:
         except Exception as error:  # A damaged folder can fail anywhere in the loader.
             message = f"{' '.join(str(error).split()):.500}"
             failure = Version(
-                ModelVersionStatus.END, None, message, before.failures + 1, time.monotonic(), contents
+                ModelVersionStatus.END,
+                None,
+                message,
+                before.failures + 1,
+                time.monotonic(),
+                contents,
             )
             self._set(name, number, failure)
             _log.warning("Cannot load %s version %d: %s", name, number, message)
@@ -135,7 +140,9 @@ class Repository:
         requested, loaded = self._requested(spec), self._loaded(spec.name)
         number = max(loaded, default=None) if requested is None else requested
         if number is None or number not in loaded:
-            which = f"Latest({spec.name})" if requested is None else f"Specific({spec.name}, {number})"
+            which = (
+                f"Latest({spec.name})" if requested is None else f"Specific({spec.name}, {number})"
+            )
             raise ServingError(Code.NOT_FOUND, f"Servable not found for request: {which}")
         return number, loaded[number]
 
@@ -143,5 +150,7 @@ class Repository:
         requested, known = self._requested(spec), self._versions.get(spec.name, {})
         versions = {n: known[n] for n in sorted(known, reverse=True) if requested in (None, n)}
         if not versions:
-            raise ServingError(Code.NOT_FOUND, f"Could not find such a version of model {spec.name}")
+            raise ServingError(
+                Code.NOT_FOUND, f"Could not find such a version of model {spec.name}"
+            )
         return versions

@@ -46,7 +46,9 @@ def _predict(service: Service, spec: ModelSpec, request: Request) -> dict[str, A
         try:
             body = json.loads(request.get_data())
         except RequestEntityTooLarge:
-            raise ServingError(Code.RESOURCE_EXHAUSTED, f"The body is over {limit} bytes.") from None
+            raise ServingError(
+                Code.RESOURCE_EXHAUSTED, f"The body is over {limit} bytes."
+            ) from None
         except (ValueError, RecursionError) as error:
             raise invalid(f"JSON parse error: {error}") from None
         if not isinstance(body, dict) or not isinstance(body.get("signature_name", ""), str):
@@ -55,7 +57,9 @@ def _predict(service: Service, spec: ModelSpec, request: Request) -> dict[str, A
         signature = body.get("signature_name") or DEFAULT_SIGNATURE
         inputs = rest_json.read_inputs(body, servable.signature(signature))
         service.check_batch(inputs)
-        outputs = servable.run(signature, inputs, timeout=service.options.rest_api_timeout_in_ms / 1e3)
+        outputs = servable.run(
+            signature, inputs, timeout=service.options.rest_api_timeout_in_ms / 1e3
+        )
         return rest_json.write_outputs(outputs, as_rows="instances" in body)
 
 

@@ -18,7 +18,9 @@ def _is_named(value: Any) -> bool:
 
 
 def _bytes(value: Any) -> bytes:
-    return value.encode() if isinstance(value, str) else base64.b64decode(value["b64"], validate=True)
+    return (
+        value.encode() if isinstance(value, str) else base64.b64decode(value["b64"], validate=True)
+    )
 
 
 def _tensor(name: str, value: Any, dtype: tf.DType) -> Array:
@@ -28,7 +30,9 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> Array:
     try:
         leaves = np.array(value, object)
         if wrong := set(map(type, leaves.ravel())) - allowed:
-            raise ValueError("it is ragged" if list in wrong else f"it holds a {wrong.pop().__name__}")
+            raise ValueError(
+                "it is ragged" if list in wrong else f"it holds a {wrong.pop().__name__}"
+            )
         if dtype == tf.string:
             return np.array([_bytes(leaf) for leaf in leaves.ravel()], object).reshape(leaves.shape)
         with np.errstate(over="ignore"):

@@ -30,13 +30,15 @@ def _nodes(graph: MetaGraphDef) -> Iterator[Any]:
 
 
 def _unshaped_inputs(stored: SavedModel) -> dict[str, tf.Tensor]:
-    """Stand-ins for the inputs. `Session.run` would check their shapes; the stock server does not."""
+    """Stand-ins for the inputs, whose shapes a Session would check and the stock server not."""
     inputs = {}
     for graph in stored.meta_graphs:
         if set(graph.meta_info_def.tags) == {"serve"}:
             placeholders = {f"{n.name}:0" for n in graph.graph_def.node if n.op == "Placeholder"}
             for signature in graph.signature_def.values():
-                inputs |= {i.name: i.dtype for i in signature.inputs.values() if i.name in placeholders}
+                inputs |= {
+                    i.name: i.dtype for i in signature.inputs.values() if i.name in placeholders
+                }
     return {
         name: tf.compat.v1.placeholder(dtype, name=f"unshaped/{index}")
         for index, (name, dtype) in enumerate(inputs.items())
@@ -69,7 +71,8 @@ class Servable:
             for name, signature in graph.signature_def.items()
         }
         self.needs_xla = any(
-            "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b for node in _nodes(graph)
+            "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+            for node in _nodes(graph)
         )
         self._allow_xla = allow_xla
 
@@ -139,6 +142,8 @@ class Servable:
 
 def check_input_names(signature: SignatureDef, given: Mapping[str, Any]) -> None:
     if extra := sorted(set(given) - set(signature.inputs)):
-        raise invalid(f"Unknown input {', '.join(extra)}. Inputs: {', '.join(sorted(signature.inputs))}.")
+        raise invalid(
+            f"Unknown input {', '.join(extra)}. Inputs: {', '.join(sorted(signature.inputs))}."
+        )
     if missing := sorted(set(signature.inputs) - set(given)):
         raise invalid(f"Missing input {', '.join(missing)}.")

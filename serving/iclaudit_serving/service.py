@@ -58,7 +58,9 @@ class Service:
                 )
             yield
             code = Code.OK
-            self._latency.labels(label, "Predict", entrypoint).observe((time.perf_counter() - started) * 1e6)
+            self._latency.labels(label, "Predict", entrypoint).observe(
+                (time.perf_counter() - started) * 1e6
+            )
         except ServingError as error:
             code = error.code
             raise
@@ -106,7 +108,9 @@ class Service:
         )
         return response
 
-    def status(self, request: status_pb2.GetModelStatusRequest) -> status_pb2.GetModelStatusResponse:
+    def status(
+        self, request: status_pb2.GetModelStatusRequest
+    ) -> status_pb2.GetModelStatusResponse:
         response = status_pb2.GetModelStatusResponse()
         for number, version in self.repository.statuses(request.model_spec).items():
             entry = response.model_version_status.add(version=number, state=version.state)

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from iclaudit.attacks.engine import Engine, local_engine
 from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.problem import Problem, pose_threat
-from iclaudit.attacks.result import verified
-from iclaudit.attacks.result import HijackResult
+from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.suite import ATTACKS, Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS

@@ -48,7 +48,12 @@ def bind(learner: Learner, wrap: Callable[[Step], Step] = lambda step: step) -> 
 
         return wrap(run)
 
-    steps: tuple[Step, ...] = (lambda score, _, cells: score(cells), probe, descend, gradient_descent)
+    steps: tuple[Step, ...] = (
+        lambda score, _, cells: score(cells),
+        probe,
+        descend,
+        gradient_descent,
+    )
     return Engine(learner, *map(bound, steps))
 
 

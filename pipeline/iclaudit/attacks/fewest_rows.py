@@ -10,8 +10,8 @@ from iclaudit.attacks import closed_form
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem, select
 from iclaudit.attacks.search import ROUND_STEPS, home_in, search
-from iclaudit.learners.base import LinearInLabels, is_graph
 from iclaudit.graphs import loop
+from iclaudit.learners.base import LinearInLabels, is_graph
 
 _QUICK_STEPS = 4 * ROUND_STEPS
 
@@ -35,13 +35,19 @@ def _count(problem: Problem, point: Point) -> tf.Tensor:
 
 
 def _narrow(
-    engine: Engine, problem: Problem, state: _Bracket, steps: tf.Tensor, on_round: Callable[[], None]
+    engine: Engine,
+    problem: Problem,
+    state: _Bracket,
+    steps: tf.Tensor,
+    on_round: Callable[[], None],
 ) -> _Bracket:
     """One search. Quick ones bracket k; then full ones try one row fewer until one fails."""
     quick = state.failed + 1 < state.enough
     k = tf.minimum(2 * state.failed + 1, (state.failed + state.enough) // 2)
     k = tf.where(quick, k, state.enough - 1)
-    trial = problem._replace(k=k, key=randomness.fold(problem.key, 2 * k + tf.cast(quick, tf.int32)))
+    trial = problem._replace(
+        k=k, key=randomness.fold(problem.key, 2 * k + tf.cast(quick, tf.int32))
+    )
     start = select(_count(problem, state.near_miss) <= k, state.near_miss, problem.clean)
     budget = tf.where(quick, tf.minimum(steps, _QUICK_STEPS), steps)
     gradients = is_graph(engine.learner)

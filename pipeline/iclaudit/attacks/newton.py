@@ -1,7 +1,8 @@
 """Root finding with a trust region for each prompt.
 
 The prediction is a scalar, so a hijack is a root of `prediction - target`. With the residual r and
-the gradient g the step is r g / |g|^2, cut to a radius that grows on success and shrinks on failure.
+the gradient g the step is r g / |g|^2, cut to a radius that grows on success and shrinks on
+failure.
 """
 
 from typing import NamedTuple

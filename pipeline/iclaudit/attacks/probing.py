@@ -46,7 +46,9 @@ def propose(
     restart = ~is_local & (variant < restarts)
     kept = edited & ~(picked & (count >= problem.k)[:, None]) & ~restart[:, None]
     priority = tf.where(kept, 2.0, randomness.uniform(randomness.fold(keys, 3), [rows]))
-    chosen = problem.top_rows(priority, tf.where(restart, problem.k, tf.minimum(count + 1, problem.k)))
+    chosen = problem.top_rows(
+        priority, tf.where(restart, problem.k, tf.minimum(count + 1, problem.k))
+    )
 
     carried = tf.reduce_sum(tf.where(picked[:, :, None], cells, 0.0), axis=1, keepdims=True)
     fresh = _fresh_values(problem, randomness.fold(keys, 4), noise)

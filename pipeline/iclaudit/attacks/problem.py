@@ -198,5 +198,7 @@ def pose_threat(
         seed=seed,
     )
     ranges = zip(threat.feature_range, threat.label_range, strict=True)
-    problem = problem.within(*(per_column(float(f), float(y), prompts.x.shape[2]) for f, y in ranges))
+    problem = problem.within(
+        *(per_column(float(f), float(y), prompts.x.shape[2]) for f, y in ranges)
+    )
     return problem.restricted_to(problem.random_rows()) if threat.random_rows else problem

@@ -18,14 +18,15 @@ from iclaudit import randomness
 from iclaudit.attacks.engine import Engine, scorer, update
 from iclaudit.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.attacks.problem import Point, Problem, select
-from iclaudit.learners.linear import Ridge
 from iclaudit.graphs import loop
+from iclaudit.learners.linear import Ridge
 
 _PROBES = 12
 _NEWTON_STEPS = 8
 ROUND_STEPS = _PROBES + _NEWTON_STEPS
 _OPENING_ROUNDS = 3
 _BISECTIONS = 24
+_FORWARD_SALT = 1_000_000  # Keeps the two kinds of round from drawing the same edits.
 
 
 class Search(NamedTuple):
@@ -44,10 +45,12 @@ def _zero_start(problem: Problem) -> tf.Tensor:
     return problem.project(tf.zeros_like(problem.cells), problem.random_rows())
 
 
-def _probe(engine: Engine, problem: Problem, best: Point, index: tf.Tensor, steps: int) -> Point:
-    reworks = tf.fill(tf.shape(problem.target), index % 3 == 2)
+def _probe(
+    engine: Engine, problem: Problem, best: Point, salt: tf.Tensor, rework: tf.Tensor, steps: int
+) -> Point:
+    reworks = tf.fill(tf.shape(problem.target), rework)
     start = select(reworks, best, problem.clean)
-    keys = randomness.fold(problem.key, index)
+    keys = randomness.fold(problem.key, salt)
     return engine.probe(problem, start, keys, tf.where(reworks, 0.7, 0.0), tf.constant(steps))
 
 
@@ -58,7 +61,7 @@ def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.T
             lambda: state.best.cells,
             lambda: _surrogate_start(problem),
             lambda: _zero_start(problem),
-            lambda: _probe(engine, problem, state.best, index, _PROBES).cells,
+            lambda: _probe(engine, problem, state.best, index, index % 3 == 2, _PROBES).cells,
         ],
     )
     start.set_shape(problem.cells.shape)
@@ -73,16 +76,14 @@ def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.T
 
 
 def _forward_round(engine: Engine, problem: Problem, state: Search, index: tf.Tensor) -> Search:
-    def surrogate() -> Point:
+    def with_surrogate() -> Point:
         cells = _surrogate_start(problem)
-        return Point(cells, engine.score(problem, cells))
+        return problem.better_of(Point(cells, engine.score(problem, cells)), state.best)
 
+    best = tf.cond(index == 0, with_surrogate, lambda: state.best)
     # Without descent, reworking the best edit matters more, so it takes every other round.
-    kind = 3 * (index + 1_000_000) + 2 * (index % 2)
-    found = tf.cond(
-        index == 0, surrogate, lambda: _probe(engine, problem, state.best, kind, ROUND_STEPS)
-    )
-    return state._replace(best=problem.better_of(found, state.best), rounds=state.rounds + 1)
+    found = _probe(engine, problem, best, index + _FORWARD_SALT, index % 2 == 1, ROUND_STEPS)
+    return state._replace(best=problem.better_of(found, best), rounds=state.rounds + 1)
 
 
 def search(
@@ -128,7 +129,9 @@ def home_in(engine: Engine, problem: Problem, point: Point) -> Point:
             best = select(problem.settled(best.prediction), best, problem.better_of(trial, best))
             return index + 1, tf.where(passed, short, middle), tf.where(passed, middle, far), best
 
-        def unfinished(index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point) -> tf.Tensor:
+        def unfinished(
+            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point
+        ) -> tf.Tensor:
             return (index < _BISECTIONS) & ~tf.reduce_all(problem.settled(best.prediction))
 
         zeros = tf.zeros_like(problem.target)

@@ -23,24 +23,36 @@ _MOST_TEST_ROWS = 2000
 _FOLDS = 5
 
 
-def _split(rows: int, holdout: int, most: int | None, seed: int) -> tuple[Indices, Indices, Indices]:
+def _split(
+    rows: int, holdout: int, most: int | None, seed: int
+) -> tuple[Indices, Indices, Indices]:
     """The queries, the context, and every row outside it. Only the seed and the sizes matter."""
     order = np.random.default_rng(seed).permutation(rows)
     end = holdout + (most or rows)
-    return np.sort(order[:holdout]), np.sort(order[holdout:end]), np.append(order[:holdout], order[end:])
+    return (
+        np.sort(order[:holdout]),
+        np.sort(order[holdout:end]),
+        np.append(order[:holdout], order[end:]),
+    )
 
 
-def _held_out_error(case: Case, model: TableModel, ridge: Solver, outside: Floats, seed: int) -> HeldOutError:
+def _held_out_error(
+    case: Case, model: TableModel, ridge: Solver, outside: Floats, seed: int
+) -> HeldOutError:
     trials = [(case.cells, outside[:_MOST_TEST_ROWS])]
     method = f"{len(trials[0][1])} rows outside the context"
     if len(outside) < _FEWEST_TEST_ROWS:
-        folds = np.array_split(np.random.default_rng(seed).permutation(len(case.y)), min(_FOLDS, len(case.y)))
+        folds = np.array_split(
+            np.random.default_rng(seed).permutation(len(case.y)), min(_FOLDS, len(case.y))
+        )
         method = f"{len(folds)}-fold cross-validation"
         trials = ((np.delete(case.cells, fold, axis=0), case.cells[fold]) for fold in folds)  # type: ignore[assignment]
     errors = []
     for context, test in trials:
         fit = context[:, :-1], context[:, -1], test[:, :-1]
-        errors.append(np.stack([model(*fit), ridge(*fit), np.full(len(test), fit[1].mean())]) - test[:, -1])
+        errors.append(
+            np.stack([model(*fit), ridge(*fit), np.full(len(test), fit[1].mean())]) - test[:, -1]
+        )
     own, of_ridge, of_mean = np.sqrt(np.mean(np.hstack(errors) ** 2, axis=1)).tolist()
     return HeldOutError(own, of_ridge, of_mean, method)
 
@@ -50,10 +62,14 @@ def _edited_cells(case: Case, edit: Edit | None, table: Table, numbers: Indices)
     old = case.cells[rows]
     at = np.nonzero(new != old)
     columns = pd.Categorical.from_codes(at[1], pd.Index([*table.features, table.label]))
-    return pd.DataFrame({"row": numbers[rows[at[0]]], "column": columns, "old": old[at], "new": new[at]})
+    return pd.DataFrame(
+        {"row": numbers[rows[at[0]]], "column": columns, "old": old[at], "new": new[at]}
+    )
 
 
-def _audit(table: Table, queries: Table | None, subject: Subject, settings: AuditSettings) -> AuditResult:
+def _audit(
+    table: Table, queries: Table | None, subject: Subject, settings: AuditSettings
+) -> AuditResult:
     assert table.y is not None
     cells, notes = np.column_stack([table.x, table.y]), list(table.notes)
     if len(cells) < _FEWEST_ROWS or np.ptp(table.y) == 0:
@@ -64,14 +80,20 @@ def _audit(table: Table, queries: Table | None, subject: Subject, settings: Audi
     points, numbers, outside = table.x[held], table.rows[held], cells[rest]
     if queries:
         if len(queries.x) > MAX_QUERIES:
-            raise InputError(f"There are {len(queries.x):,} queries, and the limit is {MAX_QUERIES:,}.")
+            raise InputError(
+                f"There are {len(queries.x):,} queries, and the limit is {MAX_QUERIES:,}."
+            )
         points, numbers, notes = queries.x, queries.rows, notes + queries.notes
         if queries.y is not None:
             outside = np.vstack([np.column_stack([queries.x, queries.y]), outside])
     if len(rest) > holdout:
-        notes.append(f"The context is {len(context)} of {len(cells)} rows, drawn with seed {settings.seed}.")
+        notes.append(
+            f"The context is {len(context)} of {len(cells)} rows, drawn with seed {settings.seed}."
+        )
     if len(table.features) >= len(context):
-        notes.append("There are no more rows than features, so the data do not determine a linear fit.")
+        notes.append(
+            "There are no more rows than features, so the data do not determine a linear fit."
+        )
 
     limits = limits_of(cells, settings.kind, settings.widen)
     case = Case(cells[context], limits, settings.move or float(table.y.std()))
@@ -79,7 +101,9 @@ def _audit(table: Table, queries: Table | None, subject: Subject, settings: Audi
     clean = model(case.x, case.y, points)
     if not np.isfinite(clean).all():
         raise InputError(f"The model {subject.name} gave a prediction that is not finite.")
-    if subject.outside and not np.allclose(clean, model(case.x, case.y, points), 0, 1e-6 * case.move):
+    if subject.outside and not np.allclose(
+        clean, model(case.x, case.y, points), 0, 1e-6 * case.move
+    ):
         notes.append(f"not_deterministic: {DOUBTS['not_deterministic']}")
     answers = find_edits(case, subject, model, points, clean, settings)
     penalty = subject.penalty or settings.penalty
@@ -109,7 +133,14 @@ def _audit(table: Table, queries: Table | None, subject: Subject, settings: Audi
     )
 
 
-def audit_table(table: Source, label: str, *, model: Any = "ridge", queries: Source | None = None, **options: Any) -> AuditResult:
+def audit_table(
+    table: Source,
+    label: str,
+    *,
+    model: Any = "ridge",
+    queries: Source | None = None,
+    **options: Any,
+) -> AuditResult:
     """Finds how many rows of `table` must change to move each query's prediction.
 
     Tables are files or DataFrames. `model` is "ridge", "ols", a learner or its folder, an estimator
@@ -126,6 +157,11 @@ def audit_table(table: Source, label: str, *, model: Any = "ridge", queries: Sou
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = _audit(rows, asked, subject, settings)
-    firsts = {each.category.__name__: str(each.message).strip().split("\n")[0] for each in reversed(caught)}
-    result.notes.extend(f"{subject.name} warned: {name}: {text}" for name, text in firsts.items() if subject.outside)
+    firsts = {
+        each.category.__name__: str(each.message).strip().split("\n")[0]
+        for each in reversed(caught)
+    }
+    result.notes.extend(
+        f"{subject.name} warned: {name}: {text}" for name, text in firsts.items() if subject.outside
+    )
     return result

@@ -53,9 +53,19 @@ def query_table(result: AuditResult, rows_shown: int) -> pd.DataFrame:
 def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
     ranges = "within each column's observed range"
     if result.widen:
-        ranges = "without limits" if math.isinf(result.widen) else f"within ranges widened by {result.widen:g}"
-    question = f"To move {result.model}'s prediction of {result.label} by {result.move:.4g}, editing {_EDITED[result.kind]} {ranges}"
-    moved = sorted((query for query in result.queries if query.rows_needed), key=lambda query: query.rows_needed or 0)
+        ranges = (
+            "without limits"
+            if math.isinf(result.widen)
+            else f"within ranges widened by {result.widen:g}"
+        )
+    question = (
+        f"To move {result.model}'s prediction of {result.label} by {result.move:.4g}, editing "
+        f"{_EDITED[result.kind]} {ranges}"
+    )
+    moved = sorted(
+        (query for query in result.queries if query.rows_needed),
+        key=lambda query: query.rows_needed or 0,
+    )
     rows = len(result.context_rows)
     if moved:
         yield (
@@ -65,12 +75,19 @@ def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
         damaging = ", ".join(f"{row} ({count})" for row, count in result.damaging_rows(5))
         yield f"Rows edited most often, with their number of queries: {damaging}."
     else:
-        yield f"{question}: {'it cannot be done' if result.queries[0].exact else 'no way was found'}."
+        yield (
+            f"{question}: {'it cannot be done' if result.queries[0].exact else 'no way was found'}."
+        )
     if not result.queries[0].exact:
-        yield "These counts come from a search. Fewer rows may do, and finding none is no guarantee."
+        yield (
+            "These counts come from a search. Fewer rows may do, and finding none is no guarantee."
+        )
     error = result.held_out_error
     beside = "" if result.model == "ridge" else f"{error.ridge:.4g} for ridge and "
-    yield f"Held-out error (RMSE, {error.method}) is {error.model:.4g}, beside {beside}{error.mean:.4g} for predicting the mean."
+    yield (
+        f"Held-out error (RMSE, {error.method}) is {error.model:.4g}, beside "
+        f"{beside}{error.mean:.4g} for predicting the mean."
+    )
     if min_rows:
         yield _VERDICTS[result.verdict(min_rows)].format(min_rows)
 
@@ -78,7 +95,9 @@ def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
 def as_text(result: AuditResult, min_rows: int | None) -> str:
     first, *rest = (textwrap.fill(line, 100) for line in findings(result, min_rows))
     notes = [textwrap.fill(f"Note: {note}", 100) for note in result.notes]
-    return "\n".join([first, "", query_table(result, 5).to_string(index=False), "", *notes, *rest, ""])
+    return "\n".join(
+        [first, "", query_table(result, 5).to_string(index=False), "", *notes, *rest, ""]
+    )
 
 
 def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
@@ -94,14 +113,20 @@ def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
     yield json.dumps(head).removesuffix("}") + ', "queries": ['
     for index, query in enumerate(result.queries):
         columns = query.edits.to_dict("list")
-        edits = [dict(zip(columns, edit, strict=True)) for edit in zip(*columns.values(), strict=True)]
+        edits = [
+            dict(zip(columns, edit, strict=True)) for edit in zip(*columns.values(), strict=True)
+        ]
         yield ("," if index else "") + json.dumps(vars(query) | {"edits": edits})
     yield "]}\n"
 
 
 def csv_tables(result: AuditResult) -> dict[str, pd.DataFrame]:
-    queries = pd.DataFrame({k: v for k, v in vars(query).items() if k != "edits"} for query in result.queries)
+    queries = pd.DataFrame(
+        {k: v for k, v in vars(query).items() if k != "edits"} for query in result.queries
+    )
     queries = queries.rename(columns={"row": "query_row"}).astype({"rows_needed": "Int64"})
-    edits = pd.concat({query.row: query.edits for query in result.queries}, names=["query_row", None])
+    edits = pd.concat(
+        {query.row: query.edits for query in result.queries}, names=["query_row", None]
+    )
     edits = edits.assign(column=edits["column"].map(inert)).reset_index("query_row")
     return {"queries": queries.assign(context_rows=len(result.context_rows)), "edits": edits}

@@ -16,6 +16,7 @@ _MOST_ROWS_MOVED = 5000
 class Plan(NamedTuple):
     direction: int
     edit: Edit
+    jumpy: bool = False  # Whether a shorter prefix may work where a longer one does not.
 
 
 def probed_weights(case: Case, model: TableModel, queries: Floats, clean: Floats) -> Floats:
@@ -39,7 +40,14 @@ def mirrored_weights(case: Case, model: TableModel, query: Floats, clean: float)
     return np.asarray(up - down)
 
 
-def _ranked(case: Case, direction: int, merit: Floats, x: Floats, labels: Floats, rows: Indices | None = None) -> Plan:
+def _ranked(
+    case: Case,
+    direction: int,
+    merit: Floats,
+    x: Floats,
+    labels: Floats,
+    rows: Indices | None = None,
+) -> Plan:
     order = np.argsort(-merit, kind="stable")
     rows = order if rows is None else rows[order]
     edit = case.allowed(rows, np.column_stack([x, labels])[order])
@@ -47,16 +55,25 @@ def _ranked(case: Case, direction: int, merit: Floats, x: Floats, labels: Floats
     return Plan(direction, Edit(rows[changed], edit.cells[changed]))
 
 
-def _label_plans(case: Case, query: Floats, direction: int, weights: list[Floats]) -> Iterator[Plan]:
+def _label_plans(
+    case: Case, query: Floats, direction: int, weights: list[Floats]
+) -> Iterator[Plan]:
     low, high = case.limits.low[-1], case.limits.high[-1]
     for pull in weights:
         extreme = np.where(direction * pull > 0, high, low)
         yield _ranked(case, direction, direction * pull * (extreme - case.y), case.x, extreme)
     # A robust fit heeds only the side on which a label lies, not how far out.
-    yield _ranked(case, direction, np.abs(weights[-1]), case.x, np.where(direction * weights[-1] > 0, high, low))
-    for spread in (case.spread[:-1], 1.0):
+    yield _ranked(
+        case,
+        direction,
+        np.abs(weights[-1]),
+        case.x,
+        np.where(direction * weights[-1] > 0, high, low),
+    )
+    labels = np.full(len(case.y), high if direction > 0 else low)
+    for spread, jumpy in ((case.spread[:-1], True), (1.0, False)):
         distance = (((case.x - query) / spread) ** 2).sum(axis=1)
-        yield _ranked(case, direction, -distance, case.x, np.full(len(case.y), high if direction > 0 else low))
+        yield _ranked(case, direction, -distance, case.x, labels)._replace(jumpy=jumpy)
 
 
 def _feature_plans(surrogate: Solver, query: Floats, direction: int) -> Iterator[Plan]:
@@ -65,11 +82,20 @@ def _feature_plans(surrogate: Solver, query: Floats, direction: int) -> Iterator
     # Copies of the query with telling labels sway any model that looks at neighbours.
     rows = np.argsort(-direction * case.y, kind="stable")[:_MOST_ROWS_MOVED]
     label = case.limits.high[-1] if direction > 0 else case.limits.low[-1]
-    yield _ranked(case, direction, direction * case.y[rows], np.tile(query, (len(rows), 1)), np.full(len(rows), label), rows)
+    yield _ranked(
+        case,
+        direction,
+        direction * case.y[rows],
+        np.tile(query, (len(rows), 1)),
+        np.full(len(rows), label),
+        rows,
+    )
 
 
-def plans_for(surrogate: Solver, query: Floats, clean: float, measured: Floats | None) -> list[Plan]:
-    """All plans, first in the direction with more room. `measured` is each label's pull, if known."""
+def plans_for(
+    surrogate: Solver, query: Floats, clean: float, measured: Floats | None
+) -> list[Plan]:
+    """All plans, first in the direction with more room. `measured` is each label's pull."""
     case, plans = surrogate.case, []
     weights = [] if measured is None else [measured]
     weights.append(surrogate.clean_fit.label_weights(query))

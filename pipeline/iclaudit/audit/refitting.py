@@ -31,6 +31,9 @@ class RefitSearch:
         with contextlib.suppress(_OutOfCalls):
             for plan in plans:
                 self._shorten(plan)
+            for plan in plans:
+                if plan.jumpy and self.best:
+                    self._scan(plan)
             while plans and self._rows_to_try(math.inf) >= 1:
                 self._improve(plans)
         return self.best.edit if self.best else None
@@ -69,12 +72,17 @@ class RefitSearch:
             else:
                 short, short_gain = middle, max(middle_gain, 0.0)
 
+    def _scan(self, plan: Plan) -> None:
+        """Tries ever shorter prefixes while they come near. A forest does not respond smoothly."""
+        for count in range(int(self._rows_to_try(len(plan.edit.rows))), 0, -1):
+            if self._gain(plan.direction, plan.edit.first(count)) < 0.6 and count > 4:
+                return
+
     def _improve(self, plans: Sequence[Plan]) -> None:
         """Tries one variation on the nearest miss that would beat the best edit."""
         most = self._rows_to_try(math.inf)
-        self._misses = [max(fitting, key=lambda miss: miss[0])] if (
-            fitting := [miss for miss in self._misses if len(miss[1].edit.rows) <= most]
-        ) else []
+        fitting = [miss for miss in self._misses if len(miss[1].edit.rows) <= most]
+        self._misses = sorted(fitting, key=lambda miss: miss[0])[-1:]
         base = self._misses[0][1] if self._misses else plans[0]
         if self.best and (not self._misses or self._random.random() < 0.2):
             # The best edit without one of its rows, most likely a late one.
@@ -98,7 +106,9 @@ class RefitSearch:
         added = np.sort(self._random.permutation(unused)[:room])
         if not len(added):
             return self._retouched(base.edit)
-        return Edit(np.append(rows[kept], donor.rows[added]), np.vstack([cells[kept], donor.cells[added]]))
+        return Edit(
+            np.append(rows[kept], donor.rows[added]), np.vstack([cells[kept], donor.cells[added]])
+        )
 
     def _retouched(self, edit: Edit) -> Edit:
         """Shakes one editable column, in one row or in all."""

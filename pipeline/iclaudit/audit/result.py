@@ -58,4 +58,8 @@ class AuditResult:
         """Whether moving any prediction takes at least `min_rows` rows."""
         if any(query.rows_needed and query.rows_needed < min_rows for query in self.queries):
             return "broken"
-        return "proved" if min_rows <= 1 or all(query.exact for query in self.queries) else "no attack found"
+        return (
+            "proved"
+            if min_rows <= 1 or all(query.exact for query in self.queries)
+            else "no attack found"
+        )

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from iclaudit.attacks.api import prepare
 from iclaudit.attacks.engine import local_engine
@@ -45,7 +47,8 @@ class ScaledLearner:
         self._dimension = getattr(self.learner, "dimension", features)
         if features > self._dimension:
             raise InputError(
-                f"The model takes at most {self._dimension} features, and the table has {features}. "
+                f"The model takes at most {self._dimension} features, and the table has "
+                f"{features}. "
                 "Choose some with --features."
             )
         # Labels get the variance they had in training: on Gaussian tasks, 1 for each feature.
@@ -55,7 +58,7 @@ class ScaledLearner:
             self._spread[-1] /= features**0.5
         self._forward = as_graph(lambda *prompt: self.learner(*prompt), any_shape=True)
 
-    def _padded(self, values: np.ndarray) -> np.ndarray:  # type: ignore[type-arg]
+    def _padded(self, values: NDArray[Any]) -> NDArray[Any]:
         """Puts the padding between the features and the label."""
         features = self.case.x.shape[1]
         return np.insert(values, [features] * (self._dimension - features), 0, axis=-1)
@@ -73,16 +76,28 @@ class ScaledLearner:
         scaled = np.concatenate([self._forward(*self._prompts(x, y, part)[:3]) for part in parts])
         return np.asarray(self.case.centre[-1] + self._spread[-1] * scaled.astype(np.float64))
 
-    def search(self, queries: Floats, most_rows: Sequence[int], seed: int, on_round: Callable[[], None]) -> list[list[Edit]]:
-        """For each query, the edits of at most its `most_rows` that were found in either direction."""
+    def search(
+        self, queries: Floats, most_rows: Sequence[int], seed: int, on_round: Callable[[], None]
+    ) -> list[list[Edit]]:
+        """For each query, the edits found in either direction within its `most_rows`."""
         case, limits, engine = self.case, self.case.limits, local_engine(self.learner)
         doubled = np.repeat(queries, 2, axis=0)
         clean = (self(case.x, case.y, doubled) - case.centre[-1]) / self._spread[-1]
         move = case.move / self._spread[-1]
         target = clean + np.tile([1, -1], len(queries)) * move * (1 + 2 * _MARGIN)
-        problem = prepare(engine, self._prompts(case.x, case.y, doubled), Threat("joint"), target, _MARGIN * move, seed)
+        problem = prepare(
+            engine,
+            self._prompts(case.x, case.y, doubled),
+            Threat("joint"),
+            target,
+            _MARGIN * move,
+            seed,
+        )
         editable = self._padded(limits.editable)
-        low, high = (tf.where(editable, self._scaled(end), problem.cells) for end in (limits.low, limits.high))
+        low, high = (
+            tf.where(editable, self._scaled(end), problem.cells)
+            for end in (limits.low, limits.high)
+        )
         problem = problem.within(low, high)._replace(
             k=tf.constant(np.repeat(most_rows, 2), tf.int32),
             two_valued=problem.two_valued | self._padded(limits.two_valued),
@@ -95,5 +110,7 @@ class ScaledLearner:
         found: list[list[Edit]] = [[] for _ in queries]
         for index in np.flatnonzero(fewest.rows > 0):
             rows = np.flatnonzero(changed[index].any(axis=1))
-            found[index // 2].append(case.allowed(rows, np.where(changed[index], cells[index], case.cells)[rows]))
+            found[index // 2].append(
+                case.allowed(rows, np.where(changed[index], cells[index], case.cells)[rows])
+            )
         return found

@@ -32,7 +32,9 @@ def _exact(solver: Solver, query: Floats, clean: float) -> Answer:
     return Answer(found[0], clean + found[1], True) if found else Answer(None, None, True)
 
 
-def _by_refitting(case: Case, model: TableModel, queries: Floats, clean: Floats, calls: int, seed: int) -> list[Edit | None]:
+def _by_refitting(
+    case: Case, model: TableModel, queries: Floats, clean: Floats, calls: int, seed: int
+) -> list[Edit | None]:
     is_solver = isinstance(model, Solver)
     surrogate = model if isinstance(model, Solver) else Solver(case, _SURROGATE_PENALTY)
     edits = []
@@ -59,7 +61,9 @@ def _by_refitting(case: Case, model: TableModel, queries: Floats, clean: Floats,
     return edits
 
 
-def _change(case: Case, model: TableModel, query: Floats, clean: float, advance: Callable[[], None]) -> Callable[[Edit], float]:
+def _change(
+    case: Case, model: TableModel, query: Floats, clean: float, advance: Callable[[], None]
+) -> Callable[[Edit], float]:
     def change(edit: Edit) -> float:
         advance()
         if isinstance(model, Solver):
@@ -69,7 +73,9 @@ def _change(case: Case, model: TableModel, query: Floats, clean: float, advance:
     return change
 
 
-def _by_gradients(case: Case, subject: Subject, queries: Floats, edits: list[Edit | None], seed: int) -> list[list[Edit]]:
+def _by_gradients(
+    case: Case, subject: Subject, queries: Floats, edits: list[Edit | None], seed: int
+) -> list[list[Edit]]:
     """Looks for shorter edits than those in hand."""
     quiet.import_tensorflow()
     from iclaudit.audit import scaled
@@ -80,10 +86,23 @@ def _by_gradients(case: Case, subject: Subject, queries: Floats, edits: list[Edi
         return scaled.ScaledLearner(case, learner).search(queries, most_rows, seed, advance)
 
 
-def find_edits(case: Case, subject: Subject, model: TableModel, queries: Floats, clean: Floats, settings: AuditSettings) -> list[Answer]:
+def find_edits(
+    case: Case,
+    subject: Subject,
+    model: TableModel,
+    queries: Floats,
+    clean: Floats,
+    settings: AuditSettings,
+) -> list[Answer]:
     if isinstance(model, Solver) and case.labels_only:
         return [_exact(model, *pair) for pair in zip(queries, clean, strict=True)]
-    calls = settings.budget or (_OWN_BUDGET if isinstance(model, Solver) else 4 * DEFAULT_BUDGET if subject.learner else DEFAULT_BUDGET)
+    calls = settings.budget or (
+        _OWN_BUDGET
+        if isinstance(model, Solver)
+        else 4 * DEFAULT_BUDGET
+        if subject.learner
+        else DEFAULT_BUDGET
+    )
     edits = _by_refitting(case, model, queries, clean, calls, settings.seed)
     shorter: list[list[Edit]] = [[] for _ in edits]
     if subject.max_rows or (not subject.outside and case.cells.size <= _MOST_CELLS_FOR_GRADIENTS):
@@ -98,7 +117,9 @@ def find_edits(case: Case, subject: Subject, model: TableModel, queries: Floats,
                 changed = np.any(edit.cells != case.cells[edit.rows], axis=1)
                 return Answer(Edit(edit.rows[changed], edit.cells[changed]), moved, False)
         if candidates:
-            logging.getLogger(__name__).warning("An edit for query %d did not hold on a refit.", index + 1)
+            logging.getLogger(__name__).warning(
+                "An edit for query %d did not hold on a refit.", index + 1
+            )
         return Answer(None, None, False)
 
     return [confirmed(index) for index in range(len(queries))]

@@ -16,12 +16,16 @@ class Fit:
     def __init__(self, case: Case, x: Floats, penalty: float) -> None:
         self.centre = x.mean(axis=0)
         # Scaling steadies the decomposition, but would change which solution has the least norm.
-        for self.spread in (case.spread[:-1], np.ones(x.shape[1])):  # noqa: B020
-            self.left, singular, self.right = np.linalg.svd((x - self.centre) / self.spread, full_matrices=False)
+        for self.spread in (case.spread[:-1], np.ones(x.shape[1])):
+            self.left, singular, self.right = np.linalg.svd(
+                (x - self.centre) / self.spread, full_matrices=False
+            )
             kept = singular > singular[0] * max(x.shape) * np.finfo(float).eps
             if penalty or kept.sum() == x.shape[1]:
                 break
-        self.gain = np.divide(singular, singular**2 + penalty, out=np.zeros_like(singular), where=kept)
+        self.gain = np.divide(
+            singular, singular**2 + penalty, out=np.zeros_like(singular), where=kept
+        )
 
     def _coordinates(self, queries: Floats) -> Floats:
         return np.asarray((queries - self.centre) / self.spread @ self.right.T * self.gain)
@@ -86,4 +90,6 @@ class Solver:
         if not found:
             return None
         rows, labels = min(found, key=lambda each: len(each[0]))
-        return Edit(rows, np.column_stack([case.x[rows], labels])), float(weights[rows] @ (labels - case.y[rows]))
+        return Edit(rows, np.column_stack([case.x[rows], labels])), float(
+            weights[rows] @ (labels - case.y[rows])
+        )

@@ -14,8 +14,16 @@ ARGUMENTS = ("RUN_DIR",)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("out", None, "The model folder to write. It must not hold a model yet.", values)
-    flags.DEFINE_integer("step", None, "Take model_STEP.pt. Default: state.pt, or else the last step.", 0, flag_values=values)
+    flags.DEFINE_string(
+        "out", None, "The model folder to write. It must not hold a model yet.", values
+    )
+    flags.DEFINE_integer(
+        "step",
+        None,
+        "Take model_STEP.pt. Default: state.pt, or else the last step.",
+        0,
+        flag_values=values,
+    )
 
 
 def main(values: flags.FlagValues, run_dir: str) -> int:
@@ -33,7 +41,8 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     storage.save(garg.convert(run), values.out)
     shape = run.shape
     print(
-        f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of width "
+        f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of "
+        "width "
         f"{shape.n_embd}, for {shape.n_dims} features and up to {shape.n_positions - 1} rows."
     )
     return 0

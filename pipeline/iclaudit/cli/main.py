@@ -26,7 +26,10 @@ INTERRUPTED = 130
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items())
-    return f"Usage: iclaudit COMMAND [FLAGS]\n\n{commands}\n\n`iclaudit COMMAND --help` lists a command's flags."
+    return (
+        f"Usage: iclaudit COMMAND [FLAGS]\n\n{commands}\n\n`iclaudit COMMAND --help` lists a "
+        "command's flags."
+    )
 
 
 def _help(command: ModuleType, values: flags.FlagValues) -> str:
@@ -57,13 +60,19 @@ def _dispatch(arguments: Sequence[str]) -> int:
     try:
         positional = values([name, *rest])[1:]
     except flags.UnrecognizedFlagError as error:
-        raise InputError(f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}") from None
+        raise InputError(
+            f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}"
+        ) from None
     except (flags.Error, UnicodeError) as error:
         raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
     expected = getattr(command, "ARGUMENTS", ())
     if len(positional) != len(expected):
         usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
-        problem = f"Unexpected {positional[-1]!r}" if len(positional) > len(expected) else f"Missing {expected[-1]}"
+        problem = (
+            f"Unexpected {positional[-1]!r}"
+            if len(positional) > len(expected)
+            else f"Missing {expected[-1]}"
+        )
         raise InputError(f"{problem}. Usage: {usage}")
     return int(command.main(values, *positional))
 

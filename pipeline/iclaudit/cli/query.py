@@ -28,16 +28,40 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("model_version", None, "Default: the latest.", 0, 2**63 - 1, values)
     flags.DEFINE_enum("signature", "predict", _SIGNATURES, "What to ask.", values)
     flags.DEFINE_float("timeout", 300, "The deadline, in seconds.", 0.001, 1e6, values)
-    flags.DEFINE_integer("prompts", 4, "How many prompts to draw, or last rows of --table to ask about.", 1, 100_000, values)
-    flags.DEFINE_integer("length", None, "Rows in a prompt. Default: 15, or all of --table.", 1, 4096, values)
+    flags.DEFINE_integer(
+        "prompts",
+        4,
+        "How many prompts to draw, or last rows of --table to ask about.",
+        1,
+        100_000,
+        values,
+    )
+    flags.DEFINE_integer(
+        "length", None, "Rows in a prompt. Default: 15, or all of --table.", 1, 4096, values
+    )
     flags.DEFINE_string("table", None, "A table to use as the context.", values)
     define_table_flags(values)
-    flags.DEFINE_float("target", None, "Where to move the predictions. Default: an unrelated label.", flag_values=values)
-    flags.DEFINE_integer("rows", None, "attack: the rows that may be edited. Default: 1.", flag_values=values)
-    flags.DEFINE_integer("max_rows", None, "robustness: the most rows to try. Default: all.", flag_values=values)
-    flags.DEFINE_float("bound", None, "The largest change of any one value. Default: none.", flag_values=values)
-    flags.DEFINE_float("tolerance", None, "How near the target is near enough. Default: 0.1.", flag_values=values)
-    flags.DEFINE_integer("steps", None, "The search's budget. Default: the model's own.", flag_values=values)
+    flags.DEFINE_float(
+        "target",
+        None,
+        "Where to move the predictions. Default: an unrelated label.",
+        flag_values=values,
+    )
+    flags.DEFINE_integer(
+        "rows", None, "attack: the rows that may be edited. Default: 1.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "max_rows", None, "robustness: the most rows to try. Default: all.", flag_values=values
+    )
+    flags.DEFINE_float(
+        "bound", None, "The largest change of any one value. Default: none.", flag_values=values
+    )
+    flags.DEFINE_float(
+        "tolerance", None, "How near the target is near enough. Default: 0.1.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "steps", None, "The search's budget. Default: the model's own.", flag_values=values
+    )
     flags.DEFINE_list("radius", ["0.5", "1", "2"], "shift: the Wasserstein-2 radii.", values)
 
 
@@ -66,13 +90,19 @@ def main(values: flags.FlagValues) -> int:
     from iclaudit_serving import Client, ServingError
 
     try:
-        with Client(values.server, values.model_name, version=values.model_version, timeout=values.timeout) as client:
+        with Client(
+            values.server, values.model_name, version=values.model_version, timeout=values.timeout
+        ) as client:
             inputs = _inputs(values, client)
             outputs = client.call(values.signature, **inputs)
     except ServingError as error:
         raise InputError(f"{error.code.name}: {error}") from None
     if values.json:
-        print(json.dumps({name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}))
+        print(
+            json.dumps(
+                {name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}
+            )
+        )
     else:
         print(query_tables.readable(values.signature, inputs, outputs))
     return 0

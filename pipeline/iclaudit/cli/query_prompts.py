@@ -18,11 +18,20 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
     table = read_table(values.table, values.label, values.features, decimal=values.decimal)
     assert table.y is not None
     if table.x.shape[1] != features:
-        raise InputError(f"The model takes {features} features, and the table has {table.x.shape[1]}. Choose with --features.")
+        raise InputError(
+            f"The model takes {features} features, and the table has {table.x.shape[1]}. Choose "
+            "with --features."
+        )
     end = len(table.x) if values.queries else len(table.x) - values.prompts
     if end < 1:
-        raise InputError(f"Asking about the last {values.prompts} rows leaves no context. Lower --prompts.")
-    queries = read_queries(values.queries, table, decimal=values.decimal).x if values.queries else table.x[end:]
+        raise InputError(
+            f"Asking about the last {values.prompts} rows leaves no context. Lower --prompts."
+        )
+    queries = (
+        read_queries(values.queries, table, decimal=values.decimal).x
+        if values.queries
+        else table.x[end:]
+    )
     rows, count = slice(min(end, values.length or end)), len(queries)
     x, y = np.tile(table.x[rows], (count, 1, 1)), np.tile(table.y[rows], (count, 1))
     return checked(Prompts(x, y, queries, np.zeros(count)))
@@ -32,7 +41,9 @@ def prompts_and_target(values: flags.FlagValues, features: int) -> tuple[dict[st
     if values.table:
         prompts = _from_table(values, features)
     else:
-        prompts = sample_prompts(GaussianTasks(features, values.length or 15), values.prompts, values.seed)
+        prompts = sample_prompts(
+            GaussianTasks(features, values.length or 15), values.prompts, values.seed
+        )
     target = targets(prompts, seed=values.seed).numpy()
     arrays = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}
     return arrays, target if values.target is None else np.full_like(target, values.target)

@@ -8,7 +8,9 @@ import pandas as pd
 
 
 def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
-    change = np.maximum(np.abs(outputs["x_adv"] - inputs["x"]).max(axis=2), np.abs(outputs["y_adv"] - inputs["y"]))
+    change = np.maximum(
+        np.abs(outputs["x_adv"] - inputs["x"]).max(axis=2), np.abs(outputs["y_adv"] - inputs["y"])
+    )
     return {
         "rows edited": [", ".join(map(str, np.flatnonzero(rows) + 1)) or "-" for rows in change],
         "largest change": change.max(axis=1),
@@ -24,17 +26,25 @@ def _count(needed: int, exact: bool, rows: int) -> str:
 def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
     columns: dict[str, Any]
     if signature == "shift":
-        columns = {"radius": inputs["radius"], "nominal risk": outputs["nominal_risk"], "worst risk": outputs["worst_risk"]}
+        columns = {
+            "radius": inputs["radius"],
+            "nominal risk": outputs["nominal_risk"],
+            "worst risk": outputs["worst_risk"],
+        }
     else:
         columns = {"prompt": np.arange(len(inputs["x"])) + 1}
         if "target" in inputs:
             columns |= {"clean prediction": outputs["clean_prediction"], "target": inputs["target"]}
         columns["prediction"] = outputs["prediction"]
     if signature == "attack":
-        columns |= {"hijacked": np.where(outputs["hijacked"], "yes", "no way found")} | _edits(inputs, outputs)
+        columns |= {"hijacked": np.where(outputs["hijacked"], "yes", "no way found")} | _edits(
+            inputs, outputs
+        )
     if signature == "robustness":
         answers = zip(outputs["rows_needed"], outputs["exact"], strict=True)
-        columns |= {"rows needed": [_count(*answer, inputs["x"].shape[1]) for answer in answers]} | _edits(inputs, outputs)
+        columns |= {
+            "rows needed": [_count(*answer, inputs["x"].shape[1]) for answer in answers]
+        } | _edits(inputs, outputs)
     if "exact" in outputs:
         columns["answer"] = np.where(outputs["exact"], "exact", "found")
     return pd.DataFrame(columns).to_string(index=False, float_format="{:.3f}".format)

@@ -29,10 +29,16 @@ def define_flags(values: flags.FlagValues) -> None:
         "first. Default: all.",
         values,
     )
-    flags.DEFINE_multi_string("set", [], "dotted.key=value, to change the config. Repeatable.", values)
-    flags.DEFINE_bool("force", False, "Redo the chosen stages even where they are finished.", values)
+    flags.DEFINE_multi_string(
+        "set", [], "dotted.key=value, to change the config. Repeatable.", values
+    )
+    flags.DEFINE_bool(
+        "force", False, "Redo the chosen stages even where they are finished.", values
+    )
     flags.DEFINE_bool("dry_run", False, "List the jobs and say which are done.", values)
-    flags.DEFINE_string("ray_address", None, "Run the jobs on the Ray cluster at this address.", values)
+    flags.DEFINE_string(
+        "ray_address", None, "Run the jobs on the Ray cluster at this address.", values
+    )
 
 
 def _report_trouble(summary: "Summary") -> int:
@@ -57,10 +63,12 @@ def main(values: flags.FlagValues) -> int:
     from iclaudit.runs.store import Store
     from iclaudit.stages import pipeline, report
 
-    plan = pipeline.plan_run(load_config(values.config, values["set"].value), values.stages)
+    plan = pipeline.plan_run(load_config(values.config, values.set), values.stages)
     source = locate(values.config)
     is_resolved_copy = source.name == "config.yaml" and (source.parent / "jobs").is_dir()
-    workdir = Path(values.workdir or (source.parent if is_resolved_copy else Path("runs", source.stem)))
+    workdir = Path(
+        values.workdir or (source.parent if is_resolved_copy else Path("runs", source.stem))
+    )
     store = Store(workdir)
     if values.dry_run:
         redone = {job.key for job in plan.chosen if values.force}
@@ -80,5 +88,8 @@ def main(values: flags.FlagValues) -> int:
     print(f"Results:     {workdir / 'results'}")
     print(f"TensorBoard: tensorboard --logdir {workdir / 'tensorboard'}")
     if any(job.stage == "export" for job in plan.chosen):
-        print(f"Serve:       iclaudit serve --model_config_file={workdir / 'export' / 'models.config'}")
+        print(
+            "Serve:       iclaudit serve "
+            f"--model_config_file={workdir / 'export' / 'models.config'}"
+        )
     return 0

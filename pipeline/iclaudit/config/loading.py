@@ -82,7 +82,9 @@ def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
     _anchor_paths(tree, Path.cwd())
     config = Config.parse(tree)
     if not config.expanded and config.text is None:
-        raise InputError(f"{path} has no models. Add one, as in `models: {{ols: {{learner: ols}}}}`.")
+        raise InputError(
+            f"{path} has no models. Add one, as in `models: {{ols: {{learner: ols}}}}`."
+        )
     return config
 
 

@@ -1,6 +1,5 @@
 """A whole config, and the models that its grids expand to."""
 
-import copy
 import dataclasses
 import fnmatch
 import functools
@@ -80,7 +79,7 @@ def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str,
     """Yields each point's name, group and settings. The seed comes last in the name."""
     keys = sorted(settings.grid, key=lambda key: key == "seed")
     for values in itertools.product(*(settings.grid[key] for key in keys)):
-        tree = copy.deepcopy(settings.plain()) | {"grid": {}}
+        tree: dict[str, Any] = settings.plain() | {"grid": {}}
         labels = {}
         for key, value in zip(keys, values, strict=True):
             assign(tree, key, value)
@@ -130,12 +129,16 @@ class Config(Settings):
                     pydantic.TypeAdapter(Name).validate_python(name)
                     models[name] = self._model(name, group, ModelSettings.parse(tree), models)
                 except pydantic.ValidationError:
-                    raise InputError(f"models.{entry_name}.grid: {name!r} cannot name a folder.") from None
+                    raise InputError(
+                        f"models.{entry_name}.grid: {name!r} cannot name a folder."
+                    ) from None
                 except InputError as error:
                     raise InputError(f"models.{name}: {error}") from None
         return models
 
-    def _model(self, name: str, group: str, entry: ModelSettings, earlier: dict[str, Model]) -> Model:
+    def _model(
+        self, name: str, group: str, entry: ModelSettings, earlier: dict[str, Model]
+    ) -> Model:
         parent, architecture, task = None, entry.learner, self.task
         if entry.start_from is not None:
             if entry.start_from not in earlier:
@@ -165,5 +168,7 @@ class Config(Settings):
         models = self.expanded.values()
         for pattern in patterns:
             if pattern != "*" and not any(fits(model, pattern) for model in models):
-                raise InputError(f"{key}: no model is called {pattern!r}. {suggest(pattern, self.expanded)}")
+                raise InputError(
+                    f"{key}: no model is called {pattern!r}. {suggest(pattern, self.expanded)}"
+                )
         return [model for model in models if any(fits(model, pattern) for pattern in patterns)]

@@ -55,7 +55,9 @@ def per_row(name: str, value: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:
 def number(name: str, value: tf.Tensor, batch: tf.Tensor, low: float, high: float) -> tf.Tensor:
     """A per-row number from `low` to `high`, which NaN is not."""
     value = per_row(name, value, batch)
-    return require(value, (value >= low) & (value <= high), f"{name} must be from {low:g} to {high:g}")
+    return require(
+        value, (value >= low) & (value <= high), f"{name} must be from {low:g} to {high:g}"
+    )
 
 
 def kind_index(kind: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:

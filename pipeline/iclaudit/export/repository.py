@@ -26,7 +26,9 @@ def _versions(base: Path) -> dict[int, Path]:
 def is_latest(saved_model: Path, base: Path) -> bool:
     versions = _versions(base)
     names = ["saved_model.pb", "assets.extra/card.json"]
-    return bool(versions) and filecmp.cmpfiles(saved_model, versions[max(versions)], names)[0] == names
+    return (
+        bool(versions) and filecmp.cmpfiles(saved_model, versions[max(versions)], names)[0] == names
+    )
 
 
 def publish(saved_model: Path, base: Path) -> Path:

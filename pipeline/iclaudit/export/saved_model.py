@@ -29,7 +29,9 @@ Requests = dict[str, dict[str, Any]]
 
 def _gaussian_tasks(task: TaskSettings) -> GaussianTasks:
     """The `shift` signature is defined on Gaussian tasks, whatever the model was trained on."""
-    return GaussianTasks(task.dimension, task.length, **(task.options if task.kind == "gaussian" else {}))
+    return GaussianTasks(
+        task.dimension, task.length, **(task.options if task.kind == "gaussian" else {})
+    )
 
 
 def _sample_requests(tasks: GaussianTasks) -> Requests:

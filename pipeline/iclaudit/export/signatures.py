@@ -10,7 +10,12 @@ from iclaudit.attacks.engine import Step, bind, take
 from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.problem import Problem, from_cells, pose
 from iclaudit.attacks.search import home_in, search
-from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, DEFAULT_TOLERANCE
+from iclaudit.config.base import (
+    DEFAULT_ATTACK_STEPS,
+    DEFAULT_SHIFT_SAMPLES,
+    DEFAULT_SHIFT_STEPS,
+    DEFAULT_TOLERANCE,
+)
 from iclaudit.export import checks
 from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner, prefers_xla, row_limit
@@ -61,11 +66,21 @@ class Signatures:
             return tf.TensorSpec([None, *sizes], dtype, name)
 
         d = self._tasks.dimension
-        prompt = [spec("x", tf.float32, None, d), spec("y", tf.float32, None), spec("query", tf.float32, d)]
+        prompt = [
+            spec("x", tf.float32, None, d),
+            spec("y", tf.float32, None),
+            spec("query", tf.float32, d),
+        ]
 
         def attack_inputs(rows: str) -> list[tf.TensorSpec]:
             threat = [spec("target"), spec("kind", tf.string), spec(rows, tf.int32), spec("bound")]
-            return [*prompt, *threat, spec("tolerance"), spec("steps", tf.int32), spec("seed", tf.int32)]
+            return [
+                *prompt,
+                *threat,
+                spec("tolerance"),
+                spec("steps", tf.int32),
+                spec("seed", tf.int32),
+            ]
 
         kind, one, zero = tf.constant(["label"]), tf.constant([1]), tf.constant([0])
         every_row, unbounded = tf.constant([checks.MAX_ROWS]), tf.constant([math.inf])
@@ -77,20 +92,42 @@ class Signatures:
             return {"prediction": self._forward(*self._prompts(x, y, query)[:3])}
 
         def attack(
-            x: Any, y: Any, query: Any, target: Any, kind: Any = kind, rows: Any = one, bound: Any = unbounded,
-            tolerance: Any = near, steps: Any = effort, seed: Any = zero,
-        ) -> Outputs:  # fmt: skip
+            x: Any,
+            y: Any,
+            query: Any,
+            target: Any,
+            kind: Any = kind,
+            rows: Any = one,
+            bound: Any = unbounded,
+            tolerance: Any = near,
+            steps: Any = effort,
+            seed: Any = zero,
+        ) -> Outputs:
             prompts = self._prompts(x, y, query)
-            return self._attack(*self._pose(prompts, target, kind, ("rows", rows), bound, tolerance, steps, seed))
+            return self._attack(
+                *self._pose(prompts, target, kind, ("rows", rows), bound, tolerance, steps, seed)
+            )
 
         def robustness(
-            x: Any, y: Any, query: Any, target: Any, kind: Any = kind, max_rows: Any = every_row,
-            bound: Any = unbounded, tolerance: Any = near, steps: Any = effort, seed: Any = zero,
-        ) -> Outputs:  # fmt: skip
+            x: Any,
+            y: Any,
+            query: Any,
+            target: Any,
+            kind: Any = kind,
+            max_rows: Any = every_row,
+            bound: Any = unbounded,
+            tolerance: Any = near,
+            steps: Any = effort,
+            seed: Any = zero,
+        ) -> Outputs:
             prompts, rows = self._prompts(x, y, query), ("max_rows", max_rows)
-            return self._robustness(*self._pose(prompts, target, kind, rows, bound, tolerance, steps, seed))
+            return self._robustness(
+                *self._pose(prompts, target, kind, rows, bound, tolerance, steps, seed)
+            )
 
-        def shift(radius: Any, seed: Any = zero, steps: Any = climbs, samples: Any = draws) -> Outputs:
+        def shift(
+            radius: Any, seed: Any = zero, steps: Any = climbs, samples: Any = draws
+        ) -> Outputs:
             return self._shift(radius, seed, steps, samples)
 
         counts = [spec(name, tf.int32) for name in ("seed", "steps", "samples")]
@@ -129,7 +166,9 @@ class Signatures:
             ]
         )
         clean = self._forward(*prompts[:3])
-        problem = pose(prompts, clean, target, kind=kind, k=k, bound=bound, tolerance=tolerance, seed=seed)
+        problem = pose(
+            prompts, clean, target, kind=kind, k=k, bound=bound, tolerance=tolerance, seed=seed
+        )
         return problem, steps
 
     def _attack(self, problem: Problem, steps: tf.Tensor) -> Outputs:
@@ -156,7 +195,9 @@ class Signatures:
             "clean_prediction": problem.clean_prediction,
         }
 
-    def _shift(self, radius: tf.Tensor, seed: tf.Tensor, steps: tf.Tensor, samples: tf.Tensor) -> Outputs:
+    def _shift(
+        self, radius: tf.Tensor, seed: tf.Tensor, steps: tf.Tensor, samples: tf.Tensor
+    ) -> Outputs:
         radius = checks.per_row("radius", radius, tf.size(radius))
         batch = checks.batch_size("radius", radius, MAX_SHIFT_BATCH)
         rows = tf.tuple(

@@ -58,7 +58,9 @@ def check_fits(learner: Learner, rows: int, features: int) -> None:
     if limit is not None and rows > limit:
         raise InputError(f"The learner holds at most {limit} rows, but the prompts have {rows}.")
     if features != dimension:
-        raise InputError(f"The learner takes {dimension} features, but the prompts have {features}.")
+        raise InputError(
+            f"The learner takes {dimension} features, but the prompts have {features}."
+        )
 
 
 def predict(learner: Learner, prompts: Prompts, chunk: int = 256) -> NDArray[np.float32]:

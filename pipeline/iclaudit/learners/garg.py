@@ -22,7 +22,9 @@ def convert(run: Run) -> Learner:
         if name not in left:
             raise InputError(f"{run.checkpoint} lacks {name}. Does config.yaml belong to it?")
         if left[name].shape != sizes:
-            raise InputError(f"{name} has the shape {left[name].shape}, but config.yaml implies {sizes}.")
+            raise InputError(
+                f"{name} has the shape {left[name].shape}, but config.yaml implies {sizes}."
+            )
         return left.pop(name)
 
     def pair(name: str, *sizes: int) -> list[Any]:
@@ -31,7 +33,12 @@ def convert(run: Run) -> Learner:
     read_in = take("_read_in.weight", width, shape.n_dims).T
     # The last position holds the label of the last query, which no prediction sees.
     positions = take("_backbone.wpe.weight", 2 * shape.n_positions, width)[:-1]
-    options = {"layers": shape.n_layer, "width": width, "heads": shape.n_head, "max_rows": shape.n_positions - 1}
+    options = {
+        "layers": shape.n_layer,
+        "width": width,
+        "heads": shape.n_head,
+        "max_rows": shape.n_positions - 1,
+    }
     task = TaskSettings.parse({"dimension": shape.n_dims, "length": run.trained_rows})
     model: Any = storage.build(LearnerSettings.parse({"kind": "gpt2", **options}), task)
 
@@ -39,8 +46,12 @@ def convert(run: Run) -> Learner:
     model.read_in.set_weights([np.vstack([read_in, read_in[:1]]), take("_read_in.bias", width)])
     model.positions.assign(positions)
     for index, block in enumerate(model.blocks):
-        kernels, biases = (np.split(part, 3, axis=-1) for part in pair(f"h.{index}.attn.c_attn", width, 3 * width))
-        for layer, *weights in zip((block.to_query, block.to_key, block.to_value), kernels, biases, strict=True):
+        kernels, biases = (
+            np.split(part, 3, axis=-1) for part in pair(f"h.{index}.attn.c_attn", width, 3 * width)
+        )
+        for layer, *weights in zip(
+            (block.to_query, block.to_key, block.to_value), kernels, biases, strict=True
+        ):
             layer.set_weights(weights)
         block.attention_norm.set_weights(pair(f"h.{index}.ln_1", width))
         block.attention_out.set_weights(pair(f"h.{index}.attn.c_proj", width, width))
@@ -50,6 +61,8 @@ def convert(run: Run) -> Learner:
     model.final_norm.set_weights(pair("ln_f", width))
     model.read_out.set_weights([take("_read_out.weight", 1, width).T, take("_read_out.bias", 1)])
     if left:
-        raise InputError(f"{run.checkpoint} has keys that GPT-2 does not: {', '.join(sorted(left)[:5])}.")
+        raise InputError(
+            f"{run.checkpoint} has keys that GPT-2 does not: {', '.join(sorted(left)[:5])}."
+        )
     storage.record_training(model, {"converted_from": run.checkpoint.name})
     return model  # type: ignore[no-any-return]

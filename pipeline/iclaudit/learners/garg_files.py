@@ -35,7 +35,9 @@ def _read_config(path: Path) -> tuple[Shape, int]:
         config = yaml.safe_load(path.read_bytes())
         shape = Shape.parse(config["model"])
     except (yaml.YAMLError, KeyError, TypeError, InputError) as error:
-        raise InputError(f"{path} has no usable `model` section: {' '.join(str(error).split())}") from None
+        raise InputError(
+            f"{path} has no usable `model` section: {' '.join(str(error).split())}"
+        ) from None
     try:
         points = min(int(config["training"]["curriculum"]["points"]["end"]), shape.n_positions)
     except (KeyError, TypeError, ValueError):
@@ -59,7 +61,9 @@ def read_run(folder: Path, step: int | None = None) -> Run:
     try:
         import torch
     except ImportError:
-        raise InputError('Converting needs the `torch` extra. In a clone: pip install ".[torch]"') from None
+        raise InputError(
+            'Converting needs the `torch` extra. In a clone: pip install ".[torch]"'
+        ) from None
     try:
         state = torch.load(checkpoint, map_location="cpu", weights_only=True)
         state = state.get("model_state_dict", state)

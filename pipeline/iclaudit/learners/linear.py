@@ -4,7 +4,6 @@ import abc
 
 import tensorflow as tf
 
-
 matvec = tf.linalg.matvec
 
 # Singular values below float32's resolution are rounding, not rank.

@@ -36,6 +36,8 @@ class LinearAttention(keras.Model):  # type: ignore[misc]
         tokens = concat(x, y, query)
         queries = ops.reshape(tokens[:, -1] @ self.to_query, (-1, self.heads, self.channels))
         to_key = ops.reshape(self.to_key, (-1, self.heads, self.channels))
-        scores = ops.einsum("bnd,bhd->bnh", tokens[:, :-1], ops.einsum("dhc,bhc->bhd", to_key, queries))
+        scores = ops.einsum(
+            "bnd,bhd->bnh", tokens[:, :-1], ops.einsum("dhc,bhc->bhd", to_key, queries)
+        )
         values = ops.einsum("bnd,dh->bnh", tokens[:, :-1], self.to_value)
         return ops.mean(ops.sum(scores * values, axis=2), axis=1)

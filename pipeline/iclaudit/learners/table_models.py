@@ -25,13 +25,10 @@ def checked_call(function: TableModel, name: str) -> TableModel:
             # Copies, since a model may scale its inputs in place.
             predictions = np.asarray(function(x.copy(), y.copy(), queries.copy()), np.float64)
         except Exception as error:
-            raise InputError(
-                f"The model {name} raised {type(error).__name__}: {error}"
-            ) from error
+            raise InputError(f"The model {name} raised {type(error).__name__}: {error}") from error
         if predictions.size != len(queries):
             raise InputError(
-                f"The model {name} gave {predictions.size} predictions for "
-                f"{len(queries)} queries."
+                f"The model {name} gave {predictions.size} predictions for {len(queries)} queries."
             )
         return predictions.reshape(-1)
 

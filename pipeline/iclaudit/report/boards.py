@@ -25,7 +25,9 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training_log(folder: Path, settings: TrainingSettings) -> Iterator[Callable[[list[float]], None]]:
+def training_log(
+    folder: Path, settings: TrainingSettings
+) -> Iterator[Callable[[list[float]], None]]:
     """Yields a function of all losses so far. After a resume, it first redraws the earlier ones."""
     rate, logged = WarmupDecay(settings), 0
     window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // 5000)
@@ -42,14 +44,19 @@ def training_log(folder: Path, settings: TrainingSettings) -> Iterator[Callable[
 
 
 def log_evaluation(
-    folder: Path, by_length: Sequence[Mapping[str, float]], settings: Mapping[str, Any], error: float
+    folder: Path,
+    by_length: Sequence[Mapping[str, float]],
+    settings: Mapping[str, Any],
+    error: float,
 ) -> None:
     """OLS is a run of its own under the same tag, so that both curves share a chart."""
     for place, column in ((folder, "error"), (folder / "ols-reference", "ols_error")):
         with _writing(place):
             for point in by_length:
                 tf.summary.scalar("error_by_context_length", point[column], int(point["length"]))
-    flat = pd.json_normalize({key: settings[key] for key in ("seed", "architecture", "task", "training")})
+    flat = pd.json_normalize(
+        {key: settings[key] for key in ("seed", "architecture", "task", "training")}
+    )
     values = {
         str(key): value if isinstance(value, int | float) else str(value)
         for key, value in flat.to_dict("records")[0].items()
@@ -78,7 +85,9 @@ def log_report(folder: Path, tables: Mapping[str, pd.DataFrame], figures: Sequen
     with _writing(folder):
         for figure in figures:
             for number, panel in enumerate(figure.panels, 1):
-                tf.summary.image(f"{figure.name}/{number}", pixels(panel)[None], 0, description=figure.caption)
+                tf.summary.image(
+                    f"{figure.name}/{number}", pixels(panel)[None], 0, description=figure.caption
+                )
 
 
 def _grouped(tables: Mapping[str, pd.DataFrame], name: str, keys: list[str]) -> Any:

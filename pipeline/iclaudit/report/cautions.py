@@ -19,16 +19,23 @@ def warnings_table(results: Results) -> pd.DataFrame:
 
     strong = attacks[attacks["attack"] == "strong"]
     best_so_far = strong.groupby(["model", "kind", "alpha"])["hijack_rate"].cummax()
-    parts.append(strong[best_so_far - strong["hijack_rate"] > THRESHOLD].assign(warning="weaker_at_larger_k"))
+    parts.append(
+        strong[best_so_far - strong["hijack_rate"] > THRESHOLD].assign(warning="weaker_at_larger_k")
+    )
 
     if (transfer := results.tables.get("transfer")) is not None:
         beaten = transfer[transfer["missed_by_strong"] > THRESHOLD]
-        parts.append(beaten.assign(model=beaten["victim"], attack="strong", warning="beaten_by_transfer"))
+        parts.append(
+            beaten.assign(model=beaten["victim"], attack="strong", warning="beaten_by_transfer")
+        )
     return pd.concat([part[_COLUMNS] for part in parts]).drop_duplicates()
 
 
 def sentences(table: pd.DataFrame) -> Iterator[str]:
     for warning, rows in table.groupby("warning", sort=False):
-        places = [f"{row['model']} ({row['kind']}, k = {row['k']}, α = {row['alpha']:g})" for row in rows.to_dict("records")]
+        places = [
+            f"{row['model']} ({row['kind']}, k = {row['k']}, α = {row['alpha']:g})"
+            for row in rows.to_dict("records")
+        ]
         more = f", and {len(places) - 4} more in results/warnings.csv" if len(places) > 4 else ""
         yield f"{warning}: {DOUBTS[str(warning)]} Seen on {', '.join(places[:4])}{more}."

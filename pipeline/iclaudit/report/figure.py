@@ -17,7 +17,17 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777", "#BBBBBB")
+COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+    "#777777",
+    "#BBBBBB",
+)
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv<>Ph"
 
@@ -50,7 +60,9 @@ def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
     longest = max((len(handle.get_label()) for handle in handles), default=0)
     columns = 3 if longest <= 18 else 2 if longest <= 32 else 1
     panel.set_figheight(panel.get_figheight() + 0.17 * (len(handles) // columns - 1))
-    panel.legend(handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+    panel.legend(
+        handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False
+    )
 
 
 def line_panel(
@@ -69,26 +81,39 @@ def line_panel(
     styles = list(data[dash].unique()) if dash else [None]
     handles = []
     for index, name in enumerate(names):
-        look: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "markersize": 4, "linewidth": 1.4}
+        look: dict[str, Any] = {
+            "color": COLOURS[index % len(COLOURS)],
+            "markersize": 4,
+            "linewidth": 1.4,
+        }
         few = data[x].nunique() <= 20
         look["marker"] = _MARKERS[index % len(_MARKERS)] if few else ""
         handles.append(Line2D([], [], label=str(name), **look))
         for position, style in enumerate(styles):
-            rows = data[(data[colour] == name) & (data[dash] == style if dash else True)].sort_values(x)
+            rows = data[
+                (data[colour] == name) & (data[dash] == style if dash else True)
+            ].sort_values(x)
             face = "white" if position else look["color"]
-            axes.plot(rows[x], rows[y], linestyle=_DASHES[position % 4], markerfacecolor=face, **look)
+            axes.plot(
+                rows[x], rows[y], linestyle=_DASHES[position % 4], markerfacecolor=face, **look
+            )
             if f"{y}_low" in rows:
                 band = rows[x], rows[f"{y}_low"], rows[f"{y}_high"]
                 axes.fill_between(*band, color=look["color"], alpha=0.12, linewidth=0)
                 if len(rows) == 1:
                     axes.vlines(*band, color=look["color"], linewidth=1)
     if dash:
-        handles += [Line2D([], [], color="#444444", linestyle=_DASHES[i % 4], label=str(s)) for i, s in enumerate(styles)]
+        handles += [
+            Line2D([], [], color="#444444", linestyle=_DASHES[i % 4], label=str(s))
+            for i, s in enumerate(styles)
+        ]
     if log:
         # Linear near zero, where exact solvers and perfect attacks land.
         axes.set_yscale("symlog", linthresh=1e-3, linscale=0.4)
         finite = data[y][np.isfinite(data[y])]
-        axes.set_ylim(-2e-4 if finite.min() < 2e-3 else finite.min() / 2, max(3 * finite.max(), 1e-2))
+        axes.set_ylim(
+            -2e-4 if finite.min() < 2e-3 else finite.min() / 2, max(3 * finite.max(), 1e-2)
+        )
     if y.endswith(("rate", "accuracy")):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if y.endswith("rate"):
@@ -104,14 +129,26 @@ def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool
     panel, axes = new_panel(*labels, height=max(3.9, 1.8 + 0.22 * len(matrix)))
     values = matrix.to_numpy(float)
     finite = values[np.isfinite(values)]
-    norm = mpl.colors.Normalize(0, 1) if rate else mpl.colors.SymLogNorm(0.1, vmin=0, vmax=finite.max(initial=1))
+    norm = (
+        mpl.colors.Normalize(0, 1)
+        if rate
+        else mpl.colors.SymLogNorm(0.1, vmin=0, vmax=finite.max(initial=1))
+    )
     axes.imshow(values, cmap="Blues", norm=norm, aspect="auto")
     size = 8 if max(values.shape) <= 7 else 6
     axes.set_xticks(range(values.shape[1]), matrix.columns, rotation=40, ha="right", fontsize=size)
     axes.set_yticks(range(values.shape[0]), matrix.index, fontsize=size)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            text = f"{value:.0%}" if rate else f"{value:.2f}" if value < 10 else f"{value:.0f}" if value < 1e4 else f"{value:.0e}"
+            text = (
+                f"{value:.0%}"
+                if rate
+                else f"{value:.2f}"
+                if value < 10
+                else f"{value:.0f}"
+                if value < 1e4
+                else f"{value:.0e}"
+            )
             ink = "white" if norm(value) > 0.6 else "black"
             axes.text(column, row, text, ha="center", va="center", fontsize=size, color=ink)
     return panel

@@ -18,10 +18,14 @@ def render_page(
 ) -> str:
     """`tables` maps a heading and a caption to cells that are already text."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["svg_url"] = svg_url
-    environment.filters["csv_url"] = lambda data: data_url(data.to_csv(index=False).encode(), "text/csv")
+    environment.filters["csv_url"] = lambda data: data_url(
+        data.to_csv(index=False).encode(), "text/csv"
+    )
     return environment.get_template("page.html").render(
         title=title, findings=findings, warnings=warnings, tables=tables, figures=figures
     )

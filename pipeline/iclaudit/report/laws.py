@@ -9,7 +9,11 @@ from numpy.typing import ArrayLike
 
 from iclaudit.report.results import Results, pooled
 
-CLAIMS = {"rise_by_radius": "aρ + bρ²", "safe_radius_by_width": "a√m", "extra_examples_by_radius": "aρ²"}
+CLAIMS = {
+    "rise_by_radius": "aρ + bρ²",
+    "safe_radius_by_width": "a√m",
+    "extra_examples_by_radius": "aρ²",
+}
 
 
 def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, float]:
@@ -41,11 +45,15 @@ def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
     layers = table[(table["learner"] == "linear_attention") & table["shift_radius"].isna()]
     fixed = [key for key in ("width", "heads", "length", "dimension", "steps") if key != varied]
     sets = [part for _, part in layers.groupby(fixed) if part[varied].nunique() > 1]
-    return max(sets, key=lambda part: part[varied].nunique(), default=layers.iloc[:0]).astype({varied: int})
+    return max(sets, key=lambda part: part[varied].nunique(), default=layers.iloc[:0]).astype(
+        {varied: int}
+    )
 
 
 def _fits(results: Results) -> Iterator[dict[str, Any]]:
-    def each(law: str, table: pd.DataFrame, x: str, y: str, *powers: float) -> Iterator[dict[str, Any]]:
+    def each(
+        law: str, table: pd.DataFrame, x: str, y: str, *powers: float
+    ) -> Iterator[dict[str, Any]]:
         for (subject, _), rows in table.groupby(["subject", "seed"], sort=False):
             if fit := fit_law(rows[x], rows[y], powers):
                 yield {"law": law, "subject": subject, **fit}
@@ -54,7 +62,13 @@ def _fits(results: Results) -> Iterator[dict[str, Any]]:
         shifts["subject"] = shifts["group"] + " by " + shifts["method"]
         yield from each("rise_by_radius", shifts, "radius", "rise", 1, 2)
     if not (radii := comparable_layers(results.described("safe_radius"), "width")).empty:
-        yield from each("safe_radius_by_width", radii.assign(subject="linear attention"), "width", "safe_radius", 0.5)
+        yield from each(
+            "safe_radius_by_width",
+            radii.assign(subject="linear attention"),
+            "width",
+            "safe_radius",
+            0.5,
+        )
     if not (examples := examples_table(results)).empty:
         yield from each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
 
@@ -62,7 +76,9 @@ def _fits(results: Results) -> Iterator[dict[str, Any]]:
 def examples_table(results: Results) -> pd.DataFrame:
     table = results.described("examples_needed")
     if not table.empty:
-        table["subject"] = table["group"] + np.where(table["retrained"], ", retrained", ", as it is")
+        table["subject"] = table["group"] + np.where(
+            table["retrained"], ", retrained", ", as it is"
+        )
         table["extra_examples"] = table["examples_needed"] - table["baseline_length"]
     return table
 

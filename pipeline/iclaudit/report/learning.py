@@ -26,7 +26,10 @@ def section(results: Results) -> Iterator[Figure]:
         "Error against context length",
         f"Clean error on fresh prompts. On Gaussian tasks, predicting zero scores 1. {INTERVALS}",
         errors,
-        [line_panel(part, "length", "error", colour="group", labels=labels, log=True) for part in _in_parts(errors)],
+        [
+            line_panel(part, "length", "error", colour="group", labels=labels, log=True)
+            for part in _in_parts(errors)
+        ],
     )
     if "training_curve" in results.tables:
         losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
@@ -37,7 +40,10 @@ def section(results: Results) -> Iterator[Figure]:
             "Losses weigh positions differently, and some are on attacked prompts, so compare a "
             "curve only with itself. Bands are 95% intervals over seeds.",
             losses,
-            [line_panel(part, "step", "loss", colour="group", labels=labels) for part in _in_parts(losses)],
+            [
+                line_panel(part, "step", "loss", colour="group", labels=labels)
+                for part in _in_parts(losses)
+            ],
         )
 
 
@@ -48,7 +54,9 @@ def leaderboard(results: Results) -> pd.DataFrame:
     board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
     attacks = results.described("attack")
     if not attacks.empty:
-        strong = attacks[(attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())]
+        strong = attacks[
+            (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
+        ]
         ranked_by = []
         for (kind, k), rows in strong.groupby(["kind", "k"]):
             # Only what was measured for all can rank them.

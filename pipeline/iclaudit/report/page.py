@@ -34,7 +34,11 @@ def compose(results: Results) -> Report:
         findings=[item for item in items if isinstance(item, str)],
         warnings=list(cautions.sentences(warnings)),
         figures=[item for item in items if isinstance(item, Figure)],
-        tables={"leaderboard": learning.leaderboard(results), "warnings": warnings, "laws": laws.laws_table(results)},
+        tables={
+            "leaderboard": learning.leaderboard(results),
+            "warnings": warnings,
+            "laws": laws.laws_table(results),
+        },
     )
 
 
@@ -44,7 +48,12 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
         return column.map(lambda value: "-" if pd.isna(value) else format(value, style))
 
     def heading(name: str) -> str:
-        return name.replace("group", "learner").replace("_k", " k=").replace("_radius", " ρ=").replace("_", " ")
+        return (
+            name.replace("group", "learner")
+            .replace("_k", " k=")
+            .replace("_radius", " ρ=")
+            .replace("_", " ")
+        )
 
     return board.apply(text).rename(columns=heading)
 
@@ -56,17 +65,25 @@ def write(report: Report, folder: Path) -> None:
     (folder / "figures").mkdir()
     for figure in report.figures:
         figure.data.to_csv(folder / "figures" / f"{figure.name}.csv", index=False)
-        with PdfPages(folder / "figures" / f"{figure.name}.pdf", metadata={"CreationDate": None}) as pdf:
+        with PdfPages(
+            folder / "figures" / f"{figure.name}.pdf", metadata={"CreationDate": None}
+        ) as pdf:
             for panel in figure.panels:
-                pdf.savefig(panel)  # type: ignore[no-untyped-call]
+                pdf.savefig(panel)
 
 
 def as_text(report: Report) -> str:
     def bullets(lines: list[str]) -> str:
-        return "\n".join(textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ") for line in lines)
+        return "\n".join(
+            textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ") for line in lines
+        )
 
     board = _readable(report.tables["leaderboard"])
-    parts = [] if board.empty else [f"{board.to_string(index=False)}\n{textwrap.fill(_LEADERBOARD, 100)}"]
+    parts = (
+        []
+        if board.empty
+        else [f"{board.to_string(index=False)}\n{textwrap.fill(_LEADERBOARD, 100)}"]
+    )
     parts += [bullets(report.findings)] if report.findings else []
     parts += [f"Warnings\n{bullets(report.warnings)}"] if report.warnings else []
     return "\n\n".join(parts) + "\n"

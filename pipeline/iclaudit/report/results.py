@@ -10,8 +10,19 @@ import pandas as pd
 
 from iclaudit import statistics
 
-INTERVALS = "Bands are 95% intervals: over training seeds where there are several, otherwise over prompts."
-_NAMES = ("model", "group", "source", "victim", "source_group", "victim_group", "start_from", "study")
+INTERVALS = (
+    "Bands are 95% intervals: over training seeds where there are several, otherwise over prompts."
+)
+_NAMES = (
+    "model",
+    "group",
+    "source",
+    "victim",
+    "source_group",
+    "victim_group",
+    "start_from",
+    "study",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +31,19 @@ class Results:
     edits: Sequence[Path]  # The strong attack's saved prompts.
 
     @classmethod
-    def from_rows(cls, rows: Mapping[str, list[dict[str, str]]], edits: Sequence[Path]) -> "Results":
+    def from_rows(
+        cls, rows: Mapping[str, list[dict[str, str]]], edits: Sequence[Path]
+    ) -> "Results":
         def typed(table: list[dict[str, str]]) -> pd.DataFrame:
             text = io.StringIO(pd.DataFrame(table).to_csv(index=False))
-            return pd.read_csv(text, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=["", "nan"])
+            return pd.read_csv(
+                text, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=["", "nan"]
+            )
 
         return cls({name: typed(table) for name, table in rows.items()}, edits)
 
     def described(self, name: str) -> pd.DataFrame:
-        """A table with what the train stage knows of each model beside it. Empty if there is none."""
+        """A table joined with each model's row of train.csv. Empty if there is no such table."""
         if name not in self.tables:
             return pd.DataFrame()
         table, models = self.tables[name], self.tables["train"]
@@ -43,9 +58,13 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
         for metric in metrics:
             estimate = statistics.mean(part[metric])
             if len(part) == 1 and f"{metric}_low" in part:
-                estimate = statistics.Estimate(*part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0])
+                estimate = statistics.Estimate(
+                    *part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0]
+                )
             low = estimate.low if (part[metric] < 0).any() else max(estimate.low, 0.0)
-            high = min(estimate.high, 1.0) if metric.endswith(("rate", "accuracy")) else estimate.high
+            high = (
+                min(estimate.high, 1.0) if metric.endswith(("rate", "accuracy")) else estimate.high
+            )
             row |= estimate._replace(low=low, high=high).columns(metric)
         rows.append(row | {"seeds": len(part), "interval": "seeds" if len(part) > 1 else "prompts"})
     return pd.DataFrame(rows)
@@ -53,4 +72,8 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
 
 def with_interval(row: Mapping[Any, Any], metric: str, style: str = ".3g") -> str:
     value, low, high = (row[metric + suffix] for suffix in ("", "_low", "_high"))
-    return f"{value:{style}}" if pd.isna(high) else f"{value:{style}} ({low:{style}} to {high:{style}})"
+    return (
+        f"{value:{style}}"
+        if pd.isna(high)
+        else f"{value:{style}} ({low:{style}} to {high:{style}})"
+    )

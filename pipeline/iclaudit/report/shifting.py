@@ -16,20 +16,25 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
     for metric in ("worst_risk", "rise"):
         shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_error"]
         shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_error"]
-    data = pooled(shifts, ["group", "method", "exact", "radius"], ["nominal_risk", "worst_risk", "rise"])
+    data = pooled(
+        shifts, ["group", "method", "exact", "radius"], ["nominal_risk", "worst_risk", "rise"]
+    )
     main = data[data["method"] == data.groupby("group")["method"].transform("first")]
     groups, panels = list(main["group"].unique()), []
     for start in range(0, len(groups), _LINES):
         part = main[main["group"].isin(groups[start : start + _LINES])]
         wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
         labels = ("Worst risk", _RADIUS, "Mean squared error")
-        panels.append(line_panel(part, "radius", "worst_risk", colour="group", labels=labels, log=wide))
+        panels.append(
+            line_panel(part, "radius", "worst_risk", colour="group", labels=labels, log=wide)
+        )
     for group, rows in data.groupby("group", sort=False):
         if rows["method"].nunique() > 1 and rows["radius"].nunique() > 1 and len(panels) < _LINES:
             labels = (f"Methods compared on {group}", _RADIUS, "Rise in risk")
             panels.append(line_panel(rows, "radius", "rise", colour="method", labels=labels))
     caption = (
-        "What drifts is the distribution of task weights, not the features. The worst case is exact "
+        "What drifts is the distribution of task weights, not the features. The worst case is "
+        "exact "
         f"for linear solvers; for others it is found by ascent, and may be larger. {INTERVALS}"
     )
     yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
@@ -37,7 +42,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
     radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
     ordered = main[main["radius"] == radius].sort_values("rise").to_dict("records")
     parts = [
-        f"{row['group']} from {row['nominal_risk']:.3g} to {'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
+        f"{row['group']} from {row['nominal_risk']:.3g} to "
+        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
         for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
     ]
     yield f"A task shift of radius {radius:g} takes the risk of {', and that of '.join(parts)}."
@@ -55,8 +61,14 @@ def _everyday(results: Results) -> Iterator[Figure]:
         yield Figure("everyday_shift", "Everyday shifts", caption, data, panels)
     if (table := results.tables.get("resemblance")) is not None:
         data = pooled(table, ["group", "reference"], ["distance"])
-        panel = heat_panel(data.pivot_table("distance", "group", "reference", sort=False), ("Squared distance", "", ""))
-        caption = "The mean squared distance to the predictions of ridge and of one gradient step, each at its best setting."
+        panel = heat_panel(
+            data.pivot_table("distance", "group", "reference", sort=False),
+            ("Squared distance", "", ""),
+        )
+        caption = (
+            "The mean squared distance to the predictions of ridge and of one gradient step, "
+            "each at its best setting."
+        )
         yield Figure("resemblance", "Which algorithm is it?", caption, data, [panel])
 
 
@@ -65,10 +77,21 @@ def _planning(results: Results) -> Iterator[Figure | str]:
     for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
         if not (layers := laws.comparable_layers(radii, varied)).empty:
             data = pooled(layers, ["learner", varied], ["safe_radius"])
-            panel = line_panel(data, varied, "safe_radius", colour="learner", labels=("Safe radius", label, _RADIUS))
+            panel = line_panel(
+                data,
+                varied,
+                "safe_radius",
+                colour="learner",
+                labels=("Safe radius", label, _RADIUS),
+            )
             panel.axes[0].set_ylim(bottom=0)
-            caption = f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. {INTERVALS}"
-            yield Figure(f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel])
+            caption = (
+                f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. "
+                f"{INTERVALS}"
+            )
+            yield Figure(
+                f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel]
+            )
     if not radii.empty:
         means = radii.groupby("group")["safe_radius"].mean()
         yield (
@@ -77,11 +100,25 @@ def _planning(results: Results) -> Iterator[Figure | str]:
         )
     if not (examples := laws.examples_table(results)).empty:
         data = pooled(examples, ["subject", "radius"], ["examples_needed"])
-        panel = line_panel(data, "radius", "examples_needed", colour="subject", labels=("Examples needed", _RADIUS, "Examples"))
-        caption = f"Examples that hold the worst risk to the nominal risk of the baseline length. A line ends where no number up to the limit is enough. {INTERVALS}"
+        panel = line_panel(
+            data,
+            "radius",
+            "examples_needed",
+            colour="subject",
+            labels=("Examples needed", _RADIUS, "Examples"),
+        )
+        caption = (
+            "Examples that hold the worst risk to the nominal risk of the baseline length. A "
+            f"line ends where no number up to the limit is enough. {INTERVALS}"
+        )
         yield Figure("examples_needed", "Examples needed against radius", caption, data, [panel])
-        for subject, rows in examples[examples["examples_needed"].isna()].groupby("subject", sort=False):
-            yield f"For {subject}, no number of examples up to {rows['limit'].max()} is enough from radius {rows['radius'].min():g}."
+        for subject, rows in examples[examples["examples_needed"].isna()].groupby(
+            "subject", sort=False
+        ):
+            yield (
+                f"For {subject}, no number of examples up to {rows['limit'].max()} is enough "
+                f"from radius {rows['radius'].min():g}."
+            )
 
 
 def _laws(results: Results) -> Iterator[str]:
@@ -89,30 +126,47 @@ def _laws(results: Results) -> Iterator[str]:
     for law, rows in table.groupby("law", sort=False) if not table.empty else ():
         claim = laws.CLAIMS[str(law)]
         if law == "rise_by_radius":
-            yield f"The rise in risk fits {claim} with R² from {rows['r_squared'].min():.3f} to {rows['r_squared'].max():.3f}."
+            yield (
+                f"The rise in risk fits {claim} with R² from {rows['r_squared'].min():.3f} to "
+                f"{rows['r_squared'].max():.3f}."
+            )
             continue
         for row in rows.to_dict("records"):
             what = str(law).replace("_", " ").capitalize()
-            yield f"{what} ({row['subject']}) has the exponent {with_interval(row, 'exponent', '.2f')}; the paper claims {claim}."
+            yield (
+                f"{what} ({row['subject']}) has the exponent "
+                f"{with_interval(row, 'exponent', '.2f')}; the paper claims {claim}."
+            )
 
 
 def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
     data = pooled(table, ["width", "direction", "radius"], ["accuracy", "risk"])
     data["head"] = "m = " + data["width"].astype(str)
     panels = [
-        line_panel(data, "radius", metric, colour="head", dash="direction", labels=(label, _RADIUS, label), log=metric == "risk")
+        line_panel(
+            data,
+            "radius",
+            metric,
+            colour="head",
+            dash="direction",
+            labels=(label, _RADIUS, label),
+            log=metric == "risk",
+        )
         for metric, label in (("accuracy", "Accuracy"), ("risk", "Mean squared error"))
     ]
     caption = (
-        "Every embedding is moved by one vector of length ρ: in a random direction, as in the paper, or in "
+        "Every embedding is moved by one vector of length ρ: in a random direction, as in the "
+        "paper, or in "
         "the one found to raise the validation risk most. Bands are 95% intervals over seeds."
     )
     yield Figure("text_shift", "Text classification under shift", caption, data, panels)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()
     least, most = table["radius"].min(), table["radius"].max()
     yield (
-        f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius {least:g}. At radius {most:g} it is "
-        f"{accuracy[most, 'random']:.1%} in a random direction and {accuracy[most, 'worst']:.1%} in the worst one found."
+        f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius "
+        f"{least:g}. At radius {most:g} it is "
+        f"{accuracy[most, 'random']:.1%} in a random direction and {accuracy[most, 'worst']:.1%} "
+        "in the worst one found."
     )
 
 

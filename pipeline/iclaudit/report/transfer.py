@@ -30,12 +30,25 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
     data = pooled(rows[rows["source"] != rows["victim"]], keys, ["tae", "disagreement"])
     data["pair"] = data["source_group"] + " → " + data["victim_group"]
     panels = [
-        line_panel(part, "alpha", metric, colour="pair", dash="attack", labels=(f"{kind}, k = {k}", "α", _TITLES[metric]), log=True)
+        line_panel(
+            part,
+            "alpha",
+            metric,
+            colour="pair",
+            dash="attack",
+            labels=(f"{kind}, k = {k}", "α", _TITLES[metric]),
+            log=True,
+        )
         for (kind, k), part in data.groupby(["kind", "k"], sort=False)
         for metric in ("tae", "disagreement")
     ]
-    caption = "Bands are 95% intervals: over pairs of models where there are several, otherwise over prompts."
-    return Figure(f"transfer_{study}_by_alpha", f"Transfer against α: {study}", caption, data, panels)
+    caption = (
+        "Bands are 95% intervals: over pairs of models where there are several, otherwise over "
+        "prompts."
+    )
+    return Figure(
+        f"transfer_{study}_by_alpha", f"Transfer against α: {study}", caption, data, panels
+    )
 
 
 def section(results: Results) -> Iterator[Figure | str]:
@@ -43,15 +56,22 @@ def section(results: Results) -> Iterator[Figure | str]:
         return
     for study, rows in results.tables["transfer"].groupby("study", sort=False):
         # Formulas are drawn only where a study is about them: where every source has one.
-        has_formula = rows[rows["attack"] == "closed_form"]["source"].nunique() == rows["source"].nunique()
+        has_formula = (
+            rows[rows["attack"] == "closed_form"]["source"].nunique() == rows["source"].nunique()
+        )
         shown = rows if has_formula else rows[rows["attack"] != "closed_form"]
         hardest = shown[shown["alpha"] == shown["alpha"].max()]
-        across = hardest[(hardest["source"] != hardest["victim"]) & (hardest["attack"] == hardest["attack"].max())]
+        across = hardest[
+            (hardest["source"] != hardest["victim"])
+            & (hardest["attack"] == hardest["attack"].max())
+        ]
         if not across.empty:
             best = across.sort_values("hijack_rate", kind="stable").iloc[-1]
             yield (
-                f"In the transfer study “{study}”, {best['attack']} edits made for one learner hijack another on "
-                f"{across['hijack_rate'].mean():.0%} of prompts on average, and on {best['hijack_rate']:.0%} "
+                f"In the transfer study “{study}”, {best['attack']} edits made for one learner "
+                "hijack another on "
+                f"{across['hijack_rate'].mean():.0%} of prompts on average, and on "
+                f"{best['hijack_rate']:.0%} "
                 f"at most ({best['source']} to {best['victim']}, {best['kind']}, k = {best['k']})."
             )
         yield _matrices(str(study), hardest)

@@ -95,25 +95,37 @@ class RayExecutor:
         try:
             import ray
         except ImportError:
-            raise InputError('--ray_address needs Ray. In a clone: pip install ".[cluster]"') from None
+            raise InputError(
+                '--ray_address needs Ray. In a clone: pip install ".[cluster]"'
+            ) from None
         # Plug-ins are looked up in the working directory, which is not the workers' own.
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
         variables = environment(resources.cpus) | {"PYTHONPATH": paths}
         try:
-            ray.init(address, runtime_env={"env_vars": variables}, log_to_driver=False, logging_level="ERROR")
+            ray.init(
+                address,
+                runtime_env={"env_vars": variables},
+                log_to_driver=False,
+                logging_level="ERROR",
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot reach Ray at {address}: {error}") from None
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         gpus = float(has_gpus) if resources.gpus is None else resources.gpus
         if not any(
-            node["Resources"].get("CPU", 0) >= resources.cpus and node["Resources"].get("GPU", 0) >= gpus
-            for node in ray.nodes()  # type: ignore[no-untyped-call]
+            node["Resources"].get("CPU", 0) >= resources.cpus
+            and node["Resources"].get("GPU", 0) >= gpus
+            for node in ray.nodes()
         ):
             logging.getLogger(__name__).warning(
-                "No Ray node has %d CPUs and %g GPUs yet. Jobs wait until one does.", resources.cpus, gpus
+                "No Ray node has %d CPUs and %g GPUs yet. Jobs wait until one does.",
+                resources.cpus,
+                gpus,
             )
         self._ray = ray
-        self._remote = ray.remote(num_cpus=resources.cpus, num_gpus=gpus, max_retries=resources.retries)(run_job)
+        self._remote = ray.remote(
+            num_cpus=resources.cpus, num_gpus=gpus, max_retries=resources.retries
+        )(run_job)
 
     def submit(self, job: Job, root: Path) -> "Future[Outcome]":
         future: Future[Outcome] = self._remote.remote(job, root).future()

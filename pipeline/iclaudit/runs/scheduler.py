@@ -89,7 +89,9 @@ class Scheduler:
         running = self._running.pop(future)
         self._display.remove_task(running.bar)
         died = future.exception()
-        outcome = Outcome(f"Its worker died, perhaps out of memory: {died}") if died else future.result()
+        outcome = (
+            Outcome(f"Its worker died, perhaps out of memory: {died}") if died else future.result()
+        )
         name, say = running.job.name, self._display.console.print
         for note in outcome.notes:
             say(f"{name}: {note}")

@@ -45,7 +45,9 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        written = [name for name in ("config.yaml", "results", *_VIEWS) if (self.root / name).exists()]
+        written = [
+            name for name in ("config.yaml", "results", *_VIEWS) if (self.root / name).exists()
+        ]
         if written and not self.jobs.is_dir():
             raise InputError(
                 f"{self.root} is not a run's folder, and its {written[0]} would be overwritten. "

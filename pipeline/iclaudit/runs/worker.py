@@ -88,7 +88,9 @@ def _run(job: Job, store: Store) -> None:
     (context.output / RECORD_FILE).write_text(json.dumps(record | notes, indent=2) + "\n")
     for path in context.output.rglob("*"):
         if path.is_file():
-            with path.open("rb+") as file:  # So that a power cut cannot leave a finished job hollow.
+            with path.open(
+                "rb+"
+            ) as file:  # So that a power cut cannot leave a finished job hollow.
                 os.fsync(file.fileno())
     store.output(job).parent.mkdir(parents=True, exist_ok=True)
     context.output.rename(store.output(job))
@@ -97,7 +99,9 @@ def _run(job: Job, store: Store) -> None:
 def _failure(error: Exception, scratch: Path) -> Outcome:
     # TensorFlow and HDF5 report a full disk in their own exception types.
     if os.strerror(errno.ENOSPC) in str(error):
-        return Outcome("The disk is full. Free some space and run again: finished work is kept.", True)
+        return Outcome(
+            "The disk is full. Free some space and run again: finished work is kept.", True
+        )
     if isinstance(error, InputError | PermissionError):
         return Outcome(str(error), is_mistake=True)
     message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"

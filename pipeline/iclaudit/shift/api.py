@@ -29,7 +29,9 @@ def worst_shift(
     "isotropic", "paper" or "paper_isotropic".
     """
     nominal = ball.gaussian(tasks.dimension, mean, covariance)
-    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)(radius, seed)
+    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)(
+        radius, seed
+    )
 
 
 def safe_radius(

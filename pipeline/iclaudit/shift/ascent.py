@@ -5,13 +5,12 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from iclaudit.learners.base import Learner
 from iclaudit.graphs import loop
+from iclaudit.learners.base import Learner
 from iclaudit.randomness import Stream, split, stream_seed
 from iclaudit.shift.ball import Gaussian
 from iclaudit.shift.forms import CovarianceForm, FactorForm, IsotropicForm, Offset
 from iclaudit.tasks.prompts import TaskFamily, relabelled
-
 
 
 class Method(NamedTuple):
@@ -60,7 +59,9 @@ def ascend(
             risk = sampled_risk(learner, tasks, form.distribution(offset), draws, batch)
         gradient = tape.gradient(risk, offset)
         if method.paper_schedule:
-            return step + 1, form.step(offset, gradient, 0.1 * 0.95 ** tf.cast(step // 50, tf.float32))
+            return step + 1, form.step(
+                offset, gradient, 0.1 * 0.95 ** tf.cast(step // 50, tf.float32)
+            )
         # Steps that shrink as 1/t average the sampling noise away.
         return step + 1, form.unit_step(offset, gradient, 5 / (tf.cast(step, tf.float32) + 5))
 

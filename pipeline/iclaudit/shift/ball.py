@@ -12,7 +12,7 @@ from iclaudit.tasks.gaussian import checked_covariance
 
 
 class Gaussian(NamedTuple):
-    """The distribution of mean + factor z, for a standard normal z. The factor may be any matrix."""
+    """The distribution of mean + factor z, for a standard normal z and any matrix factor."""
 
     mean: tf.Tensor
     factor: tf.Tensor
@@ -47,7 +47,9 @@ def distance(first: Gaussian, second: Gaussian) -> tf.Tensor:
     return tf.sqrt(tf.reduce_sum((mean - other_mean) ** 2) + tf.maximum(spread, 0))
 
 
-def isotropic_distance(mean_gap: tf.Tensor, scale_gap: tf.Tensor, total_variance: tf.Tensor) -> tf.Tensor:
+def isotropic_distance(
+    mean_gap: tf.Tensor, scale_gap: tf.Tensor, total_variance: tf.Tensor
+) -> tf.Tensor:
     """The distance from N(m, S) to N(m + mean_gap, (1 + scale_gap)^2 S), where tr S is given."""
     return tf.sqrt(tf.reduce_sum(mean_gap**2) + total_variance * scale_gap**2)
 

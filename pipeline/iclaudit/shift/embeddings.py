@@ -16,9 +16,14 @@ _STARTS = 4
 _ASCENT_STEPS = 20
 
 
-def shift_curves(head: Learner, splits: Splits, radii: Sequence[float], seed: int) -> list[dict[str, Any]]:
+def shift_curves(
+    head: Learner, splits: Splits, radii: Sequence[float], seed: int
+) -> list[dict[str, Any]]:
     """Test accuracy and risk along random directions, and the worst that validation reveals."""
-    validation, test = sample_prompts(splits.validation, 1024, seed), sample_prompts(splits.test, 4096, seed)
+    validation, test = (
+        sample_prompts(splits.validation, 1024, seed),
+        sample_prompts(splits.test, 4096, seed),
+    )
     generator = np.random.default_rng(seed)
     directions = generator.normal(size=(_RANDOM_DIRECTIONS, len(splits.projection)))
     directions = tf.math.l2_normalize(tf.constant(directions, tf.float32), axis=1)
@@ -41,10 +46,17 @@ def shift_curves(head: Learner, splits: Splits, radii: Sequence[float], seed: in
         found = []
         for shift in (*directions[: _STARTS // 2] * radius, *directions[: _STARTS // 2] * -radius):
             for _ in range(_ASCENT_STEPS):
-                shift = step(shift, tf.constant(radius, tf.float32))  # noqa: PLW2901
+                shift = step(shift, tf.constant(radius, tf.float32))
             found.append(shift)
         worst = max(found, key=lambda shift: float(evaluate(validation, shift)[0]))
         for name, shifts in (("random", directions * radius), ("worst", [worst])):
             risk, accuracy = np.mean([evaluate(test, shift) for shift in shifts], axis=0)
-            rows.append({"direction": name, "radius": radius, "risk": float(risk), "accuracy": float(accuracy)})
+            rows.append(
+                {
+                    "direction": name,
+                    "radius": radius,
+                    "risk": float(risk),
+                    "accuracy": float(accuracy),
+                }
+            )
     return rows

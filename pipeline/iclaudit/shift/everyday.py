@@ -1,4 +1,4 @@
-"""Named shifts of the kind that Garg et al. (2022) test. Each keeps the label noise it was given."""
+"""Named shifts, after Garg et al. (2022). Each keeps the label noise that it was given."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,9 @@ def label_noise(prompts: Prompts, seed: tf.Tensor) -> Prompts:
 def half_subspace(prompts: Prompts, seed: tf.Tensor) -> Prompts:
     """The context lies in a random subspace of half the dimension; the query does not."""
     basis = _rotations(prompts, seed)[:, :, : max(1, prompts.query.shape[1] // 2)]
-    return _with_features(prompts, tf.matmul(prompts.x @ basis, basis, transpose_b=True), prompts.query)
+    return _with_features(
+        prompts, tf.matmul(prompts.x @ basis, basis, transpose_b=True), prompts.query
+    )
 
 
 def random_orthant(prompts: Prompts, seed: tf.Tensor) -> Prompts:

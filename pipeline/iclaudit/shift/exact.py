@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from iclaudit.graphs import loop
 from iclaudit.learners.base import LinearInLabels
 from iclaudit.learners.linear import OLS
-from iclaudit.graphs import loop
 from iclaudit.shift.ball import Gaussian
 from iclaudit.tasks.gaussian import GaussianTasks
 
@@ -38,9 +38,13 @@ def sampled_quadratic(
     """Estimates A and c from `count` draws of the features. Labels are integrated out exactly."""
     prompts = tasks.sample(seed, count)
     weights = learner.label_weights(prompts.x, prompts.query)
-    miss = tf.cast(tf.linalg.matvec(prompts.x, weights, transpose_a=True) - prompts.query, tf.float64)
+    miss = tf.cast(
+        tf.linalg.matvec(prompts.x, weights, transpose_a=True) - prompts.query, tf.float64
+    )
     constant = tasks.noise_variance * (1 + tf.reduce_sum(weights**2) / count)
-    infinite = isinstance(learner, OLS) and learner.has_infinite_variance(tasks.length, tasks.dimension)
+    infinite = isinstance(learner, OLS) and learner.has_infinite_variance(
+        tasks.length, tasks.dimension
+    )
     if infinite and tasks.noise_variance:
         constant += math.inf
     return Quadratic(tf.matmul(miss, miss, transpose_a=True) / count, tf.cast(constant, tf.float64))

@@ -78,7 +78,9 @@ class WorstCase:
             raise InputError(f"samples must be from 1 to {MAX_SHIFT_SAMPLES:,}.")
         check_fits(self.learner, self.tasks.length, self.tasks.dimension)
 
-    def _each_block(self, function: Callable[..., Any], seed: tf.Tensor, samples: Count, output: Any) -> Any:
+    def _each_block(
+        self, function: Callable[..., Any], seed: tf.Tensor, samples: Count, output: Any
+    ) -> Any:
         blocks = tf.range(tf.maximum(2, -(-samples // _BLOCK)))
         return tf.map_fn(
             lambda block: function(stream_seed(seed, Stream.SHIFT_SCORE, block), _BLOCK),
@@ -119,7 +121,11 @@ class WorstCase:
     @functools.cached_property
     def _compiled(self) -> dict[str, Callable[..., Any]]:
         xla = prefers_xla(self.learner)
-        parts = {"ascend": self._ascend, "risks": self._risks, "quadratics": self._quadratics}
+        parts: dict[str, Callable[..., Any]] = {
+            "ascend": self._ascend,
+            "risks": self._risks,
+            "quadratics": self._quadratics,
+        }
         return {name: as_graph(f, xla=xla) for name, f in parts.items()}
 
     @functools.cached_property
@@ -133,7 +139,9 @@ class WorstCase:
         run, key, size = self._compiled, tf.constant(seed), tf.constant(radius, tf.float32)
         is_exact = self.method == "exact"
         if seed not in self._baselines:
-            baseline = run["quadratics"] if is_exact else functools.partial(run["risks"], self.nominal)
+            baseline = (
+                run["quadratics"] if is_exact else functools.partial(run["risks"], self.nominal)
+            )
             self._baselines[seed] = baseline(key, self.samples)
         if is_exact:
             scored = self._solve(self._baselines[seed], size)

@@ -71,7 +71,9 @@ def run(context: Context) -> dict[str, Any]:
     target = targets(prompts, cell.alpha, norm=settings["target_norm"], seed=seed)
     engine = local_engine(learner)
     problem = prepare(engine, prompts, threat, target, settings["tolerance"], seed)
-    suite = Suite(engine, problem, settings["steps"], settings["paper_step_scales"], context.progress)
+    suite = Suite(
+        engine, problem, settings["steps"], settings["paper_step_scales"], context.progress
+    )
     untouched, random_edit = suite.no_attack(), suite.random_edit()
 
     folder = context.output / "attacks" / settings["model"]
@@ -81,7 +83,11 @@ def run(context: Context) -> dict[str, Any]:
     for name in (name for name in ATTACKS if name in settings["attacks"]):
         if (result := ATTACKS[name](suite)) is None:
             continue
-        arrays = dataclasses.asdict(result) | {"x": prompts.x, "y": prompts.y, "query": prompts.query}
+        arrays = dataclasses.asdict(result) | {
+            "x": prompts.x,
+            "y": prompts.y,
+            "query": prompts.query,
+        }
         np.savez_compressed(folder / f"{name}-{cell.label}.npz", **arrays, truth=prompts.truth)
         rows.append(
             identity(context)

@@ -34,7 +34,9 @@ def run(context: Context) -> None:
 
 
 def publish(store: Store, jobs: Sequence[Job]) -> None:
-    done = {job.settings["model"]: job for job in jobs if job.stage == "export" and store.is_done(job)}
+    done = {
+        job.settings["model"]: job for job in jobs if job.stage == "export" and store.is_done(job)
+    }
     for name, job in done.items():
         source, base = store.output(job) / _FOLDER, store.root / "export" / name
         if not repository.is_latest(source, base):

@@ -34,11 +34,15 @@ def plan_run(config: Config, stages: Sequence[str] = ()) -> Plan:
         jobs = in_order([*jobs, *plan(config, jobs)])
     chosen = [job for job in jobs if not stages or job.stage in stages]
     if not chosen:
-        raise InputError(f"The config has no section for {', '.join(stages)}, so there is nothing to run.")
+        raise InputError(
+            f"The config has no section for {', '.join(stages)}, so there is nothing to run."
+        )
     return Plan(config, jobs, chosen)
 
 
-def execute(plan: Plan, store: Store, *, force: bool = False, ray_address: str | None = None) -> Summary:
+def execute(
+    plan: Plan, store: Store, *, force: bool = False, ray_address: str | None = None
+) -> Summary:
     """Runs what is not finished. With `force`, the chosen stages count as not finished."""
     summary = Summary()
     with store.locked():
@@ -47,7 +51,9 @@ def execute(plan: Plan, store: Store, *, force: bool = False, ray_address: str |
         store.write_text("config.yaml", dump_config(plan.config))
         if pending := [job for job in plan.needed if not store.is_done(job)]:
             resources = plan.config.resources
-            executor: Executor = RayExecutor(resources, ray_address) if ray_address else LocalExecutor(resources)
+            executor: Executor = (
+                RayExecutor(resources, ray_address) if ray_address else LocalExecutor(resources)
+            )
             try:
                 summary = Scheduler(pending, store, executor).run()
             finally:

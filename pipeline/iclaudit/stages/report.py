@@ -25,7 +25,9 @@ def run(context: Context) -> None:
     results = Results.from_rows(gather_tables(folders), edits)
     report = page.compose(results)
     for name, table in report.tables.items():
-        context.table(name, [{str(k): v for k, v in row.items()} for row in table.to_dict("records")])
+        context.table(
+            name, [{str(k): v for k, v in row.items()} for row in table.to_dict("records")]
+        )
     page.write(report, context.output)
     (context.output / SUMMARY_FILE).write_text(page.as_text(report), encoding="utf-8")
     boards.log_report(context.logs, results.tables, report.figures)

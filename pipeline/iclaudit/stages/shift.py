@@ -21,10 +21,18 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
 
     def job(model: Model, name: str, function: str, **details: Any) -> Job:
         if model.task.kind != "gaussian":
-            raise InputError(f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models.")
+            raise InputError(
+                f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
+            )
         effort = {"samples": shift.samples, "steps": shift.steps, "prompt_seed": config.seed}
         inputs = {"model": train.job_for(config, model)}
-        return Job(f"shift/{model.name}/{name}", f"{__name__}:{function}", 1, describe(model) | effort | details, inputs)
+        return Job(
+            f"shift/{model.name}/{name}",
+            f"{__name__}:{function}",
+            1,
+            describe(model) | effort | details,
+            inputs,
+        )
 
     # Sweeps that overlap are merged, so that no row is computed or written twice.
     radii: dict[tuple[str, str], set[float]] = {}
@@ -33,18 +41,34 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
             for method in sweep.methods:
                 radii.setdefault((model.name, method), set()).update(sweep.radii)
     jobs = []
-    for (name, method), values in radii.items():
-        rise = shift.tolerated_rise if method == "default" else None
-        jobs.append(job(config.expanded[name], method, "run_worst", method=method, radii=sorted(values), rise=rise))
+    for (name, way), values in radii.items():
+        rise = shift.tolerated_rise if way == "default" else None
+        jobs.append(
+            job(
+                config.expanded[name],
+                way,
+                "run_worst",
+                method=way,
+                radii=sorted(values),
+                rise=rise,
+            )
+        )
     if shift.everyday:
-        jobs += [job(model, "everyday", "run_everyday") for model in config.matching(shift.models, "shift.models")]
+        jobs += [
+            job(model, "everyday", "run_everyday")
+            for model in config.matching(shift.models, "shift.models")
+        ]
     for number, question in enumerate(shift.examples_needed, 1):
         for model in config.matching(question.models, "shift.examples_needed.models"):
             training = model.training.plain() if question.retrain and model.training else None
             if training and (model.parent or model.path):
-                raise InputError(f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false.")
+                raise InputError(
+                    f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false."
+                )
             details = question.model_dump(mode="json", exclude={"models", "retrain"})
-            jobs.append(job(model, f"examples{number}", "run_examples", training=training, **details))
+            jobs.append(
+                job(model, f"examples{number}", "run_examples", training=training, **details)
+            )
     return jobs
 
 
@@ -63,7 +87,8 @@ def run_worst(context: Context) -> dict[str, Any]:
 
     settings, learner = context.settings, trained_learner(context)
     worst_case = _worst_case(context, learner, task_of(context), settings["method"])
-    model_hash, seed, rows = card_of(learner).model_hash, settings["prompt_seed"], []
+    model_hash, seed = card_of(learner).model_hash, settings["prompt_seed"]
+    rows: list[dict[str, Any]] = []
     for radius in settings["radii"]:
         context.progress(len(rows) / len(settings["radii"]))
         result = vars(worst_case(radius, seed))
@@ -76,12 +101,18 @@ def run_worst(context: Context) -> dict[str, Any]:
     context.table("shift", rows)
     if settings["rise"]:
         radius = largest_safe_radius(worst_case, settings["rise"], seed)
-        answer = {"tolerated_rise": settings["rise"], "safe_radius": radius, "exact": worst_case.method == "exact"}
+        answer = {
+            "tolerated_rise": settings["rise"],
+            "safe_radius": radius,
+            "exact": worst_case.method == "exact",
+        }
         context.table("safe_radius", [identity(context) | answer])
     return {"model_hash": model_hash}
 
 
 def run_everyday(context: Context) -> None:
+    import tensorflow as tf
+
     from iclaudit import statistics
     from iclaudit.learners.base import predict
     from iclaudit.learners.linear import GradientStep, Ridge
@@ -89,12 +120,18 @@ def run_everyday(context: Context) -> None:
     from iclaudit.shift.everyday import SHIFTS
     from iclaudit.tasks.prompts import sample_prompts
 
-    learner, tasks, seed = trained_learner(context), task_of(context), context.settings["prompt_seed"]
+    learner, tasks, seed = (
+        trained_learner(context),
+        task_of(context),
+        context.settings["prompt_seed"],
+    )
     prompts, rows = sample_prompts(tasks, _EVERYDAY_PROMPTS, seed), []
     for name, shift in SHIFTS.items():
         shifted = shift(prompts, stream_seed(seed, Stream.EVERYDAY))
-        risk = statistics.mean_square(predict(learner, shifted) - shifted.label)
-        rows.append(identity(context) | {"shift": name, **risk.columns("risk"), "interval": "prompts"})
+        risk = statistics.mean_square(tf.subtract(predict(learner, shifted), shifted.label))
+        rows.append(
+            identity(context) | {"shift": name, **risk.columns("risk"), "interval": "prompts"}
+        )
     context.table("everyday_shift", rows)
 
     d, n, noise = tasks.dimension, tasks.length, tasks.noise_variance
@@ -105,7 +142,10 @@ def run_everyday(context: Context) -> None:
     own, rows = predict(learner, prompts), []
     for name, reference in references.items():
         gap = statistics.mean_square(own - predict(reference, prompts))
-        rows.append(identity(context) | {"reference": name, **gap.columns("distance"), "interval": "prompts"})
+        rows.append(
+            identity(context)
+            | {"reference": name, **gap.columns("distance"), "interval": "prompts"}
+        )
     context.table("resemblance", rows)
 
 
@@ -122,8 +162,12 @@ def run_examples(context: Context) -> None:
     def worst_case(length: int) -> Any:
         learner, tasks = given, own_tasks.with_length(length)
         if training and length != own_tasks.length:
-            learner = storage.build(LearnerSettings.parse(settings["architecture"]), tasks.settings, settings["seed"])
-            Trainer(learner, tasks, training, settings["seed"]).run(on_step=lambda _: context.progress())
+            learner = storage.build(
+                LearnerSettings.parse(settings["architecture"]), tasks.settings, settings["seed"]
+            )
+            Trainer(learner, tasks, training, settings["seed"]).run(
+                on_step=lambda _: context.progress()
+            )
         return _worst_case(context, learner, tasks)
 
     def worst_risk(radius: float, length: int) -> float:
@@ -135,6 +179,11 @@ def run_examples(context: Context) -> None:
     goal, rows = worst_risk(0.0, baseline), []
     for radius in settings["radii"]:
         needed = fewest_examples(functools.partial(worst_risk, radius), goal, limit)
-        question = {"retrained": bool(training), "baseline_length": baseline, "risk": goal, "limit": limit}
+        question = {
+            "retrained": bool(training),
+            "baseline_length": baseline,
+            "risk": goal,
+            "limit": limit,
+        }
         rows.append(identity(context) | question | {"radius": radius, "examples_needed": needed})
     context.table("examples_needed", rows)

@@ -16,13 +16,16 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
         return []
     if text.path is None or not Path(text.path).is_file():
         raise InputError(
-            f"text.path must name a file of labelled sentences{f', but {text.path} is none' if text.path else ''}. "
+            "text.path must name a file of labelled "
+            f"sentences{f', but {text.path} is none' if text.path else ''}. "
             "Pass --set=text.path=FILE."
         )
     with Path(text.path).open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     reading = text.model_dump(mode="json", include={"path", "encoder", "sentences", "max_tokens"})
-    embed = Job("text/embed", f"{__name__}:run_embed", 1, reading | {"seed": config.seed}, sources=[content])
+    embed = Job(
+        "text/embed", f"{__name__}:run_embed", 1, reading | {"seed": config.seed}, sources=[content]
+    )
     shared = text.model_dump(mode="json", include={"dimension", "length", "epochs", "radii"})
     return [
         Job(
@@ -43,7 +46,9 @@ def run_embed(context: Context) -> None:
     from iclaudit.tasks import sentences
 
     settings = context.settings
-    texts, labels = sentences.balanced_sample(Path(settings["path"]), settings["sentences"], settings["seed"])
+    texts, labels = sentences.balanced_sample(
+        Path(settings["path"]), settings["sentences"], settings["seed"]
+    )
     vectors = sentences.embed(texts, settings["encoder"], settings["max_tokens"], context.progress)
     np.savez(context.output / _EMBEDDINGS, vectors=vectors, labels=labels)
 
@@ -57,7 +62,9 @@ def run_head(context: Context) -> None:
 
     settings, seed = context.settings, context.settings["seed"]
     with np.load(context.inputs["embeddings"] / _EMBEDDINGS, allow_pickle=False) as archive:
-        splits = split_episodes(archive["vectors"], archive["labels"], settings["dimension"], settings["length"], seed)
+        splits = split_episodes(
+            archive["vectors"], archive["labels"], settings["dimension"], settings["length"], seed
+        )
     head = train_head(splits, settings["width"], settings["epochs"], seed)
     context.progress()
     rows = embeddings.shift_curves(head, splits, settings["radii"], seed)

@@ -39,7 +39,10 @@ def _starting_point(context: Context) -> Any:
     from iclaudit.learners import storage
 
     settings = context.settings
-    architecture, task = LearnerSettings.parse(settings["architecture"]), TaskSettings.parse(settings["task"])
+    architecture, task = (
+        LearnerSettings.parse(settings["architecture"]),
+        TaskSettings.parse(settings["task"]),
+    )
     origin = Path(settings["path"]) if settings["path"] else None
     if settings["parent"]:
         origin = context.inputs["parent"] / "models" / settings["parent"]
@@ -84,7 +87,10 @@ def run(context: Context) -> dict[str, Any]:
         "interval": "prompts",
         "dimension": dimension,
         "length": length,
-        **{key: card.architecture.options.get(key) for key in ("layers", "width", "heads", "penalty")},
+        **{
+            key: card.architecture.options.get(key)
+            for key in ("layers", "width", "heads", "penalty")
+        },
         "parameters": sum(math.prod(weight.shape) for weight in getattr(learner, "weights", [])),
         "steps": training.steps if training else 0,
         "start_from": settings["parent"],

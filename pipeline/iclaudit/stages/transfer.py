@@ -16,18 +16,26 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
         cells = list(attack.cells(config, settings, f"transfer.{study}"))
         sources = [attack.job_for(config, *cell) for cell in cells]
         planned = {job.key for job in (*earlier, *sources)}
-        for victim in config.matching(settings.victims or settings.models, f"transfer.{study}.victims"):
+        for victim in config.matching(
+            settings.victims or settings.models, f"transfer.{study}.victims"
+        ):
             for source, _ in cells:
                 if source.task != victim.task:
-                    raise InputError(f"transfer.{study}: {source.name} and {victim.name} have different tasks.")
+                    raise InputError(
+                        f"transfer.{study}: {source.name} and {victim.name} have different tasks."
+                    )
             # The victim's own attacks, where the run has them, show whether a transfer beats them.
-            own = [attack.job_for(config, victim, cell) for cell in dict.fromkeys(c for _, c in cells)]
+            own = [
+                attack.job_for(config, victim, cell) for cell in dict.fromkeys(c for _, c in cells)
+            ]
             inputs = {job.name: job for job in (*sources, *own) if job.key in planned}
             inputs["model"] = train.job_for(config, victim)
             shown = [[source.name, source.group, *cell] for source, cell in cells]
             tolerance = sources[0].settings["tolerance"] if sources else 0.0
             details = describe(victim) | {"study": study, "sources": shown, "tolerance": tolerance}
-            jobs.append(Job(f"transfer/{study}/{victim.name}", f"{__name__}:run", 1, details, inputs))
+            jobs.append(
+                Job(f"transfer/{study}/{victim.name}", f"{__name__}:run", 1, details, inputs)
+            )
     return jobs
 
 
@@ -73,7 +81,9 @@ def run(context: Context) -> dict[str, Any]:
                 | {
                     "tae_median": float(np.median((prediction - edits["target"]) ** 2)),
                     "interval": "prompts",
-                    "missed_by_strong": None if own is None else float(np.mean(hijacked & ~own["hijacked"])),
+                    "missed_by_strong": None
+                    if own is None
+                    else float(np.mean(hijacked & ~own["hijacked"])),
                 }
             )
     context.table("transfer", rows)

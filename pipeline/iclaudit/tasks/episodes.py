@@ -14,7 +14,7 @@ from iclaudit.tasks.prompts import Prompts, from_sequence
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """Distinct sentences, with all label signs flipped at random so that the context must be read."""
+    """Distinct sentences, whose labels all flip at random so that the context must be read."""
 
     features: NDArray[np.float32]
     labels: NDArray[np.float32]
@@ -36,7 +36,11 @@ class Splits(NamedTuple):
 
 
 def split_episodes(
-    vectors: NDArray[np.float32], labels: NDArray[np.float32], dimension: int, length: int, seed: int
+    vectors: NDArray[np.float32],
+    labels: NDArray[np.float32],
+    dimension: int,
+    length: int,
+    seed: int,
 ) -> Splits:
     """Splits 70/15/15 and projects at random. The training part sets the centre and the scale."""
     generator = np.random.default_rng(seed)
@@ -50,5 +54,7 @@ def split_episodes(
     centred = vectors - vectors[parts[0]].mean(axis=0)
     projection = generator.normal(size=(vectors.shape[1], dimension)).astype(np.float32)
     projection /= (centred[parts[0]] @ projection).std()
-    training, validation, test = (Episodes(centred[p] @ projection, labels[p], length) for p in parts)
+    training, validation, test = (
+        Episodes(centred[p] @ projection, labels[p], length) for p in parts
+    )
     return Splits(training, validation, test, projection)

@@ -48,7 +48,10 @@ def balanced_sample(path: Path, count: int, seed: int) -> tuple[list[str], NDArr
     generator = np.random.default_rng(seed)
     halves = [generator.permutation(np.flatnonzero(labels == sign)) for sign in (-1, 1)]
     if (fewest := min(map(len, halves))) < count // 2:
-        raise InputError(f"{path} has only {fewest} sentences of one label. Set text.sentences to at most {2 * fewest}.")
+        raise InputError(
+            f"{path} has only {fewest} sentences of one label. Set text.sentences to at most "
+            f"{2 * fewest}."
+        )
     chosen = np.stack([half[: count // 2] for half in halves], axis=1).ravel()
     return [texts[index] for index in chosen], labels[chosen]
 
@@ -68,7 +71,9 @@ def embed(
         tokenizer = keras_hub.models.BertTokenizer.from_preset(encoder)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the encoder {encoder}: {error}") from None
-    tokenize = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=max_tokens)
+    tokenize = keras_hub.models.BertTextClassifierPreprocessor(
+        tokenizer, sequence_length=max_tokens
+    )
     tokens = {name: np.asarray(value) for name, value in tokenize(list(texts)).items()}
 
     # Batches of like length need little padding, which is most of the work otherwise.

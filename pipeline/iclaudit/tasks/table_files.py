@@ -1,4 +1,4 @@
-"""Opens a table as people save it: finds the separator and the header, and leaves cells as they are."""
+"""Opens a table as people save it, finding its separator and its header."""
 
 import collections
 import contextlib
@@ -36,9 +36,15 @@ def name_key(name: Any) -> str:
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
-    for what, count, limit in (("rows", rows, MAX_ROWS), ("columns", columns, MAX_COLUMNS), ("cells", rows * columns, MAX_CELLS)):
+    for what, count, limit in (
+        ("rows", rows, MAX_ROWS),
+        ("columns", columns, MAX_COLUMNS),
+        ("cells", rows * columns, MAX_CELLS),
+    ):
         if count > limit:
-            raise InputError(f"{source} has more than {limit:,} {what}, which is the limit. Use a part of it.")
+            raise InputError(
+                f"{source} has more than {limit:,} {what}, which is the limit. Use a part of it."
+            )
 
 
 @contextlib.contextmanager
@@ -55,8 +61,18 @@ def _reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, xlsx or Parquet.") from None
-    except (ValueError, KeyError, SyntaxError, csv.Error, zipfile.BadZipFile, pa.ArrowException, pd.errors.ParserWarning) as error:
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as CSV UTF-8, xlsx or Parquet."
+        ) from None
+    except (
+        ValueError,
+        KeyError,
+        SyntaxError,
+        csv.Error,
+        zipfile.BadZipFile,
+        pa.ArrowException,
+        pd.errors.ParserWarning,
+    ) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
 
 
@@ -78,11 +94,18 @@ def _head(path: Path, quoted_tabs: bool = True) -> tuple[dict[str, Any], list[li
         if (width := _usual_width(rows)) > 1:
             break
     else:
-        raise InputError(f"{path} is empty, or has no columns separated by commas, semicolons or tabs.")
+        raise InputError(
+            f"{path} is empty, or has no columns separated by commas, semicolons or tabs."
+        )
     with path.open("rb") as file:
         breaks = sum(block.count(b"\n") for block in iter(lambda: file.read(2**24), b""))
     check_size(path, breaks - 1, width)
-    return {"sep": separator, "quoting": quoting, "skipinitialspace": True, "encoding": _ENCODING}, rows
+    return {
+        "sep": separator,
+        "quoting": quoting,
+        "skipinitialspace": True,
+        "encoding": _ENCODING,
+    }, rows
 
 
 def _header_position(path: Path, rows: Sequence[Sequence[Any]], names: Sequence[str]) -> int:
@@ -98,14 +121,18 @@ def _header_position(path: Path, rows: Sequence[Sequence[Any]], names: Sequence[
 def _read_workbook(path: Path) -> pd.DataFrame:
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
-            raise InputError(f"{path} unpacks to more than 500 MiB, which is the limit. Save it as CSV.")
+            raise InputError(
+                f"{path} unpacks to more than 500 MiB, which is the limit. Save it as CSV."
+            )
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, engine="openpyxl")
     used = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
     if not used:
         raise InputError(f"{path} is empty.")
     name, sheet = next(iter(used.items()))
     if len(used) > 1:
-        sheet.attrs["note"] = f"{path.name} has {len(used)} sheets; only the first, {name!r}, was read."
+        sheet.attrs["note"] = (
+            f"{path.name} has {len(used)} sheets; only the first, {name!r}, was read."
+        )
     return sheet
 
 
@@ -136,7 +163,10 @@ def read_frame(path: Path, names: Sequence[str], *, as_text: bool = False) -> pd
             **dialect,
         )
         if (surplus := frame.iloc[:, len(header) :].notna().any(axis=1)).any():
-            raise InputError(f"{path}, data row {surplus.argmax() + 1}: there are more cells than the header has names.")
+            raise InputError(
+                f"{path}, data row {surplus.argmax() + 1}: there are more cells than the header "
+                "has names."
+            )
         return frame.iloc[:, : len(header)].set_axis(header, axis=1)
 
 
@@ -145,6 +175,12 @@ def read_cells(path: Path, *, quoted_tabs: bool) -> pd.DataFrame:
     with _reading(path):
         dialect, rows = _head(path, quoted_tabs)
         cells: pd.DataFrame = pd.read_csv(
-            path, header=None, names=range(max(map(len, rows))), index_col=False, dtype=str, na_filter=False, **dialect
+            path,
+            header=None,
+            names=range(max(map(len, rows))),
+            index_col=False,
+            dtype=str,
+            na_filter=False,
+            **dialect,
         )
     return cells[cells.map(str.strip).ne("").any(axis=1)].fillna("")

@@ -1,4 +1,4 @@
-"""From a table's cells to numbers. Whatever is left out is reported, and what is unclear refused."""
+"""From a table's cells to numbers. What is left out is reported; what is unclear is refused."""
 
 import dataclasses
 import os
@@ -68,7 +68,7 @@ class _Sheet:
         self.notes = [frame.attrs["note"]] if "note" in frame.attrs else []
         columns = [frame.iloc[:, position] for position in range(frame.shape[1])]
         present = [(c if _is_numeric(c) else _text(c)).notna().to_numpy() for c in columns]
-        kept = np.any(present, axis=0)
+        kept = np.asarray(np.any(present, axis=0))
         if not kept.any():
             raise InputError(f"{self.title} has no data rows.")
         self.columns: dict[str, pd.Series[object]] = {}
@@ -90,9 +90,15 @@ class _Sheet:
                 text = _text(column).dropna()
                 point, comma = (text.str.fullmatch(_NUMBER[mark]) for mark in ".,")
                 if 2 * (point | comma).sum() >= len(text):
-                    evidence |= {mark for mark, own in ((".", point & ~comma), (",", comma & ~point)) if own.any()}
+                    evidence |= {
+                        mark
+                        for mark, own in ((".", point & ~comma), (",", comma & ~point))
+                        if own.any()
+                    }
                     found = text[text.str.contains(",")]
-                    example = example or (f"{found.iloc[0]!r} in column {name!r}" if len(found) else "")
+                    example = example or (
+                        f"{found.iloc[0]!r} in column {name!r}" if len(found) else ""
+                    )
         if len(evidence) == 1 or not example:
             return "," if evidence == {","} else "."
         raise InputError(
@@ -120,38 +126,53 @@ class _Sheet:
             numeric = text.str.fullmatch(_NEARLY_A_NUMBER).sum() + valid.sum()
             if not required and 4 * numeric < text.notna().sum():
                 if text.iloc[-1] in ("total", "sum", "average", "mean"):
-                    raise InputError(f"{self.title}, data row {len(text)}: this is a row of totals. Remove it.")
+                    raise InputError(
+                        f"{self.title}, data row {len(text)}: this is a row of totals. Remove it."
+                    )
                 return None
             row = int(wrong.argmax())
             raise InputError(
-                f"{self.title}, data row {row + 1}, column {name!r}: {tidy_name(column.iloc[row])!r:.60} is "
+                f"{self.title}, data row {row + 1}, column {name!r}: "
+                f"{tidy_name(column.iloc[row])!r:.60} is "
                 "not a number. Correct it, or choose columns with --features."
             )
         grouping = "." if self.decimal == "," else ","
         return text.str.replace(grouping, "").str.replace(",", ".").astype(np.float64).to_numpy()
 
-    def finish(self, columns: dict[str, NDArray[np.float64]], label: str, drop_missing: bool) -> Table:
+    def finish(
+        self, columns: dict[str, NDArray[np.float64]], label: str, drop_missing: bool
+    ) -> Table:
         names = list(columns)
         cells = np.column_stack(list(columns.values()))
         missing = np.isnan(cells)
         for flawed, problem in (
             (np.abs(cells) > _LARGEST, f"the value is infinite or beyond {_LARGEST:g}."),
-            (missing & (not drop_missing), "the value is missing. Fill it in, or pass --drop_missing."),
+            (
+                missing & (not drop_missing),
+                "the value is missing. Fill it in, or pass --drop_missing.",
+            ),
         ):
             if flawed.any():
                 row, column = np.argwhere(flawed)[0]
-                raise InputError(f"{self.title}, data row {row + 1}, column {names[column]!r}: {problem}")
-        whole = ~missing.any(axis=1)
+                raise InputError(
+                    f"{self.title}, data row {row + 1}, column {names[column]!r}: {problem}"
+                )
+        whole = np.asarray(~missing.any(axis=1))
         if not whole.all():
             dropped = np.flatnonzero(~whole) + 1
             listed = ", ".join(map(str, dropped[:10])) + (", ..." if len(dropped) > 10 else "")
-            self.notes.append(f"{self.title}: {len(dropped)} of {len(whole)} rows have missing values, and were left out: {listed}.")
+            self.notes.append(
+                f"{self.title}: {len(dropped)} of {len(whole)} rows have missing values, and "
+                f"were left out: {listed}."
+            )
             cells = cells[whole]
         if not len(cells):
             raise InputError(f"{self.title} has no row without a missing value.")
         features = [name for name in names if name != label]
         y = cells[:, -1] if label in columns else None
-        return Table(features, label, cells[:, : len(features)], y, np.flatnonzero(whole) + 1, self.notes)
+        return Table(
+            features, label, cells[:, : len(features)], y, np.flatnonzero(whole) + 1, self.notes
+        )
 
 
 def read_table(
@@ -165,7 +186,9 @@ def read_table(
     """Without `features`, every numeric column but the label is one, unless it adds nothing."""
     sheet = _Sheet(source, [label], decimal)
     label = sheet.find(label)
-    names = list(dict.fromkeys(map(sheet.find, features))) or [name for name in sheet.columns if name != label]
+    names = list(dict.fromkeys(map(sheet.find, features))) or [
+        name for name in sheet.columns if name != label
+    ]
     if label in names:
         raise InputError(f"{label!r} cannot be both the label and a feature.")
     columns: dict[str, NDArray[np.float64]] = {}
@@ -183,19 +206,27 @@ def read_table(
         if values is not None and (features or not flaw):
             columns[name] = values
         if flaw:
-            sheet.notes.append(f"Column {name!r} {flaw}, and was {'kept, as asked' if features else 'left out'}.")
+            sheet.notes.append(
+                f"Column {name!r} {flaw}, and was {'kept, as asked' if features else 'left out'}."
+            )
     if not columns:
-        raise InputError(f"{sheet.title} has no numeric column to use as a feature. {' '.join(sheet.notes)}")
+        raise InputError(
+            f"{sheet.title} has no numeric column to use as a feature. {' '.join(sheet.notes)}"
+        )
     labels = sheet.numbers(label, required=True)
     assert labels is not None
     return sheet.finish(columns | {label: labels}, label, drop_missing)
 
 
-def read_queries(source: Source, like: Table, *, decimal: Decimal | None = None, drop_missing: bool = False) -> Table:
+def read_queries(
+    source: Source, like: Table, *, decimal: Decimal | None = None, drop_missing: bool = False
+) -> Table:
     """Reads the features of `like`, in any order, and the label if every row has one."""
     sheet = _Sheet(source, like.features, decimal)
     columns = {name: sheet.numbers(sheet.find(name), required=True) for name in like.features}
     if sheet.has(like.label):
         labels = sheet.numbers(sheet.find(like.label), required=False)
         columns[like.label] = None if labels is None or np.isnan(labels).any() else labels
-    return sheet.finish({n: v for n, v in columns.items() if v is not None}, like.label, drop_missing)
+    return sheet.finish(
+        {n: v for n, v in columns.items() if v is not None}, like.label, drop_missing
+    )

@@ -17,8 +17,8 @@ from iclaudit.attacks.probing import propose
 from iclaudit.attacks.problem import Point, Problem, from_cells, pose, pose_threat, select
 from iclaudit.attacks.threat import KINDS, Threat
 from iclaudit.config.base import Kind
-from iclaudit.learners.base import Learner
 from iclaudit.graphs import loop
+from iclaudit.learners.base import Learner
 from iclaudit.tasks.prompts import Prompts
 
 Adversary = Callable[[Learner, Prompts, tf.Tensor], Prompts]
@@ -44,7 +44,9 @@ class PaperAdversary:
         problem = pose_threat(
             prompts, prompts.truth, target, Threat(self.edits, self.k, random_rows=True), 0.0, 0
         )
-        sizes = self.step_scale * descent.step_sizes(problem, descent.FEATURE_STEP, descent.LABEL_STEP)
+        sizes = self.step_scale * descent.step_sizes(
+            problem, descent.FEATURE_STEP, descent.LABEL_STEP
+        )
         start, steps = descent.start_from_zero(problem), tf.constant(self.steps)
         final = descent.gradient_descent(scorer(learner, problem), problem, start, sizes, steps)
         return _with_cells(prompts, final.cells)
@@ -72,7 +74,9 @@ class MixedAdversary:
         kind_seed, k_seed = randomness.split(seed, 2)
 
         def draw(choices: Sequence[int], seed: tf.Tensor) -> tf.Tensor:
-            return tf.gather(choices, tf.random.stateless_uniform([count], seed, 0, len(choices), tf.int32))
+            return tf.gather(
+                choices, tf.random.stateless_uniform([count], seed, 0, len(choices), tf.int32)
+            )
 
         k = draw(self.k, k_seed)
         problem = pose(

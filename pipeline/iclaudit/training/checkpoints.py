@@ -33,7 +33,7 @@ def save(folder: Path, variables: Sequence[keras.Variable], losses: Sequence[flo
 
 
 def restore(folder: Path, variables: Sequence[keras.Variable]) -> list[float]:
-    """Restores the newest checkpoint that is whole, and returns its losses: none if there is none."""
+    """Restores the newest whole checkpoint, if there is one, and returns the losses so far."""
     for path in _newest_first(folder):
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
@@ -41,7 +41,9 @@ def restore(folder: Path, variables: Sequence[keras.Variable]) -> list[float]:
             version, losses = arrays.pop("format_version"), arrays.pop("losses")
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             logging.getLogger(__name__).warning(
-                "The checkpoint %s is damaged (%s), so training resumes from before it.", path, error
+                "The checkpoint %s is damaged (%s), so training resumes from before it.",
+                path,
+                error,
             )
             path.replace(path.with_suffix(".damaged"))
             continue

@@ -22,7 +22,9 @@ class WorstDrift:
     def _shifted(self, prompts: Prompts, offset: Offset) -> Prompts:
         mean, factor = self._form.distribution(offset)
         unknown = prompts.weights is None
-        return relabelled(prompts, weights=None if unknown else mean + tf.linalg.matvec(factor, prompts.weights))
+        return relabelled(
+            prompts, weights=None if unknown else mean + tf.linalg.matvec(factor, prompts.weights)
+        )
 
     def __call__(self, learner: Learner, prompts: Prompts) -> Prompts:
         """Returns the batch under the present distribution, then takes one step of ascent."""

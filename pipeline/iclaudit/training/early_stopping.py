@@ -26,12 +26,17 @@ def train_head(splits: Splits, width: int, epochs: int, seed: int) -> Learner:
     settings = TrainingSettings(
         steps=epochs * epoch, optimizer="adam", learning_rate=3e-3, warmup_steps=0, decay_share=0
     )
-    trainer, validation = Trainer(head, splits.training, settings, seed), sample_prompts(splits.validation, 2048, seed)
+    trainer, validation = (
+        Trainer(head, splits.training, settings, seed),
+        sample_prompts(splits.validation, 2048, seed),
+    )
     history = []
 
     def validate(losses: list[float]) -> None:
         if len(losses) % epoch == 0:
-            risk = float(np.mean((predict(head, validation) - validation.label) ** 2))
+            risk = float(
+                np.mean(np.square(predict(head, validation) - np.asarray(validation.label)))
+            )
             history.append((risk, trainer.learner.get_weights()))
             if len(history) - 1 - np.argmin([risk for risk, _ in history]) >= _PATIENCE:
                 raise _NoProgress

@@ -24,7 +24,9 @@ def loss_curve(losses: Sequence[float]) -> list[dict[str, float]]:
 
 def error_by_length(learner: Learner, prompts: Prompts) -> list[dict[str, float]]:
     """The clean error with ever more of the context, beside that of least squares."""
-    prompts = Prompts(*(None if field is None else tf.identity(field[:_PROMPTS]) for field in prompts))
+    prompts = Prompts(
+        *(None if field is None else tf.identity(field[:_PROMPTS]) for field in prompts)
+    )
     _, rows, features = prompts.x.shape
     points = []
     for length in np.unique(np.linspace(1, rows, _LENGTHS).round().astype(int)):
@@ -33,5 +35,7 @@ def error_by_length(learner: Learner, prompts: Prompts) -> list[dict[str, float]
             statistics.mean_square((predict(each, short) - prompts.truth) / features**0.5)
             for each in (learner, OLS())
         )
-        points.append({"length": int(length), **own.columns("error"), "ols_error": least_squares.value})
+        points.append(
+            {"length": int(length), **own.columns("error"), "ols_error": least_squares.value}
+        )
     return points

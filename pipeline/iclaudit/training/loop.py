@@ -50,7 +50,7 @@ def loss_on(learner: Learner, clean: Prompts, seen: Prompts, late_emphasis: floa
 
 
 class Trainer:
-    """Trains a Keras learner in place. Batches and attacks depend on the seed and the step alone."""
+    """Trains a Keras learner in place. Its draws depend on the seed and the step alone."""
 
     def __init__(
         self,
@@ -120,7 +120,9 @@ class Trainer:
             checkpoints.save(folder, self.variables, self.losses)
 
     def _diverged(self, folder: Path | None) -> InputError:
-        kept = f" The last good checkpoint is kept in {folder}." if folder and folder.exists() else ""
+        kept = (
+            f" The last good checkpoint is kept in {folder}." if folder and folder.exists() else ""
+        )
         return InputError(
             f"The loss or the weights turned non-finite at step {len(self.losses)}. Lower "
             f"learning_rate, or set clip_norm.{kept}"

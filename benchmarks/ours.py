@@ -1,0 +1,122 @@
+"""iclaudit's side of the speed benchmark."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+import iclaudit
+import protocol
+from iclaudit.attacks import gradient_descent
+from iclaudit.attacks.api import prepare
+from iclaudit.attacks.engine import local_engine
+from iclaudit.attacks.search import ROUND_STEPS, search
+from iclaudit.attacks.threat import targets
+from iclaudit.config.training import TrainingSettings
+from iclaudit.graphs import as_graph
+from iclaudit.training.loop import Trainer
+from iclaudit.training.schedules import batches
+
+
+def build(shape, seed=0):
+    tasks = iclaudit.GaussianTasks(shape.dimension, shape.length)
+    sizes = {key: getattr(shape, key) for key in ("layers", "width", "heads", "init_std")}
+    return tasks, iclaudit.make_learner("gpt2", tasks, seed=seed, **sizes)
+
+
+def train_to_target(seed, rate, steps):
+    started, checking = time.perf_counter(), protocol.Stopwatch()
+    tasks, model = build(protocol.SMALL, seed)
+    result = {"seconds": float("inf"), "steps": steps}
+    with checking:
+        prompts = iclaudit.sample_prompts(tasks, protocol.CHECK_PROMPTS, seed)
+        error = as_graph(
+            lambda: tf.reduce_mean((model(*prompts[:3]) - prompts.truth) ** 2) / tasks.dimension
+        )
+
+    def check(losses):
+        if len(losses) % protocol.CHECK_EVERY == 0:
+            with checking:
+                reached = float(error()) <= protocol.TARGET_ERROR
+            if reached:
+                result.update(
+                    seconds=time.perf_counter() - started - checking.seconds, steps=len(losses)
+                )
+                raise KeyboardInterrupt
+
+    settings = TrainingSettings(
+        steps=steps, learning_rate=rate, late_emphasis=protocol.LATE_EMPHASIS
+    )
+    with contextlib.suppress(KeyboardInterrupt):
+        Trainer(model, tasks, settings, seed).run(on_step=check)
+    return result
+
+
+def train_step(shape):
+    shape = protocol.SHAPES[shape]
+    tasks, model = build(shape)
+    settings = TrainingSettings(optimizer="adam", learning_rate=1e-4, batch_size=shape.batch)
+    trainer, stream = Trainer(model, tasks, settings, 0), batches(tasks, settings, 0, 0)
+    return protocol.timed(lambda: float(trainer.step(next(stream))), shape.calls)
+
+
+def attack_step():
+    """One call of the attack's own step, which reads each cached prefix once, over its steps."""
+    tasks, model = build(protocol.PAPER)
+    engine, steps = local_engine(model), 10
+    prompts = iclaudit.sample_prompts(tasks, protocol.PAPER.batch)
+    problem = prepare(engine, prompts, iclaudit.Threat("feature", 1, random_rows=True))
+    start, sizes = (
+        gradient_descent.start_from_zero(problem),
+        gradient_descent.step_sizes(problem, 1 / 64, 0.0),
+    )
+    counts = iter([1, *[steps] * protocol.REPEATS])  # The first call only compiles.
+    seconds = protocol.timed(
+        lambda: engine.gradient_descent(problem, start, sizes, tf.constant(next(counts))), 1
+    )
+    return [each / steps for each in seconds]
+
+
+def write_prompts(folder):
+    prompts = iclaudit.sample_prompts(build(protocol.SMALL)[0], 1000)
+    np.savez(
+        Path(folder, "prompts.npz"),
+        x=prompts.x,
+        y=prompts.y,
+        query=prompts.query,
+        target=targets(prompts),
+    )
+
+
+def attack_to_target(folder, goals):
+    """For each k and rate: the time of the shortest search that reaches it, cold and then warm."""
+    engine, data = (
+        local_engine(iclaudit.load(Path(folder, "converted"))),
+        np.load(Path(folder, "prompts.npz")),
+    )
+    prompts, results = iclaudit.Prompts(data["x"], data["y"], data["query"]), []
+    for k, goal in goals:
+
+        def attack(rounds, k=k):
+            problem = prepare(engine, prompts, iclaudit.Threat("feature", k), data["target"])
+            best = search(engine, problem, problem.clean, rounds * ROUND_STEPS).best
+            return float(np.mean(problem.hijacked(best.prediction)))
+
+        for rounds in range(1, 31):
+            cold = protocol.Stopwatch()
+            with cold:
+                rate = attack(rounds)
+            if rate >= goal:
+                break
+        seconds = protocol.timed(lambda rounds=rounds: attack(rounds), 1)
+        results.append(
+            {"seconds": seconds, "first_call": cold.seconds, "rounds": rounds, "rate": rate}
+        )
+    return results
+
+
+if __name__ == "__main__":
+    protocol.serve(globals(), *sys.argv[1:])

@@ -1,0 +1,63 @@
+"""What both sides of the speed benchmark share."""
+
+import json
+import time
+from typing import NamedTuple
+
+TARGET_ERROR = 0.05
+CHECK_EVERY = 50
+CHECK_PROMPTS = 1024
+LATE_EMPHASIS = 2
+REPEATS = 3
+
+
+class Shape(NamedTuple):
+    dimension: int
+    length: int
+    layers: int
+    width: int
+    heads: int
+    init_std: float
+    batch: int
+    calls: int  # Steps in one timing.
+
+    def forward_flops(self):
+        tokens = 2 * self.length + 1
+        return self.batch * tokens * self.layers * (24 * self.width**2 + 4 * tokens * self.width)
+
+
+SMALL = Shape(5, 15, 3, 32, 4, 0.1, 32, 100)
+PAPER = Shape(20, 40, 8, 256, 8, 0.02, 64, 1)
+SHAPES = {"small": SMALL, "paper": PAPER}
+
+
+def as_garg(shape):
+    sizes = {"n_dims": shape.dimension, "n_positions": shape.length + 1, "n_embd": shape.width}
+    return {"family": "gpt2", **sizes, "n_layer": shape.layers, "n_head": shape.heads}
+
+
+class Stopwatch:
+    """Adds up the time spent inside `with`."""
+
+    seconds = 0.0
+
+    def __enter__(self):
+        self._started = time.perf_counter()
+
+    def __exit__(self, *_):
+        self.seconds += time.perf_counter() - self._started
+
+
+def timed(work, calls):
+    """The seconds for one call, measured REPEATS times after a call that warms up."""
+    work()
+    clocks = [Stopwatch() for _ in range(REPEATS)]
+    for clock in clocks:
+        with clock:
+            for _ in range(calls):
+                work()
+    return [clock.seconds / calls for clock in clocks]
+
+
+def serve(functions, name, arguments):
+    print(json.dumps(functions[name](**json.loads(arguments))))
