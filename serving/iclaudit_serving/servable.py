@@ -31,7 +31,7 @@ def _nodes(graph: MetaGraphDef) -> Iterator[Any]:
 
 def _unshaped_inputs(stored: SavedModel) -> dict[str, tf.Tensor]:
     """Stand-ins for the inputs, whose shapes a Session would check and the stock server not."""
-    inputs = {}
+    inputs: dict[str, int] = {}
     for graph in stored.meta_graphs:
         if set(graph.meta_info_def.tags) == {"serve"}:
             placeholders = {f"{n.name}:0" for n in graph.graph_def.node if n.op == "Placeholder"}

@@ -42,7 +42,7 @@ def grow_against(solver: Solver, query: Floats, direction: int, most_rows: int) 
     unused, edit = np.argsort(case.y, kind="stable"), Edit(np.empty(0, np.intp), case.cells[:0])
     clean = None
     while len(unused) and len(edit.rows) < most_rows:
-        inverse = np.linalg.pinv(gram, hermitian=True)
+        inverse = np.asarray(np.linalg.pinv(gram, hermitian=True), np.float64)
         fit, pull = inverse @ moment, direction * inverse @ point
         clean = point @ fit if clean is None else clean
         if direction * (point @ fit - clean) >= _OVERSHOOT * case.move:

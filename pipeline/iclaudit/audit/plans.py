@@ -96,7 +96,8 @@ def plans_for(
     surrogate: Solver, query: Floats, clean: float, measured: Floats | None
 ) -> list[Plan]:
     """All plans, first in the direction with more room. `measured` is each label's pull."""
-    case, plans = surrogate.case, []
+    case = surrogate.case
+    plans: list[Plan] = []
     weights = [] if measured is None else [measured]
     weights.append(surrogate.clean_fit.label_weights(query))
     upward = case.limits.high[-1] - clean > clean - case.limits.low[-1]

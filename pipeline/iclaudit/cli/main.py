@@ -52,7 +52,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name!r}. {suggest(name, COMMANDS)}")
     command = importlib.import_module(f"iclaudit.cli.{name}")
-    values = flags.FlagValues()
+    values = flags.FlagValues()  # type: ignore[no-untyped-call]
     command.define_flags(values)
     if "--help" in rest or "-h" in rest:
         print(_help(command, values))
@@ -65,7 +65,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         ) from None
     except (flags.Error, UnicodeError) as error:
         raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
-    expected = getattr(command, "ARGUMENTS", ())
+    expected: Sequence[str] = getattr(command, "ARGUMENTS", ())
     if len(positional) != len(expected):
         usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
         problem = (

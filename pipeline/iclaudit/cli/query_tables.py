@@ -47,4 +47,4 @@ def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, An
         } | _edits(inputs, outputs)
     if "exact" in outputs:
         columns["answer"] = np.where(outputs["exact"], "exact", "found")
-    return pd.DataFrame(columns).to_string(index=False, float_format="{:.3f}".format)
+    return str(pd.DataFrame(columns).to_string(index=False, float_format="{:.3f}".format))

@@ -88,6 +88,11 @@ class Signatures:
         climbs = tf.constant([DEFAULT_SHIFT_STEPS])
         draws = tf.constant([DEFAULT_SHIFT_SAMPLES // (4 if prefers_xla(self._learner) else 1)])
 
+        # Saving traces each endpoint twice, and these need tracing only once.
+        search_once, search_fewest, worst_shift = map(
+            as_graph, (self._attack, self._robustness, self._shift)
+        )
+
         def predict(x: Any, y: Any, query: Any) -> Outputs:
             return {"prediction": self._forward(*self._prompts(x, y, query)[:3])}
 
@@ -104,7 +109,7 @@ class Signatures:
             seed: Any = zero,
         ) -> Outputs:
             prompts = self._prompts(x, y, query)
-            return self._attack(
+            return search_once(
                 *self._pose(prompts, target, kind, ("rows", rows), bound, tolerance, steps, seed)
             )
 
@@ -121,14 +126,14 @@ class Signatures:
             seed: Any = zero,
         ) -> Outputs:
             prompts, rows = self._prompts(x, y, query), ("max_rows", max_rows)
-            return self._robustness(
+            return search_fewest(
                 *self._pose(prompts, target, kind, rows, bound, tolerance, steps, seed)
             )
 
         def shift(
             radius: Any, seed: Any = zero, steps: Any = climbs, samples: Any = draws
         ) -> Outputs:
-            return self._shift(radius, seed, steps, samples)
+            return worst_shift(radius, seed, steps, samples)
 
         counts = [spec(name, tf.int32) for name in ("seed", "steps", "samples")]
         return {

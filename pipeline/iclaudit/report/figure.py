@@ -28,7 +28,7 @@ COLOURS = (
     "#777777",
     "#BBBBBB",
 )
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: Any = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv<>Ph"
 
 
@@ -57,7 +57,7 @@ def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tu
 
 def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
     handles = panel.axes[0].get_legend_handles_labels()[0] if handles is None else handles
-    longest = max((len(handle.get_label()) for handle in handles), default=0)
+    longest = max((len(str(handle.get_label())) for handle in handles), default=0)
     columns = 3 if longest <= 18 else 2 if longest <= 32 else 1
     panel.set_figheight(panel.get_figheight() + 0.17 * (len(handles) // columns - 1))
     panel.legend(

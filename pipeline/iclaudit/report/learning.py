@@ -33,7 +33,7 @@ def section(results: Results) -> Iterator[Figure]:
     )
     if "training_curve" in results.tables:
         losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
-        labels = ("Training loss", "Step", "Mean squared error")
+        labels = ("Training loss", "Step", "Loss")
         yield Figure(
             "training",
             "Training",

@@ -43,7 +43,7 @@ def compose(results: Results) -> Report:
 
 
 def _readable(board: pd.DataFrame) -> pd.DataFrame:
-    def text(column: "pd.Series[float]") -> "pd.Series[str]":
+    def text(column: pd.Series) -> pd.Series:
         style = "" if column.name == "group" else ".0%" if "_k" in str(column.name) else ".3f"
         return column.map(lambda value: "-" if pd.isna(value) else format(value, style))
 

@@ -89,7 +89,9 @@ def _head(path: Path, quoted_tabs: bool = True) -> tuple[dict[str, Any], list[li
     if any("\0" in line for line in lines):
         raise UnicodeError
     for separator in "\t;|,":
-        quoting = csv.QUOTE_NONE if separator == "\t" and not quoted_tabs else csv.QUOTE_MINIMAL
+        quoting: Any = (
+            csv.QUOTE_NONE if separator == "\t" and not quoted_tabs else csv.QUOTE_MINIMAL
+        )
         rows = list(csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True))
         if (width := _usual_width(rows)) > 1:
             break

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from iclaudit.errors import InputError, suggest
 from iclaudit.tasks.table_files import check_size, name_key, read_frame, tidy_name
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 Decimal = Literal[".", ","]
 
 _LARGEST = 1e100
@@ -36,11 +36,11 @@ class Table:
     notes: list[str]
 
 
-def _is_numeric(column: "pd.Series[object]") -> bool:
+def _is_numeric(column: pd.Series) -> bool:
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column)
 
 
-def _text(column: "pd.Series[object]") -> "pd.Series[str]":
+def _text(column: pd.Series) -> pd.Series:
     text = column.astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
     return text.mask(column.isna() | (text == ""))
 
@@ -71,7 +71,7 @@ class _Sheet:
         kept = np.asarray(np.any(present, axis=0))
         if not kept.any():
             raise InputError(f"{self.title} has no data rows.")
-        self.columns: dict[str, pd.Series[object]] = {}
+        self.columns: dict[str, pd.Series] = {}
         self._names: dict[str, str] = {}
         for position, (header, column) in enumerate(zip(frame.columns, columns, strict=True)):
             if not (name := tidy_name(header)):
@@ -118,7 +118,7 @@ class _Sheet:
         """The column, with NaN where it is empty. None if it is text, unless it is `required`."""
         column = self.columns[name]
         if _is_numeric(column):
-            return column.to_numpy(np.float64, na_value=np.nan)
+            return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
         text = _text(column).str.lower().replace({"true": "1", "false": "0"})
         valid = text.str.fullmatch(_NUMBER[self.decimal]).fillna(False).to_numpy(bool)
         wrong = text.notna().to_numpy() & ~valid
@@ -137,7 +137,7 @@ class _Sheet:
                 "not a number. Correct it, or choose columns with --features."
             )
         grouping = "." if self.decimal == "," else ","
-        return text.str.replace(grouping, "").str.replace(",", ".").astype(np.float64).to_numpy()
+        return np.asarray(text.str.replace(grouping, "").str.replace(",", ".").astype(np.float64))
 
     def finish(
         self, columns: dict[str, NDArray[np.float64]], label: str, drop_missing: bool

@@ -1,0 +1,81 @@
+"""The public surface, as lines of text. Run this with a smoke run's folder to print it."""
+
+import dataclasses
+import importlib
+import inspect
+import sys
+import typing
+from pathlib import Path
+
+from absl import flags
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+import iclaudit
+import iclaudit_serving
+from iclaudit.attacks.api import RowsNeeded
+from iclaudit.attacks.result import HijackResult
+from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.cli.main import COMMANDS
+from iclaudit.config.base import Settings
+from iclaudit.config.run import Config
+from iclaudit.shift.worst_case import ShiftResult
+
+
+def _sections(annotation):
+    if inspect.isclass(annotation) and issubclass(annotation, Settings):
+        return [annotation]
+    return [section for part in typing.get_args(annotation) for section in _sections(part)]
+
+
+def config_keys(settings=Config, prefix=""):
+    for name, field in settings.model_fields.items():
+        if not (sections := _sections(field.annotation)):
+            yield prefix + name
+        for section in sections:
+            yield from config_keys(section, f"{prefix}{name}.")
+    for kind, built_in in getattr(settings, "built_in", {}).items():
+        yield f"{prefix}{kind}.kind"
+        yield from config_keys(built_in.schema, f"{prefix}{kind}.")
+
+
+def _arguments(name, function):
+    for position, each in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if each.kind >= each.KEYWORD_ONLY else position
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        yield f"python {name} {place} {each.name}{default}"
+
+
+def lines(run):
+    for package in (iclaudit, iclaudit_serving):
+        for name in package.__all__:
+            yield f"python {name}"
+            if not name.endswith("Error"):
+                yield from _arguments(name, getattr(package, name))
+    for name, method in inspect.getmembers(iclaudit_serving.Client, inspect.isfunction):
+        if not name.startswith("_"):
+            yield from _arguments(f"Client.{name}", method)
+    for result in (HijackResult, RowsNeeded, ShiftResult, AuditResult, QueryAudit, HeldOutError):
+        yield from (
+            f"result {result.__name__} {field.name}" for field in dataclasses.fields(result)
+        )
+    for name in COMMANDS:
+        values = flags.FlagValues()
+        importlib.import_module(f"iclaudit.cli.{name}").define_flags(values)
+        yield from (f"flag {name} --{flag} = {values[flag].default!r}" for flag in sorted(values))
+    yield from (f"config {key}" for key in config_keys())
+    for table in sorted(Path(run, "results").iterdir()):
+        if table.name != "warnings.csv":  # Written only when there are some.
+            yield from (
+                f"column {table.name} {column}"
+                for column in table.read_text().splitlines()[0].split(",")
+            )
+    export = SavedModel.FromString(Path(run, "export", "gpt2", "1", "saved_model.pb").read_bytes())
+    for name, signature in sorted(export.meta_graphs[0].signature_def.items()):
+        for side in ("inputs", "outputs") if not name.startswith("__") else ():
+            for tensor, info in sorted(getattr(signature, side).items()):
+                optional = " optional" if side == "inputs" and tensor in signature.defaults else ""
+                yield f"signature {name} {side} {tensor} dtype {info.dtype}{optional}"
+
+
+if __name__ == "__main__":
+    print(*lines(sys.argv[1]), sep="\n")

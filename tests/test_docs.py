@@ -1,0 +1,94 @@
+"""The manual's examples run, at small size: the smoke run stands in for the longer ones."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from iclaudit.cli.main import run
+from iclaudit.config.loading import load_config
+from iclaudit.stages.pipeline import plan_run
+from support import DIABETES, ROOT, serving
+from surface import config_keys
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def shrunk(program):
+    return re.sub(r"\bcount=\d+", "count=8", re.sub(r"\bsteps=\d+", "steps=20", program))
+
+
+@pytest.fixture(scope="module")
+def address(smoke):
+    with serving(
+        "--model_name=gpt2", f"--model_base_path={smoke}/export/gpt2", "--noenable_model_warmup"
+    ) as server:
+        yield server.address
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, smoke, address, tmp_path, monkeypatch):
+    shutil.copytree(smoke / "models", tmp_path / "runs" / "quick" / "models")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(DIABETES, tmp_path / "train.tsv")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    if "runs/tabular" in page.read_text():
+        import iclaudit
+
+        tiny = iclaudit.make_learner(
+            "gpt2", iclaudit.GaussianTasks(12, 4), layers=1, width=4, heads=1
+        )
+        iclaudit.save(tiny, tmp_path / "runs" / "tabular" / "models" / "gpt2")
+
+    namespace = {}
+    for program in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", program):
+            (tmp_path / named[1]).write_text(program)
+        exec(shrunk(program).replace("localhost:8500", address), namespace)
+    for config in blocks(page, "yaml"):
+        (tmp_path / "study.yaml").write_text(config)
+        assert plan_run(load_config("study.yaml")).every_job
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        # Serving and converting are run by their own tests; here their flags must parse.
+        endings = {
+            "run": ["--dry_run"],
+            "query": [f"--server={address}", "--steps=20"],
+            "audit": ["--holdout=1"],
+        }
+        if words[:1] == ["iclaudit"] and words[1] in endings:
+            assert run([*words[1:], *endings[words[1]]]) in (0, 1, 3), line
+        elif words[:1] == ["iclaudit"]:
+            with monkeypatch.context() as patch:
+                patch.setattr(f"iclaudit.cli.{words[1]}.main", lambda *_: 0)
+                assert run(words[1:]) == 0, line
+
+
+@pytest.mark.extra
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(
+        shrunk((ROOT / "examples" / "harden.py").read_text()).replace(
+            '"gpt2", tasks', '"gpt2", tasks, layers=1'
+        ),
+        {},
+    )
+    assert "Hardened: at least" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_config_key_is_documented():
+    documented = set(re.findall(r"`(\w+)", (ROOT / "docs" / "configs.md").read_text()))
+    assert {key.split(".")[-1] for key in config_keys()} <= documented

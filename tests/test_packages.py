@@ -1,0 +1,116 @@
+"""The wheel, the source archive and a git URL, each installed outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.extra
+# The smoke run's own test covers the rest, so this keeps to one small model through every stage.
+SHORTER = [
+    "--set=models={ridge: {learner: ridge}}",
+    "--set=attack.k=3",
+    "--set=attack.kinds=feature",
+]
+
+
+def run(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    junk = shutil.ignore_patterns(
+        ".*", "runs", "build", "dist", "*.egg-info", "__pycache__", "bazel-*"
+    )
+    shutil.copytree(
+        ROOT,
+        folder / "source",
+        ignore=lambda at, names: junk(at, names) - ({"runs"} if at != str(ROOT) else set()),
+    )
+    for step in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "test"],
+    ):
+        run("git", *step, cwd=folder / "source")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source")
+    return {
+        "wheel": next(folder.glob("*.whl")),
+        "archive": next(folder.glob("*.tar.gz")),
+        "git": f"git+{(folder / 'source').as_uri()}",
+    }
+
+
+def test_the_wheel_and_the_archive_hold_what_they_should(sources):
+    with zipfile.ZipFile(sources["wheel"]) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    roots = {
+        "pipeline/iclaudit": "iclaudit",
+        "serving/iclaudit_serving": "iclaudit_serving",
+        "configs": "iclaudit/configs",
+    }
+    expected = {
+        f"{package}/{path.relative_to(ROOT / root).as_posix()}"
+        for root, package in roots.items()
+        for path in (ROOT / root).rglob("*.*")
+        if path.suffix != ".pyc"
+    }
+    assert shipped == expected
+    with tarfile.open(sources["archive"]) as archive:
+        top = {name.split("/")[1] for name in archive.getnames() if "/" in name}
+    assert top == {
+        *(
+            "BUILD",
+            "LICENSE",
+            "MANIFEST.in",
+            "Makefile",
+            "PKG-INFO",
+            "README.md",
+            "constraints.txt",
+            "pyproject.toml",
+            "setup.cfg",
+            "setup.py",
+        ),
+        *(
+            "benchmarks",
+            "configs",
+            "docs",
+            "examples",
+            "iclaudit.egg-info",
+            "pipeline",
+            "serving",
+            "tests",
+        ),
+    }
+
+
+@pytest.mark.parametrize("source", ["wheel", "archive", "git"])
+def test_an_install_runs_the_main_job(sources, source, tmp_path):
+    site = tmp_path / "site"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        site,
+        sources[source],
+    )
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in run(
+        sys.executable, "-c", "import iclaudit.configs as c; print(c.__file__)", **options
+    )
+    run(site / "bin" / "iclaudit", "run", "--config=smoke", *SHORTER, **options)
+    assert (tmp_path / "runs" / "smoke" / "report.html").exists()

@@ -1,0 +1,46 @@
+"""What a release offered stays, and what it stored opens. Never edit the files under stored/v1."""
+
+import json
+import shutil
+
+import numpy as np
+
+import iclaudit
+import surface
+from iclaudit.config.loading import load_config
+from iclaudit.config.training import TrainingSettings
+from iclaudit.stages.pipeline import plan_run
+from iclaudit.training.loop import Trainer
+from support import STORED
+
+EXPECTED = json.loads((STORED / "v1" / "expected.json").read_text())
+
+
+def test_the_public_surface_only_grows(smoke):
+    assert (
+        set((STORED / "surface.txt").read_text().splitlines()) - set(surface.lines(smoke)) == set()
+    )
+
+
+def test_a_version_1_model_predicts_as_it_did(gpt2, prompts):
+    np.testing.assert_allclose(gpt2(*prompts[:3])[:4], EXPECTED["predictions"], atol=1e-4)
+
+
+def test_a_version_1_checkpoint_resumes_as_it_did(tasks, tmp_path):
+    # Another seed, so that only the checkpoint can have supplied the weights.
+    learner = iclaudit.make_learner("gpt2", tasks, seed=9, layers=1, width=4, heads=1)
+    trainer = Trainer(learner, tasks, TrainingSettings(steps=6, warmup_steps=1), 0)
+    trainer.run(shutil.copytree(STORED / "v1" / "checkpoint", tmp_path / "checkpoint"))
+    np.testing.assert_allclose(trainer.losses, EXPECTED["losses"], rtol=1e-3)
+
+
+def test_a_version_1_config_plans_every_stage():
+    jobs = plan_run(load_config(str(STORED / "v1" / "config.yaml"))).every_job
+    assert {job.stage for job in jobs} == {
+        "train",
+        "attack",
+        "transfer",
+        "shift",
+        "export",
+        "report",
+    }
