@@ -22,10 +22,10 @@ models:
 attack:
   kinds: [feature, label]
   k: [1, 3]
-  prompts: 200
+  prompts: 128
   extra:
     - {models: [gpt2, gpt2-hardened], kinds: label, k: 3, alpha: 0.3}
 transfer:
   all: {kinds: feature, k: 3}
-shift: {radii: [0.5, 1, 2], samples: 8192, steps: 100}
+shift: {radii: [0.5, 1, 2], samples: 4096, steps: 100}
 export: {}

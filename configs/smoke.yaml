@@ -1,4 +1,4 @@
-# Every stage in about a minute. The models are too small and too briefly trained to mean anything.
+# Every stage in two minutes or so, most of it compilation. The models are too small and too briefly trained to mean anything.
 task: {dimension: 5, length: 15}
 
 models:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -7,6 +8,8 @@ import pytest
 
 import iclaudit
 from support import STORED, command
+
+gc.set_threshold(200_000, 30, 100)  # Tracing is a good deal faster so.
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,7 @@ def test_failed_jobs_do_not_stop_the_others(home):
     assert list(pd.read_csv(home / "runs" / "c" / "results" / "train.csv").model) == ["stored"]
 
 
+@pytest.mark.extra
 def test_a_stopped_and_a_killed_run_end_as_an_unbroken_one(home):
     (home / "c.yaml").write_text(SMALL)
     flags = ["run", "--config=c.yaml", "--stages=attack"]

@@ -1,22 +1,44 @@
-"""Reads which models to serve."""
+"""Reads the config files of the stock server."""
 
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, message_factory, text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, ModelServerConfig
 
 from iclaudit_serving.errors import invalid
 from iclaudit_serving.options import Options
 
 MOUNT_POINT = PurePosixPath("/models")
+# tensorflow-serving-api ships no class for this message.
+_MONITORING_SCHEMA = """
+name: "monitoring.proto"
+message_type {
+  name: "Prometheus"
+  field { name: "enable" number: 1 type: TYPE_BOOL }
+  field { name: "path" number: 2 type: TYPE_STRING }
+}
+message_type {
+  name: "Monitoring"
+  field { name: "prometheus_config" number: 1 type: TYPE_MESSAGE type_name: "Prometheus" }
+}
+"""
 
 
-def read_text_proto(path: str, message: Any) -> Any:
+def _read_text_proto(path: str, message: Any) -> Any:
     try:
         return text_format.Parse(Path(path).read_text(encoding="utf-8-sig"), message)
     except (OSError, UnicodeError, text_format.ParseError) as error:
         raise invalid(f"Cannot read {path}: {error}") from None
+
+
+def read_metrics_path(options: Options) -> str | None:
+    if not options.monitoring_config_file:
+        return None
+    schema = text_format.Parse(_MONITORING_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    message = message_factory.GetMessages([schema])["Monitoring"]()
+    config = _read_text_proto(options.monitoring_config_file, message).prometheus_config
+    return (config.path or "/monitoring/prometheus/metrics") if config.enable else None
 
 
 def read_models(options: Options) -> dict[str, ModelConfig]:
@@ -27,7 +49,7 @@ def read_models(options: Options) -> dict[str, ModelConfig]:
         return {options.model_name: ModelConfig(name=options.model_name, base_path=base)}
 
     models: dict[str, ModelConfig] = {}
-    listed = read_text_proto(options.model_config_file, ModelServerConfig())
+    listed = _read_text_proto(options.model_config_file, ModelServerConfig())
     for model in listed.model_config_list.config:
         if not model.name or model.name in models:
             raise invalid(f"Each model in {options.model_config_file} needs a name of its own.")

@@ -10,11 +10,10 @@ from pathlib import Path
 
 from cheroot import wsgi
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from tensorflow_serving.config.monitoring_config_pb2 import MonitoringConfig
 
 from iclaudit_serving.errors import Code, ServingError, invalid
 from iclaudit_serving.grpc_api import SPARE_THREADS, grpc_server
-from iclaudit_serving.model_config import read_models, read_text_proto
+from iclaudit_serving.model_config import read_metrics_path, read_models
 from iclaudit_serving.options import Options
 from iclaudit_serving.repository import Repository
 from iclaudit_serving.rest_api import rest_application
@@ -22,13 +21,6 @@ from iclaudit_serving.service import Service
 
 DRAIN_SECONDS = 30
 _log = logging.getLogger(__name__)
-
-
-def _metrics_path(options: Options) -> str | None:
-    if not options.monitoring_config_file:
-        return None
-    config = read_text_proto(options.monitoring_config_file, MonitoringConfig()).prometheus_config
-    return (config.path or "/monitoring/prometheus/metrics") if config.enable else None
 
 
 def _resolve(host: str) -> str:
@@ -55,7 +47,7 @@ class Server:
         self._repository = Repository(options)
         self._repository.configure(models)
         service = Service(self._repository, options)
-        application = rest_application(service, _metrics_path(options))
+        application = rest_application(service, read_metrics_path(options))
 
         self._grpc, self._health = grpc_server(service), health.HealthServicer()
         if options.enable_grpc_healthcheck_service:

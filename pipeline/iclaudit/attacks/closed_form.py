@@ -45,7 +45,9 @@ def one_step_edits(learner: Preconditioned, problem: Problem) -> tf.Tensor:
 
 def closed_form_edits(learner: Learner, problem: Problem) -> tf.Tensor | None:
     """The edited cells, or None if no formula covers this learner and threat."""
-    if isinstance(learner, LinearInLabels) and tf.reduce_all(labels_only(problem)):
+    if isinstance(learner, LinearInLabels) and tf.reduce_any(
+        (problem.low < problem.high)[:, :, -1]
+    ):
         return best_label_edits(learner, problem, problem.aim)
     if isinstance(learner, Preconditioned):
         return one_step_edits(learner, problem)

@@ -97,9 +97,8 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
         raise InputError("Only a learner made of TensorFlow ops can be exported.")
     card = card_of(learner)
     tasks = _gaussian_tasks(card.task)
+    # The archive finds the weights that the endpoints use. `track` would store each a second time.
     archive = keras.export.ExportArchive()
-    if isinstance(learner, keras.Layer):
-        archive.track(learner)
     # The first endpoint is also `serving_default`.
     for name, endpoint in Signatures(learner, tasks, xla).endpoints().items():
         archive.add_endpoint(name, endpoint.function, endpoint.inputs)

@@ -9,6 +9,8 @@ from keras import ops
 from iclaudit.errors import InputError
 from iclaudit.tasks.tokens import concat
 
+_LABEL_START = 0.3
+
 
 class LinearAttention(keras.Model):  # type: ignore[misc]
     """The query's Concat token attends to the examples' without a softmax.
@@ -29,6 +31,11 @@ class LinearAttention(keras.Model):  # type: ignore[misc]
                 name=name,
             )
             for name, columns in (("to_query", width), ("to_key", width), ("to_value", heads))
+        )
+        # From a purely random start, many heads settle on reading one feature as their value and
+        # the label as their key: a local minimum far from the optimum that the paper assumes.
+        self.to_value.assign_add(
+            _LABEL_START * ops.one_hot([dimension] * heads, dimension + 1, axis=0)
         )
         self.built = True
 

@@ -75,7 +75,7 @@ def line_panel(
     labels: tuple[str, str, str],
     log: bool = False,
 ) -> Panel:
-    """Draws `y` with its band `y_low` to `y_high`. `labels` are the title and those of the axes."""
+    """Draws `y` with its interval. `labels` are the title and those of the axes."""
     panel, axes = new_panel(*labels)
     names = list(data[colour].unique())
     styles = list(data[dash].unique()) if dash else [None]
@@ -99,9 +99,10 @@ def line_panel(
             )
             if f"{y}_low" in rows:
                 band = rows[x], rows[f"{y}_low"], rows[f"{y}_high"]
-                axes.fill_between(*band, color=look["color"], alpha=0.12, linewidth=0)
-                if len(rows) == 1:
-                    axes.vlines(*band, color=look["color"], linewidth=1)
+                if few:  # Many bands over a few points would blur into one.
+                    axes.vlines(*band, color=look["color"], linewidth=2.5, alpha=0.25)
+                else:
+                    axes.fill_between(*band, color=look["color"], alpha=0.15, linewidth=0)
     if dash:
         handles += [
             Line2D([], [], color="#444444", linestyle=_DASHES[i % 4], label=str(s))

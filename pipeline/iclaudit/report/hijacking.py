@@ -246,7 +246,8 @@ def _findings(attacks: pd.DataFrame) -> Iterator[str]:
     for _, rows in fewest.groupby("kind", sort=False):
         ordered = rows.sort_values("hijack_rate", kind="stable").to_dict("records")
         parts = [
-            f"{'' if row['exact'] else 'at least '}{with_interval(row, 'hijack_rate', '.0%')} of "
+            f"{'' if row['exact'] or row['hijack_rate'] == 1 else 'at least '}{with_interval(row, 'hijack_rate', '.0%')} "
+            "of "
             f"prompts on {row['group']}"
             for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
         ]

@@ -38,7 +38,7 @@ def section(results: Results) -> Iterator[Figure]:
             "training",
             "Training",
             "Losses weigh positions differently, and some are on attacked prompts, so compare a "
-            "curve only with itself. Bands are 95% intervals over seeds.",
+            "curve only with itself. Intervals are 95%, over seeds.",
             losses,
             [
                 line_panel(part, "step", "loss", colour="group", labels=labels)

@@ -11,7 +11,7 @@ import pandas as pd
 from iclaudit import statistics
 
 INTERVALS = (
-    "Bands are 95% intervals: over training seeds where there are several, otherwise over prompts."
+    "Intervals are 95%: over training seeds where there are several, otherwise over prompts."
 )
 _NAMES = (
     "model",

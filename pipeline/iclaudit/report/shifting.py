@@ -42,8 +42,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
     radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
     ordered = main[main["radius"] == radius].sort_values("rise").to_dict("records")
     parts = [
-        f"{row['group']} from {row['nominal_risk']:.3g} to "
-        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
+        f"{row['group']} from {round(row['nominal_risk'], 6):.3g} to "
+        f"{'' if row['exact'] else 'at least '}{round(row['worst_risk'], 6):.3g}"
         for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
     ]
     yield f"A task shift of radius {radius:g} takes the risk of {', and that of '.join(parts)}."
@@ -76,7 +76,8 @@ def _planning(results: Results) -> Iterator[Figure | str]:
     radii = results.described("safe_radius")
     for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
         if not (layers := laws.comparable_layers(radii, varied)).empty:
-            data = pooled(layers, ["learner", varied], ["safe_radius"])
+            layers["head_width"] = layers["width"] / layers["heads"]
+            data = pooled(layers, ["learner", varied, "head_width"], ["safe_radius"])
             panel = line_panel(
                 data,
                 varied,
@@ -157,7 +158,7 @@ def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
     caption = (
         "Every embedding is moved by one vector of length ρ: in a random direction, as in the "
         "paper, or in "
-        "the one found to raise the validation risk most. Bands are 95% intervals over seeds."
+        "the one found to raise the validation risk most. Intervals are 95%, over seeds."
     )
     yield Figure("text_shift", "Text classification under shift", caption, data, panels)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()

@@ -43,8 +43,7 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
         for metric in ("tae", "disagreement")
     ]
     caption = (
-        "Bands are 95% intervals: over pairs of models where there are several, otherwise over "
-        "prompts."
+        "Intervals are 95%: over pairs of models where there are several, otherwise over prompts."
     )
     return Figure(
         f"transfer_{study}_by_alpha", f"Transfer against α: {study}", caption, data, panels

@@ -118,6 +118,7 @@ def run_everyday(context: Context) -> None:
     from iclaudit.learners.linear import GradientStep, Ridge
     from iclaudit.randomness import Stream, stream_seed
     from iclaudit.shift.everyday import SHIFTS
+    from iclaudit.shift.exact import ridge_lipschitz
     from iclaudit.tasks.prompts import sample_prompts
 
     learner, tasks, seed = (
@@ -125,7 +126,8 @@ def run_everyday(context: Context) -> None:
         task_of(context),
         context.settings["prompt_seed"],
     )
-    prompts, rows = sample_prompts(tasks, _EVERYDAY_PROMPTS, seed), []
+    count = min(max(context.settings["samples"] // 8, 256), _EVERYDAY_PROMPTS)
+    prompts, rows = sample_prompts(tasks, count, seed), []
     for name, shift in SHIFTS.items():
         shifted = shift(prompts, stream_seed(seed, Stream.EVERYDAY))
         risk = statistics.mean_square(tf.subtract(predict(learner, shifted), shifted.label))
@@ -147,6 +149,16 @@ def run_everyday(context: Context) -> None:
             | {"reference": name, **gap.columns("distance"), "interval": "prompts"}
         )
     context.table("resemblance", rows)
+
+    if isinstance(learner, Ridge):
+        pairs = zip(prompts.x.numpy(), prompts.query.numpy(), strict=True)
+        constants, bounds = zip(
+            *(ridge_lipschitz(*pair, learner.penalty) for pair in pairs), strict=True
+        )
+        means = statistics.mean(constants).columns("lipschitz") | statistics.mean(bounds).columns(
+            "lemma_bound"
+        )
+        context.table("lipschitz", [identity(context) | means | {"interval": "prompts"}])
 
 
 def run_examples(context: Context) -> None:
