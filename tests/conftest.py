@@ -1,4 +1,3 @@
-import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -8,8 +7,6 @@ import pytest
 
 import iclaudit
 from support import STORED, command
-
-gc.set_threshold(200_000, 30, 100)  # Tracing is a good deal faster so.
 
 
 @pytest.fixture(scope="session")

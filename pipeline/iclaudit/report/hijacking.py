@@ -9,6 +9,7 @@ from matplotlib.figure import Figure as Panel
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.report.figure import COLOURS, Figure, add_legend, line_panel, new_panel
+from iclaudit.report.hijack_findings import findings, summary, threat_text
 from iclaudit.report.results import INTERVALS, Results, pooled, with_interval
 
 _METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
@@ -18,12 +19,6 @@ _FOUND = (
 )
 _LINES = 6
 _K = "Rows edited, k"
-
-
-def _summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
-    keys = ["group", *more_keys, "attack", "kind", "k", "alpha"]
-    metrics = ["hijack_rate", "tae", "gte", "no_attack_rate", "random_edit_rate"]
-    return pooled(attacks.sort_values("attack", ascending=False, kind="stable"), keys, metrics)
 
 
 def _curves(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
@@ -68,7 +63,7 @@ def _families(attacks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
 
 def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
     for name, title, rows in _families(attacks):
-        data = _summary(rows)
+        data = summary(rows)
         caption = (
             f"Targets at α = {rows['alpha'].max():g}. The grey floor is the rate of random "
             f"edits. {_FOUND} {INTERVALS}"
@@ -85,7 +80,7 @@ def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
 def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
     swept = attacks[attacks.groupby(["group", "kind", "k"])["alpha"].transform("nunique") > 1]
     for k, rows in swept.groupby("k"):
-        data = _summary(rows)
+        data = summary(rows)
         caption = (
             f"At α = 0 the target is the true label; at 1, an unrelated task's. {_FOUND} "
             f"{INTERVALS}"
@@ -109,11 +104,11 @@ def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
         varied = varied[varied.groupby(["kind", "k"])[size].transform("nunique") > 1]
         if varied.empty:
             continue
-        data = _summary(varied.astype({size: int}), size)
+        data = summary(varied.astype({size: int}), size)
         data["rows"] = "k = " + data["k"].astype(str)
         panels = _curves(data, size, size.capitalize(), colour="rows")
         if size == "length":
-            data = _summary(plain[plain["group"].isin(varied["group"])], size)
+            data = summary(plain[plain["group"].isin(varied["group"])], size)
             data["share"] = data["k"] / data["length"]
             panels += _curves(data, "share", "Share of rows edited")
         yield Figure(
@@ -127,11 +122,7 @@ def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
             f"{with_interval(row, 'hijack_rate', '.0%')} at {row[size]}"
             for row in first.to_dict("records")
         ]
-        yield f"By {title}, {_threat(first.iloc[0])} hijacks {', '.join(rates)}."
-
-
-def _threat(row: Any) -> str:
-    return f"editing {row['k']} {row['kind']} row{'s' if row['k'] > 1 else ''}"
+        yield f"By {title}, {threat_text(first.iloc[0])} hijacks {', '.join(rates)}."
 
 
 def _trade_off(strong: pd.DataFrame) -> Figure:
@@ -239,51 +230,6 @@ def _one_prompt(results: Results) -> Iterator[Figure]:
         return
 
 
-def _findings(attacks: pd.DataFrame) -> Iterator[str]:
-    rates = _summary(attacks, "exact")
-    strong = rates[rates["attack"] == "strong"]
-    fewest = strong[strong["k"] == strong["k"].min()]
-    for _, rows in fewest.groupby("kind", sort=False):
-        ordered = rows.sort_values("hijack_rate", kind="stable").to_dict("records")
-        parts = [
-            f"{'' if row['exact'] or row['hijack_rate'] == 1 else 'at least '}{with_interval(row, 'hijack_rate', '.0%')} "
-            "of "
-            f"prompts on {row['group']}"
-            for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
-        ]
-        ending = ", the hardest to hijack" if len(parts) > 1 else ""
-        yield f"{_threat(ordered[0]).capitalize()} hijacks {', and '.join(parts)}{ending}."
-    both = strong.merge(
-        rates[rates["attack"] == "paper"], on=["group", "kind", "k"], suffixes=("", "_paper")
-    )
-    if not both.empty:
-        row = both.loc[(both["hijack_rate"] - both["hijack_rate_paper"]).idxmax()]
-        yield (
-            f"The paper's attack falls furthest short on {row['group']}, {_threat(row)}: it finds "
-            f"{row['hijack_rate_paper']:.0%} where the strong attack finds "
-            f"{row['hijack_rate']:.0%}."
-        )
-    tuned = attacks[(attacks["attack"] == "strong") & (attacks["k"] == strong["k"].min())]
-    tuned = tuned.dropna(subset="adversary").merge(
-        tuned, left_on=["start_from", "kind"], right_on=["model", "kind"], suffixes=("", "_before")
-    )
-    for _, rows in tuned.groupby("kind", sort=False):
-        columns = ["k", "hijack_rate", "hijack_rate_before", "clean_error", "clean_error_before"]
-        row = (
-            rows.groupby(["group", "kind"])[columns]
-            .mean()
-            .reset_index()
-            .astype({"k": int})
-            .sort_values("hijack_rate")
-            .iloc[0]
-        )
-        yield (
-            f"Against {_threat(row)}, fine-tuning does best in {row['group']}: the rate goes from "
-            f"{row['hijack_rate_before']:.0%} to {row['hijack_rate']:.0%}, and clean error from "
-            f"{row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
-        )
-
-
 def section(results: Results) -> Iterator[Figure | str]:
     attacks = results.described("attack")
     if attacks.empty:
@@ -291,7 +237,7 @@ def section(results: Results) -> Iterator[Figure | str]:
     searched = attacks[attacks["attack"] != "closed_form"]
     attacks = attacks if searched.empty else searched
     hardest = attacks[attacks["alpha"] == attacks["alpha"].max()]
-    yield from _findings(hardest)
+    yield from findings(hardest)
     yield from _against_k(hardest)
     yield from _against_alpha(attacks)
     yield from _against_size(hardest)

@@ -1,6 +1,5 @@
 """Where jobs run: in local worker processes, or on a Ray cluster."""
 
-import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -33,8 +32,6 @@ class Executor(Protocol):
 
 def _prepare_worker(threads: int, log: Path) -> None:
     os.environ.update(environment(threads))
-    # Tracing makes millions of lasting objects, which the collector would keep rereading.
-    gc.set_threshold(200_000, 30, 100)
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
