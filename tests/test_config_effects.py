@@ -68,7 +68,7 @@ CASES = [
         },
     ),
     (
-        model(),
+        model("linear_attention"),
         "models.m",
         {
             "seed": 1,
