@@ -42,5 +42,5 @@ shift:
     - {models: layer-width16, radii: *radii, methods: [paper, paper_isotropic]}
     - {models: ridge-*, radii: [0.8], methods: ascent}
   examples_needed:
-    - {models: layer-width16, radii: &near [0.25, 0.5, 0.75, 1, 1.25, 1.5], retrain: true}
-    - {models: [layer-width16, trained-at-5], radii: *near, retrain: false}
+    - {models: layer-width16, radii: &near [0.25, 0.5, 1, 1.5], limit: 128, retrain: true}
+    - {models: [layer-width16, trained-at-5], radii: *near, limit: 128, retrain: false}

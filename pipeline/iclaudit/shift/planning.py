@@ -26,11 +26,18 @@ def largest_safe_radius(worst_case: WorstCase, rise: float, seed: int = 0) -> fl
     return float(optimize.brentq(excess, low, high, rtol=2e-3, xtol=1e-6))
 
 
-def fewest_examples(worst_risk: Callable[[int], float], risk: float, limit: int) -> int | None:
-    """Doubles the length until the risk is held, then bisects. None if `limit` is not enough."""
+def fewest_examples(
+    worst_risk: Callable[[int], float], risk: float, limit: int, failing: int = 0
+) -> int | None:
+    """Doubles the length until the risk is held, then bisects. None if `limit` is not enough.
+
+    `failing` is a length that is known to be too short.
+    """
     if limit < 1:
         raise InputError(f"The limit on examples must be at least 1, not {limit}.")
-    failing, length = 0, 1
+    if failing >= limit:
+        return None
+    length = min(max(2 * failing, 1), limit)
     while not worst_risk(length) <= risk:
         if length == limit:
             return None

@@ -189,8 +189,10 @@ def run_examples(context: Context) -> None:
     baseline, limit = settings["baseline_length"], settings["limit"]
     limit = limit if training else min(limit, row_limit(given) or limit)
     goal, rows = worst_risk(0.0, baseline), []
-    for radius in settings["radii"]:
-        needed = fewest_examples(functools.partial(worst_risk, radius), goal, limit)
+    failing = baseline - 1
+    for radius in sorted(settings["radii"]):
+        needed = fewest_examples(functools.partial(worst_risk, radius), goal, limit, failing)
+        failing = limit if needed is None else needed - 1  # A wider ball never needs fewer.
         question = {
             "retrained": bool(training),
             "baseline_length": baseline,
