@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 
+from iclaudit.attacks import engine
 from iclaudit.config.loading import load_config
 from iclaudit.runs.job import in_order
 from iclaudit.runs.store import Store
@@ -41,6 +42,7 @@ def test_the_published_settings():
 def test_each_kind_of_job_starts(tmp_path, monkeypatch):
     monkeypatch.setattr(train, "_EVALUATION_PROMPTS", 2)
     monkeypatch.setattr(evaluation, "_LENGTHS", 2)
+    monkeypatch.setattr(engine, "_PREFIX_LENGTHS", 1)
     few = [
         f"models.{name}.training.{key}=2"
         for name in ("gpt2", "tuned", "pretrained", "lsa")

@@ -1,0 +1,37 @@
+"""Redraws the manual's pictures from finished runs. Usage: figures.py [RUNS_DIR]"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib import pyplot
+
+from iclaudit.report import page
+from iclaudit.report.figure import pixels
+from iclaudit.report.results import Results
+
+# Each picture's run, and the report's figures whose first panels it shows side by side.
+PICTURES = {
+    "demo": ("quick", ["attack_by_k_all", "one_prompt"]),
+    "wasserstein": ("wasserstein", ["safe_radius_by_width", "examples_needed"]),
+}
+
+
+def main(runs="runs"):
+    for name, (config, wanted) in PICTURES.items():
+        run = Path(runs, config)
+        if not (run / "report.html").exists():
+            print(f"Skipped {name}: first run `iclaudit run --config={config}`.")
+            continue
+        rows = {path.stem: pd.read_csv(path, dtype=str).to_dict("records") for path in (run / "results").iterdir()}
+        results = Results.from_rows(rows, sorted(run.glob("attacks/gpt2/strong-label-*.npz")))
+        figures = {figure.name: figure for figure in page.compose(results).figures}
+        panels = [figures[figure].panels[0] for figure in wanted]
+        for panel in panels:
+            panel.set(dpi=130, figheight=3.9)
+        pyplot.imsave(Path(__file__).parents[1] / "docs" / "figures" / f"{name}.png", np.hstack([pixels(p) for p in panels]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
