@@ -24,13 +24,19 @@ def main(runs="runs"):
         if not (run / "report.html").exists():
             print(f"Skipped {name}: first run `iclaudit run --config={config}`.")
             continue
-        rows = {path.stem: pd.read_csv(path, dtype=str).to_dict("records") for path in (run / "results").iterdir()}
+        rows = {
+            path.stem: pd.read_csv(path, dtype=str).to_dict("records")
+            for path in (run / "results").iterdir()
+        }
         results = Results.from_rows(rows, sorted(run.glob("attacks/gpt2/strong-label-*.npz")))
         figures = {figure.name: figure for figure in page.compose(results).figures}
         panels = [figures[figure].panels[0] for figure in wanted]
         for panel in panels:
             panel.set(dpi=130, figheight=3.9)
-        pyplot.imsave(Path(__file__).parents[1] / "docs" / "figures" / f"{name}.png", np.hstack([pixels(p) for p in panels]))
+        pyplot.imsave(
+            Path(__file__).parents[1] / "docs" / "figures" / f"{name}.png",
+            np.hstack([pixels(p) for p in panels]),
+        )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ attack:
   attacks: strong
   models: gpt2-hardened
   kinds: [feature, label]
-  k: [1, 3]
+  k: 1
   extra:
     - {models: gpt2-paper-feature, kinds: feature, k: 1}
     - {models: gpt2-paper-label, kinds: label, k: 1}
