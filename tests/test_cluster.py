@@ -22,6 +22,7 @@ def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Ray's switch for a cluster that stays on this machine: it binds and advertises loopback only.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or other tests would starve its workers.
     from ray.cluster_utils import Cluster
 
     (tmp_path / "c.yaml").write_text(CONFIG)

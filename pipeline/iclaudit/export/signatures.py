@@ -89,9 +89,9 @@ class Signatures:
         draws = tf.constant([DEFAULT_SHIFT_SAMPLES // (4 if prefers_xla(self._learner) else 1)])
 
         # Saving traces each endpoint twice, and these need tracing only once.
-        search_once, search_fewest, worst_shift = map(
-            as_graph, (self._attack, self._robustness, self._shift)
-        )
+        search_once: Callable[..., Outputs] = as_graph(self._attack)
+        search_fewest: Callable[..., Outputs] = as_graph(self._robustness)
+        worst_shift: Callable[..., Outputs] = as_graph(self._shift)
 
         def predict(x: Any, y: Any, query: Any) -> Outputs:
             return {"prediction": self._forward(*self._prompts(x, y, query)[:3])}
