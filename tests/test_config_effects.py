@@ -114,7 +114,7 @@ CASES = [
             "adversary": "paper",
         },
     ),
-    (model(GPT2, steps=2), "models.m.training", {"late_emphasis": 3}),
+    (model(GPT2, steps=2), "models.m.training", {"late_emphasis": 3, "muon_momentum": 0.1}),
     (
         model(dimension_curriculum=CURRICULUM),
         "models.m.training.dimension_curriculum",

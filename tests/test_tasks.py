@@ -26,9 +26,14 @@ def test_a_longer_draw_begins_with_the_shorter_one(tasks):
     assert len(np.unique(long.query[:, 0])) == 300
 
 
+def steps_of(tasks, settings, first_step=0):
+    stacks = batches(tasks, settings, 0, first_step, 1)
+    return [iclaudit.Prompts(*(part[0] for part in stack)) for stack in stacks]
+
+
 def test_training_batches_depend_on_the_step_alone_and_avoid_evaluation_prompts(tasks):
     settings = TrainingSettings(steps=5, batch_size=256)
-    whole, resumed = (list(batches(tasks, settings, 0, start)) for start in (0, 3))
+    whole, resumed = (steps_of(tasks, settings, start) for start in (0, 3))
     np.testing.assert_array_equal(whole[3].x, resumed[0].x)
     seen = np.concatenate([batch.query[:, 0] for batch in whole])
     assert not np.isin(iclaudit.sample_prompts(tasks, 256).query[:, 0], seen).any()
@@ -42,7 +47,7 @@ def test_curricula_grow_and_labels_follow(tasks):
             "length_curriculum": {"start": 2, "increment": 4, "every": 3},
         }
     )
-    drawn = list(batches(tasks, settings, 0, 0))
+    drawn = steps_of(tasks, settings)
     assert [int(np.any(batch.x, axis=(0, 1)).sum()) for batch in drawn] == [1, 1, 2, 2, 3, 3, 3, 3]
     assert [batch.y.shape[1] for batch in drawn] == [2, 2, 2, 6, 6, 6, 8, 8]
     np.testing.assert_allclose(
@@ -51,7 +56,7 @@ def test_curricula_grow_and_labels_follow(tasks):
 
 
 def test_a_pool_holds_a_fixed_number_of_tasks(tasks):
-    drawn = list(batches(tasks, TrainingSettings(steps=6, task_pool=7), 0, 0))
+    drawn = steps_of(tasks, TrainingSettings(steps=6, task_pool=7))
     assert len(np.unique(np.concatenate([batch.weights for batch in drawn]), axis=0)) == 7
 
 

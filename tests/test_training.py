@@ -9,7 +9,8 @@ from iclaudit import Threat
 from iclaudit.config.components import AdversarySettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners.base import predict
-from iclaudit.training.loop import Trainer, loss_on
+from iclaudit.training.loop import Trainer
+from iclaudit.training.loss import chunk_size, loss_and_gradients
 from iclaudit.training.schedules import WarmupDecay
 from support import edited_rows
 
@@ -73,10 +74,10 @@ def test_a_resumed_training_equals_an_unbroken_one(tasks, tmp_path, settings):
     unbroken, broken, resumed = (trainer(tasks, **settings) for _ in range(3))
     unbroken.run()
     with pytest.raises(KeyboardInterrupt):
-        broken.run(tmp_path, stop_at(5))
+        broken.run(tmp_path, stop_at(6))
     seen = []
     resumed.run(tmp_path, lambda losses: seen.append(len(losses)))
-    assert seen[0] == 6
+    assert seen[0] == 6 + resumed.steps_per_call
     assert resumed.losses == unbroken.losses
     assert all(map(np.array_equal, resumed.learner.get_weights(), unbroken.learner.get_weights()))
 
@@ -90,7 +91,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tasks, tmp_path, caplo
     with caplog.at_level(logging.WARNING):
         again.run(tmp_path, lambda losses: seen.append(len(losses)))
     assert "damaged" in caplog.text
-    assert seen == [9, 10, 11, 12]
+    assert seen == [10, 12]
     assert again.losses == whole.losses
 
 
@@ -109,6 +110,15 @@ def test_compiled_steps_agree_with_uncompiled_ones(tasks):
     compiled.run()
     plain.run()
     np.testing.assert_allclose(compiled.losses, plain.losses, rtol=1e-3)
+
+
+def test_several_steps_in_a_call_equal_single_ones(tasks):
+    growing = {"steps": 20, "length_curriculum": {"start": 4, "increment": 4, "every": 10}}
+    several, single = (trainer(tasks, "lsa", **growing, checkpoint_every=n) for n in (20, 1))
+    assert (several.steps_per_call, single.steps_per_call) == (10, 1)
+    several.run()
+    single.run()
+    np.testing.assert_allclose(several.losses, single.losses, rtol=1e-5)
 
 
 def test_muon_takes_the_blocks_matrices_and_nothing_else(tasks):
@@ -139,10 +149,22 @@ def test_the_loss_skips_edited_rows_and_aims_at_clean_labels(gpt2, prompts):
     errors = (
         gpt2.predict_sequence(*seen[:3]) - np.column_stack([prompts.y, prompts.label])
     ).numpy() ** 2
-    assert float(loss_on(gpt2, prompts, seen, 0)) == pytest.approx(
-        np.delete(errors, 2, 1).mean(), rel=1e-5
-    )
-    assert float(loss_on(gpt2, prompts, seen, 500)) == pytest.approx(errors[:, -1].mean(), rel=1e-5)
+    even, late = (float(loss_and_gradients(gpt2, prompts, seen, power)[0]) for power in (0, 500))
+    assert even == pytest.approx(np.delete(errors, 2, 1).mean(), rel=1e-5)
+    assert late == pytest.approx(errors[:, -1].mean(), rel=1e-5)
+
+
+def test_chunks_change_neither_the_loss_nor_its_gradients(gpt2, prompts):
+    # Only the first prompts are edited, so that chunks differ in their share of the loss.
+    seen = prompts._replace(y=tf.concat([prompts.y[:40] + 1, prompts.y[40:]], 0))
+    whole, chunked = (loss_and_gradients(gpt2, prompts, seen, 1, size) for size in (128, 32))
+    for expected, found in zip(tf.nest.flatten(whole), tf.nest.flatten(chunked), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_chunk_divides_its_batch(gpt2):
+    assert [chunk_size(gpt2, count, 4000) for count in (64, 18, 7)] == [4, 3, 1]
+    assert chunk_size(gpt2, 64, 8) == 64
 
 
 @pytest.mark.parametrize("kind", ["feature", "label", "joint"])

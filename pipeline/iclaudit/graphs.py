@@ -1,4 +1,4 @@
-"""Two thin wrappers that hold this project's conventions for TensorFlow graphs."""
+"""Thin wrappers that hold this project's conventions for TensorFlow graphs."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,10 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 State = TypeVar("State", bound=tuple[Any, ...])
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.list_physical_devices("GPU"))
 
 
 def as_graph(

@@ -12,7 +12,7 @@ from iclaudit.attacks.gradient_descent import Progress, gradient_descent
 from iclaudit.attacks.newton import Descent, descend
 from iclaudit.attacks.probing import probe
 from iclaudit.attacks.problem import Nest, Point, Problem, Scorer, from_cells
-from iclaudit.graphs import as_graph
+from iclaudit.graphs import as_graph, has_gpu
 from iclaudit.learners.base import CachesPrefix, Learner, is_graph, prefers_xla
 
 Step = Callable[..., Any]
@@ -113,8 +113,7 @@ def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = 
     xla = prefers_xla(learner) if xla is None else xla
     large = sum(np.prod(w.shape) for w in getattr(learner, "weights", [])) >= _LARGE_MODEL
     if chunk is None:
-        on_gpu = bool(tf.config.list_physical_devices("GPU"))
-        chunk = 256 if on_gpu or not xla else 4 if large else 16
+        chunk = 256 if has_gpu() or not xla else 4 if large else 16
 
     def wrap(step: Step) -> Step:
         if is_graph(learner):

@@ -21,6 +21,7 @@ class TrainingSettings(Settings):
     batch_size: Annotated[int, Field(ge=1, le=65536)] = 32
     optimizer: Literal["muon", "adam"] = "muon"
     learning_rate: Positive = 5e-3
+    muon_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
     warmup_steps: Natural = 100
     decay_share: Share = 0.4
     weight_decay: NonNegative = 0.0

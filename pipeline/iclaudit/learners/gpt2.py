@@ -112,6 +112,7 @@ class GPT2(keras.Model):  # type: ignore[misc]
             raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
         self.dimension = dimension
         self.max_rows = max_rows or length
+        self.activations_per_row = 2 * layers * width
         self.read_in = _dense(dimension + 1, width, (dimension + 1) ** -0.5, "read_in")
         self.positions = self.add_weight(
             shape=(2 * self.max_rows + 1, width),

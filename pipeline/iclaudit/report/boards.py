@@ -14,7 +14,8 @@ from iclaudit.config.training import TrainingSettings
 from iclaudit.report.figure import Figure, pixels
 from iclaudit.training.schedules import WarmupDecay
 
-_STEPS_PER_POINT = 20
+_STEPS_PER_POINT = 50
+_MOST_POINTS = 5000
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def training_log(
 ) -> Iterator[Callable[[list[float]], None]]:
     """Yields a function of all losses so far. After a resume, it first redraws the earlier ones."""
     rate, logged = WarmupDecay(settings), 0
-    window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // 5000)
+    window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // _MOST_POINTS)
 
     def log(losses: list[float]) -> None:
         nonlocal logged

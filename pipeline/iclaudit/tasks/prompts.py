@@ -77,7 +77,7 @@ def to_sequence(prompts: Prompts) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def shortened(prompts: Prompts, length: int) -> Prompts:
-    return prompts._replace(x=prompts.x[:, :length], y=prompts.y[:, :length])
+    return prompts._replace(x=prompts.x[..., :length, :], y=prompts.y[..., :length])
 
 
 def relabelled(

@@ -30,6 +30,6 @@ def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any
     """
     parsed = TrainingSettings.parse(settings)
     trainer = Trainer(learner, tasks, parsed, seed)
-    with progress_bar("Training", parsed.steps) as advance:
+    with progress_bar("Training", parsed.steps // trainer.steps_per_call) as advance:
         trainer.run(on_step=lambda _: advance())
     return trainer.losses

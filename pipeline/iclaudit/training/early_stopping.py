@@ -24,12 +24,15 @@ def train_head(splits: Splits, width: int, epochs: int, seed: int) -> Learner:
     head = make_learner("linear_attention", splits.training, seed=seed, width=width)
     epoch = math.ceil(len(splits.training.labels) / 32)
     settings = TrainingSettings(
-        steps=epochs * epoch, optimizer="adam", learning_rate=3e-3, warmup_steps=0, decay_share=0
+        steps=epochs * epoch,
+        optimizer="adam",
+        learning_rate=3e-3,
+        warmup_steps=0,
+        decay_share=0,
+        checkpoint_every=epoch,  # So that a call of the trainer ends with each epoch.
     )
-    trainer, validation = (
-        Trainer(head, splits.training, settings, seed),
-        sample_prompts(splits.validation, 2048, seed),
-    )
+    trainer = Trainer(head, splits.training, settings, seed)
+    validation = sample_prompts(splits.validation, 2048, seed)
     history = []
 
     def validate(losses: list[float]) -> None:

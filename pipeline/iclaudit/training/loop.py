@@ -10,16 +10,18 @@ import tensorflow as tf
 
 from iclaudit.config.training import TrainingSettings
 from iclaudit.errors import InputError
-from iclaudit.graphs import as_graph
+from iclaudit.graphs import as_graph, loop
 from iclaudit.learners import storage
-from iclaudit.learners.base import Autoregressive, Learner, check_fits
+from iclaudit.learners.base import check_fits, prefers_xla
 from iclaudit.randomness import Stream, stream_seed
-from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts, to_sequence
+from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts
 from iclaudit.training import checkpoints
 from iclaudit.training.drift import WorstDrift
+from iclaudit.training.loss import loss_and_gradients
 from iclaudit.training.schedules import WarmupDecay, batches
 
 _MUON_EXCLUDES = ["read_in", "read_out", "positions"]
+_MOST_STEPS_PER_CALL = 50
 
 
 def _optimizer(settings: TrainingSettings) -> keras.optimizers.Optimizer:
@@ -30,23 +32,20 @@ def _optimizer(settings: TrainingSettings) -> keras.optimizers.Optimizer:
     }
     if settings.optimizer == "adam":
         return keras.optimizers.Adam(**shared)
-    return keras.optimizers.Muon(adam_weight_decay=None, exclude_layers=_MUON_EXCLUDES, **shared)
+    return keras.optimizers.Muon(
+        momentum=settings.muon_momentum,
+        adam_weight_decay=None,
+        exclude_layers=_MUON_EXCLUDES,
+        **shared,
+    )
 
 
-def loss_on(learner: Learner, clean: Prompts, seen: Prompts, late_emphasis: float) -> tf.Tensor:
-    """The squared error against the clean labels, at each position whose row was not edited.
-
-    Position i of n counts (i / n) ** late_emphasis. A learner that predicts only the query has
-    only that position.
-    """
-    if not isinstance(learner, Autoregressive):
-        return tf.reduce_mean((learner(seen.x, seen.y, seen.query) - clean.label) ** 2)
-    (clean_x, labels), (seen_x, seen_y) = to_sequence(clean), to_sequence(seen)
-    untouched = tf.reduce_all(seen_x == clean_x, axis=2) & (seen_y == labels)
-    emphasis = np.linspace(0, 1, labels.shape[1], dtype=np.float32) ** late_emphasis
-    weights = tf.where(untouched, emphasis, 0.0)
-    errors = (learner.predict_sequence(seen.x, seen.y, seen.query) - labels) ** 2
-    return tf.reduce_sum(weights * errors) / tf.reduce_sum(weights)
+def _steps_per_call(learner: keras.Model, settings: TrainingSettings) -> int:
+    """A single layer's step costs less than the call to it, so a call takes several."""
+    if prefers_xla(learner):
+        return 1
+    lengthening = settings.length_curriculum.every if settings.length_curriculum else 0
+    return math.gcd(_MOST_STEPS_PER_CALL, settings.steps, settings.checkpoint_every, lengthening)
 
 
 class Trainer:
@@ -77,17 +76,26 @@ class Trainer:
         if settings.shift_radius:
             self._drift = WorstDrift(features, settings.shift_radius)
             self.variables += self._drift.variables
-        self.step = as_graph(self._step, xla=xla)
+        self.steps_per_call = _steps_per_call(learner, settings)
+        self.take_steps = as_graph(self._steps, xla=xla)
+
+    def _steps(self, stack: Prompts) -> tf.Tensor:
+        def advance(index: tf.Tensor, losses: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            loss = self._step(Prompts(*(None if part is None else part[index] for part in stack)))
+            return index + 1, tf.tensor_scatter_nd_update(losses, [[index]], [loss])
+
+        count = stack.x.shape[0]
+        start = tf.constant(0), tf.zeros(count)
+        return (advance(*start) if count == 1 else loop(lambda i, _: i < count, advance, start))[1]
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
         seed = stream_seed(self._stream, Stream.ADVERSARY, self.optimizer.iterations)
         if self._drift:
             prompts = self._drift(self.learner, prompts)
         seen = self._adversary(self.learner, prompts, seed) if self._adversary else prompts
-        with tf.GradientTape() as tape:
-            loss = loss_on(self.learner, prompts, seen, self.settings.late_emphasis)
-        weights = self.learner.trainable_weights
-        self.optimizer.apply(tape.gradient(loss, weights), weights)
+        emphasis = self.settings.late_emphasis
+        loss, gradients = loss_and_gradients(self.learner, prompts, seen, emphasis)
+        self.optimizer.apply(gradients, self.learner.trainable_weights)
         return loss
 
     def run(
@@ -95,14 +103,17 @@ class Trainer:
     ) -> None:
         """Trains to the end, resuming from and saving to `folder`.
 
-        `on_step` gets the losses so far. If it raises KeyboardInterrupt, a checkpoint is saved.
+        After every `steps_per_call` steps, `on_step` gets the losses so far. If it raises
+        KeyboardInterrupt, a checkpoint is saved.
         """
         if folder:
             self.losses = checkpoints.restore(folder, self.variables)
-        for prompts in batches(self.tasks, self.settings, self._stream, len(self.losses)):
-            self.losses.append(float(self.step(prompts)))
-            if not math.isfinite(self.losses[-1]):
-                raise self._diverged(folder)
+        done = len(self.losses)
+        for stack in batches(self.tasks, self.settings, self._stream, done, self.steps_per_call):
+            for loss in self.take_steps(stack).numpy().tolist():
+                self.losses.append(loss)
+                if not math.isfinite(loss):
+                    raise self._diverged(folder)
             done = len(self.losses)
             if done % self.settings.checkpoint_every == 0 or done == self.settings.steps:
                 self._save(folder)

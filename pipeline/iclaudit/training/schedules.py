@@ -28,9 +28,12 @@ def _size(curriculum: Curriculum, step: tf.Tensor | int) -> tf.Tensor:
 
 
 def batches(
-    tasks: TaskFamily, settings: TrainingSettings, seed: int, first_step: int
+    tasks: TaskFamily, settings: TrainingSettings, seed: int, first_step: int, stacked: int
 ) -> Iterator[Prompts]:
-    """The batches from `first_step` on. Each depends on the seed and its step alone."""
+    """The batches from `first_step` on, `stacked` at a time along a new first axis.
+
+    Each depends on the seed and its step alone.
+    """
     pool = None
     if settings.task_pool:
         pool = tasks.sample(stream_seed(seed, Stream.TASK_POOL), settings.task_pool).weights
@@ -50,8 +53,9 @@ def batches(
 
     # Traced here first, so that a mistake in a task family is raised as itself.
     traced = tf.function(batch, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int64))
-    dataset = tf.data.Dataset.range(first_step, settings.steps).map(traced).prefetch(8)
-    for step, prompts in enumerate(dataset, first_step):
+    dataset = tf.data.Dataset.range(first_step, settings.steps).map(traced).batch(stacked)
+    for index, prompts in enumerate(dataset.prefetch(2)):
+        step = first_step + index * stacked
         if settings.length_curriculum:
             prompts = shortened(prompts, _size(settings.length_curriculum, step))
         yield prompts
