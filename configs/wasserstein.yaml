@@ -41,7 +41,6 @@ shift:
     - {models: [layer-width16, robust, ridge-penalty0.1], radii: &radii [0, 0.25, 0.5, 1, 1.5, 2]}
     - {models: layer-width16, radii: *radii, methods: [paper, paper_isotropic]}
     - {models: ridge-*, radii: [0.8], methods: ascent}
-  # The paper goes on to radius 1.5, where retraining for each length would double the run.
   examples_needed:
-    - {models: layer-width16, radii: &near [0.25, 0.5, 0.75, 1], retrain: true}
-    - {models: [layer-width16, trained-at-5], radii: *near, retrain: false}
+    - {models: layer-width16, radii: &near [0.25, 0.5, 1, 1.5], limit: 128, retrain: true}
+    - {models: [layer-width16, trained-at-5], radii: *near, limit: 128, retrain: false}

@@ -7,7 +7,7 @@ from scipy import linalg, optimize
 
 import iclaudit
 from iclaudit.report.laws import fit_law
-from iclaudit.shift import ball, everyday, exact, forms
+from iclaudit.shift import ball, everyday, exact, forms, planning
 from iclaudit.shift.worst_case import WorstCase
 
 PAPER = iclaudit.GaussianTasks(20, 15, 0.1)
@@ -147,6 +147,18 @@ def test_planning_matches_the_formulas_for_one_gradient_step():
     # With n examples the worst risk at radius 1 is 5 / (n + 5) * 9.
     assert iclaudit.examples_needed(None, tasks, 1, 45 / 11.5, retrain=best_step) == 7
     assert iclaudit.examples_needed(best_step(tasks), tasks, 1, 0.5, limit=4, samples=512) is None
+
+
+@pytest.mark.parametrize(
+    "risk_at",
+    [lambda n: 21 / (n + 21), lambda n: math.inf if n < 23 else 9 / n, lambda n: float(n < 37)],
+    ids=["smooth", "infinite at first", "a cliff"],
+)
+def test_the_fewest_examples_are_those_of_a_scan(risk_at):
+    for goal in np.linspace(0.05, 0.99, 40):
+        scanned = next((n for n in range(1, 101) if risk_at(n) <= goal), None)
+        for failing in (0, (scanned or 101) // 2):
+            assert planning.fewest_examples(risk_at, goal, 100, failing) == scanned
 
 
 def test_ridges_lipschitz_constant_is_attained_and_within_the_lemmas_bound(prompts):

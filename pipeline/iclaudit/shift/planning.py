@@ -1,6 +1,5 @@
 """The two planning questions: how far may tasks drift, and how many examples make up for it?"""
 
-import bisect
 import functools
 import math
 from collections.abc import Callable
@@ -29,7 +28,7 @@ def largest_safe_radius(worst_case: WorstCase, rise: float, seed: int = 0) -> fl
 def fewest_examples(
     worst_risk: Callable[[int], float], risk: float, limit: int, failing: int = 0
 ) -> int | None:
-    """Doubles the length until the risk is held, then bisects. None if `limit` is not enough.
+    """Doubles the length until the risk is held, then narrows in. None if `limit` is not enough.
 
     `failing` is a length that is known to be too short.
     """
@@ -37,10 +36,17 @@ def fewest_examples(
         raise InputError(f"The limit on examples must be at least 1, not {limit}.")
     if failing >= limit:
         return None
+    excess = functools.cache(lambda length: worst_risk(length) - risk)
     length = min(max(2 * failing, 1), limit)
-    while not worst_risk(length) <= risk:
+    while not excess(length) <= 0:
         if length == limit:
             return None
         failing, length = length, min(2 * length, limit)
-    between = range(failing + 1, length)
-    return between.start + bisect.bisect_left(between, True, key=lambda n: worst_risk(n) <= risk)
+    while length - failing > 1:
+        # Each length may cost a training, and interpolation tries fewer of them than bisection.
+        above = excess(failing) if failing else math.inf
+        share = above / (above - excess(length)) if 0 < above < math.inf else 0.5
+        guess = round(max(failing, 1) ** (1 - share) * length**share)
+        guess = min(max(guess, failing + 1), length - 1)
+        failing, length = (failing, guess) if excess(guess) <= 0 else (guess, length)
+    return length
