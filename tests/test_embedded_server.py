@@ -1,0 +1,148 @@
+"""Where the embedded server goes its own way: limits, addresses, loading and draining."""
+
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+from grpc_health.v1 import health_pb2
+from tensorflow_serving.apis import (
+    classification_pb2,
+    model_management_pb2,
+    prediction_log_pb2,
+    regression_pb2,
+)
+
+from iclaudit_serving import server as embedded_server
+from support import command, serving, wait_until
+from toy_serving import Code, code_of, connected, http, request, spinning, states, write_models
+
+
+@pytest.fixture(scope="module")
+def root(shared):
+    return shared("toy_models", write_models)
+
+
+@pytest.fixture(scope="module")
+def limited(root):
+    flags = [
+        "--max_message_bytes=4000",
+        "--max_batch_size=10",
+        "--max_queue_length=1",
+        "--rest_api_timeout_in_ms=300",
+    ]
+    with (
+        serving("--model_name=toy", f"--model_base_path={root}/toy", *flags) as running,
+        connected(running) as server,
+    ):
+        yield server
+
+
+def test_what_the_embedded_server_does_not_offer(limited):
+    calls = [
+        (limited.stub.Classify, classification_pb2.ClassificationRequest()),
+        (limited.stub.Regress, regression_pb2.RegressionRequest()),
+        (limited.models.HandleReloadConfigRequest, model_management_pb2.ReloadConfigRequest()),
+        (limited.health.Check, health_pb2.HealthCheckRequest()),
+    ]
+    assert {code_of(*call) for call in calls} == {Code.UNIMPLEMENTED}
+    assert http(limited, "/v1/models/toy:classify", {})[0] == 501
+
+
+def test_limits_refuse_and_a_deadline_frees_the_queue(limited):
+    for x in (
+        np.zeros((1, 2000), np.float32),
+        np.zeros(11, np.float32),
+        tf.make_tensor_proto(0.0, shape=[1, 10**11]),
+    ):
+        assert code_of(limited.stub.Predict, request(x=x)) == Code.RESOURCE_EXHAUSTED
+    assert http(limited, "/v1/models/toy:predict", {"inputs": [[0] * 2000]})[0] == 429
+    assert (
+        http(limited, "/v1/models/toy:predict", {"signature_name": "spin", "inputs": [1e12]})[0]
+        == 504
+    )
+
+    both = [limited.stub.Predict.future(spinning(1e12), timeout=2) for _ in range(2)]
+    assert {call.code() for call in both} == {Code.RESOURCE_EXHAUSTED, Code.DEADLINE_EXCEEDED}
+    wait_until(lambda: code_of(limited.stub.Predict, request()) == Code.OK)
+
+
+def test_it_listens_on_loopback_alone_and_shares_no_port(limited, root, caplog):
+    listening = [
+        c.laddr.ip
+        for c in psutil.Process(limited.process.pid).net_connections()
+        if c.status == "LISTEN"
+    ]
+    assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+    port = limited.address.split(":")[1]
+    assert (
+        "port is in use"
+        in command("serve", f"--port={port}", f"--model_base_path={root}/toy", code=2).stderr
+    )
+    embedded_server._resolve("0.0.0.0")
+    assert "without TLS" in caplog.text
+
+
+def test_versions_come_and_go_without_a_failed_request_and_sigterm_drains(root, tmp_path):
+    def place(source, number, damage=lambda folder: None):
+        damage(shutil.copytree(root / "toy" / source, tmp_path / "draft"))
+        (tmp_path / "draft").rename(tmp_path / str(number))
+
+    def bad_warm_up(folder):
+        (folder / "assets.extra").mkdir()
+        with tf.io.TFRecordWriter(
+            str(folder / "assets.extra" / "tf_serving_warmup_requests")
+        ) as writer:
+            writer.write(
+                prediction_log_pb2.PredictionLog(
+                    predict_log={"request": request(x=None)}
+                ).SerializeToString()
+            )
+
+    place("1", 1)
+    with (
+        serving("--model_name=toy", f"--model_base_path={tmp_path}") as running,
+        connected(running) as server,
+    ):
+
+        def ask_until(version):
+            response = server.stub.Predict(request())
+            assert (
+                response.outputs["y"].float_val[0]
+                == {1: 1, 2: 2, 3: 3}[response.model_spec.version.value]
+            )
+            return response.model_spec.version.value == version
+
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(wait_until, lambda: ask_until(3))
+            place("00000002", 2)
+            place("3", 3, lambda folder: shutil.rmtree(folder / "variables"))
+            place("3", 4, lambda folder: (folder / "saved_model.pb").write_bytes(b"corrupt"))
+            place("3", 5, bad_warm_up)
+            failed = dict.fromkeys((3, 4, 5), ("END", "UNKNOWN"))
+            wait_until(
+                lambda: states(server) == {1: ("END", "OK"), 2: ("AVAILABLE", "OK")} | failed
+            )
+            shutil.copytree(root / "toy" / "3" / "variables", tmp_path / "3" / "variables")
+            assert asking.result()
+
+        slow = server.stub.Predict.future(spinning(1e6))
+        server.stub.Predict(request())  # The slow call was sent first on this connection.
+        server.process.send_signal(signal.SIGTERM)
+        assert slow.result().outputs["y"].double_val == [1e6]
+        assert server.process.wait() == 0
+
+
+def test_the_config_file_is_polled(root, tmp_path):
+    config = tmp_path / "models.config"
+    entry = 'model_config_list {{ config {{ name: "{}" base_path: "{}/toy" }} }}'
+    config.write_text(entry.format("old", root))
+    with serving(
+        f"--model_config_file={config}", "--model_config_file_poll_wait_seconds=1"
+    ) as server:
+        config.write_text(entry.format("new", root))
+        wait_until(lambda: states(server, "old") == {3: ("END", "OK")})
+        assert states(server, "new") == {3: ("AVAILABLE", "OK")}
