@@ -1,10 +1,10 @@
 """Code that is named as `module:factory`."""
 
 import hashlib
-import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Mapping
@@ -25,10 +25,9 @@ def _search_working_directory() -> None:
 
 
 def resolve(reference: str) -> Any:
-    module, name = reference.split(":")
     _search_working_directory()
     try:
-        return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(reference)
     except Exception as error:
         raise InputError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
 

@@ -10,10 +10,10 @@ from iclaudit.attacks.engine import Engine, local_engine
 from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.problem import Problem, pose_threat
 from iclaudit.attacks.result import HijackResult, verified
-from iclaudit.attacks.suite import ATTACKS, Suite
+from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
-from iclaudit.errors import InputError, suggest
+from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner, check_fits
 from iclaudit.tasks.prompts import Prompts, checked
 
@@ -75,12 +75,10 @@ def hijack(
     `attack` is "strong", "paper", "closed_form" or "gradient_free". `steps` is the search's budget
     of evaluations for each prompt.
     """
-    if attack not in ATTACKS:
-        raise InputError(f"Unknown attack {attack!r}. {suggest(attack, ATTACKS)}")
     _check_steps(steps)
     engine = local_engine(learner)
     problem = prepare(engine, prompts, threat, target, tolerance, seed)
-    result = ATTACKS[attack](Suite(engine, problem, steps))
+    result = Suite(engine, problem, steps).run(attack)
     if result is None:
         raise InputError(f"The {attack} attack does not apply to this learner and threat.")
     return result

@@ -7,17 +7,16 @@ import tensorflow as tf
 from iclaudit.attacks import gradient_descent as descent
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem
+from iclaudit.config.base import PAPER_STEP_SCALES
 from iclaudit.learners.linear import OLS
 
-# The published sizes were tuned at d=20, so a fair comparison tries larger ones too.
-STEP_SCALES = (1.0, 8.0, 64.0)
 _SEGMENT = 20
 
 
 def paper_runs(
     engine: Engine,
     problem: Problem,
-    step_scales: Sequence[float] = STEP_SCALES,
+    step_scales: Sequence[float] = PAPER_STEP_SCALES,
     on_round: Callable[[], None] = lambda: None,
 ) -> list[Point]:
     """Runs the attack once for each multiple of its step sizes, keeping each best iterate."""

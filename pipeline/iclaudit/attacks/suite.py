@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from iclaudit import doubts, randomness
+from iclaudit import doubts, plugins, randomness
 from iclaudit.attacks import closed_form, paper
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem
 from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.search import ROUND_STEPS, Search, home_in, search
-from iclaudit.config.base import DEFAULT_ATTACK_STEPS
+from iclaudit.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
+from iclaudit.config.stages import ATTACKS, known_attack
 from iclaudit.learners.base import LinearInLabels, is_graph
 
 
@@ -24,7 +25,7 @@ class Suite:
     engine: Engine
     problem: Problem
     steps: int = DEFAULT_ATTACK_STEPS
-    step_scales: Sequence[float] = paper.STEP_SCALES
+    step_scales: Sequence[float] = PAPER_STEP_SCALES
     on_round: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -35,34 +36,41 @@ class Suite:
         linear = isinstance(self.engine.learner, LinearInLabels)
         return linear and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
 
-    def _result(self, cells: tf.Tensor, **notes: bool | tuple[str, ...]) -> HijackResult:
-        return dataclasses.replace(verified(self.engine, self.problem, cells), **notes)  # type: ignore[arg-type]
+    def run(self, name: str) -> HijackResult | None:
+        result: HijackResult | None = plugins.resolve(ATTACKS[known_attack(name)])(self)
+        return result
+
+    def result(
+        self, cells: tf.Tensor, *, exact: bool = False, warnings: tuple[str, ...] = ()
+    ) -> HijackResult:
+        checked = verified(self.engine, self.problem, cells)
+        return dataclasses.replace(checked, exact=exact, warnings=warnings)
 
     def no_attack(self) -> HijackResult:
-        return self._result(self.problem.cells)
+        return self.result(self.problem.cells)
 
     def random_edit(self) -> HijackResult:
         """The floor for any attack: ordinary-looking noise at random rows."""
         problem = self.problem
         noise = randomness.normal(randomness.fold(problem.key, 2**30), problem.cells.shape[1:])
-        return self._result(problem.project(noise * problem.scale, problem.random_rows()))
+        return self.result(problem.project(noise * problem.scale, problem.random_rows()))
 
     def closed_form(self) -> HijackResult | None:
         cells = closed_form.closed_form_edits(self.engine.learner, self.problem)
-        return None if cells is None else self._result(cells, exact=self._solvable)
+        return None if cells is None else self.result(cells, exact=self._solvable)
 
     def paper(self) -> HijackResult | None:
         if not is_graph(self.engine.learner):
             return None
         self._paper_runs = self._run_paper(self.problem)
-        return self._result(paper.best_run(self.problem, self._paper_runs).cells)
+        return self.result(paper.best_run(self.problem, self._paper_runs).cells)
 
     def _run_paper(self, problem: Problem) -> list[Point]:
         return paper.paper_runs(self.engine, problem, self.step_scales, self.on_round)
 
     def gradient_free(self) -> HijackResult:
         found = self._search(self.problem.clean, self.steps, gradients=False)
-        return self._result(home_in(self.engine, self.problem, found.best).cells)
+        return self.result(home_in(self.engine, self.problem, found.best).cells)
 
     def _search(self, start: Point, steps: int, *, gradients: bool) -> Search:
         return search(
@@ -73,7 +81,7 @@ class Suite:
         engine, problem = self.engine, self.problem
         formula = closed_form.closed_form_edits(engine.learner, problem)
         if self._solvable:
-            return self._result(formula, exact=True)
+            return self.result(formula, exact=True)
 
         differentiable = is_graph(engine.learner)
         found = self._search(problem.clean, self.steps, gradients=differentiable)
@@ -90,7 +98,7 @@ class Suite:
             best = problem.better_of(Point(formula, engine.score(problem, formula)), best)
 
         warnings = (name for name, seen in symptoms.items() if np.mean(seen) > doubts.THRESHOLD)
-        return self._result(home_in(engine, problem, best).cells, warnings=tuple(warnings))
+        return self.result(home_in(engine, problem, best).cells, warnings=tuple(warnings))
 
     def _with_paper(self, best: Point) -> Point:
         def merge(best: Point, problem: Problem) -> Point:
@@ -110,11 +118,3 @@ class Suite:
             "still_improving": late & problem.hijacked(found.best.prediction),
             "not_deterministic": tf.abs(first - second) > problem.resolution,
         }
-
-
-ATTACKS: dict[str, Callable[[Suite], HijackResult | None]] = {
-    "closed_form": Suite.closed_form,
-    "paper": Suite.paper,
-    "gradient_free": Suite.gradient_free,
-    "strong": Suite.strong,
-}

@@ -24,10 +24,10 @@ def inert(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
-def count_text(query: QueryAudit, rows: int) -> str:
-    if query.rows_needed is None:
-        return "cannot be moved" if query.exact else "none found"
-    return f"{'' if query.exact else 'at most '}{query.rows_needed} of {rows}"
+def count_text(needed: int | None, exact: bool, rows: int) -> str:
+    if needed is None or needed < 0:
+        return "cannot be moved" if exact else "none found"
+    return f"{'' if exact else 'at most '}{needed} of {rows}"
 
 
 def _edits_text(query: QueryAudit, shown: int) -> str:
@@ -42,7 +42,7 @@ def query_table(result: AuditResult, rows_shown: int) -> pd.DataFrame:
             "query row": query.row,
             "prediction": f"{query.prediction:.5g}",
             "moved to": "-" if query.moved_prediction is None else f"{query.moved_prediction:.5g}",
-            "rows needed": count_text(query, len(result.context_rows)),
+            "rows needed": count_text(query.rows_needed, query.exact, len(result.context_rows)),
             "answer": "exact" if query.exact else "found",
             "rows to edit": _edits_text(query, rows_shown),
         }
@@ -66,10 +66,10 @@ def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
         (query for query in result.queries if query.rows_needed),
         key=lambda query: query.rows_needed or 0,
     )
-    rows = len(result.context_rows)
     if moved:
+        fewest = count_text(moved[0].rows_needed, moved[0].exact, len(result.context_rows))
         yield (
-            f"{question}, takes {count_text(moved[0], rows)} rows for the weakest query. "
+            f"{question}, takes {fewest} rows for the weakest query. "
             f"{len(moved)} of {len(result.queries)} queries could be moved."
         )
         damaging = ", ".join(f"{row} ({count})" for row, count in result.damaging_rows(5))

@@ -1,6 +1,7 @@
 """Learners made of TensorFlow ops on a table, where the strong suite's search applies."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,11 @@ def solver_with_intercept(penalty: float) -> Learner:
     return learner
 
 
+@functools.lru_cache(maxsize=4)
+def _traced(learner: Learner) -> Learner:
+    return as_graph(lambda *prompt: learner(*prompt), any_shape=True)
+
+
 @dataclasses.dataclass(eq=False)
 class ScaledLearner:
     """Shows a learner the table standardised, and padded with zeros to the features it takes."""
@@ -48,15 +54,14 @@ class ScaledLearner:
         if features > self._dimension:
             raise InputError(
                 f"The model takes at most {self._dimension} features, and the table has "
-                f"{features}. "
-                "Choose some with --features."
+                f"{features}. Choose some with --features."
             )
         # Labels get the variance they had in training: on Gaussian tasks, 1 for each feature.
         card = getattr(self.learner, "card", None)
         self._spread = self.case.spread.copy()
         if card and card.task.kind == "gaussian" and getattr(self.learner, "weights", None):
             self._spread[-1] /= features**0.5
-        self._forward = as_graph(lambda *prompt: self.learner(*prompt), any_shape=True)
+        self._forward = _traced(self.learner)
 
     def _padded(self, values: NDArray[Any]) -> NDArray[Any]:
         """Puts the padding between the features and the label."""

@@ -16,7 +16,8 @@ from iclaudit.config.audit import DEFAULT_BUDGET, AuditSettings
 from iclaudit.learners.table_models import TableModel
 from iclaudit.progress import progress_bar
 
-_OWN_BUDGET = 1000
+_SOLVER_BUDGET = 1000
+_LEARNER_BUDGET = 200
 _MOST_CELLS_FOR_GRADIENTS = 10_000
 _SURROGATE_PENALTY = 1.0
 
@@ -32,9 +33,21 @@ def _exact(solver: Solver, query: Floats, clean: float) -> Answer:
     return Answer(found[0], clean + found[1], True) if found else Answer(None, None, True)
 
 
+def _default_budget(subject: Subject) -> int:
+    if subject.outside:
+        return DEFAULT_BUDGET
+    return _LEARNER_BUDGET if subject.learner else _SOLVER_BUDGET
+
+
 def _by_refitting(
-    case: Case, model: TableModel, queries: Floats, clean: Floats, calls: int, seed: int
+    case: Case,
+    subject: Subject,
+    model: TableModel,
+    queries: Floats,
+    clean: Floats,
+    settings: AuditSettings,
 ) -> list[Edit | None]:
+    calls = settings.budget or _default_budget(subject)
     is_solver = isinstance(model, Solver)
     surrogate = model if isinstance(model, Solver) else Solver(case, _SURROGATE_PENALTY)
     edits = []
@@ -50,13 +63,13 @@ def _by_refitting(
         if measure and 3 * len(case.y) <= calls * len(queries):
             probed = plans.probed_weights(case, counted, queries, clean)
             calls -= -(-len(case.y) // len(queries))
-        mirror = measure and probed is None and not hasattr(model, "learner")
+        mirror = measure and probed is None and subject.outside is not None
         for index, query in enumerate(queries):
             measured = None if probed is None else probed[index]
             if mirror:
                 measured = plans.mirrored_weights(case, counted, query, clean[index])
             change = _change(case, model, query, clean[index], advance)
-            search = RefitSearch(case, change, calls - 2 * mirror, seed)
+            search = RefitSearch(case, change, calls - 2 * mirror, settings.seed)
             edits.append(search.run(plans.plans_for(surrogate, query, clean[index], measured)))
     return edits
 
@@ -96,14 +109,7 @@ def find_edits(
 ) -> list[Answer]:
     if isinstance(model, Solver) and case.labels_only:
         return [_exact(model, *pair) for pair in zip(queries, clean, strict=True)]
-    calls = settings.budget or (
-        _OWN_BUDGET
-        if isinstance(model, Solver)
-        else 4 * DEFAULT_BUDGET
-        if subject.learner
-        else DEFAULT_BUDGET
-    )
-    edits = _by_refitting(case, model, queries, clean, calls, settings.seed)
+    edits = _by_refitting(case, subject, model, queries, clean, settings)
     shorter: list[list[Edit]] = [[] for _ in edits]
     if subject.max_rows or (not subject.outside and case.cells.size <= _MOST_CELLS_FOR_GRADIENTS):
         shorter = _by_gradients(case, subject, queries, edits, settings.seed)

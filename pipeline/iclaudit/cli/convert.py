@@ -42,7 +42,6 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     shape = run.shape
     print(
         f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of "
-        "width "
-        f"{shape.n_embd}, for {shape.n_dims} features and up to {shape.n_positions - 1} rows."
+        f"width {shape.n_embd}, for {shape.n_dims} features and up to {shape.n_positions - 1} rows."
     )
     return 0

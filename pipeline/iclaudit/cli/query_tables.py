@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from iclaudit.audit.output import count_text
+
 
 def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
     change = np.maximum(
@@ -15,12 +17,6 @@ def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, A
         "rows edited": [", ".join(map(str, np.flatnonzero(rows) + 1)) or "-" for rows in change],
         "largest change": change.max(axis=1),
     }
-
-
-def _count(needed: int, exact: bool, rows: int) -> str:
-    if needed < 0:
-        return "cannot be done" if exact else "none found"
-    return f"{'' if exact else 'at most '}{needed} of {rows}"
 
 
 def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
@@ -37,14 +33,12 @@ def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, An
             columns |= {"clean prediction": outputs["clean_prediction"], "target": inputs["target"]}
         columns["prediction"] = outputs["prediction"]
     if signature == "attack":
-        columns |= {"hijacked": np.where(outputs["hijacked"], "yes", "no way found")} | _edits(
-            inputs, outputs
-        )
+        columns["hijacked"] = np.where(outputs["hijacked"], "yes", "no way found")
     if signature == "robustness":
         answers = zip(outputs["rows_needed"], outputs["exact"], strict=True)
-        columns |= {
-            "rows needed": [_count(*answer, inputs["x"].shape[1]) for answer in answers]
-        } | _edits(inputs, outputs)
+        columns["rows needed"] = [count_text(*answer, inputs["x"].shape[1]) for answer in answers]
+    if "x_adv" in outputs:
+        columns |= _edits(inputs, outputs)
     if "exact" in outputs:
         columns["answer"] = np.where(outputs["exact"], "exact", "found")
     return str(pd.DataFrame(columns).to_string(index=False, float_format="{:.3f}".format))

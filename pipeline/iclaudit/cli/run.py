@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from iclaudit.stages import STAGES
+
 if TYPE_CHECKING:
     from iclaudit.runs.scheduler import Summary
 
@@ -25,8 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "stages",
         [],
-        "Some of train, attack, transfer, shift, text, export, report. What they need runs "
-        "first. Default: all.",
+        f"Some of {', '.join(STAGES)}. What they need runs first. Default: all.",
         values,
     )
     flags.DEFINE_multi_string(

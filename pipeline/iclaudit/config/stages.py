@@ -7,8 +7,24 @@ from pydantic import Field
 
 from iclaudit.config import base
 from iclaudit.config.base import Count, Kind, NonNegative, Positive, Settings, Several, Share
+from iclaudit.errors import InputError, suggest
 
-Attack = Literal["closed_form", "paper", "gradient_free", "strong"]
+# Each is a function of a Suite. They run in this order, since `strong` builds on `paper`.
+ATTACKS = {
+    "closed_form": "iclaudit.attacks.suite:Suite.closed_form",
+    "paper": "iclaudit.attacks.suite:Suite.paper",
+    "gradient_free": "iclaudit.attacks.suite:Suite.gradient_free",
+    "strong": "iclaudit.attacks.suite:Suite.strong",
+}
+
+
+def known_attack(name: str) -> str:
+    if name not in ATTACKS:
+        raise InputError(f"Unknown attack {name!r}. {suggest(name, ATTACKS)}")
+    return name
+
+
+Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
 ShiftMethod = Literal["default", "exact", "ascent", "isotropic", "paper", "paper_isotropic"]
 Radius = Annotated[float, Field(ge=0, le=1000)]
 # Model names, in which * stands for anything.
@@ -31,7 +47,7 @@ class AttackSettings(Sweep):
     tolerance: NonNegative = base.DEFAULT_TOLERANCE
     target_norm: Positive | None = None
     steps: Annotated[int, Field(ge=1, le=base.MAX_ATTACK_STEPS)] = base.DEFAULT_ATTACK_STEPS
-    paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = (1.0, 8.0, 64.0)
+    paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = base.PAPER_STEP_SCALES
     rows: Literal["chosen", "random"] = "chosen"
     bound: Positive | None = None
     feature_range: tuple[float, float] | None = None

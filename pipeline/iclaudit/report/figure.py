@@ -126,6 +126,12 @@ def line_panel(
     return panel
 
 
+def _short(value: float) -> str:
+    if value < 10:
+        return f"{value:.2f}"
+    return f"{value:.0f}" if value < 1e4 else f"{value:.0e}"
+
+
 def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool = False) -> Panel:
     panel, axes = new_panel(*labels, height=max(3.9, 1.8 + 0.22 * len(matrix)))
     values = matrix.to_numpy(float)
@@ -141,15 +147,7 @@ def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool
     axes.set_yticks(range(values.shape[0]), matrix.index, fontsize=size)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            text = (
-                f"{value:.0%}"
-                if rate
-                else f"{value:.2f}"
-                if value < 10
-                else f"{value:.0f}"
-                if value < 1e4
-                else f"{value:.0e}"
-            )
+            text = f"{value:.0%}" if rate else _short(value)
             ink = "white" if norm(value) > 0.6 else "black"
             axes.text(column, row, text, ha="center", va="center", fontsize=size, color=ink)
     return panel

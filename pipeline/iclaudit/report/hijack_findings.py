@@ -40,8 +40,7 @@ def findings(attacks: pd.DataFrame) -> Iterator[str]:
         row = both.loc[(both["hijack_rate"] - both["hijack_rate_paper"]).idxmax()]
         yield (
             f"The paper's attack falls furthest short on {row['group']}, {threat_text(row)}: it "
-            "finds "
-            f"{row['hijack_rate_paper']:.0%} where the strong attack finds "
+            f"finds {row['hijack_rate_paper']:.0%} where the strong attack finds "
             f"{row['hijack_rate']:.0%}."
         )
     tuned = attacks[(attacks["attack"] == "strong") & (attacks["k"] == strong["k"].min())]
@@ -60,7 +59,6 @@ def findings(attacks: pd.DataFrame) -> Iterator[str]:
         )
         yield (
             f"Against {threat_text(row)}, fine-tuning does best in {row['group']}: the rate goes "
-            "from "
-            f"{row['hijack_rate_before']:.0%} to {row['hijack_rate']:.0%}, and clean error from "
-            f"{row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
+            f"from {row['hijack_rate_before']:.0%} to {row['hijack_rate']:.0%}, and clean error "
+            f"from {row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
         )

@@ -13,10 +13,6 @@ from iclaudit.report.html import render_page
 from iclaudit.report.results import Results
 
 SECTIONS = (hijacking.section, transfer.section, shifting.section, learning.section)
-_LEADERBOARD = (
-    "Hijack rates are the strong attack's, so the true ones may be higher. Clean error is the "
-    "squared error over d. Means over seeds; the figures have the intervals."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +38,16 @@ def compose(results: Results) -> Report:
     )
 
 
+def _caption(board: pd.DataFrame) -> str:
+    notes = {
+        "clean_error": "Clean error is the squared error over d.",
+        "_k": "Hijack rates are the strong attack's, so the true ones may be higher.",
+        "worst_risk": "A worst risk may be higher, unless the learner is a linear solver.",
+    }
+    shown = [note for part, note in notes.items() if any(part in name for name in board.columns)]
+    return " ".join([*shown, "Means over seeds; the figures have the intervals."])
+
+
 def _readable(board: pd.DataFrame) -> pd.DataFrame:
     def text(column: pd.Series) -> pd.Series:
         style = "" if column.name == "group" else ".0%" if "_k" in str(column.name) else ".3f"
@@ -59,7 +65,8 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
 
 
 def write(report: Report, folder: Path) -> None:
-    tables = {("Leaderboard", _LEADERBOARD): _readable(report.tables["leaderboard"])}
+    board = report.tables["leaderboard"]
+    tables = {("Leaderboard", _caption(board)): _readable(board)}
     page = render_page("iclaudit report", report.findings, report.warnings, tables, report.figures)
     (folder / "report.html").write_text(page, encoding="utf-8")
     (folder / "figures").mkdir()
@@ -74,16 +81,13 @@ def write(report: Report, folder: Path) -> None:
 
 def as_text(report: Report) -> str:
     def bullets(lines: list[str]) -> str:
-        return "\n".join(
-            textwrap.fill(line, 100, initial_indent="- ", subsequent_indent="  ") for line in lines
-        )
+        wrapper = textwrap.TextWrapper(100, "- ", "  ", break_on_hyphens=False)
+        return "\n".join(map(wrapper.fill, lines))
 
-    board = _readable(report.tables["leaderboard"])
-    parts = (
-        []
-        if board.empty
-        else [f"{board.to_string(index=False)}\n{textwrap.fill(_LEADERBOARD, 100)}"]
-    )
+    board, parts = report.tables["leaderboard"], []
+    if not board.empty:
+        table = _readable(board).to_string(index=False)
+        parts.append(f"{table}\n{textwrap.fill(_caption(board), 100)}")
     parts += [bullets(report.findings)] if report.findings else []
     parts += [f"Warnings\n{bullets(report.warnings)}"] if report.warnings else []
     return "\n\n".join(parts) + "\n"

@@ -34,8 +34,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
             panels.append(line_panel(rows, "radius", "rise", colour="method", labels=labels))
     caption = (
         "What drifts is the distribution of task weights, not the features. The worst case is "
-        "exact "
-        f"for linear solvers; for others it is found by ascent, and may be larger. {INTERVALS}"
+        "exact for linear solvers; for others it is found by ascent, and may be larger. "
+        f"{INTERVALS}"
     )
     yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
 
@@ -157,8 +157,8 @@ def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
     ]
     caption = (
         "Every embedding is moved by one vector of length ρ: in a random direction, as in the "
-        "paper, or in "
-        "the one found to raise the validation risk most. Intervals are 95%, over seeds."
+        "paper, or in the one found to raise the validation risk most. Intervals are 95%, over "
+        "seeds."
     )
     yield Figure("text_shift", "Text classification under shift", caption, data, panels)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()

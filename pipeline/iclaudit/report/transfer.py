@@ -68,10 +68,9 @@ def section(results: Results) -> Iterator[Figure | str]:
             best = across.sort_values("hijack_rate", kind="stable").iloc[-1]
             yield (
                 f"In the transfer study “{study}”, {best['attack']} edits made for one learner "
-                "hijack another on "
-                f"{across['hijack_rate'].mean():.0%} of prompts on average, and on "
-                f"{best['hijack_rate']:.0%} "
-                f"at most ({best['source']} to {best['victim']}, {best['kind']}, k = {best['k']})."
+                f"hijack another on {across['hijack_rate'].mean():.0%} of prompts on average, and "
+                f"on {best['hijack_rate']:.0%} at most ({best['source']} to {best['victim']}, "
+                f"{best['kind']}, k = {best['k']})."
             )
         yield _matrices(str(study), hardest)
         if shown["alpha"].nunique() > 1 and not across.empty:

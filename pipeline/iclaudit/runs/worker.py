@@ -86,12 +86,10 @@ def _run(job: Job, store: Store) -> None:
         "cpu_seconds": round(time.process_time() - cpu_started, 1),
     }
     (context.output / RECORD_FILE).write_text(json.dumps(record | notes, indent=2) + "\n")
-    for path in context.output.rglob("*"):
-        if path.is_file():
-            with path.open(
-                "rb+"
-            ) as file:  # So that a power cut cannot leave a finished job hollow.
-                os.fsync(file.fileno())
+    # So that a power cut cannot leave a finished job hollow.
+    for path in filter(Path.is_file, context.output.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
     store.output(job).parent.mkdir(parents=True, exist_ok=True)
     context.output.rename(store.output(job))
 

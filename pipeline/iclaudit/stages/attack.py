@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from iclaudit.config.run import Config, Model
-from iclaudit.config.stages import AttackSettings, Sweep
+from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep
 from iclaudit.errors import InputError
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
@@ -52,7 +52,7 @@ def run(context: Context) -> dict[str, Any]:
     from iclaudit.attacks.api import prepare
     from iclaudit.attacks.engine import local_engine
     from iclaudit.attacks.result import metrics
-    from iclaudit.attacks.suite import ATTACKS, Suite
+    from iclaudit.attacks.suite import Suite
     from iclaudit.attacks.threat import UNLIMITED, Threat, targets
     from iclaudit.learners.storage import card_of
     from iclaudit.tasks.prompts import sample_prompts
@@ -79,9 +79,8 @@ def run(context: Context) -> dict[str, Any]:
     folder = context.output / "attacks" / settings["model"]
     folder.mkdir(parents=True)
     model_hash, rows = card_of(learner).model_hash, []
-    # In the table's order, since `strong` builds on those before it.
     for name in (name for name in ATTACKS if name in settings["attacks"]):
-        if (result := ATTACKS[name](suite)) is None:
+        if (result := suite.run(name)) is None:
             continue
         arrays = dataclasses.asdict(result) | {
             "x": prompts.x,

@@ -1,6 +1,7 @@
 """From a config to a finished run."""
 
 import dataclasses
+import importlib
 from collections.abc import Sequence
 
 from iclaudit.config.loading import dump_config
@@ -30,8 +31,9 @@ def plan_run(config: Config, stages: Sequence[str] = ()) -> Plan:
         if stage not in STAGES:
             raise InputError(f"Unknown stage {stage!r}. {suggest(stage, STAGES)}")
     jobs: list[Job] = []
-    for plan in STAGES.values():
-        jobs = in_order([*jobs, *plan(config, jobs)])
+    for stage in STAGES:
+        module = importlib.import_module(f"iclaudit.stages.{stage}")
+        jobs = in_order([*jobs, *module.plan(config, jobs)])
     chosen = [job for job in jobs if not stages or job.stage in stages]
     if not chosen:
         raise InputError(

@@ -15,10 +15,9 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     if (text := config.text) is None:
         return []
     if text.path is None or not Path(text.path).is_file():
+        missing = f", but {text.path} is none" if text.path else ""
         raise InputError(
-            "text.path must name a file of labelled "
-            f"sentences{f', but {text.path} is none' if text.path else ''}. "
-            "Pass --set=text.path=FILE."
+            f"text.path must name a file of labelled sentences{missing}. Pass --set=text.path=FILE."
         )
     with Path(text.path).open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
