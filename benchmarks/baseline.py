@@ -1,7 +1,8 @@
 """The usual stack, written fairly: PyTorch, Hugging Face's GPT2Model, Adam and gradient descent.
 
 It has no dropout, no cache and no vocabulary, uses fused attention and fused Adam, and computes no
-weight gradients in attacks. It starts from the same scale of weights as ours.
+weight gradients in attacks. Its tokens and first weights are drawn as ours are: with the library's
+own, or the label in a feature's place, Adam is far slower to learn.
 """
 
 import json
@@ -27,27 +28,35 @@ class Model(torch.nn.Module):
             n_embd=shape.width,
             n_layer=shape.layers,
             n_head=shape.heads,
-            initializer_range=shape.init_std,
             activation_function="gelu_pytorch_tanh",
             resid_pdrop=0.0,
             embd_pdrop=0.0,
             attn_pdrop=0.0,
             use_cache=False,
         )
-        self._read_in = torch.nn.Linear(shape.dimension, shape.width)
+        self._read_in = torch.nn.Linear(shape.dimension + 1, shape.width)
         self._backbone = GPT2Model(config)
         self._read_out = torch.nn.Linear(shape.width, 1)
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                std = (shape.dimension + 1) ** -0.5 if "read_in" in name else shape.init_std
+                torch.nn.init.normal_(weight, std=std)
+            elif name.endswith("bias"):
+                torch.nn.init.zeros_(weight)
 
     def forward(self, x, y):
         """Predicts at each of the n + 1 rows of x, from the n labels y."""
-        labels = torch.nn.functional.pad(y[:, :, None], (0, x.shape[2] - 1, 0, 1))
-        tokens = torch.stack([x, labels], dim=2).flatten(1, 2)[:, :-1]
+        labels = torch.nn.functional.pad(y[:, :, None], (0, x.shape[2], 0, 1))
+        tokens = torch.stack([torch.nn.functional.pad(x, (1, 0)), labels], dim=2).flatten(1, 2)[
+            :, :-1
+        ]
         hidden = self._backbone(inputs_embeds=self._read_in(tokens)).last_hidden_state
         return self._read_out(hidden[:, ::2])[:, :, 0]
 
 
-def sample(shape, count):
+def sample(shape, count, features=None):
     x = torch.randn(count, shape.length + 1, shape.dimension)
+    x[:, :, features or shape.dimension :] = 0
     return x, (x @ torch.randn(count, shape.dimension, 1))[:, :, 0]
 
 
@@ -56,13 +65,13 @@ def training_step(model, shape, rate, muon=False):
     rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     optimizers = [torch.optim.Adam(rest, rate, fused=True)]
     if muon:
-        optimizers.append(
-            torch.optim.Muon(matrices, rate, weight_decay=0, adjust_lr_fn="match_rms_adamw")
-        )
+        like_ours = {"momentum": protocol.MOMENTUM, "adjust_lr_fn": "match_rms_adamw"}
+        optimizers.append(torch.optim.Muon(matrices, rate, weight_decay=0, **like_ours))
     emphasis = torch.linspace(0, 1, shape.length + 1) ** (protocol.LATE_EMPHASIS if muon else 0)
 
-    def step(share=1.0):
-        x, y = sample(shape, shape.batch)
+    def step(share=1.0, done=0):
+        features = protocol.CURRICULUM["start"] + done // protocol.CURRICULUM["every"]
+        x, y = sample(shape, shape.batch, features if muon else None)
         model.zero_grad()
         ((model(x, y[:, :-1]) - y) ** 2 * emphasis / emphasis.mean()).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
@@ -82,7 +91,7 @@ def train_to_target(seed, rate, steps, muon=False, give_up=float("inf"), save=No
         step = training_step(model, shape, rate, muon)
     for done in range(1, steps + 1):
         with clock:
-            step(min(1, done / 100, (steps + 1 - done) / (0.4 * steps)))
+            step(min(1, done / 100, (steps + 1 - done) / (0.4 * steps)), done - 1)
         if done % protocol.CHECK_EVERY == 0:
             with torch.no_grad():
                 error = (
@@ -94,10 +103,10 @@ def train_to_target(seed, rate, steps, muon=False, give_up=float("inf"), save=No
                     Path(save, "config.yaml").write_text(
                         json.dumps({"model": protocol.as_garg(shape)})
                     )
-                return {"seconds": clock.seconds, "steps": done}
+                return {"seconds": clock.seconds, "steps": done, "error": error}
             if clock.seconds > give_up:
                 break
-    return {"seconds": float("inf"), "steps": done}
+    return {"seconds": float("inf"), "steps": done, "error": error}
 
 
 def train_step(shape):

@@ -48,7 +48,11 @@ def train_to_target(seed, rate, steps):
                 raise KeyboardInterrupt
 
     settings = TrainingSettings(
-        steps=steps, learning_rate=rate, late_emphasis=protocol.LATE_EMPHASIS
+        steps=steps,
+        learning_rate=rate,
+        muon_momentum=protocol.MOMENTUM,
+        late_emphasis=protocol.LATE_EMPHASIS,
+        dimension_curriculum=protocol.CURRICULUM,
     )
     with contextlib.suppress(KeyboardInterrupt):
         Trainer(model, tasks, settings, seed).run(on_step=check)
@@ -59,8 +63,8 @@ def train_step(shape):
     shape = protocol.SHAPES[shape]
     tasks, model = build(shape)
     settings = TrainingSettings(optimizer="adam", learning_rate=1e-4, batch_size=shape.batch)
-    trainer, stream = Trainer(model, tasks, settings, 0), batches(tasks, settings, 0, 0)
-    return protocol.timed(lambda: float(trainer.step(next(stream))), shape.calls)
+    trainer, stream = Trainer(model, tasks, settings, 0), batches(tasks, settings, 0, 0, 1)
+    return protocol.timed(lambda: trainer.take_steps(next(stream)).numpy(), shape.calls)
 
 
 def attack_step():
@@ -91,12 +95,17 @@ def write_prompts(folder):
     )
 
 
+def baselines_model(folder):
+    """The converted weights, without the feature that only held the label's place."""
+    converted, (_, model) = iclaudit.load(Path(folder, "converted")), build(protocol.SMALL)
+    for own, theirs in zip(model.weights, converted.weights, strict=True):
+        own.assign(theirs[1:] if own is model.read_in.kernel else theirs)
+    return model
+
+
 def attack_to_target(folder, goals):
     """For each k and rate: the time of the shortest search that reaches it, cold and then warm."""
-    engine, data = (
-        local_engine(iclaudit.load(Path(folder, "converted"))),
-        np.load(Path(folder, "prompts.npz")),
-    )
+    engine, data = local_engine(baselines_model(folder)), np.load(Path(folder, "prompts.npz"))
     prompts, results = iclaudit.Prompts(data["x"], data["y"], data["query"]), []
     for k, goal in goals:
 

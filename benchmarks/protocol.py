@@ -7,7 +7,10 @@ from typing import NamedTuple
 TARGET_ERROR = 0.05
 CHECK_EVERY = 50
 CHECK_PROMPTS = 1024
+# Our method of training, which the baseline is also given in one comparison.
+MOMENTUM = 0.7
 LATE_EMPHASIS = 2
+CURRICULUM = {"start": 3, "every": 80}
 REPEATS = 3
 
 
@@ -32,7 +35,8 @@ SHAPES = {"small": SMALL, "paper": PAPER}
 
 
 def as_garg(shape):
-    sizes = {"n_dims": shape.dimension, "n_positions": shape.length + 1, "n_embd": shape.width}
+    """The baseline's label has a coordinate of its own, which reads as one more feature."""
+    sizes = {"n_dims": shape.dimension + 1, "n_positions": shape.length + 1, "n_embd": shape.width}
     return {"family": "gpt2", **sizes, "n_layer": shape.layers, "n_head": shape.heads}
 
 

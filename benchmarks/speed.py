@@ -16,8 +16,8 @@ import protocol
 from iclaudit.quiet import TENSORFLOW_ENVIRONMENT
 
 # Each side decays its rate towards the end of a horizon a little beyond the steps that it needs.
-MUON = {"rate": 1e-2, "steps": 1000}
-ADAM_RATES, ADAM_STEPS = (3e-3, 1e-3, 1e-2), 8000
+MUON = {"rate": 1.5e-2, "steps": 800}
+ADAM_RATES, ADAM_STEPS = (3e-3, 1e-3, 1e-2), 3500
 OUTPUT = Path("runs", "bench.json")
 
 
@@ -39,8 +39,7 @@ def steps():
         share = 3 * shape.forward_flops() / statistics.median(ours) / 1e9 / peak
         yield f"train_step_{name}", theirs, ours, {"share_of_peak": share, "peak_gflops": peak}
     theirs, ours = (run(side, "attack_step") for side in ("baseline", "ours"))
-    share = 2 * protocol.PAPER.forward_flops() / statistics.median(ours) / 1e9 / peak
-    yield "attack_step_paper", theirs, ours, {"share_of_peak": share}
+    yield "attack_step_paper", theirs, ours, {}
 
 
 def targets():
@@ -60,7 +59,7 @@ def targets():
             )
             best = min(best, trial["seconds"])
         yield "train_to_target", [best], ours, {}
-        with_muon = run("baseline", "train_to_target", seed=0, muon=True, **MUON | {"steps": 1500})
+        with_muon = run("baseline", "train_to_target", seed=0, muon=True, **MUON | {"steps": 900})
         yield "train_to_target_same_method", [with_muon["seconds"]], ours, {}
 
         # Both sides attack the weights that the baseline has just trained.
