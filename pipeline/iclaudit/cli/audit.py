@@ -82,7 +82,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "budget",
         None,
-        "Refits for each query. Default: 50 for an outside model.",
+        "Refits for each query. Default: 40 for an outside model.",
         flag_values=values,
     )
     flags.DEFINE_bool(

@@ -7,7 +7,7 @@ from pydantic import Field
 from iclaudit.config.base import Kind, Positive, Seed, Settings, Several
 
 MAX_QUERIES = 1000
-DEFAULT_BUDGET = 50
+DEFAULT_BUDGET = 40
 
 
 class AuditSettings(Settings):

@@ -85,7 +85,7 @@ def _planning(results: Results) -> Iterator[Figure | str]:
                 colour="learner",
                 labels=("Safe radius", label, _RADIUS),
             )
-            panel.axes[0].set_ylim(bottom=0)
+            panel.axes[0].set_ylim(0, 1.1 * panel.axes[0].get_ylim()[1])
             caption = (
                 f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. "
                 f"{INTERVALS}"
