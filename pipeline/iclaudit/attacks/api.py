@@ -13,6 +13,7 @@ from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
+from iclaudit.config.stages import known_attack
 from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner, check_fits
 from iclaudit.tasks.prompts import Prompts, checked
@@ -75,6 +76,7 @@ def hijack(
     `attack` is "strong", "paper", "closed_form" or "gradient_free". `steps` is the search's budget
     of evaluations for each prompt.
     """
+    known_attack(attack)
     _check_steps(steps)
     engine = local_engine(learner)
     problem = prepare(engine, prompts, threat, target, tolerance, seed)

@@ -14,7 +14,7 @@ from iclaudit.attacks.problem import Point, Problem
 from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.search import ROUND_STEPS, Search, home_in, search
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
-from iclaudit.config.stages import ATTACKS, known_attack
+from iclaudit.config.stages import ATTACKS
 from iclaudit.learners.base import LinearInLabels, is_graph
 
 
@@ -37,7 +37,7 @@ class Suite:
         return linear and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
 
     def run(self, name: str) -> HijackResult | None:
-        result: HijackResult | None = plugins.resolve(ATTACKS[known_attack(name)])(self)
+        result: HijackResult | None = plugins.resolve(ATTACKS[name])(self)
         return result
 
     def result(
