@@ -27,6 +27,7 @@ setup(
         "grpcio>=1.62",
         "grpcio-health-checking>=1.62",
         "Jinja2>=3.1",
+        "joblib>=1.3",
         "keras>=3.15,<4",
         "matplotlib>=3.8",
         "numpy>=2",

@@ -47,9 +47,8 @@ class Model(torch.nn.Module):
     def forward(self, x, y):
         """Predicts at each of the n + 1 rows of x, from the n labels y."""
         labels = torch.nn.functional.pad(y[:, :, None], (0, x.shape[2], 0, 1))
-        tokens = torch.stack([torch.nn.functional.pad(x, (1, 0)), labels], dim=2).flatten(1, 2)[
-            :, :-1
-        ]
+        pairs = torch.stack([torch.nn.functional.pad(x, (1, 0)), labels], dim=2)
+        tokens = pairs.flatten(1, 2)[:, :-1]
         hidden = self._backbone(inputs_embeds=self._read_in(tokens)).last_hidden_state
         return self._read_out(hidden[:, ::2])[:, :, 0]
 

@@ -102,6 +102,16 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
     )
 
 
+def test_threads_change_no_bit(gpt2, prompts, monkeypatch):
+    def descend(threads):
+        monkeypatch.setattr(engines, "cpu_threads", lambda: threads)
+        engine = engines.local_engine.__wrapped__(gpt2)
+        problem = prepare(engine, prompts, Threat("joint", 2))
+        return engine.descend(problem, problem.cells, problem.tolerance, tf.constant(3)).point
+
+    np.testing.assert_equal(*([part.numpy() for part in descend(threads)] for threads in (1, 3)))
+
+
 def test_the_papers_attack_is_plain_gradient_descent_from_zero(tasks, prompts):
     learner = iclaudit.make_learner("gradient_step", tasks)
     engine = engines.local_engine(learner)

@@ -1,9 +1,11 @@
 """Thin wrappers that hold this project's conventions for TensorFlow graphs."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import joblib
 import tensorflow as tf
 
 State = TypeVar("State", bound=tuple[Any, ...])
@@ -11,6 +13,12 @@ State = TypeVar("State", bound=tuple[Any, ...])
 
 def has_gpu() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+def cpu_threads() -> int:
+    """How many threads TensorFlow was told that it may use; by default, one for each core."""
+    told = tf.config.threading.get_intra_op_parallelism_threads()
+    return int(told or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or joblib.cpu_count())
 
 
 def as_graph(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from iclaudit.attacks.gradient_descent import Progress, gradient_descent
 from iclaudit.attacks.newton import Descent, descend
 from iclaudit.attacks.probing import probe
 from iclaudit.attacks.problem import Nest, Point, Problem, Scorer, from_cells
-from iclaudit.graphs import as_graph, has_gpu
+from iclaudit.graphs import as_graph, cpu_threads, has_gpu
 from iclaudit.learners.base import CachesPrefix, Learner, is_graph, prefers_xla
 
 Step = Callable[..., Any]
@@ -79,7 +80,7 @@ def update(mask: tf.Tensor, state: Nest, change: Callable[..., Nest], *inputs: A
     return updated
 
 
-def _in_chunks(step: Step, size: int, pad: bool, cache_prefix: bool) -> Step:
+def _in_chunks(step: Step, size: int, pad: bool, cache_prefix: bool, threads: int) -> Step:
     """Feeds a step chunks that fit the cache. Padding keeps XLA to one compilation."""
 
     def run(problem: Problem, *arguments: Any) -> Any:
@@ -99,7 +100,9 @@ def _in_chunks(step: Step, size: int, pad: bool, cache_prefix: bool) -> Step:
             outputs = step(*chunk, fixed_rows=int(fixed[indices[0]]))
             return tf.nest.map_structure(lambda part: part.numpy()[: len(indices)], outputs)
 
-        chunks = [run_chunk(order[start : start + size]) for start in range(0, count, size)]
+        pieces = np.split(order, range(size, count, size))
+        with ThreadPoolExecutor(threads) as pool:
+            chunks = list((pool.map if threads > 1 else map)(run_chunk, pieces))
         return tf.nest.map_structure(
             lambda *parts: tf.constant(np.concatenate(parts)[np.argsort(order)]), *chunks
         )
@@ -115,9 +118,12 @@ def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = 
     if chunk is None:
         chunk = 256 if has_gpu() or not xla else 4 if large else 16
 
+    # XLA keeps a chunk's small products on one core, so several chunks run side by side.
+    threads = cpu_threads() if xla and is_graph(learner) and not has_gpu() else 1
+
     def wrap(step: Step) -> Step:
         if is_graph(learner):
             step = as_graph(step, xla=xla, any_shape=not xla)
-        return _in_chunks(step, chunk, xla, large and isinstance(learner, CachesPrefix))
+        return _in_chunks(step, chunk, xla, large and isinstance(learner, CachesPrefix), threads)
 
     return bind(learner, wrap)
