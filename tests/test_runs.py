@@ -1,5 +1,6 @@
 """Runs that fail, are stopped, are killed, or use a user's own parts."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -11,6 +12,11 @@ import psutil
 import pytest
 
 import iclaudit
+from iclaudit.config.stages import Resources
+from iclaudit.runs import executors
+from iclaudit.runs.job import Job
+from iclaudit.runs.scheduler import Scheduler
+from iclaudit.runs.store import Store
 from support import ICLAUDIT, STORED, command, results_of, wait_until
 
 SMALL = """
@@ -51,6 +57,18 @@ def test_a_users_task_learner_and_attack_run_from_outside_the_package(home):
     with (home / "mine.py").open("a") as source:
         source.write("# changed\n")
     assert "0 of 4 jobs" in command("run", "--config=own.yaml", "--dry_run", cwd=home).stdout
+
+
+def test_renewed_workers_carry_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(executors, "_JOBS_PER_WORKER", 2)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "idle.py").write_text("import os\ndef run(_): return {'pid': os.getpid()}")
+    jobs = [Job(f"idle/{number}", "idle:run", 1, {"number": number}) for number in range(5)]
+    store, executor = Store(tmp_path / "run"), executors.LocalExecutor(Resources(workers=1))
+    with store.locked(), contextlib.closing(executor):
+        Scheduler(jobs, store, executor).run()
+    records = [json.loads((store.output(job) / "record.json").read_text()) for job in jobs]
+    assert len({record["pid"] for record in records}) == 3
 
 
 def test_failed_jobs_do_not_stop_the_others(home):

@@ -52,8 +52,9 @@ class LocalExecutor:
     """A pool for each worker, so that a crash takes down one job and not its neighbours."""
 
     def __init__(self, resources: Resources) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        fitting = min(max((cores or 1) // resources.cpus, 1), _DEFAULT_MAX_WORKERS)
+        import joblib  # Slow to import, and a run with nothing to do needs no executor.
+
+        fitting = min(max(joblib.cpu_count() // resources.cpus, 1), _DEFAULT_MAX_WORKERS)
         self.capacity = resources.workers or fitting
         self._threads = resources.cpus
         self._pools: dict[ProcessPoolExecutor, Future[Outcome]] = {}
@@ -124,7 +125,11 @@ class RayExecutor:
             )
         self._ray = ray
         self._remote = ray.remote(
-            num_cpus=resources.cpus, num_gpus=gpus, max_retries=resources.retries
+            num_cpus=resources.cpus,
+            num_gpus=gpus,
+            max_retries=resources.retries,
+            # TensorFlow holds a GPU's memory until its process ends.
+            max_calls=1 if gpus else _JOBS_PER_WORKER,
         )(run_job)
 
     def submit(self, job: Job, root: Path) -> "Future[Outcome]":
