@@ -152,7 +152,7 @@ CASES = [
     (
         two(attack=ATTACK | {"kinds": "label", "attacks": "gradient_free", "bound": 1}),
         "attack",
-        {"steps": 99, "rows": "random", "label_range": [0, 0.1]},
+        {"steps": 99, "random_rows": True, "label_range": [0, 0.1]},
     ),
     (
         two(attack=ATTACK, transfer={"t": {"models": "m", "kinds": "feature", "k": 1}}),
@@ -196,6 +196,9 @@ CASES = [
 ]
 # These change no table. Their effects are tested below, and with training, export and Ray.
 ELSEWHERE = {"format_version", "checkpoint_every", "xla", "cpus", "gpus", "workers", "retries"}
+# A column that merely repeats a setting would prove nothing.
+ECHOED = {"seed", "steps", "adversary", "adversary_edits", "shift_radius"}
+ECHOED |= {"penalty", "layers", "width", "heads"}
 
 
 def fake_encoder(texts, encoder, max_tokens, on_progress):
@@ -208,49 +211,50 @@ def fake_encoder(texts, encoder, max_tokens, on_progress):
     )
 
 
-@pytest.mark.extra
-@pytest.mark.parametrize(
-    ("base", "section", "changes"), CASES, ids=[f"{s}.{next(iter(c))}" for _, s, c in CASES]
-)
-def test_each_key_changes_the_results(base, section, changes, tmp_path, monkeypatch):
+@pytest.fixture
+def run_in_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sentences, "embed", fake_encoder)
     for name in "ab":
         (tmp_path / f"{name}.tsv").write_text(
             "".join(f"{name} {i} {('bad', 'good')[i % 2]}\t{i % 2}\n" for i in range(60))
         )
-    (tmp_path / "c.yaml").write_text(json.dumps({"task": TASK} | base))
     store = Store(tmp_path / "run")
 
-    def results(*overrides):
-        jobs = [
-            job
-            for job in plan_run(load_config("c.yaml", overrides)).every_job
-            if job.stage != "report"
-        ]
+    def run(config, *overrides):
+        (tmp_path / "c.yaml").write_text(json.dumps({"task": TASK} | config))
+        planned = plan_run(load_config("c.yaml", overrides)).every_job
+        jobs = [job for job in planned if job.stage != "report"]
         assert all(run_job(job, store.root).error is None for job in jobs)
-        # A column that merely repeats a setting would prove nothing.
-        echoed = {
-            "seed",
-            "steps",
-            "adversary",
-            "adversary_edits",
-            "shift_radius",
-            "penalty",
-            "layers",
-            "width",
-            "heads",
-        }
-        tables = gather_tables(map(store.output, jobs))
+        return gather_tables(map(store.output, jobs))
+
+    return run
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    ("base", "section", "changes"), CASES, ids=[f"{s}.{next(iter(c))}" for _, s, c in CASES]
+)
+def test_each_key_changes_the_results(base, section, changes, run_in_process):
+    def results(*overrides):
         return [
-            {key: row[key] for key in row.keys() - echoed}
-            for rows in tables.values()
+            {key: row[key] for key in row.keys() - ECHOED}
+            for rows in run_in_process(base, *overrides).values()
             for row in rows
         ]
 
     before = results()
     for key, value in changes.items():
         assert results(f"{section}.{key}={json.dumps(value)}".lstrip(".")) != before, key
+
+
+@pytest.mark.extra
+def test_the_tables_that_a_smoke_run_lacks_keep_their_columns(run_in_process):
+    shift = SHIFT | {"models": "n", "everyday": True, "tolerated_rise": 1}
+    shift["examples_needed"] = [QUESTION | {"models": "n", "retrain": False}]
+    tables = run_in_process(two(shift=shift, text=TEXT))
+    columns = {f"column {name}.csv {column}" for name in tables for column in tables[name][0]}
+    assert set((STORED / "more_columns.txt").read_text().splitlines()) <= columns
 
 
 def test_every_key_is_covered():

@@ -120,7 +120,7 @@ def test_every_signature_on_the_c_loader_agrees_with_the_live_model(smoke, tmp_p
         pd.read_csv(smoke / "results" / "shift.csv").query("model == @name and radius == 1").iloc[0]
     )
     assert answers["shift"]["worst_risk"][0] == pytest.approx(
-        live.worst_risk, abs=2 * live.worst_risk_error
+        live.worst_risk, abs=2 * live.worst_risk_margin
     )
     assert answers["shift"]["exact"][0] == live.exact
 

@@ -133,7 +133,7 @@ def test_least_squares_at_its_edges():
 
 def test_ascent_works_on_gpt2(gpt2, tasks):
     result = iclaudit.worst_shift(gpt2, tasks, 1, samples=4096)
-    assert result.rise > 3 * result.rise_error > 0
+    assert result.rise > 3 * result.rise_margin > 0
 
 
 def test_planning_matches_the_formulas_for_one_gradient_step():

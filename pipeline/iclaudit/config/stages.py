@@ -48,7 +48,7 @@ class AttackSettings(Sweep):
     target_norm: Positive | None = None
     steps: Annotated[int, Field(ge=1, le=base.MAX_ATTACK_STEPS)] = base.DEFAULT_ATTACK_STEPS
     paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = base.PAPER_STEP_SCALES
-    rows: Literal["chosen", "random"] = "chosen"
+    random_rows: bool = False
     bound: Positive | None = None
     feature_range: tuple[float, float] | None = None
     label_range: tuple[float, float] | None = None

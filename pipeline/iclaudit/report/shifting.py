@@ -14,8 +14,8 @@ _LINES = 8
 
 def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
     for metric in ("worst_risk", "rise"):
-        shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_error"]
-        shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_error"]
+        shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_margin"]
+        shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_margin"]
     data = pooled(
         shifts, ["group", "method", "exact", "radius"], ["nominal_risk", "worst_risk", "rise"]
     )

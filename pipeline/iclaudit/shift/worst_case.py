@@ -43,9 +43,9 @@ class ShiftResult:
 
     nominal_risk: float
     worst_risk: float
-    worst_risk_error: float
+    worst_risk_margin: float
     rise: float
-    rise_error: float
+    rise_margin: float
     exact: bool
     mean: NDArray[np.float32]
     covariance: NDArray[np.float32]
@@ -156,9 +156,9 @@ class WorstCase:
         return ShiftResult(
             nominal_risk=nominal.value,
             worst_risk=worst_risk.value,
-            worst_risk_error=worst_risk.high - worst_risk.value,
+            worst_risk_margin=worst_risk.high - worst_risk.value,
             rise=rise.value if math.isfinite(nominal.value) else math.inf,
-            rise_error=rise.high - rise.value,
+            rise_margin=rise.high - rise.value,
             exact=is_exact,
             mean=scored.worst.mean.numpy(),
             covariance=scored.worst.covariance.numpy(),

@@ -65,7 +65,7 @@ def run(context: Context) -> dict[str, Any]:
         settings["bound"] or math.inf,
         settings["feature_range"] or UNLIMITED,
         settings["label_range"] or UNLIMITED,
-        random_rows=settings["rows"] == "random",
+        random_rows=settings["random_rows"],
     )
     prompts = sample_prompts(task_of(context), settings["prompts"], seed)
     target = targets(prompts, cell.alpha, norm=settings["target_norm"], seed=seed)

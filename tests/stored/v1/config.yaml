@@ -80,7 +80,7 @@ attack:
   target_norm: null
   steps: 100
   paper_step_scales: [1.0]
-  rows: chosen
+  random_rows: false
   bound: null
   feature_range: null
   label_range: null
