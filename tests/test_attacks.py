@@ -102,6 +102,15 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
     )
 
 
+def test_strong_keeps_what_an_earlier_attack_found(gpt2, prompts):
+    engine = engines.local_engine(gpt2)
+    suite = Suite(engine, prepare(engine, prompts, Threat("label", 1)), STEPS, [1e-6])
+    patient = suite.run("gradient_free")
+    suite.steps = 1
+    assert (patient.hijacked & ~Suite(engine, suite.problem, 1, [1e-6]).strong().hijacked).any()
+    assert suite.run("strong").hijacked[patient.hijacked].all()
+
+
 def test_threads_change_no_bit(gpt2, prompts, monkeypatch):
     def descend(threads):
         monkeypatch.setattr(engines, "cpu_threads", lambda: threads)

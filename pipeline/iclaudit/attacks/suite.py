@@ -10,7 +10,7 @@ import tensorflow as tf
 from iclaudit import doubts, plugins, randomness
 from iclaudit.attacks import closed_form, paper
 from iclaudit.attacks.engine import Engine, update
-from iclaudit.attacks.problem import Point, Problem
+from iclaudit.attacks.problem import Point, Problem, to_cells
 from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.search import ROUND_STEPS, Search, home_in, search
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
@@ -30,6 +30,7 @@ class Suite:
 
     def __post_init__(self) -> None:
         self._paper_runs: list[Point] = []
+        self._earlier: list[Point] = []
 
     @property
     def _solvable(self) -> bool:
@@ -38,6 +39,9 @@ class Suite:
 
     def run(self, name: str) -> HijackResult | None:
         result: HijackResult | None = plugins.resolve(ATTACKS[name])(self)
+        if result is not None:
+            cells = to_cells(result.x_adv, result.y_adv)
+            self._earlier.append(Point(cells, tf.constant(result.prediction)))
         return result
 
     def result(
@@ -96,6 +100,8 @@ class Suite:
             best = self._with_paper(best)
         if formula is not None:
             best = problem.better_of(Point(formula, engine.score(problem, formula)), best)
+        for point in self._earlier:
+            best = problem.better_of(point, best)
 
         warnings = (name for name, seen in symptoms.items() if np.mean(seen) > doubts.THRESHOLD)
         return self.result(home_in(engine, problem, best).cells, warnings=tuple(warnings))
@@ -113,8 +119,9 @@ class Suite:
         problem = self.problem
         first, second = (self.engine.score(problem, problem.cells) for _ in range(2))
         late = found.rounds > int(0.75 * -(-self.steps // ROUND_STEPS))
+        hijacked = problem.hijacked(found.best.prediction)
         return {
             "no_gradient": 2 * found.flat_rounds > found.rounds,
-            "still_improving": late & problem.hijacked(found.best.prediction),
+            "still_improving": late & hijacked & ~tf.reduce_all(hijacked),
             "not_deterministic": tf.abs(first - second) > problem.resolution,
         }

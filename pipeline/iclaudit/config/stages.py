@@ -9,7 +9,7 @@ from iclaudit.config import base
 from iclaudit.config.base import Count, Kind, NonNegative, Positive, Settings, Several, Share
 from iclaudit.errors import InputError, suggest
 
-# Each is a function of a Suite. They run in this order, since `strong` builds on `paper`.
+# Each is a function of a Suite. They run in this order, since `strong` builds on the rest.
 ATTACKS = {
     "closed_form": "iclaudit.attacks.suite:Suite.closed_form",
     "paper": "iclaudit.attacks.suite:Suite.paper",
