@@ -1,5 +1,6 @@
 """What a whole run leaves behind."""
 
+import itertools
 import re
 import shutil
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 import iclaudit
 from iclaudit.doubts import DOUBTS
-from iclaudit.report import cautions
+from iclaudit.report import cautions, transfer
 from iclaudit.report.results import Results, pooled
 from support import ROOT, command, edited_rows
 
@@ -41,11 +42,11 @@ def test_every_reported_figure_can_be_recomputed_from_the_saved_prompts(smoke):
 
 
 def test_a_learner_is_its_own_best_victim(smoke):
-    transfer, attack = (
+    shown, attack = (
         pd.read_csv(smoke / "results" / f"{name}.csv") for name in ("transfer", "attack")
     )
-    assert len(transfer.query("attack == 'strong'")) == len(MODELS) ** 2
-    own = transfer.query("source == victim").merge(
+    assert len(shown.query("attack == 'strong'")) == len(MODELS) ** 2
+    own = shown.query("source == victim").merge(
         attack, left_on=["victim", "attack", "kind", "k"], right_on=["model", "attack", "kind", "k"]
     )
     np.testing.assert_allclose(own.tae_x, own.tae_y, rtol=1e-4, atol=1e-8)
@@ -103,13 +104,28 @@ def test_intervals_are_over_seeds_only_where_there_are_several():
     assert (single["interval"], single["tae_low"], single["tae_high"]) == ("prompts", 4, 6)
 
 
+def test_transfer_between_seeds_leaves_out_a_models_own_edits():
+    rates = {("a", "a"): 0.4, ("a", "b"): 0.3, ("b", "a"): 0.2, ("b", "b"): 0.1}
+    cell = {"study": "s", "attack": "strong", "kind": "label", "k": 1, "alpha": 1}
+    rows = [
+        {"source": one, "victim": other, "source_group": one[0], "victim_group": other[0]}
+        | {"hijack_rate": 1 if one == other else rates[one[0], other[0]], "tae": 1}
+        | {"disagreement": 1, **cell}
+        for one, other in itertools.product(["a0", "a1", "b0", "b1"], repeat=2)
+    ]
+    _, sentence, figure, _ = transfer.section(Results({"transfer": pd.DataFrame(rows)}, []))
+    assert sentence.endswith("40% (40% to 40%) on a, 10% (10% to 10%) on b.")
+    pairs = figure.data.set_index(["source_group", "victim_group"]).hijack_rate
+    assert pairs.to_dict() == pytest.approx(rates)
+
+
 def test_warnings_across_jobs_fire_and_all_are_documented():
     cell = {"attack": "strong", "kind": "label", "alpha": 1.0}
     attack = pd.DataFrame(
         {"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell}
     )
-    transfer = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
-    found = cautions.warnings_table(Results({"attack": attack, "transfer": transfer}, []))
+    shown = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
+    found = cautions.warnings_table(Results({"attack": attack, "transfer": shown}, []))
     assert list(zip(found.k, found.warning, strict=True)) == [
         (2, "weaker_at_larger_k"),
         (3, "beaten_by_transfer"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import Results, pooled
+from iclaudit.report.results import Results, pooled, with_interval
 
 _TITLES = {"hijack_rate": "Hijack rate", "tae": "TAE", "disagreement": "Disagreement"}
 
@@ -23,6 +23,38 @@ def _matrices(study: str, rows: pd.DataFrame) -> Figure:
         "source's prediction. The CSV has 95% intervals over prompts."
     )
     return Figure(f"transfer_{study}", f"Transfer: {study}", caption, rows, panels)
+
+
+def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | str]:
+    """Models that differ only in their seed show how far an edit is peculiar to its weights."""
+    others = rows[rows["source"] != rows["victim"]]
+    if not (others["source_group"] == others["victim_group"]).any():
+        return
+    keys = ["kind", "k", "attack", "source_group", "victim_group"]
+    # Pairs that share a victim are not independent, so each victim counts once.
+    by_victim = others.groupby([*keys, "victim"], sort=False)["hijack_rate"].mean().reset_index()
+    data, panels = pooled(by_victim, keys, ["hijack_rate"]), []
+    for (kind, k, attack), part in data.groupby(keys[:3], sort=False):
+        matrix = part.pivot_table("hijack_rate", "source_group", "victim_group", sort=False)
+        labels = (f"Hijack rate\n{attack}, {kind}, k = {k}", "Victim", "Edits made for")
+        panels.append(heat_panel(matrix, labels, rate=True))
+        if attack == data["attack"].max():
+            alike = part[part["source_group"] == part["victim_group"]].to_dict("records")
+            rates = [
+                f"{with_interval(row, 'hijack_rate', '.0%')} on {row['victim_group']}"
+                for row in alike
+            ]
+            yield (
+                f"{str(attack).capitalize()} {kind} edits (k = {k}) made for another seed of the "
+                f"same learner hijack {', '.join(rates)}."
+            )
+    caption = (
+        "Means over pairs of different models, so the diagonal is transfer between seeds. The CSV "
+        "has 95% intervals over the victim's seeds."
+    )
+    yield Figure(
+        f"transfer_{study}_by_group", f"Transfer by learner: {study}", caption, data, panels
+    )
 
 
 def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
@@ -72,6 +104,8 @@ def section(results: Results) -> Iterator[Figure | str]:
                 f"on {best['hijack_rate']:.0%} at most ({best['source']} to {best['victim']}, "
                 f"{best['kind']}, k = {best['k']})."
             )
+        if hardest["source_group"].nunique() > 1:
+            yield from _between_seeds(str(study), hardest)
         yield _matrices(str(study), hardest)
         if shown["alpha"].nunique() > 1 and not across.empty:
             yield _against_alpha(str(study), shown)
