@@ -160,6 +160,20 @@ def test_compiled_agrees_with_uncompiled_and_with_reloaded(kind, tasks, prompts,
     np.testing.assert_array_equal(iclaudit.load(tmp_path)(*prompts[:3]), expected)
 
 
+def test_a_save_that_fails_keeps_the_earlier_model(gpt2, tasks, tmp_path, monkeypatch):
+    def fill_the_disk(path):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    iclaudit.save(gpt2, tmp_path)
+    other = iclaudit.make_learner("gpt2", tasks, layers=1)
+    monkeypatch.setattr(other, "save_weights", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        iclaudit.save(other, tmp_path)
+    assert iclaudit.load(tmp_path).card.model_hash == gpt2.card.model_hash
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_the_seed_alone_decides_the_start(tasks):
     one, same, other = (iclaudit.make_learner("gpt2", tasks, seed=seed) for seed in (1, 1, 2))
     assert all(map(np.array_equal, one.get_weights(), same.get_weights()))

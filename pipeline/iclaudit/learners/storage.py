@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -93,9 +94,13 @@ def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
     """Writes the learner's card and weights into `folder`."""
     card, path = card_of(learner), Path(folder)
     path.mkdir(parents=True, exist_ok=True)
-    if isinstance(learner, keras.Model) and learner.weights:
-        learner.save_weights(path / WEIGHTS_FILE)
-    (path / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    # Staged, so that a full disk cannot spoil a model that is already there.
+    with tempfile.TemporaryDirectory(dir=path) as staging:
+        if isinstance(learner, keras.Model) and learner.weights:
+            learner.save_weights(Path(staging, WEIGHTS_FILE))
+        Path(staging, CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        for file in Path(staging).iterdir():
+            file.replace(path / file.name)
 
 
 def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None = None) -> Learner:
