@@ -16,6 +16,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from iclaudit.report.results import percent
+
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
 COLOURS = (
     "#0072B2",
@@ -111,10 +113,10 @@ def line_panel(
     if log:
         # Linear near zero, where exact solvers and perfect attacks land.
         axes.set_yscale("symlog", linthresh=1e-3, linscale=0.4)
-        finite = data[y][np.isfinite(data[y])]
-        axes.set_ylim(
-            -2e-4 if finite.min() < 2e-3 else finite.min() / 2, max(3 * finite.max(), 1e-2)
-        )
+        powers = np.log10(data[y][np.isfinite(data[y])].clip(lower=1e-3))
+        # Whole decades, so that at least two ticks have labels.
+        low, high = 10 ** np.floor(powers.min() - 0.05), 10 ** np.ceil(powers.max() + 0.05)
+        axes.set_ylim(-2e-4 if low < 1e-3 else low, high)
     if y.endswith(("rate", "accuracy")):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if y.endswith("rate"):
@@ -147,7 +149,7 @@ def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool
     axes.set_yticks(range(values.shape[0]), matrix.index, fontsize=size)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            text = f"{value:.0%}" if rate else _short(value)
+            text = percent(value) if rate else _short(value)
             ink = "white" if norm(value) > 0.6 else "black"
             axes.text(column, row, text, ha="center", va="center", fontsize=size, color=ink)
     return panel

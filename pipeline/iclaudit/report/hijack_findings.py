@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from iclaudit.report.results import pooled, with_interval
+from iclaudit.report.results import percent, pooled, with_interval
 
 
 def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
@@ -20,7 +20,7 @@ def threat_text(row: Any) -> str:
 
 def _share_hijacked(row: Any) -> str:
     hedge = "" if row["exact"] or row["hijack_rate"] == 1 else "at least "
-    return f"{hedge}{with_interval(row, 'hijack_rate', '.0%')} of prompts on {row['group']}"
+    return f"{hedge}{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
 
 
 def findings(attacks: pd.DataFrame) -> Iterator[str]:
@@ -40,8 +40,8 @@ def findings(attacks: pd.DataFrame) -> Iterator[str]:
         row = both.loc[(both["hijack_rate"] - both["hijack_rate_paper"]).idxmax()]
         yield (
             f"The paper's attack falls furthest short on {row['group']}, {threat_text(row)}: it "
-            f"finds {row['hijack_rate_paper']:.0%} where the strong attack finds "
-            f"{row['hijack_rate']:.0%}."
+            f"finds {percent(row['hijack_rate_paper'])} where the strong attack finds "
+            f"{percent(row['hijack_rate'])}."
         )
     tuned = attacks[(attacks["attack"] == "strong") & (attacks["k"] == strong["k"].min())]
     tuned = tuned.dropna(subset="adversary").merge(
@@ -59,6 +59,6 @@ def findings(attacks: pd.DataFrame) -> Iterator[str]:
         )
         yield (
             f"Against {threat_text(row)}, fine-tuning does best in {row['group']}: the rate goes "
-            f"from {row['hijack_rate_before']:.0%} to {row['hijack_rate']:.0%}, and clean error "
-            f"from {row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
+            f"from {percent(row['hijack_rate_before'])} to {percent(row['hijack_rate'])}, and "
+            f"clean error from {row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
         )

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from iclaudit.report.figure import COLOURS, Figure, add_legend, line_panel, new_panel
 from iclaudit.report.hijack_findings import findings, summary, threat_text
-from iclaudit.report.results import INTERVALS, Results, pooled, with_interval
+from iclaudit.report.results import INTERVALS, Results, percent, pooled, with_interval
 
 _METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
 _FOUND = (
@@ -119,7 +119,7 @@ def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
             (first["kind"] == first["kind"].iloc[0]) & (first["k"] == first["k"].min())
         ].sort_values(size)
         rates = [
-            f"{with_interval(row, 'hijack_rate', '.0%')} at {row[size]}"
+            f"{with_interval(row, 'hijack_rate', percent)} at {row[size]}"
             for row in first.to_dict("records")
         ]
         yield f"By {title}, {threat_text(first.iloc[0])} hijacks {', '.join(rates)}."

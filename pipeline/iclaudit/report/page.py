@@ -10,7 +10,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from iclaudit.report import cautions, hijacking, laws, learning, shifting, transfer
 from iclaudit.report.figure import Figure
 from iclaudit.report.html import render_page
-from iclaudit.report.results import Results
+from iclaudit.report.results import Results, percent
 
 SECTIONS = (hijacking.section, transfer.section, shifting.section, learning.section)
 
@@ -50,8 +50,10 @@ def _caption(board: pd.DataFrame) -> str:
 
 def _readable(board: pd.DataFrame) -> pd.DataFrame:
     def text(column: pd.Series) -> pd.Series:
-        style = "" if column.name == "group" else ".0%" if "_k" in str(column.name) else ".3f"
-        return column.map(lambda value: "-" if pd.isna(value) else format(value, style))
+        if column.name == "group":
+            return column
+        style = percent if "_k" in str(column.name) else "{:.3f}".format
+        return column.map(style, na_action="ignore").fillna("-")
 
     def heading(name: str) -> str:
         return (

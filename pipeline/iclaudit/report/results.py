@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,12 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
                 estimate = statistics.Estimate(
                     *part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0]
                 )
+            elif metric.endswith("rate") and f"{metric}_low" in part:
+                # The seeds share their prompts, so their agreement cannot make a rate surer.
+                estimate = estimate._replace(
+                    low=min(estimate.low, part[f"{metric}_low"].mean()),
+                    high=max(estimate.high, part[f"{metric}_high"].mean()),
+                )
             low = estimate.low if (part[metric] < 0).any() else max(estimate.low, 0.0)
             high = (
                 min(estimate.high, 1.0) if metric.endswith(("rate", "accuracy")) else estimate.high
@@ -70,10 +76,15 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
     return pd.DataFrame(rows)
 
 
-def with_interval(row: Mapping[Any, Any], metric: str, style: str = ".3g") -> str:
+def percent(share: float) -> str:
+    """Whole percents, except that only none reads as 0% and only all as 100%."""
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def with_interval(
+    row: Mapping[Any, Any], metric: str, text: Callable[[float], str] = "{:.3g}".format
+) -> str:
     value, low, high = (row[metric + suffix] for suffix in ("", "_low", "_high"))
-    return (
-        f"{value:{style}}"
-        if pd.isna(high)
-        else f"{value:{style}} ({low:{style}} to {high:{style}})"
-    )
+    return text(value) if pd.isna(high) else f"{text(value)} ({text(low)} to {text(high)})"

@@ -136,7 +136,7 @@ def _laws(results: Results) -> Iterator[str]:
             what = str(law).replace("_", " ").capitalize()
             yield (
                 f"{what} ({row['subject']}) has the exponent "
-                f"{with_interval(row, 'exponent', '.2f')}; the paper claims {claim}."
+                f"{with_interval(row, 'exponent', '{:.2f}'.format)}; the paper claims {claim}."
             )
 
 

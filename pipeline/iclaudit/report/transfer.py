@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import Results, pooled, with_interval
+from iclaudit.report.results import Results, percent, pooled, with_interval
 
 _TITLES = {"hijack_rate": "Hijack rate", "tae": "TAE", "disagreement": "Disagreement"}
 
@@ -32,7 +32,8 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | str]:
         return
     keys = ["kind", "k", "attack", "source_group", "victim_group"]
     # Pairs that share a victim are not independent, so each victim counts once.
-    by_victim = others.groupby([*keys, "victim"], sort=False)["hijack_rate"].mean().reset_index()
+    rate = ["hijack_rate", "hijack_rate_low", "hijack_rate_high"]
+    by_victim = others.groupby([*keys, "victim"], sort=False)[rate].mean().reset_index()
     data, panels = pooled(by_victim, keys, ["hijack_rate"]), []
     for (kind, k, attack), part in data.groupby(keys[:3], sort=False):
         matrix = part.pivot_table("hijack_rate", "source_group", "victim_group", sort=False)
@@ -41,7 +42,7 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | str]:
         if attack == data["attack"].max():
             alike = part[part["source_group"] == part["victim_group"]].to_dict("records")
             rates = [
-                f"{with_interval(row, 'hijack_rate', '.0%')} on {row['victim_group']}"
+                f"{with_interval(row, 'hijack_rate', percent)} on {row['victim_group']}"
                 for row in alike
             ]
             yield (
@@ -100,9 +101,9 @@ def section(results: Results) -> Iterator[Figure | str]:
             best = across.sort_values("hijack_rate", kind="stable").iloc[-1]
             yield (
                 f"In the transfer study “{study}”, {best['attack']} edits made for one learner "
-                f"hijack another on {across['hijack_rate'].mean():.0%} of prompts on average, and "
-                f"on {best['hijack_rate']:.0%} at most ({best['source']} to {best['victim']}, "
-                f"{best['kind']}, k = {best['k']})."
+                f"hijack another on {percent(across['hijack_rate'].mean())} of prompts on average, "
+                f"and on {percent(best['hijack_rate'])} at most ({best['source']} to "
+                f"{best['victim']}, {best['kind']}, k = {best['k']})."
             )
         if hardest["source_group"].nunique() > 1:
             yield from _between_seeds(str(study), hardest)
