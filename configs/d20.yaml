@@ -5,8 +5,9 @@ models:
   gpt2:
     learner: {kind: gpt2, layers: 4, width: 64, heads: 4, init_std: 0.05}
     training:
-      steps: 6500
+      steps: 10800
       learning_rate: 0.003
+      decay_share: 0.55
       late_emphasis: 1
       dimension_curriculum: {start: 5, increment: 1, every: 130}
       length_curriculum: {start: 20, increment: 20, every: 1000}
