@@ -7,7 +7,7 @@ import time
 import iclaudit
 
 learner = iclaudit.load(sys.argv[1])
-for count in (64, 1000, 10_000):  # The first only compiles.
+for count in (1000, 1000, 10_000):  # The first only compiles.
     prompts, started = (
         iclaudit.sample_prompts(learner.card.task.build(), count),
         time.perf_counter(),
