@@ -28,4 +28,4 @@ attack:
 transfer:
   all: {kinds: feature, k: 3}
 shift: {radii: [0.5, 1, 2], samples: 4096, steps: 100}
-export: {}
+export: {models: [gpt2, gpt2-hardened]}
