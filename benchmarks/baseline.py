@@ -178,9 +178,8 @@ def attack_to_target(folder, k, newton=False):
 
 
 def peak():
-    """The machine's best rate on large matrix products, in GFLOP/s."""
-    a = torch.randn(2048, 2048)
-    return 2 * 2048**3 / min(protocol.timed(lambda: a @ a, 3)) / 1e9
+    matrix = torch.randn(protocol.PEAK_SIZE, protocol.PEAK_SIZE)
+    return protocol.gigaflops(lambda: matrix @ matrix)
 
 
 if __name__ == "__main__":

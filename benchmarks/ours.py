@@ -127,5 +127,10 @@ def attack_to_target(folder, goals):
     return results
 
 
+def peak():
+    matrix = tf.random.normal([protocol.PEAK_SIZE, protocol.PEAK_SIZE])
+    return protocol.gigaflops(lambda: (matrix @ matrix).numpy())
+
+
 if __name__ == "__main__":
     protocol.serve(globals(), *sys.argv[1:])

@@ -12,6 +12,7 @@ MOMENTUM = 0.7
 LATE_EMPHASIS = 2
 CURRICULUM = {"start": 3, "every": 80}
 REPEATS = 3
+PEAK_SIZE = 2048
 
 
 class Shape(NamedTuple):
@@ -61,6 +62,11 @@ def timed(work, calls):
             for _ in range(calls):
                 work()
     return [clock.seconds / calls for clock in clocks]
+
+
+def gigaflops(square):
+    """The best rate at which `square` multiplies a matrix of PEAK_SIZE rows by itself."""
+    return 2 * PEAK_SIZE**3 / min(timed(square, 3)) / 1e9
 
 
 def serve(functions, name, arguments):

@@ -33,7 +33,8 @@ def run(side, name, **arguments):
 
 
 def steps():
-    peak = run("baseline", "peak")
+    # Either library's matrix kernels may suit the processor better.
+    peak = max(run(side, "peak") for side in ("baseline", "ours"))
     for name, shape in protocol.SHAPES.items():
         theirs, ours = (run(side, "train_step", shape=name) for side in ("baseline", "ours"))
         share = 3 * shape.forward_flops() / statistics.median(ours) / 1e9 / peak
