@@ -8,23 +8,32 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 KILLS = 20
+LONGEST_DELAY_SECONDS = 10
+
+
+def finished_jobs(run):
+    stages = (stage for stage in Path(run).glob("jobs/*/") if stage.name != "unfinished")
+    return sum(1 for stage in stages for _ in stage.rglob("record.json"))
 
 
 def main(unbroken):
+    # Moments follow the run's progress: by the clock alone, most would fall in its first job.
     moments, kills = random.Random(0), 0
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "iclaudit", "run", "--config=smoke", f"--workdir={folder}"]
-        while True:
-            try:
-                # On a timeout this sends SIGKILL.
-                patience = moments.uniform(1, 16) if kills < KILLS else None
-                subprocess.run(command, timeout=patience, check=True, stdout=subprocess.DEVNULL)
-                break
-            except subprocess.TimeoutExpired:
-                kills += 1
+        for jobs in sorted(moments.sample(range(finished_jobs(unbroken)), KILLS)):
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+                while run.poll() is None and finished_jobs(folder) < jobs:
+                    time.sleep(0.2)
+                time.sleep(moments.uniform(0, LONGEST_DELAY_SECONDS))
+                kills += run.poll() is None
+                run.kill()
+            print(f"Kill {kills} left {finished_jobs(folder)} jobs finished.", flush=True)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         names = sorted(
             {path.name for run in (unbroken, folder) for path in Path(run, "results").iterdir()}
         )
