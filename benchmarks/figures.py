@@ -11,10 +11,12 @@ from iclaudit.report import page
 from iclaudit.report.figure import pixels
 from iclaudit.report.results import Results
 
-# Each picture's run, and the report's figures whose first panels it shows side by side.
+# Each picture's run, and the report's figures that it shows side by side, each with its panel.
 PICTURES = {
-    "demo": ("quick", ["attack_by_k_all", "one_prompt"]),
-    "wasserstein": ("wasserstein", ["safe_radius_by_width", "examples_needed"]),
+    "demo": ("quick", {"attack_by_k_all": 0, "one_prompt": 0}),
+    "wasserstein": ("wasserstein", {"safe_radius_by_width": 0, "examples_needed": 0}),
+    "hardening": ("hijacking-cpu", {"attack_by_k_hardened1": 0, "attack_by_k_hardened2": 2}),
+    "scale": ("hijacking-cpu", {"attack_by_length": 6, "attack_by_layers": 2}),
 }
 
 
@@ -30,7 +32,7 @@ def main(runs="runs"):
         }
         results = Results.from_rows(rows, sorted(run.glob("attacks/gpt2/strong-label-*.npz")))
         figures = {figure.name: figure for figure in page.compose(results).figures}
-        panels = [figures[figure].panels[0] for figure in wanted]
+        panels = [figures[figure].panels[index] for figure, index in wanted.items()]
         for panel in panels:
             panel.set(dpi=130, figheight=3.9)
         pyplot.imsave(

@@ -96,9 +96,9 @@ def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
 
 def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
     plain = attacks[attacks["adversary"].isna() & (attacks["learner"] == "gpt2")]
-    for size, fixed, title in (
-        ("layers", "length", "depth"),
-        ("length", "layers", "context length"),
+    for size, fixed, title, unit in (
+        ("layers", "length", "depth", "layers"),
+        ("length", "layers", "context length", "examples"),
     ):
         varied = plain[plain.groupby([fixed, "width"])[size].transform("nunique") > 1]
         varied = varied[varied.groupby(["kind", "k"])[size].transform("nunique") > 1]
@@ -119,7 +119,7 @@ def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
             (first["kind"] == first["kind"].iloc[0]) & (first["k"] == first["k"].min())
         ].sort_values(size)
         rates = [
-            f"{with_interval(row, 'hijack_rate', percent)} at {row[size]}"
+            f"{with_interval(row, 'hijack_rate', percent)} at {row[size]} {unit}"
             for row in first.to_dict("records")
         ]
         yield f"By {title}, {threat_text(first.iloc[0])} hijacks {', '.join(rates)}."

@@ -16,7 +16,7 @@ from iclaudit.errors import InputError
 from iclaudit.runs.job import Job
 from iclaudit.runs.worker import Outcome, environment, run_job
 
-# Each worker holds its own TensorFlow, of about 2 GB.
+# Each worker holds its own TensorFlow, of 1.5 GB or more.
 _DEFAULT_MAX_WORKERS = 4
 # TensorFlow never frees a compilation, so workers are renewed now and then.
 _JOBS_PER_WORKER = 200
