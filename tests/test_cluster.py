@@ -1,6 +1,8 @@
 """Ray, on a real cluster of several nodes on loopback."""
 
+import http.server
 import subprocess
+import threading
 
 import pytest
 
@@ -18,11 +20,34 @@ attack: {kinds: label, k: 1, prompts: 16, attacks: closed_form}
 """
 
 
-def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, monkeypatch):
+@pytest.fixture
+def usage_reports(tmp_path, monkeypatch):
+    """Keeps a Ray head on this machine, and collects the reports that it would have sent away."""
+    reports = []
+
+    class Collector(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            reports.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(200)
+            self.end_headers()
+
+    # Without this file, a head asks the clouds' metadata addresses where it runs.
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Ray's switch for a cluster that stays on this machine: it binds and advertises loopback only.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("RAY_worker_niceness", "0")  # Or other tests would starve its workers.
+    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as listener:
+        # With reporting off, a head still posts one report to say so.
+        monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{listener.server_port}")
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield reports
+        listener.shutdown()
+
+
+def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, usage_reports):
     from ray.cluster_utils import Cluster
 
     (tmp_path / "c.yaml").write_text(CONFIG)
@@ -44,6 +69,7 @@ def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, monkeypatch):
                 assert process.wait(600) == 0
             finally:
                 process.kill()
+        assert wait_until(lambda: usage_reports)
     finally:
         cluster.shutdown()
     command(*flags, "--workdir=local", cwd=tmp_path)
