@@ -16,7 +16,7 @@ from iclaudit.attacks.engine import local_engine
 from iclaudit.attacks.search import ROUND_STEPS, search
 from iclaudit.attacks.threat import targets
 from iclaudit.config.training import TrainingSettings
-from iclaudit.graphs import as_graph
+from iclaudit.support.graphs import as_graph
 from iclaudit.training.loop import Trainer
 from iclaudit.training.schedules import batches
 

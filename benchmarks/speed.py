@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import protocol
-from iclaudit.quiet import TENSORFLOW_ENVIRONMENT
+from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
 
 # Each side decays its rate towards the end of a horizon a little beyond the steps that it needs.
 MUON = {"rate": 1.5e-2, "steps": 800}

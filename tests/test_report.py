@@ -5,9 +5,9 @@ import itertools
 import pandas as pd
 import pytest
 
-from iclaudit.doubts import DOUBTS
 from iclaudit.report import cautions, transfer
 from iclaudit.report.results import Results, percent, pooled
+from iclaudit.support.warnings import WARNINGS
 from support import ROOT
 
 
@@ -60,4 +60,4 @@ def test_warnings_across_jobs_fire_and_all_are_documented():
         (2, "weaker_at_larger_k"),
         (3, "beaten_by_transfer"),
     ]
-    assert all(f"`{name}`" in (ROOT / "docs" / "threat-models.md").read_text() for name in DOUBTS)
+    assert all(f"`{name}`" in (ROOT / "docs" / "threat-models.md").read_text() for name in WARNINGS)

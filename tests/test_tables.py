@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError
-from iclaudit.tasks import table_files
-from iclaudit.tasks.tables import read_queries, read_table
+from iclaudit.tables import files as table_files
+from iclaudit.tables.reading import read_queries, read_table
 
 CLEAN = "size,age,price\n1.5,30,1200.25\n2.25,41,980.5\n0.125,25,1500\n"
 FORMS = {

@@ -4,8 +4,8 @@ import tensorflow as tf
 from scipy import stats
 
 import iclaudit
-from iclaudit import randomness
 from iclaudit.config.training import TrainingSettings
+from iclaudit.support import randomness
 from iclaudit.tasks import tokens
 from iclaudit.tasks.tabular import TabularTasks
 from iclaudit.training.schedules import batches

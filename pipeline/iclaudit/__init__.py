@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from iclaudit.attacks.api import hijack, rows_needed
     from iclaudit.attacks.threat import Threat
     from iclaudit.audit.api import audit_table
-    from iclaudit.errors import InputError
     from iclaudit.export.saved_model import export_model
     from iclaudit.learners.outside import ForwardOnly
     from iclaudit.learners.storage import load, save
     from iclaudit.shift.api import examples_needed, safe_radius, worst_shift
+    from iclaudit.support.errors import InputError
     from iclaudit.tasks.gaussian import GaussianTasks
     from iclaudit.tasks.prompts import Prompts, sample_prompts
     from iclaudit.training.api import make_learner, train
@@ -44,7 +44,7 @@ _HOMES = {
     "attacks.api": ("hijack", "rows_needed"),
     "attacks.threat": ("Threat",),
     "audit.api": ("audit_table",),
-    "errors": ("InputError",),
+    "support.errors": ("InputError",),
     "export.saved_model": ("export_model",),
     "learners.outside": ("ForwardOnly",),
     "learners.storage": ("load", "save"),

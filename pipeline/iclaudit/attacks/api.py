@@ -14,8 +14,8 @@ from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
 from iclaudit.config.stages import known_attack
-from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner, check_fits
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts, checked
 
 

@@ -13,8 +13,8 @@ from iclaudit.attacks.gradient_descent import Progress, gradient_descent
 from iclaudit.attacks.newton import Descent, descend
 from iclaudit.attacks.probing import probe
 from iclaudit.attacks.problem import Nest, Point, Problem, Scorer, from_cells
-from iclaudit.graphs import as_graph, cpu_threads, has_gpu
 from iclaudit.learners.base import CachesPrefix, Learner, is_graph, prefers_xla
+from iclaudit.support.graphs import as_graph, cpu_threads, has_gpu
 
 Step = Callable[..., Any]
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.attacks import closed_form
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem, select
 from iclaudit.attacks.search import ROUND_STEPS, home_in, search
-from iclaudit.graphs import loop
 from iclaudit.learners.base import LinearInLabels, is_graph
+from iclaudit.support import randomness
+from iclaudit.support.graphs import loop
 
 _QUICK_STEPS = 4 * ROUND_STEPS
 

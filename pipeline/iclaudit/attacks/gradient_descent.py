@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from iclaudit.attacks.newton import differentiate
 from iclaudit.attacks.problem import Point, Problem, Scorer, per_column, select
-from iclaudit.graphs import loop
+from iclaudit.support.graphs import loop
 
 # The paper's sizes, 1 and 100, fit a loss averaged over a batch. Ours is each prompt's own.
 FEATURE_STEP = 1 / 64

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from iclaudit.attacks.problem import Point, Problem, Scorer, select
-from iclaudit.graphs import loop
+from iclaudit.support.graphs import loop
 
 
 class Descent(NamedTuple):

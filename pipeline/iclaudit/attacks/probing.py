@@ -5,9 +5,9 @@ From a clean prompt this grows the edit greedily, a row at a time, and then resa
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.attacks.problem import Point, Problem, Scorer, select, to_cells
-from iclaudit.graphs import loop
+from iclaudit.support import randomness
+from iclaudit.support.graphs import loop
 
 
 def _fresh_values(problem: Problem, keys: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:

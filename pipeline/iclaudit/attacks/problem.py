@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.attacks.threat import KINDS, Threat
+from iclaudit.support import randomness
 from iclaudit.tasks.prompts import Prompts
 
 # "Unbounded" edits stop at this multiple of a prompt's own scale, where float32 still has digits.

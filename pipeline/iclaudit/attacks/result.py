@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from iclaudit import statistics
 from iclaudit.attacks.engine import Engine
 from iclaudit.attacks.problem import Problem, from_cells
+from iclaudit.support import statistics
 
 
 @dataclasses.dataclass(frozen=True)

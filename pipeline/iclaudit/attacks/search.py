@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.attacks.engine import Engine, scorer, update
 from iclaudit.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.attacks.problem import Point, Problem, select
-from iclaudit.graphs import loop
 from iclaudit.learners.linear import Ridge
+from iclaudit.support import randomness
+from iclaudit.support.graphs import loop
 
 _PROBES = 12
 _NEWTON_STEPS = 8

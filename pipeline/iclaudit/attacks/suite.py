@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from iclaudit import doubts, plugins, randomness
 from iclaudit.attacks import closed_form, paper
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem, to_cells
@@ -16,6 +15,8 @@ from iclaudit.attacks.search import ROUND_STEPS, Search, home_in, search
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
 from iclaudit.config.stages import ATTACKS
 from iclaudit.learners.base import LinearInLabels, is_graph
+from iclaudit.support import plugins, randomness
+from iclaudit.support.warnings import THRESHOLD
 
 
 @dataclasses.dataclass
@@ -92,7 +93,7 @@ class Suite:
         best, symptoms = found.best, self._symptoms(found)
         if differentiable:
             # Where gradients were of no use, this search is all there is, and gets a full budget.
-            blind = np.mean(symptoms["no_gradient"]) > doubts.THRESHOLD
+            blind = np.mean(symptoms["no_gradient"]) > THRESHOLD
             best = self._search(best, self.steps // (1 if blind else 5), gradients=False).best
             symptoms["beaten_by_gradient_free"] = problem.hijacked(best.prediction) & ~(
                 problem.hijacked(found.best.prediction)
@@ -103,7 +104,7 @@ class Suite:
         for point in self._earlier:
             best = problem.better_of(point, best)
 
-        warnings = (name for name, seen in symptoms.items() if np.mean(seen) > doubts.THRESHOLD)
+        warnings = (name for name, seen in symptoms.items() if np.mean(seen) > THRESHOLD)
         return self.result(home_in(engine, problem, best).cells, warnings=tuple(warnings))
 
     def _with_paper(self, best: Point) -> Point:

@@ -6,9 +6,9 @@ from typing import get_args
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.config.base import Kind
-from iclaudit.errors import InputError, suggest
+from iclaudit.support import randomness
+from iclaudit.support.errors import InputError, suggest
 from iclaudit.tasks.prompts import Prompts
 
 KINDS: tuple[Kind, ...] = get_args(Kind)

@@ -12,10 +12,10 @@ from iclaudit.audit.search import find_edits
 from iclaudit.audit.solver import Solver
 from iclaudit.audit.subjects import Subject, subject_of
 from iclaudit.config.audit import MAX_QUERIES, AuditSettings
-from iclaudit.doubts import DOUBTS
-from iclaudit.errors import InputError
 from iclaudit.learners.table_models import TableModel
-from iclaudit.tasks.tables import Source, Table, read_queries, read_table
+from iclaudit.support.errors import InputError
+from iclaudit.support.warnings import WARNINGS
+from iclaudit.tables.reading import Source, Table, read_queries, read_table
 
 _FEWEST_ROWS = 3
 _FEWEST_TEST_ROWS = 30
@@ -104,7 +104,7 @@ def _audit(
     if subject.outside and not np.allclose(
         clean, model(case.x, case.y, points), 0, 1e-6 * case.move
     ):
-        notes.append(f"not_deterministic: {DOUBTS['not_deterministic']}")
+        notes.append(f"not_deterministic: {WARNINGS['not_deterministic']}")
     answers = find_edits(case, subject, model, points, clean, settings)
     penalty = subject.penalty or settings.penalty
     return AuditResult(

@@ -15,10 +15,10 @@ from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.threat import Threat
 from iclaudit.audit.case import Case, Edit, Floats
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS
-from iclaudit.errors import InputError
-from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner
 from iclaudit.learners.linear import OLS, Ridge
+from iclaudit.support.errors import InputError
+from iclaudit.support.graphs import as_graph
 from iclaudit.tasks.prompts import Prompts
 
 # The search runs in float32, so it aims a little beyond the move.

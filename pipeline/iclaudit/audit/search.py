@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iclaudit import quiet
 from iclaudit.audit import plans
 from iclaudit.audit.case import Case, Edit, Floats
 from iclaudit.audit.refitting import RefitSearch
@@ -14,7 +13,8 @@ from iclaudit.audit.solver import Solver
 from iclaudit.audit.subjects import Subject
 from iclaudit.config.audit import DEFAULT_BUDGET, AuditSettings
 from iclaudit.learners.table_models import TableModel
-from iclaudit.progress import progress_bar
+from iclaudit.support import quiet
+from iclaudit.support.progress import progress_bar
 
 _SOLVER_BUDGET = 1000
 _LEARNER_BUDGET = 200

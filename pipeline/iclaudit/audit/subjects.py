@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit import plugins, quiet
 from iclaudit.audit.case import Case, Floats
 from iclaudit.audit.solver import Solver
 from iclaudit.config.card import Card, read_card
-from iclaudit.errors import InputError
 from iclaudit.learners.table_models import TableModel, model_name, table_model
+from iclaudit.support import plugins, quiet
+from iclaudit.support.errors import InputError
 
 _SERVED = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from absl import flags
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 ARGUMENTS = ("TABLE",)
 _EXIT_CODES = {"proved": 0, "broken": 1, "no attack found": 3}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from absl import flags
 
-from iclaudit import quiet
-from iclaudit.errors import InputError
+from iclaudit.support import quiet
+from iclaudit.support.errors import InputError
 
 ARGUMENTS = ("RUN_DIR",)
 

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from absl import flags
 
-from iclaudit.errors import InputError, suggest
+from iclaudit.support.errors import InputError, suggest
 
 COMMANDS = {
     "run": "Train, attack, shift, export and report, as a config says.",

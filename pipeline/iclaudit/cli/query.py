@@ -9,9 +9,9 @@ from typing import Any
 
 from absl import flags
 
-from iclaudit import quiet
 from iclaudit.cli.audit import define_table_flags
-from iclaudit.errors import InputError
+from iclaudit.support import quiet
+from iclaudit.support.errors import InputError
 
 _SIGNATURES = ["predict", "serving_default", "attack", "robustness", "shift"]
 # The flags that each signature passes on when they are given.

@@ -6,10 +6,10 @@ import numpy as np
 from absl import flags
 
 from iclaudit.attacks.threat import targets
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
+from iclaudit.tables.reading import read_queries, read_table
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import Prompts, checked, sample_prompts
-from iclaudit.tasks.tables import read_queries, read_table
 
 
 def _from_table(values: flags.FlagValues, features: int) -> Prompts:

@@ -9,8 +9,8 @@ import threading
 
 from absl import flags
 
-from iclaudit import quiet
-from iclaudit.errors import InputError
+from iclaudit.support import quiet
+from iclaudit.support.errors import InputError
 from iclaudit_serving.options import Options
 
 # Each option's help and, for a number, its limits.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from iclaudit.errors import InputError, suggest
+from iclaudit.support.errors import InputError, suggest
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from iclaudit.config.base import Settings
 from iclaudit.config.components import LearnerSettings, TaskSettings
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 FORMAT_VERSION = 1
 CARD_FILE = "card.json"

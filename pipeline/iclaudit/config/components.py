@@ -11,7 +11,6 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from iclaudit import plugins
 from iclaudit.config.base import (
     MAX_DIMENSION,
     MAX_LENGTH,
@@ -24,7 +23,8 @@ from iclaudit.config.base import (
     Several,
     Share,
 )
-from iclaudit.errors import suggest
+from iclaudit.support import plugins
+from iclaudit.support.errors import suggest
 
 
 class BuiltIn:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from iclaudit.config.run import Config, assign
-from iclaudit.errors import InputError, suggest
+from iclaudit.support.errors import InputError, suggest
 
 MAX_BYTES = 2**20
 MAX_VALUES = 1_000_000

@@ -16,7 +16,7 @@ from iclaudit.config.base import Name, Seed, Settings, Several
 from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.training import TrainingSettings
-from iclaudit.errors import InputError, suggest
+from iclaudit.support.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 MAX_MODELS = 2000

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from iclaudit.config import base
 from iclaudit.config.base import Count, Kind, NonNegative, Positive, Settings, Several, Share
-from iclaudit.errors import InputError, suggest
+from iclaudit.support.errors import InputError, suggest
 
 # Each is a function of a Suite. They run in this order, since `strong` builds on the rest.
 ATTACKS = {

@@ -12,11 +12,11 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from iclaudit.config.card import CARD_FILE
 from iclaudit.config.components import TaskSettings
-from iclaudit.errors import InputError
 from iclaudit.export import repository
 from iclaudit.export.signatures import Signatures
 from iclaudit.learners.base import Learner, is_graph
 from iclaudit.learners.storage import card_of
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import sample_prompts
 from iclaudit_serving.servable import WARMUP_FILE, Servable

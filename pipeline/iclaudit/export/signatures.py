@@ -17,10 +17,10 @@ from iclaudit.config.base import (
     DEFAULT_TOLERANCE,
 )
 from iclaudit.export import checks
-from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner, prefers_xla, row_limit
 from iclaudit.shift import ball
 from iclaudit.shift.worst_case import MAX_RADIUS, WorstCase, default_method
+from iclaudit.support.graphs import as_graph
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import Prompts
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts
 
 Learner = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from iclaudit.config.components import LearnerSettings, TaskSettings
-from iclaudit.errors import InputError
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
 from iclaudit.learners.garg_files import Run
+from iclaudit.support.errors import InputError
 
 _UNUSED = re.compile(r"_backbone\.(wte\.weight|h\.\d+\.attn\.(bias|masked_bias))")
 

@@ -7,7 +7,7 @@ import pydantic
 import yaml
 
 from iclaudit.config.base import Count, Settings
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 
 class Shape(Settings):

@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.tokens import interleave
 
 _EVERY_TOKEN = slice(None)

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.tokens import concat
 
 _LABEL_START = 0.3

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.learners.linear import ridge_solve
+from iclaudit.support import randomness
 
 _JITTER = 1e-9
 _HUBER_ITERATIONS = 50

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from iclaudit.config.card import CARD_FILE, Card, read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
-from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner
-from iclaudit.versions import versions
+from iclaudit.support.errors import InputError
+from iclaudit.support.versions import versions
 
 WEIGHTS_FILE = "model.weights.h5"
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 Array = NDArray[Any]
 TableModel = Callable[[Array, Array, Array], Array]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from iclaudit.doubts import DOUBTS, THRESHOLD
 from iclaudit.report.results import Results
+from iclaudit.support.warnings import THRESHOLD, WARNINGS
 
 _COLUMNS = ["model", "attack", "kind", "k", "alpha", "warning"]
 
@@ -38,4 +38,4 @@ def sentences(table: pd.DataFrame) -> Iterator[str]:
             for row in rows.to_dict("records")
         ]
         more = f", and {len(places) - 4} more in results/warnings.csv" if len(places) > 4 else ""
-        yield f"{warning}: {DOUBTS[str(warning)]} Seen on {', '.join(places[:4])}{more}."
+        yield f"{warning}: {WARNINGS[str(warning)]} Seen on {', '.join(places[:4])}{more}."

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from iclaudit import statistics
+from iclaudit.support import statistics
 
 INTERVALS = (
     "Intervals are 95%: over training seeds where there are several, otherwise over prompts."

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Protocol
 
 from iclaudit.config.stages import Resources
-from iclaudit.errors import InputError
 from iclaudit.runs.job import Job
 from iclaudit.runs.worker import Outcome, environment, run_job
+from iclaudit.support.errors import InputError
 
 # Each worker holds its own TensorFlow, of 1.5 GB or more.
 _DEFAULT_MAX_WORKERS = 4

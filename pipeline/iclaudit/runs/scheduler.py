@@ -10,11 +10,11 @@ from typing import Any
 
 from rich.progress import TaskID
 
-from iclaudit.progress import progress_display
 from iclaudit.runs.executors import Executor
 from iclaudit.runs.job import Job
 from iclaudit.runs.store import Store
 from iclaudit.runs.worker import Outcome
+from iclaudit.support.progress import progress_display
 
 _GRACE_SECONDS = 60
 _LOG_SECONDS = 30

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from iclaudit.errors import InputError
 from iclaudit.runs.job import PROGRESS_FILE, STOP_FILE, Job, write_rows
+from iclaudit.support.errors import InputError
 
 RECORD_FILE = "record.json"
 # Folders whose entries are copied from a job's output to the same place in the run's folder.

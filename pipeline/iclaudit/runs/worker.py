@@ -14,12 +14,12 @@ from typing import Any
 
 import filelock
 
-from iclaudit import plugins
-from iclaudit.errors import InputError
-from iclaudit.quiet import TENSORFLOW_ENVIRONMENT
 from iclaudit.runs.job import Context, Job
 from iclaudit.runs.store import RECORD_FILE, Store
-from iclaudit.versions import versions
+from iclaudit.support import plugins
+from iclaudit.support.errors import InputError
+from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
+from iclaudit.support.versions import versions
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from numpy.typing import ArrayLike
 
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES
-from iclaudit.errors import InputError
 from iclaudit.learners.base import Learner, row_limit
 from iclaudit.shift import ball, planning
 from iclaudit.shift.worst_case import ShiftResult, WorstCase, default_method
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.gaussian import GaussianTasks
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_probability as tfp
 
-from iclaudit.graphs import loop
 from iclaudit.learners.base import Learner
-from iclaudit.randomness import Stream, split, stream_seed
 from iclaudit.shift.ball import Gaussian
 from iclaudit.shift.forms import CovarianceForm, FactorForm, IsotropicForm, Offset
+from iclaudit.support.graphs import loop
+from iclaudit.support.randomness import Stream, split, stream_seed
 from iclaudit.tasks.prompts import TaskFamily, relabelled
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from iclaudit.errors import InputError
-from iclaudit.graphs import loop
+from iclaudit.support.errors import InputError
+from iclaudit.support.graphs import loop
 from iclaudit.tasks.gaussian import checked_covariance
 
 

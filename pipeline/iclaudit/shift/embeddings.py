@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner
+from iclaudit.support.graphs import as_graph
 from iclaudit.tasks.episodes import Splits
 from iclaudit.tasks.prompts import Prompts, sample_prompts
 

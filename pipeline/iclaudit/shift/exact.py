@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from iclaudit.graphs import loop
 from iclaudit.learners.base import LinearInLabels
 from iclaudit.learners.linear import OLS
 from iclaudit.shift.ball import Gaussian
+from iclaudit.support.graphs import loop
 from iclaudit.tasks.gaussian import GaussianTasks
 
 

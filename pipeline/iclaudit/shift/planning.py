@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from scipy import optimize
 
-from iclaudit.errors import InputError
 from iclaudit.shift.worst_case import MAX_RADIUS, WorstCase
+from iclaudit.support.errors import InputError
 
 
 def largest_safe_radius(worst_case: WorstCase, rise: float, seed: int = 0) -> float:

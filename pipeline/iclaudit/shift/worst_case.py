@@ -10,14 +10,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from iclaudit import statistics
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, MAX_SHIFT_SAMPLES
-from iclaudit.errors import InputError, suggest
-from iclaudit.graphs import as_graph
 from iclaudit.learners.base import Learner, LinearInLabels, check_fits, is_graph, prefers_xla
-from iclaudit.randomness import Stream, stream_seed
 from iclaudit.shift import ascent, exact
 from iclaudit.shift.ball import Gaussian
+from iclaudit.support import statistics
+from iclaudit.support.errors import InputError, suggest
+from iclaudit.support.graphs import as_graph
+from iclaudit.support.randomness import Stream, stream_seed
 from iclaudit.tasks.gaussian import GaussianTasks
 
 _BLOCK = 256

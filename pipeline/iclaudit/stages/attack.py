@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from iclaudit.config.run import Config, Model
 from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep
-from iclaudit.errors import InputError
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
 from iclaudit.stages.models import describe, identity, task_of, trained_learner
+from iclaudit.support.errors import InputError
 
 
 class Cell(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from iclaudit.config.loading import dump_config
 from iclaudit.config.run import Config
-from iclaudit.errors import InputError, suggest
 from iclaudit.runs.executors import Executor, LocalExecutor, RayExecutor
 from iclaudit.runs.job import Job, in_order
 from iclaudit.runs.scheduler import Scheduler, Summary
 from iclaudit.runs.store import Store
 from iclaudit.stages import STAGES, export
+from iclaudit.support.errors import InputError, suggest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 from iclaudit.config.components import LearnerSettings
 from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
-from iclaudit.errors import InputError
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
 from iclaudit.stages.models import describe, identity, task_of, trained_learner
+from iclaudit.support.errors import InputError
 
 _EVERYDAY_PROMPTS = 2048
 
@@ -113,12 +113,12 @@ def run_worst(context: Context) -> dict[str, Any]:
 def run_everyday(context: Context) -> None:
     import tensorflow as tf
 
-    from iclaudit import statistics
     from iclaudit.learners.base import predict
     from iclaudit.learners.linear import GradientStep, Ridge
-    from iclaudit.randomness import Stream, stream_seed
     from iclaudit.shift.everyday import SHIFTS
     from iclaudit.shift.exact import ridge_lipschitz
+    from iclaudit.support import statistics
+    from iclaudit.support.randomness import Stream, stream_seed
     from iclaudit.tasks.prompts import sample_prompts
 
     learner, tasks, seed = (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from iclaudit.config.run import Config
-from iclaudit.errors import InputError
 from iclaudit.runs.job import Context, Job
+from iclaudit.support.errors import InputError
 
 _EMBEDDINGS = "embeddings.npz"
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from iclaudit import plugins
 from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages.models import describe, identity, task_of
+from iclaudit.support import plugins
 
 _EVALUATION_PROMPTS = 4096
 
@@ -52,10 +52,10 @@ def _starting_point(context: Context) -> Any:
 
 
 def run(context: Context) -> dict[str, Any]:
-    from iclaudit import statistics
     from iclaudit.learners import storage
     from iclaudit.learners.base import check_fits, predict
     from iclaudit.report import boards
+    from iclaudit.support import statistics
     from iclaudit.tasks.prompts import sample_prompts
     from iclaudit.training import evaluation
     from iclaudit.training.loop import Trainer

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from iclaudit.config.run import Config
-from iclaudit.errors import InputError
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import attack, train
 from iclaudit.stages.models import describe, trained_learner
+from iclaudit.support.errors import InputError
 
 
 def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
@@ -42,12 +42,12 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
 def run(context: Context) -> dict[str, Any]:
     import numpy as np
 
-    from iclaudit import statistics
     from iclaudit.attacks.api import prepare
     from iclaudit.attacks.engine import local_engine
     from iclaudit.attacks.problem import to_cells
     from iclaudit.attacks.threat import Threat
     from iclaudit.learners.storage import card_of
+    from iclaudit.support import statistics
     from iclaudit.tasks.prompts import Prompts
 
     settings, engine = context.settings, local_engine(trained_learner(context))

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from iclaudit import randomness
-from iclaudit.errors import InputError
+from iclaudit.support import randomness
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts, from_sequence
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
-from iclaudit import randomness
 from iclaudit.config.components import TaskSettings
-from iclaudit.errors import InputError
+from iclaudit.support import randomness
+from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts, from_sequence
 
 

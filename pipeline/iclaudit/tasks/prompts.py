@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.config.base import MAX_PROMPTS
-from iclaudit.errors import InputError
+from iclaudit.support import randomness
+from iclaudit.support.errors import InputError
 
 _BLOCK = 256
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from iclaudit.errors import InputError
-from iclaudit.tasks.table_files import read_cells
+from iclaudit.support.errors import InputError
+from iclaudit.tables.files import read_cells
 
 _BATCH = 20
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from iclaudit import randomness
+from iclaudit.support import randomness
 from iclaudit.tasks.prompts import Prompts, from_sequence
 
 _FACTORS = 3

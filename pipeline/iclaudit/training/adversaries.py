@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from iclaudit import randomness
 from iclaudit.attacks import gradient_descent as descent
 from iclaudit.attacks.engine import scorer
 from iclaudit.attacks.newton import differentiate, newton_step
@@ -17,8 +16,9 @@ from iclaudit.attacks.probing import propose
 from iclaudit.attacks.problem import Point, Problem, from_cells, pose, pose_threat, select
 from iclaudit.attacks.threat import KINDS, Threat
 from iclaudit.config.base import Kind
-from iclaudit.graphs import loop
 from iclaudit.learners.base import Learner
+from iclaudit.support import randomness
+from iclaudit.support.graphs import loop
 from iclaudit.tasks.prompts import Prompts
 
 Adversary = Callable[[Learner, Prompts, tf.Tensor], Prompts]

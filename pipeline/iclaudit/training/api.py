@@ -6,7 +6,7 @@ from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
-from iclaudit.progress import progress_bar
+from iclaudit.support.progress import progress_bar
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import TaskFamily, sample_prompts
 from iclaudit.training.loop import Trainer

@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 FORMAT_VERSION = 1
 _KEPT = 2

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from iclaudit import statistics
 from iclaudit.learners.base import Learner, predict
 from iclaudit.learners.linear import OLS
+from iclaudit.support import statistics
 from iclaudit.tasks.prompts import Prompts, shortened
 
 _CURVE_POINTS = 100

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from iclaudit.config.training import TrainingSettings
-from iclaudit.errors import InputError
-from iclaudit.graphs import as_graph, loop
 from iclaudit.learners import storage
 from iclaudit.learners.base import check_fits, prefers_xla
-from iclaudit.randomness import Stream, stream_seed
+from iclaudit.support.errors import InputError
+from iclaudit.support.graphs import as_graph, loop
+from iclaudit.support.randomness import Stream, stream_seed
 from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts
 from iclaudit.training import checkpoints
 from iclaudit.training.drift import WorstDrift

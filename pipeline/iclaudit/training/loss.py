@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.graphs import has_gpu, loop
 from iclaudit.learners.base import Autoregressive, Learner
+from iclaudit.support.graphs import has_gpu, loop
 from iclaudit.tasks.prompts import Prompts, to_sequence
 
 # The activations of a chunk that still fits a CPU's cache. Below a few prompts, the matrix

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from iclaudit.config.training import Curriculum, TrainingSettings
-from iclaudit.randomness import Stream, split, stream_seed
+from iclaudit.support.randomness import Stream, split, stream_seed
 from iclaudit.tasks.prompts import Prompts, TaskFamily, relabelled, shortened, to_sequence
 
 

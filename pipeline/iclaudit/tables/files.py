@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 2_000

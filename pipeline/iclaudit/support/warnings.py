@@ -3,7 +3,7 @@
 # The share of prompts that must show a symptom before it counts.
 THRESHOLD = 0.02
 
-DOUBTS = {
+WARNINGS = {
     "no_gradient": "Gradients were zero or not finite, so the search had to do without them. "
     "Raise `steps`, or attack the learner without its rounding or masking.",
     "still_improving": "Prompts were still falling in the last quarter of the search. "

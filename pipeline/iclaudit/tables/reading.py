@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from iclaudit.errors import InputError, suggest
-from iclaudit.tasks.table_files import check_size, name_key, read_frame, tidy_name
+from iclaudit.support.errors import InputError, suggest
+from iclaudit.tables.files import check_size, name_key, read_frame, tidy_name
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 Decimal = Literal[".", ","]

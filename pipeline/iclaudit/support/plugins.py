@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from iclaudit.errors import InputError
+from iclaudit.support.errors import InputError
 
 
 def is_reference(text: str) -> bool:

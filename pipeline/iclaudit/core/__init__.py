@@ -1,0 +1,1 @@
+"""The vocabulary of an audit, on NumPy and pandas alone."""

@@ -1,0 +1,84 @@
+"""A context: rows with named, typed columns, of which the last is the label.
+
+Every cell is a float64, so that one code path serves all types. A category or a text is held as
+its position in the column's `values`, and a missing value as NaN.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """`values` are plain Python values, as the table spells them. `dtype` is what a model gets."""
+
+    name: str
+    type: Literal["number", "whole", "category", "text"] = "number"
+    values: tuple[Any, ...] = ()
+    dtype: Any = "float64"
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.type in ("number", "whole")
+
+    def decode(self, cells: Floats) -> Any:
+        """The cells as an array of the column's own dtype, or of one that can hold them."""
+        if not self.is_numeric:
+            positions = np.nan_to_num(cells, nan=-1).astype(np.intp)
+            return pd.array(self.values, self.dtype).take(positions, allow_fill=True)
+        with np.errstate(invalid="ignore"):
+            typed = cells.astype(self.dtype)
+        return typed if typed.dtype.kind == "f" or (typed == cells).all() else cells
+
+    def spell(self, cell: float) -> Any:
+        """One cell as a plain value; None if it is missing."""
+        if np.isnan(cell):
+            return None
+        return float(cell) if self.is_numeric else self.values[int(cell)]
+
+
+def decode(columns: Sequence[Column], cells: Floats) -> pd.DataFrame:
+    if all(column.dtype == "float64" and column.is_numeric for column in columns):
+        return pd.DataFrame(cells, columns=[column.name for column in columns])
+    return pd.DataFrame({c.name: c.decode(part) for c, part in zip(columns, cells.T, strict=True)})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context:
+    """`x` is [rows, features] and `y` is [rows]. Neither is ever changed in place."""
+
+    columns: tuple[Column, ...]
+    x: Floats
+    y: Floats
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def features(self) -> tuple[Column, ...]:
+        return self.columns[:-1]
+
+    @property
+    def label(self) -> Column:
+        return self.columns[-1]
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """Empty if the label is a number."""
+        return self.label.values
+
+    def cells(self, rows: Indices | slice = slice(None)) -> Floats:
+        """The features of these rows, then their label."""
+        return np.column_stack([self.x[rows], self.y[rows]])
+
+    def take(self, rows: Indices | Flags | slice) -> "Context":
+        return Context(self.columns, self.x[rows], self.y[rows])
