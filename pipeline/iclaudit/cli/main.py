@@ -1,17 +1,25 @@
-"""The `iclaudit` command. Each subcommand is a module with `define_flags` and `main`."""
+"""The `iclaudit` command. Each subcommand is a module with `define_flags` and `main`.
+
+Such a module may also have `ARGUMENTS`, the names of its positional arguments, and `FLAG_GROUPS`,
+from each heading of its help to the flags under it.
+"""
 
 import importlib
+import io
 import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from types import ModuleType
-
-from absl import flags
+from typing import TYPE_CHECKING
 
 from iclaudit.support.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from absl import flags
 
 COMMANDS = {
     "run": "Train, attack, shift, export and report, as a config says.",
@@ -20,7 +28,9 @@ COMMANDS = {
     "serve": "Serve SavedModels over TF Serving's gRPC and REST APIs.",
     "query": "Ask a served model for a prediction, an attack, its robustness or its worst shift.",
 }
+# 0, 1 and 3 are the verdicts of `iclaudit audit`.
 MISTAKE = 2
+CRASH = 4
 INTERRUPTED = 130
 
 
@@ -32,16 +42,27 @@ def _overview() -> str:
     )
 
 
-def _help(command: ModuleType, values: flags.FlagValues) -> str:
-    lines = [str(command.__doc__).strip(), ""]
-    for name in values:
+def _help(command: ModuleType, values: "flags.FlagValues") -> str:
+    from absl.flags import text_wrap
+
+    def entry(name: str) -> str:
         flag = values[name]
         default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
-        lines.append(flags.text_wrap(f"--{name}: {flag.help}{default}", 100, "      ", "  "))
+        return text_wrap(f"--{name}: {flag.help}{default}", 100, "      ", "  ")
+
+    groups: dict[str, tuple[str, ...]] = getattr(command, "FLAG_GROUPS", {})
+    grouped = {name for names in groups.values() for name in names}
+    lines = [str(command.__doc__).strip(), ""]
+    for heading, names in groups.items():
+        lines += [f"{heading}:", *map(entry, names), ""]
+    lines += ["Other flags:"] if groups else []
+    lines += [entry(name) for name in values if name not in grouped]
     return "\n".join([*lines, "  --flagfile: Read more flags from a file, one on each line."])
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
+    from absl import flags  # Here, so that even a broken installation ends with CRASH.
+
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_overview())
         return 0
@@ -92,9 +113,21 @@ def run(arguments: Sequence[str]) -> int:
         message = f"Cannot use {error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
         print(f"iclaudit: {message}", file=sys.stderr)
         return MISTAKE
+    except BaseException:
+        # Python's own code would be 1, and a user's model may call `sys.exit` with any.
+        traceback.print_exc()
+        print(
+            "iclaudit: This is a crash, not a result. Please report it as a bug, with the "
+            "command and the traceback above.",
+            file=sys.stderr,
+        )
+        return CRASH
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on standard error: a cp1252 console has no ρ, and a table may hold any character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     for package in ("iclaudit", "iclaudit_serving"):
         logger = logging.getLogger(package)
         logger.addHandler(logging.StreamHandler())

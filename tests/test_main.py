@@ -1,0 +1,75 @@
+"""What every command shares: the exit code of a crash, the help, and the console's encoding."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from iclaudit.cli import convert, main
+from support import DIABETES, command
+
+EXITING_MODEL = """
+import sys
+
+def predict(x, y, query):
+    sys.exit({code})
+
+def make():
+    return predict
+"""
+
+
+def assert_crashed(code, output, cause):
+    assert (code, output.out) == (4, "")
+    assert "Traceback" in output.err
+    assert cause in output.err
+    assert "report it as a bug" in output.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "error", [ZeroDivisionError(), ValueError(), MemoryError(), SystemExit(0), GeneratorExit()]
+)
+def test_no_crash_has_the_exit_code_of_a_verdict(error, monkeypatch, capsys):
+    def crash(*_):
+        raise error
+
+    monkeypatch.setattr(convert, "main", crash)
+    assert_crashed(main.run(["convert", "."]), capsys.readouterr(), type(error).__name__)
+
+
+@pytest.mark.parametrize("code", [0, 1, 3])
+def test_a_model_cannot_choose_the_verdict_by_exiting(code, tmp_path, monkeypatch, capsys):
+    (tmp_path / f"exits_with_{code}.py").write_text(EXITING_MODEL.format(code=code))
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = ["--label=progression", f"--model=exits_with_{code}:make", "--min_rows=2"]
+    assert_crashed(main.run(["audit", str(DIABETES), *flags]), capsys.readouterr(), "SystemExit")
+
+
+def test_a_broken_installation_is_a_crash():
+    program = "import sys; sys.modules['absl'] = None; import iclaudit.cli.main as m; m.main()"
+    done = subprocess.run([sys.executable, "-c", program, "audit"], capture_output=True)
+    assert done.returncode == 4
+
+
+def test_help_puts_flags_under_their_headings(monkeypatch, capsys):
+    monkeypatch.setattr(convert, "FLAG_GROUPS", {"Output": ("out",)}, raising=False)
+    assert main.run(["convert", "--help"]) == 0
+    output, others = capsys.readouterr().out.split("\nOutput:\n")[1].split("\nOther flags:\n")
+    assert "--out:" in output
+    assert "--out:" not in others
+    assert "--step:" in others
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_each_command_has_help(name, capsys):
+    assert main.run([name, "--help"]) == 0
+    assert capsys.readouterr().out.startswith(f"Usage: iclaudit {name}")
+
+
+def test_a_console_that_lacks_a_character_gets_its_escape(tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text(DIABETES.read_text().replace("progression", "ρ"), encoding="utf-8")
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = command("audit", table, "--label=ρ", "--holdout=1", env=environment, encoding="cp1252")
+    assert "\\u03c1" in done.stdout
