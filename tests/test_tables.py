@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError
-from iclaudit.tables import files as table_files
+from iclaudit.tables import limits
 from iclaudit.tables.reading import read_queries, read_table
 
 CLEAN = "size,age,price\n1.5,30,1200.25\n2.25,41,980.5\n0.125,25,1500\n"
@@ -56,7 +56,7 @@ def test_workbooks_parquet_and_frames_read_as_the_clean_file(saved, tmp_path):
         frame.to_excel(book, sheet_name="other")
     for source in (frame, tmp_path / "table.parquet", tmp_path / "table.XLSX"):
         assert_clean(table := read_table(source, "Price"))
-    assert "only the first" in table.notes[0]
+    assert "sheet 'data' was read" in table.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,7 @@ def test_nothing_is_left_out_in_silence(saved):
         "same",
         "twin",
     ]
-    with pytest.raises(InputError, match="'x' is not a number"):
-        read_table(path, "price", ["who"])
+    assert read_table(path, "price", ["who"]).context.features[0].values == ("x", "y", "z")
 
 
 def test_queries_match_by_name_and_need_no_label(saved):
@@ -122,6 +121,6 @@ def test_queries_match_by_name_and_need_no_label(saved):
 
 
 def test_a_table_past_the_limit_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(table_files, "MAX_ROWS", 2)
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 rows"):
         read_table(saved(CLEAN), "price")

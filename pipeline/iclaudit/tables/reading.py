@@ -1,178 +1,119 @@
-"""From a table's cells to numbers. What is left out is reported; what is unclear is refused."""
+"""From a table's cells to a context. What is left out is reported; what is unclear is refused."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from iclaudit.support.errors import InputError, suggest
-from iclaudit.tables.files import check_size, name_key, read_frame, tidy_name
+from iclaudit.core.context import Column, Context, Flags, Floats
+from iclaudit.support.errors import InputError
+from iclaudit.tables import limits
+from iclaudit.tables.categories import read_ids, read_like, without_unused
+from iclaudit.tables.features import Read, read_features, read_label, read_texts
+from iclaudit.tables.grid import Grid, Options, Source
+from iclaudit.tables.names import find_column, listed, name_key
+from iclaudit.tables.spellings import Decimal
+from iclaudit.tables.totals import refuse_totals
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-Decimal = Literal[".", ","]
+__all__ = ["Decimal", "Source", "Table", "find_column", "read_queries", "read_table"]
 
-_LARGEST = 1e100
-_EXPONENT = r"(?:[eE][-+]?\d+)?"
-_NUMBER = {
-    ".": rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:,\d{{3}})+)(?:\.\d*)?|\.\d+){_EXPONENT}",
-    ",": rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:\.\d{{3}})+)(?:,\d*)?|,\d+){_EXPONENT}",
-}
-# A number with a sign or unit around it, such as $12, (4.5) or 7 %.
-_NEARLY_A_NUMBER = r"[^\w]{0,3}\d[\d.,' ]*[^\w]{0,3}"
+_MISSING = "the value is missing. Fill it in, or pass --drop_missing."
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    features: list[str]
-    label: str
-    x: NDArray[np.float64]
-    y: NDArray[np.float64] | None
+    context: Context  # Its `y` is NaN where a query has no label.
     rows: NDArray[np.int64]  # Each row's number among the data rows, from 1.
+    ids: list[Any] | None
+    title: str
     notes: list[str]
 
+    @property
+    def x(self) -> Floats:
+        return self.context.x
 
-def _is_numeric(column: pd.Series) -> bool:
-    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column)
+    @property
+    def y(self) -> Floats | None:
+        """None unless every row has a label."""
+        return None if np.isnan(self.context.y).any() else self.context.y
+
+    @property
+    def features(self) -> list[str]:
+        return [column.name for column in self.context.features]
+
+    @property
+    def label(self) -> str:
+        return self.context.label.name
+
+    def refuse_missing(self) -> None:
+        """For a model that cannot take missing features."""
+        if (missing := np.isnan(self.x)).any():
+            row, column = np.argwhere(missing)[0]
+            place = f"data row {self.rows[row]}, column {self.features[column]!r}"
+            raise InputError(f"{self.title}, {place}: {_MISSING}")
 
 
-def _text(column: pd.Series) -> pd.Series:
-    text = column.astype(str).str.strip().str.replace("\N{MINUS SIGN}", "-")
-    return text.mask(column.isna() | (text == ""))
+def _refuse_first(grid: Grid, flawed: dict[str, Flags], problem: str) -> None:
+    found = [(int(rows.argmax()), name) for name, rows in flawed.items() if rows.any()]
+    if found:
+        raise InputError(f"{grid.place(*min(found, key=lambda at: at[0]))}: {problem}")
 
 
-class _Sheet:
-    """A table's named columns, without its blank rows."""
-
-    def __init__(self, source: Source, names: Sequence[str], decimal: Decimal | None) -> None:
-        self.title = "The table" if isinstance(source, pd.DataFrame) else str(source)
-        self.notes: list[str] = []
-        frame = source if isinstance(source, pd.DataFrame) else read_frame(Path(source), names)
-        self._adopt(frame)
-        has_commas = any(
-            _text(column).str.fullmatch(r"[-+]?[\d.]*,[\d.,]+(?:[eE].*)?").any()
-            for column in self.columns.values()
-            if not _is_numeric(column)
+def _kept_rows(grid: Grid, read: Sequence[Read], needed: Sequence[Read], drop: bool) -> Flags:
+    """The rows with a value in each `needed` column. Others are refused, unless `drop`."""
+    too_large = {column.name: np.abs(values) > limits.MAX_VALUE for column, values in read}
+    _refuse_first(grid, too_large, f"the value is infinite or beyond {limits.MAX_VALUE:g}.")
+    missing = {column.name: np.isnan(values) for column, values in needed}
+    if not drop:
+        _refuse_first(grid, missing, _MISSING)
+    gaps = np.asarray(np.any([np.zeros(len(grid), bool), *missing.values()], axis=0))
+    if gaps.all():
+        raise InputError(f"{grid.title} has no row without a missing value.")
+    if gaps.any():
+        grid.notes.append(
+            f"{grid.title}: {gaps.sum()} of {len(gaps)} rows have missing values, and were left "
+            f"out: {listed((np.flatnonzero(gaps) + 1).tolist())}."
         )
-        if (has_commas or decimal == ",") and not isinstance(source, pd.DataFrame):
-            # A cell such as 1.234 has been read as a fraction, which it may not be.
-            self._adopt(read_frame(Path(source), names, as_text=True))
-        self.decimal = decimal or (self._decimal_mark() if has_commas else ".")
+    return ~gaps
 
-    def _adopt(self, frame: pd.DataFrame) -> None:
-        check_size(self.title, *frame.shape)
-        self.notes = [frame.attrs["note"]] if "note" in frame.attrs else []
-        columns = [frame.iloc[:, position] for position in range(frame.shape[1])]
-        present = [(c if _is_numeric(c) else _text(c)).notna().to_numpy() for c in columns]
-        kept = np.asarray(np.any(present, axis=0))
-        if not kept.any():
-            raise InputError(f"{self.title} has no data rows.")
-        self.columns: dict[str, pd.Series] = {}
-        self._names: dict[str, str] = {}
-        for position, (header, column) in enumerate(zip(frame.columns, columns, strict=True)):
-            if not (name := tidy_name(header)):
-                if present[position].any():
-                    self.notes.append(f"Column {position + 1} has no name, and was left out.")
-            elif name_key(name) in self._names:
-                raise InputError(f"{self.title} has two columns called {name!r}. Rename one.")
-            else:
-                self._names[name_key(name)], self.columns[name] = name, column[kept]
 
-    def _decimal_mark(self) -> Decimal:
-        """The mark for which some cell is a number while under the other it is not."""
-        evidence, example = set(), ""
-        for name, column in self.columns.items():
-            if not _is_numeric(column):
-                text = _text(column).dropna()
-                point, comma = (text.str.fullmatch(_NUMBER[mark]) for mark in ".,")
-                if 2 * (point | comma).sum() >= len(text):
-                    evidence |= {
-                        mark
-                        for mark, own in ((".", point & ~comma), (",", comma & ~point))
-                        if own.any()
-                    }
-                    found = text[text.str.contains(",")]
-                    example = example or (
-                        f"{found.iloc[0]!r} in column {name!r}" if len(found) else ""
-                    )
-        if len(evidence) == 1 or not example:
-            return "," if evidence == {","} else "."
-        raise InputError(
-            f"{self.title}: it is unclear whether the comma of {example} is a decimal mark. "
-            "Pass --decimal=, if it is, or --decimal=. if it groups thousands."
-        )
+def _settled(column: Column, values: Floats) -> Read:
+    """The column as the rows that were kept show it."""
+    if not column.is_numeric:
+        return without_unused(column, values)
+    present = values[~np.isnan(values)]
+    if len(present) < len(values) and np.dtype(column.dtype).kind != "f":
+        column = dataclasses.replace(column, dtype="float64")
+    if (present == np.round(present)).all():
+        column = dataclasses.replace(column, type="whole")
+    return column, values
 
-    def has(self, name: str) -> bool:
-        return name_key(name) in self._names
 
-    def find(self, name: str) -> str:
-        if not self.has(name):
-            raise InputError(f"{self.title} has no column {name!r}. {suggest(name, self.columns)}")
-        return self._names[name_key(name)]
+def _table(grid: Grid, read: Sequence[Read], kept: Flags, id: str | None) -> Table:
+    """`read` holds only the rows that are `kept`."""
+    columns, values = zip(*read, strict=True)
+    rows = np.flatnonzero(kept)
+    ids = None
+    if id is not None:
+        every = read_ids(grid, grid.find(id))
+        ids = [every[row] for row in rows]
+        if len(set(ids)) < len(ids) or None in ids:
+            grid.notes.append(f"{grid.title}: column {id!r} does not give each row its own name.")
+    context = Context(columns, np.column_stack(values[:-1]), np.array(values[-1]))
+    return Table(context, rows + 1, ids, grid.title, grid.notes)
 
-    def numbers(self, name: str, *, required: bool) -> NDArray[np.float64] | None:
-        """The column, with NaN where it is empty. None if it is text, unless it is `required`."""
-        column = self.columns[name]
-        if _is_numeric(column):
-            return np.asarray(column.to_numpy(np.float64, na_value=np.nan))
-        text = _text(column).str.lower().replace({"true": "1", "false": "0"})
-        valid = text.str.fullmatch(_NUMBER[self.decimal]).fillna(False).to_numpy(bool)
-        wrong = text.notna().to_numpy() & ~valid
-        if wrong.any():
-            numeric = text.str.fullmatch(_NEARLY_A_NUMBER).sum() + valid.sum()
-            if not required and 4 * numeric < text.notna().sum():
-                if text.iloc[-1] in ("total", "sum", "average", "mean"):
-                    raise InputError(
-                        f"{self.title}, data row {len(text)}: this is a row of totals. Remove it."
-                    )
-                return None
-            row = int(wrong.argmax())
-            raise InputError(
-                f"{self.title}, data row {row + 1}, column {name!r}: "
-                f"{tidy_name(column.iloc[row])!r:.60} is "
-                "not a number. Correct it, or choose columns with --features."
-            )
-        grouping = "." if self.decimal == "," else ","
-        return np.asarray(text.str.replace(grouping, "").str.replace(",", ".").astype(np.float64))
 
-    def finish(
-        self, columns: dict[str, NDArray[np.float64]], label: str, drop_missing: bool
-    ) -> Table:
-        names = list(columns)
-        cells = np.column_stack(list(columns.values()))
-        missing = np.isnan(cells)
-        for flawed, problem in (
-            (np.abs(cells) > _LARGEST, f"the value is infinite or beyond {_LARGEST:g}."),
-            (
-                missing & (not drop_missing),
-                "the value is missing. Fill it in, or pass --drop_missing.",
-            ),
-        ):
-            if flawed.any():
-                row, column = np.argwhere(flawed)[0]
-                raise InputError(
-                    f"{self.title}, data row {row + 1}, column {names[column]!r}: {problem}"
-                )
-        whole = np.asarray(~missing.any(axis=1))
-        if not whole.all():
-            dropped = np.flatnonzero(~whole) + 1
-            listed = ", ".join(map(str, dropped[:10])) + (", ..." if len(dropped) > 10 else "")
-            self.notes.append(
-                f"{self.title}: {len(dropped)} of {len(whole)} rows have missing values, and "
-                f"were left out: {listed}."
-            )
-            cells = cells[whole]
-        if not len(cells):
-            raise InputError(f"{self.title} has no row without a missing value.")
-        features = [name for name in names if name != label]
-        y = cells[:, -1] if label in columns else None
-        return Table(
-            features, label, cells[:, : len(features)], y, np.flatnonzero(whole) + 1, self.notes
-        )
+def _candidates(
+    grid: Grid, features: Sequence[str], categories: Sequence[str], others: dict[str, str]
+) -> list[str]:
+    """The columns that may be features. `others` have the roles that it gives them."""
+    names = list(dict.fromkeys([*map(grid.find, features), *categories]))
+    for name in names:
+        if name in others:
+            raise InputError(f"{name!r} cannot be both {others[name]} and a feature.")
+    return names if features else [name for name in grid.columns if name not in others]
 
 
 def read_table(
@@ -182,51 +123,111 @@ def read_table(
     *,
     decimal: Decimal | None = None,
     drop_missing: bool = False,
+    keep_missing: bool = False,
+    exclude: Sequence[str] = (),
+    categories: Sequence[str] | None = None,
+    id: str | None = None,
+    sheet: str | None = None,
+    missing: Sequence[str] = (),
+    classify: bool = False,
+    text: bool = False,
 ) -> Table:
-    """Without `features`, every numeric column but the label is one, unless it adds nothing."""
-    sheet = _Sheet(source, [label], decimal)
-    label = sheet.find(label)
-    names = list(dict.fromkeys(map(sheet.find, features))) or [
-        name for name in sheet.columns if name != label
-    ]
-    if label in names:
-        raise InputError(f"{label!r} cannot be both the label and a feature.")
-    columns: dict[str, NDArray[np.float64]] = {}
-    seen: dict[int, str] = {}
-    for name in names:
-        values, flaw = sheet.numbers(name, required=bool(features)), ""
-        if values is None:
-            flaw = "holds text"
-        elif np.isnan(values).all():
-            flaw = "is empty"
-        elif np.nanmin(values) == np.nanmax(values):
-            flaw = "is constant"
-        elif (twin := seen.setdefault(hash(values.tobytes()), name)) != name:
-            flaw = f"repeats {twin!r}"
-        if values is not None and (features or not flaw):
-            columns[name] = values
-        if flaw:
-            sheet.notes.append(
-                f"Column {name!r} {flaw}, and was {'kept, as asked' if features else 'left out'}."
+    """Without `features`, every column that a model can use is one, unless it adds nothing.
+
+    `text` is for a language model: the label is classes, and each feature is its cell as typed.
+    """
+    all_text = [name_key(name) for name in categories or ()] == ["all"]
+    named = [] if all_text else list(categories or ())
+    spelled = [*named, *([label] if classify else []), *([id] if id is not None else [])]
+    options = Options(decimal, sheet, missing, spelled, text)
+    grid = Grid(source, [label, *features], options)
+    label, named = grid.find(label), [grid.find(name) for name in named]
+    others = {grid.find(name): "excluded" for name in exclude if _is_column(grid, name)}
+    others |= {} if id is None else {grid.find(id): "the id"}
+    if label in others:
+        raise InputError(f"{label!r} cannot be both the label and {others[label]}.")
+    names = _candidates(grid, features, named, others | {label: "the label"})
+
+    if not text:
+        refuse_totals(grid)
+    labels = read_label(grid, label, classify, text)
+    use_text = all_text or (categories is None and not labels[0].is_numeric)
+    read = (
+        read_texts(grid, names)
+        if text
+        else read_features(grid, names, bool(features), named, use_text)
+    )
+    if not read:
+        raise InputError(f"{grid.title} has no column to use as a feature. {' '.join(grid.notes)}")
+    read.append(labels)
+    needed = [labels] if keep_missing and not drop_missing else read
+    kept = _kept_rows(grid, read, needed, drop_missing)
+    return _table(grid, [_settled(column, values[kept]) for column, values in read], kept, id)
+
+
+def _is_column(grid: Grid, name: str) -> bool:
+    """False for a saved index, which is left out before anyone asks."""
+    return grid.has(name) or not name_key(name).startswith("unnamed: ")
+
+
+def _query_labels(grid: Grid, like: Column, required: bool) -> Floats:
+    if not (required or grid.has(like.name)):
+        return np.full(len(grid), np.nan)
+    name = grid.find(like.name)
+    cells = grid.columns[name]
+    if like.is_numeric:
+        if required:
+            return grid.numbers(name)
+        values, problem = cells.numbers, "are no numbers"
+        unknown = np.isin(np.arange(len(grid)), cells.strays.index)
+    else:
+        values, problem = read_like(grid, name, like)[1], "are no class of the table"
+        unknown = values >= len(like.values)
+    if unknown.any():
+        row = int(unknown.argmax())
+        if required:
+            raise InputError(
+                f"{grid.place(row, name)}: {cells.shown(row)} is no class of the table. "
+                f"Choose from: {listed(like.values)}."
             )
-    if not columns:
-        raise InputError(
-            f"{sheet.title} has no numeric column to use as a feature. {' '.join(sheet.notes)}"
+        grid.notes.append(
+            f"{grid.title}: {unknown.sum()} of {len(grid)} labels {problem}, such as "
+            f"{cells.shown(row)} in data row {row + 1}, and were not used."
         )
-    labels = sheet.numbers(label, required=True)
-    assert labels is not None
-    return sheet.finish(columns | {label: labels}, label, drop_missing)
+    return np.where(unknown, np.nan, values)
 
 
 def read_queries(
-    source: Source, like: Table, *, decimal: Decimal | None = None, drop_missing: bool = False
+    source: Source,
+    like: Table,
+    *,
+    decimal: Decimal | None = None,
+    drop_missing: bool = False,
+    keep_missing: bool = False,
+    id: str | None = None,
+    sheet: str | None = None,
+    missing: Sequence[str] = (),
+    labelled: bool = False,
 ) -> Table:
-    """Reads the features of `like`, in any order, and the label if every row has one."""
-    sheet = _Sheet(source, like.features, decimal)
-    columns = {name: sheet.numbers(sheet.find(name), required=True) for name in like.features}
-    if sheet.has(like.label):
-        labels = sheet.numbers(sheet.find(like.label), required=False)
-        columns[like.label] = None if labels is None or np.isnan(labels).any() else labels
-    return sheet.finish(
-        {n: v for n, v in columns.items() if v is not None}, like.label, drop_missing
-    )
+    """Reads the columns of `like`, in any order. The label is optional, unless `labelled`.
+
+    New categories and texts follow the known ones in each column's `values`.
+    """
+    columns, label = like.context.features, like.context.label
+    text = any(column.type == "text" for column in columns)
+    spelled = [column.name for column in like.context.columns if not column.is_numeric]
+    spelled += [] if id is None else [id]
+    options = Options(decimal, sheet, missing, spelled, text, sheet_required=False)
+    grid = Grid(source, like.features, options)
+    names = [grid.find(column.name) for column in columns]
+    if not text:
+        refuse_totals(grid)
+    read = [
+        (column, grid.numbers(name)) if column.is_numeric else read_like(grid, name, column)
+        for name, column in zip(names, columns, strict=True)
+    ]
+    labels = (label, _query_labels(grid, label, labelled))
+    needed = ([] if keep_missing and not drop_missing else read) + ([labels] if labelled else [])
+    kept = _kept_rows(grid, [*read, labels], needed, drop_missing)
+    read = [(column, values[kept]) for column, values in [*read, labels]]
+    return _table(grid, read, kept, id if id is not None and grid.has(id) else None)

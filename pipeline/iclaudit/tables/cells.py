@@ -1,0 +1,123 @@
+"""One column's cells, read as numbers or as words."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Collection
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from iclaudit.core.context import Flags, Floats
+from iclaudit.tables import spellings
+from iclaudit.tables.spellings import Decimal
+
+Kind = Literal["numbers", "truth", "dates", "text", "mixed", "empty"]
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    return bool(pd.api.types.is_numeric_dtype(column) and column.dtype.kind != "c")
+
+
+def matches(text: pd.Series, pattern: str) -> Flags:
+    """By Arrow's regular expressions, which know Unicode's classes and take linear time."""
+    found = pc.match_substring_regex(pa.array(text, pa.large_string()), f"^(?:{pattern})$")
+    return np.asarray(found.fill_null(False))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cells:
+    """`markers` are the user's own for a missing value, in lower case."""
+
+    raw: pd.Series
+    markers: Collection[str] = ()
+    decimal: Decimal = "."
+
+    @functools.cached_property
+    def words(self) -> pd.Series:
+        """Each cell as text without the space around it; NaN if it is missing."""
+        text = self.raw.astype(str).str.strip()
+        marked = text.str.lower().isin(["", *self.markers]) | self.raw.isna()
+        return text.mask(marked)
+
+    @functools.cached_property
+    def stored(self) -> Floats:
+        """The cells that the source holds as numbers, on which a decimal mark has no bearing."""
+        if _is_numeric(self.raw):
+            return np.asarray(self.raw.to_numpy(np.float64, na_value=np.nan))
+        values = np.full(len(self.raw), np.nan)
+        if not isinstance(self.raw.dtype, pd.StringDtype):
+            real = np.array([isinstance(cell, numbers.Number) for cell in self.raw], bool)
+            real &= matches(self.words.str.lower(), spellings.NUMBER["."])
+            values[real] = self.words[real].astype(np.float64)
+        return values
+
+    @functools.cached_property
+    def written(self) -> pd.Series:
+        """The other cells that are not missing, in lower case, indexed by their position."""
+        if _is_numeric(self.raw):
+            return pd.Series([], dtype=str)
+        text = self.words.reset_index(drop=True)[np.isnan(self.stored)].dropna().str.lower()
+        return text[~text.isin(spellings.USUAL_MARKERS)].str.replace("\N{MINUS SIGN}", "-")
+
+    @functools.cached_property
+    def numbers(self) -> Floats:
+        """NaN where the cell is missing or no number. True is 1."""
+        values = self.stored
+        if len(text := self.written):
+            text = text.replace(spellings.TRUTH)
+            text = text[matches(text, spellings.NUMBER[self.decimal])]
+            grouping = "[.]" if self.decimal == "," else ","
+            digits = text.str.replace(f"{grouping}|{spellings.GAP}", "", regex=True)
+            values = values.copy()
+            values[text.index] = pa.array(digits.str.replace(",", ".")).cast(pa.float64())
+        if self.markers:
+            codes = Cells(pd.Series(list(self.markers), dtype=str), (), self.decimal).numbers
+            values = np.where(np.isin(values, codes), np.nan, values)
+        return values
+
+    @functools.cached_property
+    def strays(self) -> pd.Series:
+        """The written cells that are no numbers."""
+        text = self.written
+        return text[np.isnan(self.numbers[text.index]) & ~text.isin(self.markers)]
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        count, strays = int((~np.isnan(self.numbers)).sum()), self.strays
+        if self.raw.dtype.kind in "mM" or 2 * matches(strays, spellings.DATE).sum() > max(
+            len(strays), 2 * count
+        ):
+            return "dates"
+        if len(strays):
+            nearly = count + matches(strays, spellings.NEARLY_A_NUMBER).sum()
+            return "text" if 4 * nearly < count + len(strays) else "mixed"
+        if not count:
+            return "empty" if _is_numeric(self.raw) or self.words.nunique() < 2 else "text"
+        is_truth = self.raw.dtype.kind == "b" or self.written.isin(spellings.TRUTH).sum() == count
+        return "truth" if is_truth else "numbers"
+
+    @property
+    def is_filled(self) -> Flags:
+        """Where there is anything at all, be it a marker."""
+        if _is_numeric(self.raw):
+            return np.asarray(self.raw.notna())
+        return np.asarray(self.raw.notna() & (self.raw.astype(str).str.strip() != ""))
+
+    def number_dtype(self) -> str:
+        """What pandas would give these numbers, were they plainly written and none missing."""
+        if self.kind == "truth":
+            return "bool"
+        if _is_numeric(self.raw):
+            return str(getattr(self.raw.dtype, "numpy_dtype", self.raw.dtype))
+        values = self.numbers[~np.isnan(self.numbers)]
+        whole = (values == np.round(values)).all() and (np.abs(values) < 2**63).all()
+        fractions = self.written.str.contains(self.decimal, regex=False).any()
+        floats = any(type(cell) is float for cell in self.raw[~np.isnan(self.stored)])
+        return "int64" if whole and not fractions and not floats else "float64"
+
+    def shown(self, row: int) -> Any:
+        return f"{self.words.iloc[row]!r:.60}"

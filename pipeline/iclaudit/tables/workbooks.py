@@ -1,0 +1,67 @@
+"""Reads the sheet of a workbook that its user means."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from iclaudit.support.errors import InputError, suggest
+from iclaudit.tables import limits
+from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, usual_width
+from iclaudit.tables.names import listed, name_key
+
+
+def _cells(book: pd.ExcelFile, sheet: str, rows: int) -> pd.DataFrame:
+    return book.parse(
+        sheet, header=None, dtype=object, keep_default_na=False, na_values=[""], nrows=rows
+    )
+
+
+def _choose(path: Path, book: pd.ExcelFile, names: Sequence[str]) -> tuple[str, list[str]]:
+    """The first visible sheet with the most of `names` in its header, and a note on the rest."""
+    hidden = [each.title for each in book.book.worksheets if each.sheet_state != "visible"]
+    ranks: dict[str, tuple[int, bool]] = {}
+    for sheet in book.sheet_names:
+        rows: Any = [] if sheet in hidden else _cells(book, sheet, HEAD_ROWS).to_numpy().tolist()
+        if usual_width(rows):
+            top = named_header(rows, names)
+            known = set() if top is None else {*map(name_key, rows[top])} & {*map(name_key, names)}
+            # A cover sheet may name the label too, but it has no numbers below the name.
+            below = rows[top + 1 :] if top is not None else []
+            ranks[sheet] = len(known), any(type(c) in (int, float) for row in below for c in row)
+    if hidden and not ranks:
+        raise InputError(f"{path} has no visible data. --sheet can name one of: {listed(hidden)}.")
+    if not ranks:
+        raise InputError(f"{path} is empty.")
+    chosen = max(ranks, key=ranks.__getitem__)
+    others = [repr(sheet) for sheet in ranks if sheet != chosen]
+    others += [f"{sheet!r} (hidden)" for sheet in hidden]
+    note = f"{path.name}: sheet {chosen!r} was read. --sheet can name another: {', '.join(others)}."
+    return chosen, [note] if others else []
+
+
+def read_workbook(
+    path: Path, names: Sequence[str], sheet: str | None, sheet_required: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.MAX_WORKBOOK_BYTES:
+            raise InputError(
+                f"{path} unpacks to more than 500 MiB, which is the limit. Save it as CSV."
+            )
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        sheets = {name_key(name): name for name in book.sheet_names}
+        notes: list[str] = []
+        if sheet is not None and name_key(sheet) in sheets:
+            chosen = sheets[name_key(sheet)]
+        elif sheet is not None and sheet_required:
+            raise InputError(f"{path} has no sheet {sheet!r}. {suggest(sheet, book.sheet_names)}")
+        else:
+            chosen, notes = _choose(path, book, names)
+        cells = _cells(book, chosen, limits.MAX_ROWS + HEAD_ROWS + 1)
+    rows = cells.head(HEAD_ROWS).to_numpy().tolist()
+    if not usual_width(rows):
+        raise InputError(f"{path}: sheet {chosen!r} is empty.")
+    top = header_position(rows, names)
+    return cells.iloc[top + 1 :].set_axis(rows[top], axis=1), notes
