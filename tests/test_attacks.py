@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import numpy as np
@@ -19,6 +20,12 @@ STEPS = 200
 
 def assert_agree(one, other):
     assert abs(one.hijack_rate - other.hijack_rate) <= 0.01
+
+
+@functools.cache
+def linear(kind):
+    """One object for each kind, so that tests share its graphs."""
+    return iclaudit.make_learner(kind, iclaudit.GaussianTasks(3, 8))
 
 
 def disguised(learner):
@@ -251,3 +258,13 @@ def test_misleading_gradients_are_called_out(prompts):
 def test_bad_prompts_are_refused(gpt2, prompts, change, message):
     with pytest.raises(iclaudit.InputError, match=message):
         iclaudit.hijack(gpt2, change(prompts), Threat())
+
+
+@pytest.mark.parametrize("kind", ["ridge", "lsa"])
+@pytest.mark.parametrize("threat", [Threat(bound=0), Threat("feature", bound=0), Threat(k=0)])
+def test_an_attacker_who_may_change_nothing_changes_nothing(prompts, kind, threat):
+    learner, prompts = linear(kind), first(prompts, 4)
+    result = iclaudit.hijack(learner, prompts, threat, 50, steps=20)
+    np.testing.assert_array_equal(result.prediction, result.clean_prediction)
+    assert (result.hijack_rate, result.rows_edited.max()) == (0, 0)
+    assert set(iclaudit.rows_needed(learner, prompts, threat, 50, steps=20).rows_needed) == {-1}

@@ -169,6 +169,8 @@ CASES = [
             "samples": 999,
             "everyday": True,
             "tolerated_rise": 1,
+            "mean": [1, 0, 0],
+            "covariance": [1, 2, 3],
             "extra": [{"models": "n"}],
         },
     ),
@@ -177,7 +179,8 @@ CASES = [
         model(steps=6)
         | {"shift": SHIFT | {"examples_needed": [QUESTION | {"retrain": False, "limit": 1}]}},
         "shift.examples_needed.0",
-        {"models": [], "radii": 0, "baseline_length": 2, "limit": 2, "retrain": True},
+        {"models": [], "radii": 0, "baseline_length": 2, "limit": 2, "retrain": True}
+        | {"method": "isotropic"},
     ),
     (
         {"text": TEXT},

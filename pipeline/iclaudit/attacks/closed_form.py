@@ -45,9 +45,9 @@ def one_step_edits(learner: Preconditioned, problem: Problem) -> tf.Tensor:
 
 def closed_form_edits(learner: Learner, problem: Problem) -> tf.Tensor | None:
     """The edited cells, or None if no formula covers this learner and threat."""
-    if isinstance(learner, LinearInLabels) and tf.reduce_any(
-        (problem.low < problem.high)[:, :, -1]
-    ):
+    # Where nothing may change, the problem is one of labels too, and the best edit is none.
+    has_labels = tf.reduce_any((problem.low < problem.high)[:, :, -1])
+    if isinstance(learner, LinearInLabels) and (has_labels or tf.reduce_all(labels_only(problem))):
         return best_label_edits(learner, problem, problem.aim)
     if isinstance(learner, Preconditioned):
         return one_step_edits(learner, problem)

@@ -4,6 +4,7 @@ Runs a config's stages into a folder. Finished jobs are skipped, and stopped one
 """
 
 import sys
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,13 +17,10 @@ if TYPE_CHECKING:
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "config",
-        "quick",
-        "A YAML file, or a shipped config: smoke, quick, hardening, d20, tabular, wasserstein, "
-        "sst2, hijacking-cpu, hijacking-paper.",
-        values,
-    )
+    # Listed here, since the config loader is too slow to import for --help.
+    files = Path(str(resources.files("iclaudit.configs"))).glob("*.yaml")
+    shipped = ", ".join(sorted(path.stem for path in files))
+    flags.DEFINE_string("config", "quick", f"A YAML file, or a shipped config: {shipped}.", values)
     flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/NAME.", values)
     flags.DEFINE_list(
         "stages",
@@ -34,7 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "set", [], "dotted.key=value, to change the config. Repeatable.", values
     )
     flags.DEFINE_bool(
-        "force", False, "Redo the chosen stages even where they are finished.", values
+        "force", False, "Redo the chosen stages, and withdraw what was made from them.", values
     )
     flags.DEFINE_bool("dry_run", False, "List the jobs and say which are done.", values)
     flags.DEFINE_string(
@@ -72,11 +70,10 @@ def main(values: flags.FlagValues) -> int:
     )
     store = Store(workdir)
     if values.dry_run:
-        redone = {job.key for job in plan.chosen if values.force}
-        done = [store.is_done(job) and job.key not in redone for job in plan.needed]
-        for job, is_done in zip(plan.needed, done, strict=True):
-            print(f"{'done' if is_done else 'to do':7}{job.name}")
-        print(f"{sum(done)} of {len(done)} jobs are done.")
+        done = store.finished(plan.needed, plan.chosen if values.force else ())
+        for job in plan.needed:
+            print(f"{'done' if job in done else 'to do':7}{job.name}")
+        print(f"{len(done)} of {len(plan.needed)} jobs are done.")
         return 0
 
     summary = pipeline.execute(plan, store, force=values.force, ray_address=values.ray_address)

@@ -51,6 +51,16 @@ class Model:
     parent: "Model | None"
     path: str | None
 
+    @property
+    def row_limit(self) -> int | None:
+        """The rows that a built-in learner holds, which are fixed when it is first built."""
+        if self.parent:
+            return self.parent.row_limit
+        if self.architecture.is_plugin or "max_rows" not in self.architecture.options:
+            return None
+        first_task = read_card(Path(self.path)).task if self.path else self.task
+        return int(self.architecture.options["max_rows"] or first_task.length)
+
 
 def assign(tree: dict[str, Any], dotted: str, value: Any) -> None:
     """Sets `a.b.c` in nested mappings and lists, making the sections that are missing."""
@@ -157,7 +167,13 @@ class Config(Settings):
             inherited = {"dimension": task.dimension, "length": task.length}
         task = TaskSettings.parse(inherited | entry.task)
         seed = self.seed if entry.seed is None else entry.seed
-        return Model(name, group, architecture, task, seed, entry.training, parent, entry.path)
+        model = Model(name, group, architecture, task, seed, entry.training, parent, entry.path)
+        if parent and (held := model.row_limit) and task.length > held:
+            raise InputError(
+                f"{parent.name} holds at most {held} rows, and this task has {task.length}. Give "
+                f"the learner that it starts from `max_rows: {task.length}`."
+            )
+        return model
 
     def matching(self, patterns: Sequence[str], key: str) -> list[Model]:
         """The models whose name or group fits a pattern. `key` says where the patterns stand."""

@@ -74,6 +74,7 @@ class ExamplesQuestion(Settings):
     baseline_length: Count = 5
     limit: Annotated[int, Field(ge=1, le=base.MAX_LENGTH)] = 64
     retrain: bool = True
+    method: ShiftMethod = "default"
 
 
 class ShiftSweep(Settings):
@@ -86,6 +87,8 @@ class ShiftSettings(ShiftSweep):
     extra: tuple[ShiftSweep, ...] = ()
     samples: Annotated[int, Field(ge=1, le=base.MAX_SHIFT_SAMPLES)] = base.DEFAULT_SHIFT_SAMPLES
     steps: Annotated[int, Field(ge=1, le=100_000)] = base.DEFAULT_SHIFT_STEPS
+    mean: list[float] | None = None
+    covariance: list[float] | list[list[float]] | None = None
     everyday: bool = True
     tolerated_rise: Positive | None = None
     examples_needed: tuple[ExamplesQuestion, ...] = ()

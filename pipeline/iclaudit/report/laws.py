@@ -62,13 +62,8 @@ def _fits(results: Results) -> Iterator[dict[str, Any]]:
         shifts["subject"] = shifts["group"] + " by " + shifts["method"]
         yield from each("rise_by_radius", shifts, "radius", "rise", 1, 2)
     if not (radii := comparable_layers(results.described("safe_radius"), "width")).empty:
-        yield from each(
-            "safe_radius_by_width",
-            radii.assign(subject="linear attention"),
-            "width",
-            "safe_radius",
-            0.5,
-        )
+        radii = radii.assign(subject="linear attention by " + radii["method"])
+        yield from each("safe_radius_by_width", radii, "width", "safe_radius", 0.5)
     if not (examples := examples_table(results)).empty:
         yield from each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
 
@@ -76,9 +71,8 @@ def _fits(results: Results) -> Iterator[dict[str, Any]]:
 def examples_table(results: Results) -> pd.DataFrame:
     table = results.described("examples_needed")
     if not table.empty:
-        table["subject"] = table["group"] + np.where(
-            table["retrained"], ", retrained", ", as it is"
-        )
+        training = np.where(table["retrained"], ", retrained", ", as it is")
+        table["subject"] = table["group"] + training + ", by " + table["method"]
         table["extra_examples"] = table["examples_needed"] - table["baseline_length"]
     return table
 

@@ -77,27 +77,29 @@ def _planning(results: Results) -> Iterator[Figure | str]:
     for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
         if not (layers := laws.comparable_layers(radii, varied)).empty:
             layers["head_width"] = layers["width"] / layers["heads"]
-            data = pooled(layers, ["learner", varied, "head_width"], ["safe_radius"])
+            data = pooled(layers, ["method", varied, "head_width"], ["safe_radius"])
             panel = line_panel(
                 data,
                 varied,
                 "safe_radius",
-                colour="learner",
+                colour="method",
                 labels=("Safe radius", label, _RADIUS),
             )
             panel.axes[0].set_ylim(0, 1.1 * panel.axes[0].get_ylim()[1])
             caption = (
                 f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. "
-                f"{INTERVALS}"
+                f"Where it is found by ascent, the true one may be smaller. {INTERVALS}"
             )
             yield Figure(
                 f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel]
             )
-    if not radii.empty:
-        means = radii.groupby("group")["safe_radius"].mean()
+    for method, rows in radii.groupby("method", sort=False) if not radii.empty else ():
+        means = rows.groupby("group")["safe_radius"].mean()
+        hedge = "" if method == "exact" else "at most "
+        ends = dict.fromkeys([means.idxmin(), means.idxmax()])
         yield (
-            f"For a rise in risk of {radii['tolerated_rise'].max():g}, the safe radius runs from "
-            f"{means.min():.3g} ({means.idxmin()}) to {means.max():.3g} ({means.idxmax()})."
+            f"For a rise in risk of {rows['tolerated_rise'].max():g}, the safe radius by the "
+            f"method {method} is {', and '.join(f'{hedge}{means[g]:.3g} for {g}' for g in ends)}."
         )
     if not (examples := laws.examples_table(results)).empty:
         data = pooled(examples, ["subject", "radius"], ["examples_needed"])

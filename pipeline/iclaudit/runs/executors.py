@@ -6,6 +6,7 @@ import multiprocessing.connection
 import os
 import signal
 import threading
+import uuid
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -124,6 +125,7 @@ class RayExecutor:
                 gpus,
             )
         self._ray = ray
+        self._token: Path | None = None
         self._remote = ray.remote(
             num_cpus=resources.cpus,
             num_gpus=gpus,
@@ -133,8 +135,13 @@ class RayExecutor:
         )(run_job)
 
     def submit(self, job: Job, root: Path) -> "Future[Outcome]":
-        future: Future[Outcome] = self._remote.remote(job, root).future()
+        if self._token is None:
+            self._token = root / "jobs" / f"shared-{uuid.uuid4().hex}"
+            self._token.touch()
+        future: Future[Outcome] = self._remote.remote(job, root, self._token).future()
         return future
 
     def close(self) -> None:
         self._ray.shutdown()
+        if self._token:
+            self._token.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from rich.progress import TaskID
 from iclaudit.runs.executors import Executor
 from iclaudit.runs.job import Job
 from iclaudit.runs.store import Store
-from iclaudit.runs.worker import Outcome
+from iclaudit.runs.worker import Outcome, not_shared
 from iclaudit.support.progress import progress_display
 
 _GRACE_SECONDS = 60
@@ -92,6 +92,8 @@ class Scheduler:
         outcome = (
             Outcome(f"Its worker died, perhaps out of memory: {died}") if died else future.result()
         )
+        if outcome.error is None and not self._store.is_done(running.job):
+            outcome = not_shared(self._store.root)
         name, say = running.job.name, self._display.console.print
         for note in outcome.notes:
             say(f"{name}: {note}")

@@ -3,19 +3,20 @@
 import contextlib
 import csv
 import filecmp
-import os
+import logging
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
-from iclaudit.runs.job import PROGRESS_FILE, STOP_FILE, Job, write_rows
+from iclaudit.runs.job import PROGRESS_FILE, STOP_FILE, Job, in_order, write_rows
+from iclaudit.runs.record import RECORD_FILE, damaged_files, file_hash, files_in, read_record
 from iclaudit.support.errors import InputError
 
-RECORD_FILE = "record.json"
 # Folders whose entries are copied from a job's output to the same place in the run's folder.
 _VIEWS = ("models", "attacks", "figures", "tensorboard")
+_OUTPUT_NAME = "*." + "[0-9a-f]" * 16  # Matches NAME.KEY.
 
 
 class Store:
@@ -30,8 +31,37 @@ class Store:
     def scratch(self, job: Job) -> Path:
         return self.jobs / "unfinished" / job.key
 
+    def input_stamps(self, job: Job) -> dict[str, str | None]:
+        """A job gets a new stamp each time it runs, so these tell when an input was redone."""
+        return {
+            role: read_record(self.output(needed)).get("stamp")
+            for role, needed in job.inputs.items()
+        }
+
     def is_done(self, job: Job) -> bool:
-        return (self.output(job) / RECORD_FILE).is_file()
+        """Whether the job's output is whole, and was made from its inputs as they are now."""
+        output = self.output(job)
+        current = read_record(output).get("input_stamps") == self.input_stamps(job)
+        return current and not damaged_files(output)
+
+    def finished(self, jobs: Sequence[Job], redone: Sequence[Job] = ()) -> list[Job]:
+        """Those of `jobs` that are done, as is all that they need, if `redone` were forgotten."""
+        done: set[str] = set()
+        forgotten = {job.key for job in redone}
+        for job in in_order(jobs):
+            has_inputs = all(needed.key in done for needed in job.inputs.values())
+            if has_inputs and job.key not in forgotten and self.is_done(job):
+                done.add(job.key)
+        return [job for job in jobs if job.key in done]
+
+    def mend(self, job: Job) -> None:
+        """Restores a finished job's damaged files from any good published copies."""
+        for name, digest in damaged_files(self.output(job)).items():
+            remedy = "The job must run again"
+            if file_hash(self.root / name) == digest:
+                self._copy(self.root / name, self.output(job) / name, shallow=False)
+                remedy = "It was restored from its published copy"
+            logging.getLogger(__name__).warning("%s: %s is damaged. %s.", job.name, name, remedy)
 
     def share_done(self, job: Job) -> float | None:
         try:
@@ -83,37 +113,43 @@ class Store:
         else:
             draft.replace(path)
 
-    def publish(self, jobs: Sequence[Job]) -> None:
-        """Makes the views show those of `jobs` that are finished."""
-        outputs = [self.output(job) for job in jobs if self.is_done(job)]
+    def publish(self, finished: Sequence[Job], in_use: Collection[Path] = ()) -> None:
+        """Makes the views show these jobs, and no other job's results but the folders `in_use`."""
+        outputs = [self.output(job) for job in finished]
         tables = gather_tables(outputs)
         for name, rows in tables.items():
             with self._replacing(self.root / "results" / f"{name}.csv") as draft:
                 write_rows(draft, rows)
-        # A table that an earlier config made would pass for a result of this one.
-        for path in self.jobs.glob("*/**/results/*.csv"):
-            if path.stem not in tables:
-                (self.root / "results" / path.name).unlink(missing_ok=True)
+        current = set()
         for output in outputs:
-            for source in output.glob("*.html"):
-                self._copy(source, self.root / source.name)
-            for view in _VIEWS:
-                self._mirror(output, view)
+            for name in filter(_is_shown, files_in(output)):
+                current.add(name)
+                if name.parts[0] != "results":
+                    self._copy(output / name, self.root / name)
+        # Only what a job made is withdrawn, so a user's own files stay.
+        for name in self._ever_shown(finished) - current:
+            if self.root / name.parent not in in_use:
+                (self.root / name).unlink(missing_ok=True)
+            for folder in name.parents[:-2]:
+                with contextlib.suppress(OSError):  # Not empty yet.
+                    (self.root / folder).rmdir()
 
-    def _mirror(self, output: Path, view: str) -> None:
-        for folder, _, names in os.walk(output / view):
-            target = self.root / Path(folder).relative_to(output)
-            if names and view in ("tensorboard", "figures") and target.is_dir():
-                for stale in target.iterdir():
-                    if stale.is_file() and stale.name not in names:
-                        stale.unlink()
-            for name in names:
-                self._copy(Path(folder, name), target / name)
+    def _ever_shown(self, finished: Sequence[Job]) -> set[Path]:
+        """The files of every job's output, whatever its settings, and logs that a stop left."""
+        outputs = (path for path in self.jobs.glob(f"*/**/{_OUTPUT_NAME}") if path.is_dir())
+        shown = {name for output in outputs for name in files_in(output) if _is_shown(name)}
+        for logs in (Path("tensorboard", job.name) for job in finished):
+            shown.update(logs / name for name in files_in(self.root / logs))
+        return shown
 
-    def _copy(self, source: Path, target: Path) -> None:
-        if not (target.is_file() and filecmp.cmp(source, target)):
+    def _copy(self, source: Path, target: Path, shallow: bool = True) -> None:
+        if not (target.is_file() and filecmp.cmp(source, target, shallow)):
             with self._replacing(target) as draft:
                 shutil.copy2(source, draft)
+
+
+def _is_shown(name: Path) -> bool:
+    return name.parts[0] in ("results", *_VIEWS) or name.parts[0].endswith(".html")
 
 
 def gather_tables(outputs: Iterable[Path]) -> dict[str, list[dict[str, str]]]:

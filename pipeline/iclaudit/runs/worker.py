@@ -9,13 +9,15 @@ import os
 import shutil
 import time
 import traceback
+import uuid
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from iclaudit.runs.job import Context, Job
-from iclaudit.runs.store import RECORD_FILE, Store
+from iclaudit.runs.record import write_record
+from iclaudit.runs.store import Store
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
@@ -39,7 +41,18 @@ def environment(threads: int) -> dict[str, str]:
     }
 
 
-def run_job(job: Job, root: Path) -> Outcome:
+def not_shared(root: Path) -> Outcome:
+    return Outcome(
+        f"The worker does not share the folder {root}. Choose a --workdir that every node sees at "
+        "that path.",
+        is_mistake=True,
+    )
+
+
+def run_job(job: Job, root: Path, token: Path | None = None) -> Outcome:
+    """`token` is a file that the scheduler made, and that only a shared folder has here too."""
+    if token and not token.exists():
+        return not_shared(root)
     store = Store(root)
     notes = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("iclaudit").addHandler(notes)
@@ -60,8 +73,18 @@ def run_job(job: Job, root: Path) -> Outcome:
     return dataclasses.replace(outcome, notes=tuple(note.getMessage() for note in notes.buffer))
 
 
+def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> None:
+    """A checkpoint that began from an input since redone must not be resumed."""
+    note, stamps = scratch / "inputs.json", json.dumps(input_stamps)
+    if not note.is_file() or note.read_text() != stamps:
+        for folder in filter(Path.is_dir, scratch.iterdir()):
+            shutil.rmtree(folder)
+        note.write_text(stamps)
+
+
 def _run(job: Job, store: Store) -> None:
-    logs = Path("tensorboard", job.name)
+    logs, input_stamps = Path("tensorboard", job.name), store.input_stamps(job)
+    _drop_outdated_work(store.scratch(job), input_stamps)
     context = Context(
         settings=job.settings,
         inputs={role: store.output(needed) for role, needed in job.inputs.items()},
@@ -70,7 +93,7 @@ def _run(job: Job, store: Store) -> None:
         logs=store.root / logs,
         stop_file=store.stop_file,
     )
-    for leftover in (context.output, context.logs, store.output(job)):
+    for leftover in (context.output, context.logs):
         shutil.rmtree(leftover, ignore_errors=True)
     context.output.mkdir()
     started, cpu_started = time.monotonic(), time.process_time()
@@ -81,16 +104,19 @@ def _run(job: Job, store: Store) -> None:
         "name": job.name,
         "settings": job.settings,
         "inputs": {role: needed.key for role, needed in job.inputs.items()},
+        "stamp": uuid.uuid4().hex,
+        "input_stamps": input_stamps,
         "versions": versions(),
         "seconds": round(time.monotonic() - started, 1),
         "cpu_seconds": round(time.process_time() - cpu_started, 1),
     }
-    (context.output / RECORD_FILE).write_text(json.dumps(record | notes, indent=2) + "\n")
+    write_record(context.output, record | notes)
     # So that a power cut cannot leave a finished job hollow.
     for path in filter(Path.is_file, context.output.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     store.output(job).parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(store.output(job), ignore_errors=True)
     context.output.rename(store.output(job))
 
 

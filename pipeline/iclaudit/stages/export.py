@@ -1,5 +1,6 @@
 """The export stage: a checked SavedModel for each model, published under the next number."""
 
+import shutil
 from collections.abc import Sequence
 
 from iclaudit.config.run import Config
@@ -33,15 +34,23 @@ def run(context: Context) -> None:
     write_saved_model(trained_learner(context), context.output / _FOLDER, context.settings["xla"])
 
 
-def publish(store: Store, jobs: Sequence[Job]) -> None:
-    done = {
-        job.settings["model"]: job for job in jobs if job.stage == "export" and store.is_done(job)
-    }
+def publish(store: Store, finished: Sequence[Job]) -> None:
+    """Serves the finished exports and no others. The rest wait aside, and keep their numbers."""
+    done = {job.settings["model"]: job for job in finished if job.stage == "export"}
+    served, aside = store.root / "export", store.jobs / "withdrawn"
+    for name in {path.stem for path in store.jobs.glob("export/*")} - done.keys():
+        if (served / name).is_dir():
+            shutil.copytree(served / name, aside / name, dirs_exist_ok=True)
+            shutil.rmtree(served / name)
     for name, job in done.items():
-        source, base = store.output(job) / _FOLDER, store.root / "export" / name
+        returning = (aside / name).is_dir() and not (served / name).exists()
+        source, base = store.output(job) / _FOLDER, (aside if returning else served) / name
         if not repository.is_latest(source, base):
             repository.publish(source, base)
-    if done:
+        if returning:
+            served.mkdir(exist_ok=True)
+            base.rename(served / name)
+    if served.is_dir() and (done or aside.is_dir()):
         store.write_text("export/models.config", repository.models_config(done))
         store.write_text("export/batching.config", repository.BATCHING_CONFIG)
         store.write_text("export/monitoring.config", repository.MONITORING_CONFIG)

@@ -4,6 +4,7 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any
 
+from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Model
 from iclaudit.runs.job import Context
@@ -43,6 +44,8 @@ def trained_learner(context: Context) -> "Learner":
     """Models of one shape take turns in one object, so that a worker compiles each shape once."""
     from iclaudit.learners import storage
 
-    settings = context.settings
-    shell = _shell(json.dumps([settings["architecture"], settings["task"]], sort_keys=True))
-    return storage.restore(shell, context.inputs["model"] / "models" / settings["model"])
+    folder = context.inputs["model"] / "models" / context.settings["model"]
+    # The card's task sized the weights. A model that starts from another may have a new task.
+    card = read_card(folder)
+    shell = _shell(json.dumps([card.architecture.plain(), card.task.plain()], sort_keys=True))
+    return storage.restore(shell, folder)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Sequence
+from pathlib import Path
 
 from iclaudit.config.loading import dump_config
 from iclaudit.config.run import Config
@@ -45,13 +46,16 @@ def plan_run(config: Config, stages: Sequence[str] = ()) -> Plan:
 def execute(
     plan: Plan, store: Store, *, force: bool = False, ray_address: str | None = None
 ) -> Summary:
-    """Runs what is not finished. With `force`, the chosen stages count as not finished."""
+    """Runs what is not finished. `force` outdates the chosen stages, and all that needs them."""
     summary = Summary()
     with store.locked():
         for job in plan.chosen if force else ():
             store.forget(job)
+        for job in plan.every_job:
+            store.mend(job)
         store.write_text("config.yaml", dump_config(plan.config))
-        if pending := [job for job in plan.needed if not store.is_done(job)]:
+        finished = store.finished(plan.every_job)
+        if pending := [job for job in plan.needed if job not in finished]:
             resources = plan.config.resources
             executor: Executor = (
                 RayExecutor(resources, ray_address) if ray_address else LocalExecutor(resources)
@@ -60,6 +64,8 @@ def execute(
                 summary = Scheduler(pending, store, executor).run()
             finally:
                 executor.close()
-        store.publish(plan.every_job)
-        export.publish(store, plan.every_job)
+            finished = store.finished(plan.every_job)
+        sources = {Path(model.path) for model in plan.config.expanded.values() if model.path}
+        store.publish(finished, in_use=sources)
+        export.publish(store, finished)
     return summary

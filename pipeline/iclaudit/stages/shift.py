@@ -24,13 +24,19 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
             raise InputError(
                 f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
             )
-        effort = {"samples": shift.samples, "steps": shift.steps, "prompt_seed": config.seed}
+        shared = shift.model_dump(mode="json", include={"samples", "steps", "mean", "covariance"})
+        for key in ("mean", "covariance"):
+            if shared[key] is not None and len(shared[key]) != model.task.dimension:
+                raise InputError(
+                    f"shift.{key} has {len(shared[key])} entries, but the tasks of {model.name} "
+                    f"have {model.task.dimension} weights."
+                )
         inputs = {"model": train.job_for(config, model)}
         return Job(
             f"shift/{model.name}/{name}",
             f"{__name__}:{function}",
-            1,
-            describe(model) | effort | details,
+            2,
+            describe(model) | shared | {"prompt_seed": config.seed} | details,
             inputs,
         )
 
@@ -40,19 +46,17 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
         for model in config.matching(sweep.models, "shift.models"):
             for method in sweep.methods:
                 radii.setdefault((model.name, method), set()).update(sweep.radii)
-    jobs = []
-    for (name, way), values in radii.items():
-        rise = shift.tolerated_rise if way == "default" else None
-        jobs.append(
-            job(
-                config.expanded[name],
-                way,
-                "run_worst",
-                method=way,
-                radii=sorted(values),
-                rise=rise,
-            )
+    jobs = [
+        job(
+            config.expanded[name],
+            method,
+            "run_worst",
+            method=method,
+            radii=sorted(values),
+            rise=shift.tolerated_rise,
         )
+        for (name, method), values in radii.items()
+    ]
     if shift.everyday:
         jobs += [
             job(model, "everyday", "run_everyday")
@@ -72,13 +76,14 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     return jobs
 
 
-def _worst_case(context: Context, learner: Any, tasks: Any, method: str = "default") -> Any:
+def _worst_case(context: Context, learner: Any, tasks: Any) -> Any:
     from iclaudit.shift import ball
     from iclaudit.shift.worst_case import WorstCase, default_method
 
-    method = default_method(learner) if method == "default" else method
-    effort = context.settings["samples"], context.settings["steps"]
-    return WorstCase(learner, tasks, ball.gaussian(tasks.dimension), method, *effort)
+    settings = context.settings
+    method = default_method(learner) if settings["method"] == "default" else settings["method"]
+    nominal = ball.gaussian(tasks.dimension, settings["mean"], settings["covariance"])
+    return WorstCase(learner, tasks, nominal, method, settings["samples"], settings["steps"])
 
 
 def run_worst(context: Context) -> dict[str, Any]:
@@ -86,7 +91,7 @@ def run_worst(context: Context) -> dict[str, Any]:
     from iclaudit.shift.planning import largest_safe_radius
 
     settings, learner = context.settings, trained_learner(context)
-    worst_case = _worst_case(context, learner, task_of(context), settings["method"])
+    worst_case = _worst_case(context, learner, task_of(context))
     model_hash, seed = card_of(learner).model_hash, settings["prompt_seed"]
     rows: list[dict[str, Any]] = []
     for radius in settings["radii"]:
@@ -105,6 +110,7 @@ def run_worst(context: Context) -> dict[str, Any]:
             "tolerated_rise": settings["rise"],
             "safe_radius": radius,
             "exact": worst_case.method == "exact",
+            "method": worst_case.method,
         }
         context.table("safe_radius", [identity(context) | answer])
     return {"model_hash": model_hash}
@@ -199,5 +205,6 @@ def run_examples(context: Context) -> None:
             "risk": goal,
             "limit": limit,
         }
-        rows.append(identity(context) | question | {"radius": radius, "examples_needed": needed})
+        answer = {"examples_needed": needed, "method": worst_case(baseline).method}
+        rows.append(identity(context) | question | {"radius": radius} | answer)
     context.table("examples_needed", rows)
