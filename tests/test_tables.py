@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +25,14 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "index column": ",size,age,price\n0,1.5,30,1200.25\n1,2.25,41,980.5\n2,0.125,25,1500\n",
+    "saved index": "Unnamed: 0,size,age,price\n0,1.5,30,1200.25\n1,2.25,41,980.5\n2,0.125,25,1500",
+    "spaced thousands": CLEAN.replace("1200", "1 200").replace("1500", "1\u202f500"),
+    "spaces and commas": "size;age;price\n1,5;30;1\xa0200,25\n2,25;41;980,5\n0,125;25;1 500\n",
+    "swiss thousands": CLEAN.replace("1200", "1'200"),
+    "units": CLEAN.replace("price\n", "price\nm²,years,€\n"),
+    "one unit": CLEAN.replace("price\n", "price\n,,(EUR)\n"),
+    "two header rows": "Flat,,Sale\n" + CLEAN,
+    "full-width digits": CLEAN.replace("41", "４１"),
 }
 
 
@@ -69,8 +79,11 @@ def test_workbooks_parquet_and_frames_read_as_the_clean_file(saved, tmp_path):
         (CLEAN.replace("age", "Size"), "two columns called 'Size'"),
         (CLEAN.replace("price", "prices"), "no column 'price'. Did you mean 'prices'"),
         (CLEAN + "1,2,3,4\n", "data row 4: there are more cells"),
-        ("n,a,price\nx,1,2\ny,2,3\nTotal,3,5\n", "row of totals"),
+        (CLEAN.replace("30", "thirty"), "data row 1, column 'age': 'thirty' is not a number"),
+        (CLEAN.replace("41", "4 1"), "data row 2, column 'age': '4 1' is not a number"),
+        (CLEAN.replace("41", "?"), r"data row 2, column 'age'.* pass --missing='\?'"),
         ('a,price\n"1,500",2\n"2,250",4\n', "unclear whether the comma of '1,500'"),
+        ("a;price\n2;980\n5;1.250\n", "unclear whether the point of '1.250'"),
         (CLEAN.replace("size", "größe").encode("latin-1"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("", "empty"),
@@ -94,6 +107,13 @@ def test_the_decimal_mark_can_be_given(saved, decimal, value):
         read_table(saved('a,price\n"1,500",2\n"2,250",4\n'), "price", decimal=decimal).x[0, 0]
         == value
     )
+
+
+def test_points_group_thousands_only_where_that_is_said_or_shown(saved):
+    text = "a;price\n2;980\n5;1.250\n"
+    assert list(read_table(saved(text), "price", decimal=",").y) == [980, 1250]
+    assert list(read_table(saved(text.replace("5;", "0,5;")), "price").y) == [980, 1250]
+    assert list(read_table(saved(text.replace("5;", "0.5;")), "price").y) == [980, 1.25]
 
 
 def test_nothing_is_left_out_in_silence(saved):
@@ -124,3 +144,125 @@ def test_a_table_past_the_limit_is_refused(saved, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="more than 2 rows"):
         read_table(saved(CLEAN), "price")
+
+
+def test_a_packed_file_is_read_up_to_its_unpacked_size(saved, monkeypatch):
+    packed = gzip.compress((CLEAN + "\n" * 2000).encode())
+    assert_clean(read_table(path := saved(packed, "table.csv.gz"), "price"))
+    with pytest.raises(InputError, match="Cannot read"):
+        read_table(saved(packed[:-12], "cut.csv.gz"), "price")
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="unpacks to more than"):
+        read_table(path, "price")
+
+
+def test_json_lines_read_as_the_clean_file(saved):
+    lines = pd.read_csv(saved(CLEAN)).to_json(orient="records", lines=True)
+    assert_clean(read_table(saved("\ufeff" + lines.replace("\n", "\r\n\n"), "t.jsonl"), "price"))
+    assert_clean(read_table(saved(gzip.compress(lines.encode()), "t.jsonl.gz"), "price"))
+    for text, message in [
+        (lines.replace('"age":41,', ""), "data row 2, column 'age': the value is missing"),
+        (lines + "{oops\n", "line 4: .* one object a line"),
+        ('[{"price": 1}]', "line 1: this is no object"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_table(saved(text, "t.json"), "price")
+
+
+@pytest.fixture
+def workbook(saved, tmp_path):
+    frame = pd.read_csv(saved(CLEAN))
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        (frame * 2).to_excel(book, sheet_name="Old", index=False)
+        cover = pd.DataFrame({"Column": ["size", "price"], "Meaning": ["In m²", "In euros"]})
+        cover.to_excel(book, sheet_name="About", index=False)
+        frame[["price", "size"]].max().to_excel(book, sheet_name="Peaks", header=False)
+        frame.to_excel(book, sheet_name="Flats", index=False)
+        book.sheets["Old"].sheet_state, book.book.active = "hidden", 1
+    return tmp_path / "book.xlsx"
+
+
+def test_hidden_and_cover_sheets_are_passed_over(workbook):
+    assert_clean(table := read_table(workbook, "price"))
+    assert table.notes[0].endswith("--sheet can name another: 'About', 'Peaks', 'Old' (hidden).")
+    with pytest.raises(InputError, match=r"no column 'rent'.* --sheet can name another"):
+        read_table(workbook, "rent")
+
+
+def test_a_sheet_can_be_named(workbook, saved):
+    table = read_table(workbook, "price", sheet="old")
+    assert list(table.y) == [2400.5, 1961, 3000]
+    assert_clean(read_queries(saved(CLEAN), table, sheet="old"))
+    with pytest.raises(InputError, match=r"no sheet 'Flat'\. Did you mean 'Flats'"):
+        read_table(workbook, "price", sheet="Flat")
+    with pytest.raises(InputError, match="no workbook"):
+        read_table(saved(CLEAN), "price", sheet="Flats")
+
+
+def with_column(name, cells):
+    rows = zip(CLEAN.splitlines(), [name, *cells], strict=True)
+    return "".join(f'{row},"{cell}"\n' for row, cell in rows)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2024-01-03", "2024-02-15T10:30:00Z", "2024-03-01 08:00"],
+        ["03.01.2024", "15.02.2024", "1.3.24"],
+        ["1/3/2024", "2/15/2024", ""],
+        ["3 Jan 2024", "February 15, 2024", "1. März 2024"],
+        [45294, 45337, 45352.5],
+        [20240103, 20240215, 20240301],
+    ],
+    ids=lambda cells: str(cells[0]),
+)
+def test_dates_are_left_out_with_a_note(saved, cells):
+    assert_clean(table := read_table(saved(with_column("Sale date", cells)), "price"))
+    assert table.notes[0].startswith("Column 'Sale date' holds dates")
+
+
+def test_numbers_that_only_resemble_dates_are_kept(saved):
+    table = read_table(saved(with_column("income", [45294, 28000, 61500])), "price")
+    assert ("income" in table.features, table.notes) == (True, [])
+    table = read_table(saved(with_column("x", [45294, 45337, 45352])), "price")
+    assert "x" in table.features
+    assert "may hold dates" in table.notes[0]
+    assert "--exclude='x'" in table.notes[0]
+    path = saved(with_column("date", [45294, 45337, 45352]))
+    assert read_table(path, "price", ["date"]).features == ["date"]
+
+
+@pytest.mark.parametrize(
+    ("form", "note"), [("saved index", "Column 1 has no name"), ("units", "holds units")]
+)
+def test_what_surrounds_the_data_gets_a_note(saved, form, note):
+    assert note in read_table(saved(FORMS[form]), "price").notes[0]
+
+
+def test_a_column_that_counts_the_rows_gets_a_note():
+    frame = pd.DataFrame({"index": range(12), "price": np.sin(range(12))})
+    assert "'index' counts the rows, and was kept" in read_table(frame, "price").notes[0]
+
+
+def test_accountants_negatives_are_negative(saved):
+    table = read_table(saved(with_column("gain", ["(1,200.5)", "7.5-", "3"])), "price")
+    assert list(table.x[:, 2]) == [-1200.5, -7.5, 3]
+
+
+@pytest.mark.parametrize(
+    ("cell", "markers"),
+    [("?", ["?"]), ("Unknown", ["-", "unknown"]), ("-999.0", ["-999"]), ("N/A", [])],
+)
+def test_marked_cells_are_missing(saved, cell, markers):
+    path = saved(CLEAN.replace("41", cell))
+    table = read_table(path, "price", missing=markers, drop_missing=True)
+    assert (list(table.rows), list(table.x[:, 1])) == ([1, 3], [30, 25])
+
+
+def test_a_model_may_take_missing_features_but_never_a_missing_label(saved):
+    table = read_table(saved(CLEAN.replace("41", "")), "price", keep_missing=True)
+    np.testing.assert_array_equal(table.x[:, 1], [30, np.nan, 25])
+    with pytest.raises(InputError, match="data row 2, column 'age'"):
+        table.refuse_missing()
+    with pytest.raises(InputError, match="data row 2, column 'price'"):
+        read_table(saved(CLEAN.replace("980.5", "")), "price", keep_missing=True)

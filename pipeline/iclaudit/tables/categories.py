@@ -1,6 +1,7 @@
 """Classes, categories, text and ids: cells as positions among their column's values."""
 
 import dataclasses
+import re
 import unicodedata
 from typing import Any
 
@@ -9,21 +10,23 @@ import pandas as pd
 
 from iclaudit.core.context import Column, Floats
 from iclaudit.tables import spellings
-from iclaudit.tables.cells import Cells
+from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.grid import Grid
-from iclaudit.tables.names import listed
 
 _PLAIN = {"b": bool, "i": int, "u": int, "f": float}
+_TYPOGRAPHY = spellings.FULL_WIDTH | str.maketrans("‘’“”–—", "''\"\"--")
 
 
 def _key(word: Any) -> str:
-    return unicodedata.normalize("NFC", str(word).strip()).casefold()
+    """The same for spellings that differ in case, spacing, typography or a closing full stop."""
+    plain = " ".join(str(word).translate(_TYPOGRAPHY).split()).casefold()
+    return re.sub(r"(?<=[^\W\d])\.$", "", unicodedata.normalize("NFC", plain))
 
 
 def _look_up(found: pd.Series, position_of: Any) -> Floats:
     """Asks `position_of` once for each distinct value."""
     codes, distinct = pd.factorize(found)
-    return np.array([*map(position_of, distinct), np.nan], np.float64)[codes]
+    return np.array([*map(position_of, distinct), np.nan], np.float64).take(np.asarray(codes))
 
 
 def _holding(dtype: Any, values: tuple[Any, ...]) -> Any:
@@ -64,16 +67,24 @@ def _one_spelling(words: pd.Series, name: str, notes: list[str]) -> pd.Series:
     if others:
         word, kept = next(iter(others.items()))
         notes.append(
-            f"Column {name!r}: spellings that differ only in case are one value, such as "
-            f"{word!r:.60} and {kept!r:.60}."
+            f"Column {name!r}: spellings that differ only in case or typography are one value, "
+            f"such as {word!r:.60} and {kept!r:.60}."
         )
         words = words.map(lambda word: others.get(word, word))
-    if markers := [w for w in usual.values() if w.lower() in spellings.USUAL_MARKERS]:
-        notes.append(
-            f"Column {name!r}: {listed(markers)} was read as a value like any other. If it marks "
-            f"a missing value, pass --missing={','.join(markers)!r}."
-        )
     return words
+
+
+def _note_markers(grid: Grid, name: str, numeric: bool) -> None:
+    """Among numbers "NA" is a gap and among words it is a word; either may surprise."""
+    words = pd.Series(grid.columns[name].words.dropna().unique(), dtype=str)
+    usual = np.asarray(words.str.lower().isin(spellings.USUAL_MARKERS))
+    for word in words[usual | matches(words, spellings.OTHER_MARKERS)][:1]:
+        grid.notes.append(
+            f"Column {name!r}: among numbers, {word!r} was read as a missing value."
+            if numeric
+            else f"Column {name!r}: {word!r} was read as a value like any other. If it marks a "
+            f"missing value, pass --missing={word!r}."
+        )
 
 
 def read_category(grid: Grid, name: str, verbatim: bool = False) -> tuple[Column, Floats]:
@@ -85,6 +96,7 @@ def read_category(grid: Grid, name: str, verbatim: bool = False) -> tuple[Column
     elif grid.has_dtypes and numeric:
         numeric = not all(isinstance(cell, str) for cell in cells.raw.dropna().unique())
     found = _numbers(cells) if numeric else _one_spelling(cells.words, name, grid.notes)
+    _note_markers(grid, name, numeric)
     values = tuple(sorted(found.dropna().unique().tolist()))
     dtype: Any = cells.number_dtype() if numeric else "str"
     if grid.has_dtypes and cells.kind != "dates":

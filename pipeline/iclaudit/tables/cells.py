@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,8 @@ def _is_numeric(column: pd.Series) -> bool:
 
 def matches(text: pd.Series, pattern: str) -> Flags:
     """By Arrow's regular expressions, which know Unicode's classes and take linear time."""
+    if text.empty:  # Compiling the pattern is most of the work.
+        return np.zeros(0, bool)
     found = pc.match_substring_regex(pa.array(text, pa.large_string()), f"^(?:{pattern})$")
     return np.asarray(found.fill_null(False))
 
@@ -40,8 +42,9 @@ class Cells:
     def words(self) -> pd.Series:
         """Each cell as text without the space around it; NaN if it is missing."""
         text = self.raw.astype(str).str.strip()
-        marked = text.str.lower().isin(["", *self.markers]) | self.raw.isna()
-        return text.mask(marked)
+        if not text.str.isascii().all():
+            text = text.str.normalize("NFC")
+        return text.mask(text.str.lower().isin(["", *self.markers]) | self.raw.isna())
 
     @functools.cached_property
     def stored(self) -> Floats:
@@ -61,14 +64,36 @@ class Cells:
         if _is_numeric(self.raw):
             return pd.Series([], dtype=str)
         text = self.words.reset_index(drop=True)[np.isnan(self.stored)].dropna().str.lower()
-        return text[~text.isin(spellings.USUAL_MARKERS)].str.replace("\N{MINUS SIGN}", "-")
+        text = text[~text.isin(spellings.USUAL_MARKERS)].str.replace("\N{MINUS SIGN}", "-")
+        if matches(text, ".*[０-９].*").any():
+            text = text.str.translate(spellings.FULL_WIDTH)
+        return text
+
+    @functools.cached_property
+    def accounted(self) -> Flags:
+        """Which written cells are negative as (4.5) or 4.5- is. None are, beside a plain -4.5."""
+        plain = self.written.str.startswith("-").any() and matches(self.written, r"-\d.*").any()
+        return matches(self.written, spellings.ACCOUNTED) & (not plain)
+
+    @functools.cached_property
+    def digits(self) -> pd.Series:
+        """The written cells, with each minus sign in front."""
+        if not self.accounted.any():
+            return self.written
+        return self.written.mask(self.accounted, "-" + self.written.str.strip("()-"))
+
+    @functools.cached_property
+    def dated(self) -> Flags:
+        """Which written cells are dates or times."""
+        return matches(self.written, spellings.DATE)
 
     @functools.cached_property
     def numbers(self) -> Floats:
         """NaN where the cell is missing or no number. True is 1."""
         values = self.stored
-        if len(text := self.written):
-            text = text.replace(spellings.TRUTH)
+        if len(text := self.digits):
+            if text.isin(spellings.TRUTH).any():
+                text = text.replace(spellings.TRUTH)
             text = text[matches(text, spellings.NUMBER[self.decimal])]
             grouping = "[.]" if self.decimal == "," else ","
             digits = text.str.replace(f"{grouping}|{spellings.GAP}", "", regex=True)
@@ -87,13 +112,14 @@ class Cells:
 
     @functools.cached_property
     def kind(self) -> Kind:
-        count, strays = int((~np.isnan(self.numbers)).sum()), self.strays
-        if self.raw.dtype.kind in "mM" or 2 * matches(strays, spellings.DATE).sum() > max(
-            len(strays), 2 * count
-        ):
+        if self.raw.dtype.kind in "mM":
             return "dates"
+        count, strays = int((~np.isnan(self.numbers)).sum()), self.strays
         if len(strays):
-            nearly = count + matches(strays, spellings.NEARLY_A_NUMBER).sum()
+            if 2 * self.dated.sum() > count + len(strays):
+                return "dates"
+            nearly = np.isfinite(self.numbers).sum()
+            nearly += matches(strays, spellings.NEARLY_A_NUMBER).sum()
             return "text" if 4 * nearly < count + len(strays) else "mixed"
         if not count:
             return "empty" if _is_numeric(self.raw) or self.words.nunique() < 2 else "text"
@@ -107,6 +133,24 @@ class Cells:
             return np.asarray(self.raw.notna())
         return np.asarray(self.raw.notna() & (self.raw.astype(str).str.strip() != ""))
 
+    @functools.cached_property
+    def has_value(self) -> Flags:
+        """Where there is more than a marker that pandas knows."""
+        if _is_numeric(self.raw):
+            return self.is_filled
+        return np.asarray(self.is_filled & ~self.words.str.lower().isin(spellings.USUAL_MARKERS))
+
+    @property
+    def may_group_with_points(self) -> bool:
+        """Whether whole hundreds stand beside small fractions, as in 980, 1.250 and 1.475."""
+        sizes = np.abs(self.numbers[np.isfinite(self.numbers)])
+        fractions = sizes[sizes % 1 != 0]
+        small = len(fractions) and fractions.min() >= 1 and fractions.max() < 100
+        return bool(small and 100 <= sizes.max() < 1000)
+
+    def take(self, rows: Flags) -> "Cells":
+        return self if rows.all() else dataclasses.replace(self, raw=self.raw[rows])
+
     def number_dtype(self) -> str:
         """What pandas would give these numbers, were they plainly written and none missing."""
         if self.kind == "truth":
@@ -116,8 +160,8 @@ class Cells:
         values = self.numbers[~np.isnan(self.numbers)]
         whole = (values == np.round(values)).all() and (np.abs(values) < 2**63).all()
         fractions = self.written.str.contains(self.decimal, regex=False).any()
-        floats = any(type(cell) is float for cell in self.raw[~np.isnan(self.stored)])
+        floats = any(isinstance(cell, float) for cell in self.raw[~np.isnan(self.stored)])
         return "int64" if whole and not fractions and not floats else "float64"
 
-    def shown(self, row: int) -> Any:
+    def shown(self, row: int) -> str:
         return f"{self.words.iloc[row]!r:.60}"

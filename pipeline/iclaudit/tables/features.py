@@ -7,12 +7,15 @@ import pandas as pd
 
 from iclaudit.core.context import Column, Floats
 from iclaudit.support.errors import InputError
-from iclaudit.tables import limits
+from iclaudit.tables import limits, spellings
 from iclaudit.tables.categories import read_category, read_like
+from iclaudit.tables.cells import matches
+from iclaudit.tables.dates import numbers_as_dates
 from iclaudit.tables.grid import Grid
 
 Read = tuple[Column, Floats]
 
+_FEWEST_COUNTED = 10
 _OTHER_USES = " --exclude leaves the column out, and --categories reads it as categories."
 
 
@@ -28,6 +31,8 @@ def read_label(grid: Grid, name: str, classify: bool, text: bool) -> Read:
             raise InputError(f"{grid.title}: the label {name!r} holds dates. Use numbers.")
         if cells.kind not in ("text", "truth"):
             return read_numbers(grid, name, " If the column holds classes, pass --classify.")
+    if cells.kind == "mixed" and matches(cells.strays, spellings.OTHER_MARKERS).all():
+        grid.numbers(name)  # Refuses: beside 0 and 1, a "?" is no third class.
     column, positions = read_category(grid, name, verbatim=text)
     if len(column.values) > limits.MAX_CLASSES:
         raise InputError(
@@ -48,6 +53,17 @@ def _flaw(read: Read, seen: dict[int, str]) -> str:
     return f"repeats {twin!r}" if twin != column.name else ""
 
 
+def _doubt(read: Read) -> str:
+    """Why a column of numbers may be no feature, if so."""
+    column, values = read
+    if not column.is_numeric:
+        return ""
+    if len(values) >= _FEWEST_COUNTED and values[0] in (0, 1) and (np.diff(values) == 1).all():
+        return "counts the rows"
+    dated = numbers_as_dates(column.name, values) == "perhaps"
+    return "may hold dates saved as numbers" if dated else ""
+
+
 def _names_rows(words: pd.Series) -> bool:
     """Whether nearly every row differs. In a handful of rows, categories do that too."""
     return bool(words.nunique() > max(0.8 * words.count(), 3))
@@ -58,6 +74,8 @@ def _unasked(grid: Grid, name: str, use_text: bool) -> str:
     cells = grid.columns[name]
     if cells.kind == "dates":
         return "holds dates, and was left out."
+    if cells.kind == "numbers" and numbers_as_dates(name, cells.numbers) == "yes":
+        return "holds dates saved as numbers, and was left out. To use it, name it in --features."
     if cells.kind == "text" and _names_rows(cells.words):
         return "holds text that differs in nearly every row, and was left out."
     if cells.kind == "text" and not use_text:
@@ -88,6 +106,11 @@ def read_features(
         if flaw := _flaw(read, seen):
             fate = "kept, as asked" if named else "left out"
             grid.notes.append(f"Column {name!r} {flaw}, and was {fate}.")
+        elif not named and (doubt := _doubt(read)):
+            grid.notes.append(
+                f"Column {name!r} {doubt}, and was kept. If it is no feature, pass "
+                f"--exclude={name!r}."
+            )
         if named or not flaw:
             features.append(read)
     return features

@@ -12,7 +12,7 @@ from iclaudit.tables.workbooks import read_workbook
 _SUFFIXES = {
     "parquet": (".parquet", ".pq"),
     "workbook": (".xlsx", ".xlsm"),
-    "json": (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"),
+    "json": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
 }
 
 

@@ -14,8 +14,10 @@ from iclaudit.core.context import Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.decimals import decimal_mark, mark_in_doubt
 from iclaudit.tables.files import file_format, read_frame
 from iclaudit.tables.limits import check_size
+from iclaudit.tables.margins import filled_rows, units
 from iclaudit.tables.names import find_column, listed, name_key, tidy_name
 from iclaudit.tables.spellings import Decimal
 
@@ -50,47 +52,54 @@ class Grid:
         if options.sheet is not None and options.sheet_required and kind != "workbook":
             raise InputError(f"{self.title} is no workbook, so it has no sheets. Drop --sheet.")
 
-        def load(spelled: Sequence[str] | None) -> None:
-            frame, self.notes = (source, []) if path is None else read_frame(
-                path,
-                names,
-                sheet=options.sheet,
-                sheet_required=options.sheet_required,
-                spelled=spelled,
-                verbatim=options.verbatim,
-            )  # fmt: skip
-            self._adopt(frame)
-
         self.notes: list[str] = []
-        load(options.spelled)
+        self.columns: dict[str, Cells] = {}
+        self._load(source, names, options.spelled)
         if options.verbatim:
             return
-        commas = any(
-            matches(cells.written, r"[^,]*\d,\d.*|[-+]?,\d.*").any() for cells in self._in_digits()
-        )
-        if kind == "delimited" and (commas or options.decimal == ","):
-            load(None)  # A cell such as 1.234 has been read as a fraction, which it may not be.
-        if (options.decimal or (self._decimal_mark() if commas else ".")) == ",":
+        mark = options.decimal
+        if mark == "," or (mark is None and mark_in_doubt(self.columns)):
+            if kind == "delimited":  # A cell such as 1.234 has been read as a fraction.
+                self._load(source, names, None)
+            mark = mark or decimal_mark(self.columns, self.title)
+        if mark == ",":
             self.columns = {n: dataclasses.replace(c, decimal=",") for n, c in self.columns.items()}
 
     def __len__(self) -> int:
         return self._length
 
+    def _load(self, source: Source, names: Sequence[str], spelled: Sequence[str] | None) -> None:
+        if not isinstance(source, pd.DataFrame):
+            source, self.notes = read_frame(
+                Path(source),
+                names,
+                sheet=self._options.sheet,
+                sheet_required=self._options.sheet_required,
+                spelled=spelled,
+                verbatim=self._options.verbatim,
+            )
+        self._adopt(source)
+
     def _adopt(self, frame: pd.DataFrame) -> None:
         check_size(self.title, *frame.shape)
         markers = [str(marker).strip().lower() for marker in self._options.missing]
         every = [Cells(frame.iloc[:, at], markers) for at in range(frame.shape[1])]
-        filled = [cells.is_filled for cells in every]
-        kept = np.asarray(np.any(filled, axis=0))
-        if not kept.any():
+        if frame.empty or not (kept := filled_rows(every, self._options.verbatim)).any():
             raise InputError(f"{self.title} has no data rows.")
-        self._length = int(kept.sum())
-        self.columns: dict[str, Cells] = {}
+        every = [cells.take(kept) for cells in every]
+        if not self._options.verbatim and (found := units(every)):
+            self.notes.append(
+                f"{self.title}: the row below the header holds units ({listed(found)}), and was "
+                "left out."
+            )
+            every = [cells.take(np.arange(kept.sum()) > 0) for cells in every]
+        self._length = len(every[0].raw)
+        self.columns = {}
         keys: set[str] = set()
         for position, (header, cells) in enumerate(zip(frame.columns, every, strict=True)):
             name = tidy_name(header)
             if not name or (_UNNAMED.fullmatch(name) and name_key(name) not in self._asked):
-                if filled[position].any():
+                if cells.has_value.any():
                     saved = f" ({name!r} is what pandas calls a saved index)" if name else ""
                     self.notes.append(
                         f"Column {position + 1} has no name{saved}, and was left out."
@@ -99,41 +108,16 @@ class Grid:
                 raise InputError(f"{self.title} has two columns called {name!r}. Rename one.")
             else:
                 keys.add(name_key(name))
-                self.columns[name] = cells if kept.all() else Cells(cells.raw[kept], markers)
-
-    def _in_digits(self) -> list[Cells]:
-        """The columns of which at least half the written cells are numbers under some mark."""
-        either = "|".join(spellings.NUMBER.values())
-        return [
-            cells
-            for cells in self.columns.values()
-            if 2 * matches(cells.written, either).sum() >= len(cells.written) > 0
-        ]
-
-    def _decimal_mark(self) -> Decimal:
-        """The mark for which some cell is a number while under the other it is not."""
-        evidence: set[Decimal] = set()
-        example, in_digits = "", self._in_digits()
-        for name, cells in self.columns.items():
-            if cells in in_digits:
-                text = cells.written
-                point, comma = (matches(text, pattern) for pattern in spellings.NUMBER.values())
-                evidence |= {"."} if (point & ~comma).any() else set()
-                evidence |= {","} if (comma & ~point).any() else set()
-                if not example and len(found := text[text.str.contains(",") & (point | comma)]):
-                    example = f"{found.iloc[0]!r} in column {name!r}"
-        if len(evidence) == 1 or not example:
-            return "," if evidence == {","} else "."
-        raise InputError(
-            f"{self.title}: it is unclear whether the comma of {example} is a decimal mark. "
-            "Pass --decimal=, if it is, or --decimal=. if it groups thousands."
-        )
+                self.columns[name] = cells
 
     def has(self, name: str) -> bool:
         return name_key(name) in map(name_key, self.columns)
 
     def find(self, name: str) -> str:
-        return name if name in self.columns else find_column(name, self.columns, self.title)
+        try:
+            return name if name in self.columns else find_column(name, self.columns, self.title)
+        except InputError as error:  # The notes may explain it, as when another sheet was read.
+            raise InputError(" ".join([str(error), *self.notes])) from None
 
     def place(self, row: int, name: str) -> str:
         return f"{self.title}, data row {row + 1}, column {name!r}"
@@ -144,8 +128,15 @@ class Grid:
         if len(cells.strays):
             row = int(cells.strays.index[0])
             word = tidy_name(cells.words.iloc[row])[:60]
+            marker = f", or if it marks a missing value, pass --missing={word!r}"
+            if matches(cells.strays.iloc[:1], spellings.NEARLY_A_NUMBER).any():
+                marker = f" to bare digits, with {cells.decimal!r} as the decimal mark (--decimal)"
             raise InputError(
-                f"{self.place(row, name)}: {word!r} is not a number. Correct it, or if it marks "
-                f"a missing value, pass --missing={listed([word])}.{remedy}"
+                f"{self.place(row, name)}: {word!r} is not a number. Correct it{marker}.{remedy}"
+            )
+        if cells.accounted.any():
+            row = int(cells.written.index[cells.accounted][0])
+            self.notes.append(
+                f"Column {name!r}: values such as {cells.shown(row)} were read as negative."
             )
         return cells.numbers

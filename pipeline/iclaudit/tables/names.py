@@ -11,7 +11,9 @@ from iclaudit.support.errors import InputError, suggest
 
 def tidy_name(name: Any) -> str:
     text = "" if pd.isna(name) is True else str(name)
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else " " for c in text)
+    return " ".join(text.split())
 
 
 def name_key(name: Any) -> str:

@@ -9,6 +9,8 @@ USUAL_MARKERS = frozenset(
     {"na", "n/a", "#n/a", "#n/a n/a", "#na", "<na>", "nan", "-nan", "null", "none"}
     | {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 )
+# What people also write for one. These get a note where they are read as a category.
+OTHER_MARKERS = r"[-–—?.*]+|#\pL.*[!?]"
 TRUTH = {"true": "1", "false": "0"}
 
 # Spaces of each width, and the Swiss apostrophe.
@@ -23,6 +25,10 @@ def _number(mark: str, group: str) -> str:
 
 
 NUMBER: dict[Decimal, str] = {".": _number(r"\.", ","), ",": _number(",", r"\.")}
+ANY_NUMBER = "|".join(NUMBER.values())
+# As accountants write a negative number: (4.5) or 4.5-.
+ACCOUNTED = rf"\((\d(?:[\d.,]|{GAP})*)\)|(\d(?:[\d.,]|{GAP})*)-"
+FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 # A number with a sign or unit around it, such as $12, (4.5) or 7 %.
 NEARLY_A_NUMBER = r"[^\pL\pN_]{0,3}\d[\d.,' ]*[^\pL\pN_]{0,3}"
 
@@ -44,3 +50,10 @@ _DATES = "|".join(
     ]
 )
 DATE = rf"(?:(?:\pL{{2,10}}\.?,?\s)?(?:{_DATES})(?:(?:t|,?\s){_TIME})?|{_TIME})"
+
+# Captions of summary rows. A total in any other language is found by its numbers alone.
+TOTAL = (
+    r"(?:grand |sub-? ?|sous-)?tota(?:l|ls|le|al|ux)|sum|summe|summa|suma|somme|soma|gesamt\pL*"
+    r"|insgesamt|zwischensumme|razem|toplam|итого|всего|合計|合计|总计|總計|小計|小计|합계"
+)
+MEAN = r"mean|average|avg\.?|mittelwert|durchschnitt|moyenne|promedio|m[eé]dia|среднее|平均|평균"

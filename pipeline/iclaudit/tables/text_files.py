@@ -17,6 +17,7 @@ from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, us
 from iclaudit.tables.names import name_key
 
 _ENCODING = "utf-8-sig"
+_JSON_LINES = 'Write JSON Lines: one object a line, as in {"name": 1}.'
 
 
 def _open_bytes(path: Path) -> Any:
@@ -37,7 +38,10 @@ def _count_lines(path: Path) -> int:
                     f"{path} unpacks to more than 2 GiB, which is the limit. Use a part of it."
                 )
             if b"\0" in block:
-                raise UnicodeError
+                raise InputError(
+                    f"{path} is not UTF-8 text, or holds NUL characters. Save it as CSV UTF-8, "
+                    "xlsx or Parquet."
+                )
     return breaks
 
 
@@ -71,6 +75,13 @@ def _read(path: Path, width: int, **options: Any) -> pd.DataFrame:
         )
 
 
+def _lost_spelling(column: pd.Series, has_blank_rows: bool) -> bool:
+    """pandas erases the words "NA" and "None", and a blank row makes floats of whole numbers."""
+    if column.dtype.kind != "f":
+        return column.dtype.kind not in "iub" and (column.dtype == object or column.hasnans)
+    return bool(column.isna().all() or (has_blank_rows and (column.dropna() % 1 == 0).all()))
+
+
 def read_delimited(
     path: Path, names: Sequence[str], spelled: Collection[str] | None, verbatim: bool
 ) -> pd.DataFrame:
@@ -89,12 +100,11 @@ def read_delimited(
         frame = _read(path, width, **as_text)
     else:
         frame = _read(path, width, float_precision="round_trip", **options)
-        # Among words, "NA" and "None" are words too, and pandas has just erased them.
-        keys = set(map(name_key, spelled))
+        keys, has_blank_rows = set(map(name_key, spelled)), frame.isna().all(axis=1).any()
         again = [
             position
             for position, name in enumerate(header)
-            if frame[position].dtype.kind not in "iufb" or name_key(name) in keys
+            if name_key(name) in keys or _lost_spelling(frame[position], has_blank_rows)
         ]
         if again and len(frame):
             frame[again] = _read(path, width, usecols=again.__contains__, **as_text)
@@ -130,9 +140,9 @@ def read_json_lines(path: Path, verbatim: bool) -> pd.DataFrame:
             try:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
-                raise InputError(f"{path}, line {number}: {error.msg} in its JSON.") from None
+                raise InputError(f"{path}, line {number}: {error.msg}. {_JSON_LINES}") from None
             if not isinstance(record, dict):
-                raise InputError(f'{path}, line {number}: write an object, as in {{"name": 1}}.')
+                raise InputError(f"{path}, line {number}: this is no object. {_JSON_LINES}")
             if verbatim:  # So that 1.50 does not become 1.5.
                 typed = json.loads(line, parse_float=str)
                 record |= {name: typed[name] for name in record if type(record[name]) is float}

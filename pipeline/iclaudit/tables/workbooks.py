@@ -19,18 +19,22 @@ def _cells(book: pd.ExcelFile, sheet: str, rows: int) -> pd.DataFrame:
     )
 
 
+def _is_number(cell: Any) -> bool:
+    return type(cell) in (int, float) and pd.notna(cell)
+
+
 def _choose(path: Path, book: pd.ExcelFile, names: Sequence[str]) -> tuple[str, list[str]]:
     """The first visible sheet with the most of `names` in its header, and a note on the rest."""
     hidden = [each.title for each in book.book.worksheets if each.sheet_state != "visible"]
-    ranks: dict[str, tuple[int, bool]] = {}
+    ranks: dict[str, tuple[int, bool, bool]] = {}
     for sheet in book.sheet_names:
         rows: Any = [] if sheet in hidden else _cells(book, sheet, HEAD_ROWS).to_numpy().tolist()
         if usual_width(rows):
             top = named_header(rows, names)
             known = set() if top is None else {*map(name_key, rows[top])} & {*map(name_key, names)}
-            # A cover sheet may name the label too, but it has no numbers below the name.
-            below = rows[top + 1 :] if top is not None else []
-            ranks[sheet] = len(known), any(type(c) in (int, float) for row in below for c in row)
+            # A cover sheet may name the label too, but its numbers are not below the names.
+            numbers = [any(map(_is_number, row)) for row in rows[top:]]
+            ranks[sheet] = len(known), any(numbers[1:]), not numbers[0]
     if hidden and not ranks:
         raise InputError(f"{path} has no visible data. --sheet can name one of: {listed(hidden)}.")
     if not ranks:
