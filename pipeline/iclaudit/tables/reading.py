@@ -15,11 +15,12 @@ from iclaudit.tables.features import Read, read_features, read_label, read_texts
 from iclaudit.tables.grid import Grid, Options, Source
 from iclaudit.tables.names import find_column, listed, name_key
 from iclaudit.tables.spellings import Decimal
-from iclaudit.tables.totals import refuse_totals
+from iclaudit.tables.totals import check_totals
 
 __all__ = ["Decimal", "Source", "Table", "find_column", "read_queries", "read_table"]
 
 _MISSING = "the value is missing. Fill it in, or pass --drop_missing."
+_INFINITE = "Correct it, or if it marks a missing value, name it in --missing."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,9 @@ def _refuse_first(grid: Grid, flawed: dict[str, Flags], problem: str) -> None:
 def _kept_rows(grid: Grid, read: Sequence[Read], needed: Sequence[Read], drop: bool) -> Flags:
     """The rows with a value in each `needed` column. Others are refused, unless `drop`."""
     too_large = {column.name: np.abs(values) > limits.MAX_VALUE for column, values in read}
-    _refuse_first(grid, too_large, f"the value is infinite or beyond {limits.MAX_VALUE:g}.")
+    _refuse_first(
+        grid, too_large, f"the value is infinite or beyond {limits.MAX_VALUE:g}. {_INFINITE}"
+    )
     missing = {column.name: np.isnan(values) for column, values in needed}
     if not drop:
         _refuse_first(grid, missing, _MISSING)
@@ -149,7 +152,7 @@ def read_table(
     names = _candidates(grid, features, named, others | {label: "the label"})
 
     if not text:
-        refuse_totals(grid)
+        check_totals(grid)
     labels = read_label(grid, label, classify, text)
     use_text = all_text or (categories is None and not labels[0].is_numeric)
     read = (
@@ -221,7 +224,7 @@ def read_queries(
     grid = Grid(source, like.features, options)
     names = [grid.find(column.name) for column in columns]
     if not text:
-        refuse_totals(grid)
+        check_totals(grid, allow_means=not labelled)  # The average row is a fair question to ask.
     read = [
         (column, grid.numbers(name)) if column.is_numeric else read_like(grid, name, column)
         for name, column in zip(names, columns, strict=True)
