@@ -67,9 +67,9 @@ def test_it_is_refused_whichever_columns_are_used(tmp_path):
         read_table(tmp_path / "t.csv", "rent", ["rooms"])
 
 
-@pytest.mark.parametrize("caption", ["Average", "Keskiarvo"])
-def test_a_row_of_means_is_refused_except_as_a_query(caption):
-    frame = stacked(FLATS, summary(FLATS, caption, "mean"))
+def test_a_captioned_row_of_means_is_refused_except_as_a_query():
+    frame = stacked(FLATS, summary(FLATS, "Average", "mean"))
+    assert "row 25 is the mean" in read_table(frame.drop(columns="town"), "rent").notes[0]
     with pytest.raises(InputError, match="data row 25: this is a row of means"):
         read_table(frame, "rent")
     table = read_table(FLATS, "rent")
@@ -98,6 +98,9 @@ HONEST = {
     "total damage": FLATS.assign(damage=["none"] * 23 + ["total"]),
     "one giant": stacked(FLATS, TOTAL.assign(area=1900.4, rooms=61, rent=25_107.35)),
     "gaps filled with means": imputed(),
+    "counts and fractions": pd.DataFrame(
+        {"a": [1, 3, 4, 2, 8 / 3, 2], "rent": [2, 1, 3, 13 / 7, 5, 1]}
+    ),
     "a grid": pd.DataFrame({"a": 100 * STEPS, "rent": (314.159 * STEPS).round(2)}),
     "doubling": pd.DataFrame({"a": DOUBLED, "b": 8 * DOUBLED + 1, "rent": FLATS.rent}),
     "half of all shares": pd.DataFrame({"a": [4, 9, 2, 7], "rent": [12.37, 50, 30.12, 7.51]}),

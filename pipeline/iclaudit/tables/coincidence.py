@@ -80,7 +80,9 @@ def _gap(column: Summed, value: float, terms: Floats, share: float | None) -> fl
 
 
 def _column_chance(column: Summed, value: float, terms: Floats, gap: float, mean: bool) -> float:
-    width = (min(column.grain, _last_place(value)) if mean else column.grain) + 2 * gap
+    # One long fraction among whole numbers makes the grain fine, but not the other values.
+    written = min(_last_place(value), column.step)
+    width = (written if mean else max(column.grain, written)) + 2 * gap
     spread = float(terms.std()) if mean else abs(value)
     # A value that repeats another, or doubles it as sizes in a benchmark do, passes for a sum.
     multiples = np.abs(terms).max() * np.array([1, 2])

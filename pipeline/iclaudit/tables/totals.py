@@ -37,11 +37,11 @@ def _chance(columns: Sequence[Summed], claim: Claim, tries: float, captioned: Fl
     """That an honest table has a row that agrees as well as this one."""
     found, count = agreement(columns, claim), len(captioned)
     if claim.share is None and found.dissenting >= found.agreeing:
-        return 1.0  # Gaps are often filled with their column's mean.
+        return 1.0
     if captioned[claim.row] and found.chance < 1:
         return found.chance * _CAPTION * int(captioned.sum())
-    if claim.share is None and found.dissenting:
-        return 1.0
+    if claim.share is None:  # Never certain, since gaps are often filled with their column's mean.
+        return 1.0 if found.dissenting else max(_CERTAIN, found.chance * tries)
     if claim.stop - claim.start < count - 1 and found.agreeing < 2:
         tries *= _LEDGER
     if claim.stop - claim.start == count and claim.row in (0, count - 1) and not found.dissenting:
