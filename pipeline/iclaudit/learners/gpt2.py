@@ -11,6 +11,8 @@ import tensorflow as tf
 from keras import ops
 
 from iclaudit.learners.base import Learner
+from iclaudit.learners.layers import dense, flat
+from iclaudit.learners.settings import KeepsCard
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.tokens import interleave
 
@@ -26,22 +28,10 @@ class Memory(NamedTuple):
     values: tf.Tensor
 
 
-def _dense(inputs: int, outputs: int, init_std: float, name: str) -> keras.layers.Dense:
-    initializer = keras.initializers.RandomNormal(stddev=init_std)
-    layer = keras.layers.Dense(outputs, kernel_initializer=initializer, name=name)
-    layer.build((None, inputs))
-    return layer
-
-
 def _norm(width: int, name: str) -> keras.layers.LayerNormalization:
     layer = keras.layers.LayerNormalization(epsilon=1e-5, name=name)
     layer.build((None, width))
     return layer
-
-
-def _flat(tokens: tf.Tensor) -> tf.Tensor:
-    # One tall matrix product is much faster than a batch of short ones, above all backwards.
-    return ops.reshape(tokens, (-1, tokens.shape[-1]))
 
 
 class Block(keras.layers.Layer):  # type: ignore[misc]
@@ -51,13 +41,13 @@ class Block(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(**kwargs)
         self.width, self.heads = width, heads
         self.attention_norm = _norm(width, "attention_norm")
-        self.to_query = _dense(width, width, init_std, "to_query")
-        self.to_key = _dense(width, width, init_std, "to_key")
-        self.to_value = _dense(width, width, init_std, "to_value")
-        self.attention_out = _dense(width, width, init_std, "attention_out")
+        self.to_query = dense(width, width, init_std, "to_query")
+        self.to_key = dense(width, width, init_std, "to_key")
+        self.to_value = dense(width, width, init_std, "to_value")
+        self.attention_out = dense(width, width, init_std, "attention_out")
         self.mlp_norm = _norm(width, "mlp_norm")
-        self.mlp_in = _dense(width, 4 * width, init_std, "mlp_in")
-        self.mlp_out = _dense(4 * width, width, init_std, "mlp_out")
+        self.mlp_in = dense(width, 4 * width, init_std, "mlp_in")
+        self.mlp_out = dense(4 * width, width, init_std, "mlp_out")
         self.built = True
 
     def transform(
@@ -68,13 +58,13 @@ class Block(keras.layers.Layer):  # type: ignore[misc]
         channels = self.width // self.heads
         per_head = (batch, -1, self.heads, channels)
 
-        normed = self.attention_norm(_flat(hidden))
+        normed = self.attention_norm(flat(hidden))
         keys = ops.reshape(self.to_key(normed), per_head)
         values = ops.reshape(self.to_value(normed), per_head)
         if past is not None:
             keys = ops.concatenate([past.keys, keys], axis=1)
             values = ops.concatenate([past.values, values], axis=1)
-        normed = _flat(ops.reshape(normed, (batch, tokens, self.width))[:, read])
+        normed = flat(ops.reshape(normed, (batch, tokens, self.width))[:, read])
         queries = ops.reshape(self.to_query(normed) * channels**-0.5, per_head)
 
         positions = ops.arange(ops.shape(keys)[1])
@@ -82,7 +72,7 @@ class Block(keras.layers.Layer):  # type: ignore[misc]
         scores = ops.einsum("bqhc,bthc->bhqt", queries, keys) - 1e30 * ops.cast(future, "float32")
         attended = ops.einsum("bhqt,bthc->bqhc", ops.softmax(scores), values)
 
-        output = _flat(hidden[:, read])
+        output = flat(hidden[:, read])
         output += self.attention_out(ops.reshape(attended, (-1, self.width)))
         output += self.mlp_out(_gelu(self.mlp_in(self.mlp_norm(output))))
         return ops.reshape(output, (batch, -1, self.width)), Memory(keys, values)
@@ -93,7 +83,7 @@ def _gelu(x: tf.Tensor) -> tf.Tensor:
     return 0.5 * x * (1 + ops.tanh(0.7978845608028654 * x * (1 + 0.044715 * x * x)))
 
 
-class GPT2(keras.Model):  # type: ignore[misc]
+class GPT2(KeepsCard, keras.Model):  # type: ignore[misc]
     prefers_xla = True
 
     def __init__(
@@ -113,7 +103,7 @@ class GPT2(keras.Model):  # type: ignore[misc]
         self.dimension = dimension
         self.max_rows = max_rows or length
         self.activations_per_row = 2 * layers * width
-        self.read_in = _dense(dimension + 1, width, (dimension + 1) ** -0.5, "read_in")
+        self.read_in = dense(dimension + 1, width, (dimension + 1) ** -0.5, "read_in")
         self.positions = self.add_weight(
             shape=(2 * self.max_rows + 1, width),
             initializer=keras.initializers.RandomNormal(stddev=init_std),
@@ -121,7 +111,7 @@ class GPT2(keras.Model):  # type: ignore[misc]
         )
         self.blocks = [Block(width, heads, init_std, name=f"block_{i}") for i in range(layers)]
         self.final_norm = _norm(width, "final_norm")
-        self.read_out = _dense(width, 1, init_std, "read_out")
+        self.read_out = dense(width, 1, init_std, "read_out")
         self.built = True
 
     def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
@@ -139,7 +129,7 @@ class GPT2(keras.Model):  # type: ignore[misc]
     ) -> tuple[tf.Tensor, list[Memory]]:
         batch, count, _ = ops.shape(tokens)
         first = ops.shape(past[0].keys)[1] if past else 0
-        hidden = ops.reshape(self.read_in(_flat(tokens)), (batch, count, self.read_in.units))
+        hidden = ops.reshape(self.read_in(flat(tokens)), (batch, count, self.read_in.units))
         hidden += self.positions[first : first + count]
         memories = []
         for index, block in enumerate(self.blocks):
@@ -147,4 +137,4 @@ class GPT2(keras.Model):  # type: ignore[misc]
             needed = read if block is self.blocks[-1] else _EVERY_TOKEN
             hidden, memory = block.transform(hidden, past[index] if past else None, needed)
             memories.append(memory)
-        return ops.reshape(self.read_out(self.final_norm(_flat(hidden))), (batch, -1)), memories
+        return ops.reshape(self.read_out(self.final_norm(flat(hidden))), (batch, -1)), memories

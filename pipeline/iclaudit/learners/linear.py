@@ -1,8 +1,11 @@
 """Classical learners whose prediction is a weighted sum of the labels."""
 
 import abc
+from typing import Any
 
 import tensorflow as tf
+
+from iclaudit.learners.settings import Classical
 
 matvec = tf.linalg.matvec
 
@@ -10,7 +13,7 @@ matvec = tf.linalg.matvec
 _RANK_CUTOFF = 2e-7
 
 
-class _Linear(abc.ABC):
+class _Linear(Classical, abc.ABC):
     @abc.abstractmethod
     def label_weights(self, x: tf.Tensor, query: tf.Tensor) -> tf.Tensor: ...
 
@@ -57,23 +60,32 @@ def ridge_solve(x: tf.Tensor, vector: tf.Tensor, penalty: tf.Tensor | float) -> 
 
 
 class Ridge(_Linear):
+    adjustable = ("penalty",)
+
     def __init__(self, penalty: float) -> None:
         self.penalty = penalty
 
     def label_weights(self, x: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         x, query = tf.cast(x, tf.float64), tf.cast(query, tf.float64)
-        return tf.cast(matvec(x, ridge_solve(x, query, self.penalty)), tf.float32)
+        return tf.cast(matvec(x, ridge_solve(x, query, self.live("penalty"))), tf.float32)
 
 
 class GradientStep(_Linear):
     """One step of gradient descent from zero. By default the best size for noise-free tasks."""
 
+    adjustable = ("size",)
+
     def __init__(self, dimension: int, length: int, size: float | None = None) -> None:
         self.dimension = dimension
-        self.size = size or length / (length + dimension + 1)
+        self._best_size = length / (length + dimension + 1)
+        self.size = size
+
+    def _apply(self, name: str, value: Any) -> None:
+        super()._apply(name, self._best_size if name == "size" and not value else value)
 
     def label_weights(self, x: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        return self.size * matvec(x, query) / tf.cast(tf.shape(x)[1], tf.float32)
+        size = self.live("size", tf.float32)
+        return size * matvec(x, query) / tf.cast(tf.shape(x)[1], tf.float32)
 
     def preconditioner(self) -> tf.Tensor:
-        return self.size * tf.eye(self.dimension)
+        return self.live("size", tf.float32) * tf.eye(self.dimension)

@@ -6,13 +6,14 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from iclaudit.learners.settings import KeepsCard
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.tokens import concat
 
 _LABEL_START = 0.3
 
 
-class LinearAttention(keras.Model):  # type: ignore[misc]
+class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
     """The query's Concat token attends to the examples' without a softmax.
 
     `width` is the total over the heads. Only the label coordinate of the output is read, so each

@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from iclaudit.learners.settings import KeepsCard
 from iclaudit.tasks.tokens import concat
 
 _START_SCALE = 0.1
 
 
-class LSA(keras.Model):  # type: ignore[misc]
+class LSA(KeepsCard, keras.Model):  # type: ignore[misc]
     """E + W_pv E (E' W_kq E) / n on Concat tokens, read at the query's label.
 
     `start` is "random", or "block" for Theorem 4.1's start, whose off-diagonal blocks are zero.

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from iclaudit.learners.linear import ridge_solve
+from iclaudit.learners.settings import Classical
 from iclaudit.support import randomness
 
 _JITTER = 1e-9
@@ -20,8 +21,10 @@ def _predict(weights: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(weights, tf.float32) * query, axis=1)
 
 
-class Huber:
+class Huber(Classical):
     """Minimises Huber's loss, which is linear in residuals beyond `threshold`."""
+
+    adjustable = ("threshold",)
 
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold
@@ -29,10 +32,11 @@ class Huber:
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         x, y = tf.cast(x, tf.float64), tf.cast(y, tf.float64)
         fixed_x, fixed_y = tf.stop_gradient(x), tf.stop_gradient(y)
+        threshold = self.live("threshold")
 
         def reweigh(weights: tf.Tensor) -> list[tf.Tensor]:
             size = tf.abs(fixed_y - tf.linalg.matvec(fixed_x, weights))
-            return [_weighted_fit(fixed_x, fixed_y, 1 / tf.maximum(size, self.threshold))]
+            return [_weighted_fit(fixed_x, fixed_y, 1 / tf.maximum(size, threshold))]
 
         start = _weighted_fit(fixed_x, fixed_y, tf.ones_like(fixed_y))
         (weights,) = tf.while_loop(
@@ -43,17 +47,19 @@ class Huber:
         # A Newton step whose value is taken out again: it adds the implicit gradient of the
         # optimum, at far less cost than differentiating the iterations.
         residual = y - tf.linalg.matvec(x, weights)
-        pull = tf.clip_by_value(residual, -self.threshold, self.threshold)
-        inliers = tf.cast(tf.abs(residual) <= self.threshold, tf.float64)[..., None]
+        pull = tf.clip_by_value(residual, -threshold, threshold)
+        inliers = tf.cast(tf.abs(residual) <= threshold, tf.float64)[..., None]
         step = ridge_solve(fixed_x * inliers, tf.linalg.matvec(x, pull, transpose_a=True), 1e-6)
         return _predict(weights + (step - tf.stop_gradient(step)), query)
 
 
-class Trimmed:
+class Trimmed(Classical):
     """Least squares without the `trim` rows that fit worst.
 
     The rows are chosen by the best of a fixed set of exact fits to d rows, as in FAST-LTS.
     """
+
+    adjustable = ("trim",)
 
     def __init__(self, trim: int) -> None:
         self.trim = trim
@@ -70,8 +76,8 @@ class Trimmed:
         fits = _weighted_fit(tf.gather(x, subsets, axis=1), subset_y, tf.ones_like(subset_y))
         squares = (y[:, None] - tf.matmul(fits, x, transpose_b=True)) ** 2
 
-        kept = tf.minimum(tf.maximum(rows - self.trim, features), rows)
-        smallest, indices = tf.math.top_k(-squares, kept)
-        best = tf.argmax(tf.reduce_sum(smallest, axis=2), axis=1)
-        chosen = tf.gather(indices, best, batch_dims=1)
-        return tf.reduce_sum(tf.one_hot(chosen, rows, dtype=tf.float64), axis=1)
+        kept = tf.range(rows) < tf.maximum(rows - self.live("trim", tf.int32), features)
+        smallest, indices = tf.math.top_k(-squares, rows)
+        best = tf.argmax(tf.reduce_sum(smallest * tf.cast(kept, tf.float64), axis=2), axis=1)
+        ranks = tf.argsort(tf.gather(indices, best, batch_dims=1))
+        return tf.cast(tf.gather(kept, ranks), tf.float64)

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
-from iclaudit.config.components import TaskSettings
 from iclaudit.support import randomness
 from iclaudit.support.errors import InputError
+from iclaudit.tasks.family import Family
 from iclaudit.tasks.prompts import Prompts, from_sequence
 
 
@@ -24,8 +24,11 @@ def checked_covariance(covariance: ArrayLike | None, dimension: int) -> NDArray[
     return matrix
 
 
-class GaussianTasks:
+class GaussianTasks(Family):
     """Tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise."""
+
+    kind = "gaussian"
+    noise_variance: float
 
     def __init__(
         self,
@@ -34,23 +37,15 @@ class GaussianTasks:
         noise_variance: float = 0.0,
         covariance: ArrayLike | None = None,
     ) -> None:
-        self.settings = TaskSettings.parse(
-            {
-                "dimension": dimension,
-                "length": length,
-                "noise_variance": noise_variance,
-                "covariance": None if covariance is None else np.asarray(covariance).tolist(),
-            }
+        super().__init__(
+            dimension=dimension,
+            length=length,
+            noise_variance=noise_variance,
+            covariance=None if covariance is None else np.asarray(covariance).tolist(),
         )
-        self.dimension = dimension
-        self.length = length
-        self.noise_variance = noise_variance
         self._factor = None
         if covariance is not None:
             self._factor = np.linalg.cholesky(checked_covariance(covariance, dimension))
-
-    def with_length(self, length: int) -> "GaussianTasks":
-        return GaussianTasks(self.dimension, length, **self.settings.options)
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)

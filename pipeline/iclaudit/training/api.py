@@ -7,14 +7,14 @@ from iclaudit.config.training import TrainingSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
 from iclaudit.support.progress import progress_bar
-from iclaudit.tasks.gaussian import GaussianTasks
+from iclaudit.tasks.family import Family
 from iclaudit.tasks.prompts import TaskFamily, sample_prompts
 from iclaudit.training.loop import Trainer
 
 
 def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any) -> Learner:
     """Builds an untrained learner sized for `tasks`. Kinds and options are those of a config."""
-    if isinstance(tasks, GaussianTasks):
+    if isinstance(tasks, Family):
         task = tasks.settings
     else:
         _, length, dimension = sample_prompts(tasks, 1).x.shape
