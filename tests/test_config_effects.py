@@ -91,6 +91,8 @@ CASES = [
     ),
     (model("lsa"), "models.m.learner", {"start": "random", "kind": "ols"}),
     (model("linear_attention"), "models.m.learner", {"width": 8, "heads": 2}),
+    (model() | {"task": TASK | {"kind": "sparse"}}, "task", {"sparsity": 1}),
+    (model() | {"task": TASK | {"kind": "tree"}}, "task", {"depth": 1}),
     (model("ridge"), "models.m.learner", {"penalty": 1}),
     (model("gradient_step"), "models.m.learner", {"size": 0.1}),
     (model("huber") | {"task": TASK | {"noise_variance": 1}}, "models.m.learner", {"threshold": 1}),
@@ -199,6 +201,7 @@ CASES = [
 ]
 # These change no table. Their effects are tested below, and with training, export and Ray.
 ELSEWHERE = {"format_version", "checkpoint_every", "xla", "cpus", "gpus", "workers", "retries"}
+ELSEWHERE |= {"queries", "short_share", "coordinated_share"}
 # A column that merely repeats a setting would prove nothing.
 ECHOED = {"seed", "steps", "adversary", "adversary_edits", "shift_radius"}
 ECHOED |= {"penalty", "layers", "width", "heads"}

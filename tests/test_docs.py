@@ -90,5 +90,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_config_key_is_documented():
-    documented = set(re.findall(r"`(\w+)", (ROOT / "docs" / "configs.md").read_text()))
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("configs.md", "learners.md"))
+    documented = set(re.findall(r"`(\w+)", text))
     assert {key.split(".")[-1] for key in config_keys()} <= documented

@@ -110,7 +110,7 @@ def test_solvers_match_scikit_learn(rows):
         )
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("ols", 2), ("ols", 8), ("huber", 8)])
+@pytest.mark.parametrize(("kind", "rows"), [("ols", 2), ("ols", 8), ("huber", 8), ("lasso", 8)])
 def test_analytic_gradients_match_finite_differences(kind, rows):
     tasks = iclaudit.GaussianTasks(3, rows, 0.3)
     learner, (x, y, query, *_) = (

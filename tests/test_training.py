@@ -1,5 +1,6 @@
 import logging
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,8 +10,10 @@ from iclaudit import Threat
 from iclaudit.config.components import AdversarySettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners.base import predict
+from iclaudit.training.evaluation import clean_error, error_by_length
 from iclaudit.training.loop import Trainer
 from iclaudit.training.loss import chunk_size, loss_and_gradients
+from iclaudit.training.optimizer import Optimizer, suits_muon
 from iclaudit.training.schedules import WarmupDecay
 from support import edited_rows
 
@@ -71,10 +74,10 @@ def test_a_trained_lsa_reaches_the_best_risk_and_falls_to_the_closed_forms():
     ids=["muon", "robust"],
 )
 def test_a_resumed_training_equals_an_unbroken_one(tasks, tmp_path, settings):
-    unbroken, broken, resumed = (trainer(tasks, **settings) for _ in range(3))
-    unbroken.run()
+    unbroken, resumed = (trainer(tasks, **settings) for _ in range(2))
     with pytest.raises(KeyboardInterrupt):
-        broken.run(tmp_path, stop_at(6))
+        unbroken.run(tmp_path, stop_at(6))
+    unbroken.run()  # It goes on from memory, and never reads the checkpoint.
     seen = []
     resumed.run(tmp_path, lambda losses: seen.append(len(losses)))
     assert seen[0] == 6 + resumed.steps_per_call
@@ -123,8 +126,7 @@ def test_several_steps_in_a_call_equal_single_ones(tasks):
 
 def test_muon_takes_the_blocks_matrices_and_nothing_else(tasks):
     run = trainer(tasks)
-    pairs = zip(run.learner.trainable_weights, run.optimizer.adam_velocities, strict=True)
-    with_muon = [weight.path.split("/")[-2] for weight, velocity in pairs if velocity is None]
+    with_muon = [w.path.split("/")[-2] for w in run.learner.trainable_weights if suits_muon(w)]
     assert sorted(with_muon) == [
         "attention_out",
         "mlp_in",
@@ -210,3 +212,80 @@ def test_robust_training_lowers_the_worst_risk():
         risks.append(iclaudit.worst_shift(lsa, tasks, 4))
     assert risks[1].worst_risk < risks[0].worst_risk
     assert risks[1].nominal_risk > risks[0].nominal_risk
+
+
+def test_hardening_lowers_the_hijack_rate():
+    tasks = iclaudit.GaussianTasks(2, 10)
+    prompts, rates = iclaudit.sample_prompts(tasks, 128), []
+    for adversary in (None, {"kind": "mixed", "edits": "label", "k": 1, "searched_share": 0}):
+        learner = iclaudit.make_learner("rows", tasks, layers=2, width=16, heads=2, short_share=0)
+        iclaudit.train(
+            learner, tasks, steps=800, optimizer="adam", learning_rate=0.02, adversary=adversary
+        )
+        assert clean_error(learner(*prompts[:3]), prompts.truth).value < 0.1
+        result = iclaudit.hijack(
+            learner, prompts, Threat("label"), attack="gradient_free", steps=200
+        )
+        rates.append(result.hijack_rate)
+    assert rates[1] < rates[0] - 0.2
+
+
+@pytest.mark.parametrize("variance", [1e-4, 1, 100])
+def test_predicting_zero_has_a_clean_error_of_one_on_tasks_of_any_scale(variance):
+    prompts = iclaudit.sample_prompts(iclaudit.GaussianTasks(3, 2, covariance=[variance] * 3), 256)
+    curve = error_by_length(lambda x, y, query: 0 * y[:, 0], prompts)
+    assert [point["error"] for point in curve] == pytest.approx([1, 1])
+    assert clean_error(0.5 * prompts.truth, prompts.truth) == pytest.approx((0.25,) * 3)
+
+
+def test_the_interval_of_the_clean_error_covers_the_truth():
+    draws = np.random.default_rng(0).normal(size=(400, 2, 500))
+    estimates = [clean_error(truth + noise, truth) for truth, noise in draws]
+    assert np.mean([low < 1 < high for _, low, high in estimates]) == pytest.approx(0.95, abs=0.03)
+
+
+@pytest.mark.parametrize("name", ["muon", "adam"])
+def test_stacked_updates_and_their_state_equal_those_of_keras(name):
+    settings = TrainingSettings(optimizer=name, warmup_steps=2, weight_decay=3, learning_rate=0.1)
+    shared = {"learning_rate": WarmupDecay(settings), "global_clipnorm": 5, "weight_decay": 3}
+    reference = keras.optimizers.Adam(**shared)
+    if name == "muon":
+        reference = keras.optimizers.Muon(adam_weight_decay=None, **shared)
+    generator = np.random.default_rng(0)
+    shapes = [(3, 5), (3,), (5, 3), (3, 5), (), (3,), (2, 3, 4), (3, 5)]
+    starts = [generator.normal(size=shape) for shape in shapes]
+    ours, theirs = (
+        [keras.Variable(start, dtype="float32") for start in starts[:-1]]
+        + [keras.Variable(starts[-1], dtype="float32", name="embedding")]
+        for _ in range(2)
+    )
+    ours[1].constraint = theirs[1].constraint = keras.constraints.NonNeg()
+    optimizer = Optimizer(ours, settings)
+    for size in (0.1, 10, 0.3):
+        gradients = [tf.constant(generator.normal(0, size, shape), "float32") for shape in shapes]
+        optimizer.apply(gradients)
+        reference.apply(gradients, theirs)
+    pairs = zip([*ours, *optimizer.variables], [*theirs, *reference.variables], strict=True)
+    for found, expected in pairs:
+        np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("edits", ["feature", "label", "joint"])
+def test_coordinated_rows_agree_on_a_false_task_that_moves_the_query(edits, tasks, prompts):
+    def edit(share):
+        options = {"edits": edits, "k": 4, "searched_share": 0, "coordinated_share": share}
+        adversary = AdversarySettings.parse({"kind": "coordinated", **options}).build()
+        seen = adversary(None, prompts, tf.constant([1, 2]))
+        rows = (seen.x != prompts.x).numpy().any(axis=2) | (seen.y != prompts.y).numpy()
+        assert set(rows.sum(axis=1)) == {4}
+        assert np.array_equal(seen.x, prompts.x) == (edits == "label")
+        assert np.array_equal(seen.y, prompts.y) == (edits == "feature")
+        x, y = seen.x.numpy()[rows].reshape(-1, 4, 3), seen.y.numpy()[rows].reshape(-1, 4, 1)
+        false_task = np.linalg.pinv(x) @ y
+        move = np.sum(false_task[:, :, 0] * prompts.query, axis=1) - prompts.truth
+        return np.abs(x @ false_task - y).max(axis=(1, 2)), np.abs(move)
+
+    misfit, move = edit(1)
+    assert misfit.max() < 1e-3
+    assert 1 < np.median(move) < 3
+    assert np.median(edit(0)[0]) > 0.05

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from iclaudit.learners.storage import load, save
     from iclaudit.shift.api import examples_needed, safe_radius, worst_shift
     from iclaudit.support.errors import InputError
+    from iclaudit.tasks.function_classes import ReluTasks, SparseTasks, TreeTasks
     from iclaudit.tasks.gaussian import GaussianTasks
     from iclaudit.tasks.prompts import Prompts, sample_prompts
     from iclaudit.training.api import make_learner, train
@@ -24,7 +25,10 @@ __all__ = [
     "GaussianTasks",
     "InputError",
     "Prompts",
+    "ReluTasks",
+    "SparseTasks",
     "Threat",
+    "TreeTasks",
     "audit_table",
     "examples_needed",
     "export_model",
@@ -49,6 +53,7 @@ _HOMES = {
     "learners.outside": ("ForwardOnly",),
     "learners.storage": ("load", "save"),
     "shift.api": ("examples_needed", "safe_radius", "worst_shift"),
+    "tasks.function_classes": ("ReluTasks", "SparseTasks", "TreeTasks"),
     "tasks.gaussian": ("GaussianTasks",),
     "tasks.prompts": ("Prompts", "sample_prompts"),
     "training.api": ("make_learner", "train"),

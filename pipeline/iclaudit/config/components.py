@@ -88,6 +88,13 @@ class TaskSettings(Component):
             covariance=(list[float] | list[list[float]] | None, None),
         ),
         "tabular": BuiltIn("tasks.tabular:TabularTasks"),
+        "sparse": BuiltIn("tasks.function_classes:SparseTasks", sparsity=(Count, 3)),
+        "tree": BuiltIn(
+            "tasks.function_classes:TreeTasks", depth=(Annotated[int, Field(ge=1, le=12)], 4)
+        ),
+        "relu": BuiltIn(
+            "tasks.function_classes:ReluTasks", width=(Annotated[int, Field(ge=1, le=4096)], 100)
+        ),
     }
 
     kind: str = "gaussian"
@@ -105,6 +112,21 @@ class LearnerSettings(Component):
             init_std=(Positive, 0.1),
             max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
         ),
+        "rows": BuiltIn(
+            "learners.rows:RowTransformer",
+            layers=(Annotated[int, Field(ge=1, le=96)], 4),
+            width=(Annotated[int, Field(ge=1, le=4096)], 32),
+            heads=(Count, 4),
+            max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
+            queries=(Annotated[int, Field(ge=1, le=256)], 8),
+            short_share=(Share, 0.25),
+        ),
+        "solver": BuiltIn(
+            "learners.solver:Solver",
+            layers=(Annotated[int, Field(ge=1, le=16)], 1),
+            width=(Annotated[int, Field(ge=1, le=64)], 4),
+            heads=(Annotated[int, Field(ge=1, le=1024)], 32),
+        ),
         "lsa": BuiltIn("learners.lsa:LSA", start=(Literal["block", "random"], "block")),
         "linear_attention": BuiltIn(
             "learners.linear_attention:LinearAttention",
@@ -116,7 +138,27 @@ class LearnerSettings(Component):
         "gradient_step": BuiltIn("learners.linear:GradientStep", size=(Positive | None, None)),
         "huber": BuiltIn("learners.robust:Huber", threshold=(Positive, 0.1)),
         "trimmed": BuiltIn("learners.robust:Trimmed", trim=(Count, 4)),
+        "lasso": BuiltIn("learners.baselines:Lasso", penalty=(Positive, 0.01)),
+        "greedy_tree": BuiltIn(
+            "learners.baselines:GreedyTree", depth=(Annotated[int, Field(ge=1, le=64)], 4)
+        ),
+        "relu_network": BuiltIn(
+            "learners.baselines:ReluNetwork",
+            width=(Annotated[int, Field(ge=1, le=4096)], 100),
+            steps=(Annotated[int, Field(ge=1, le=100_000)], 100),
+            learning_rate=(Positive, 0.005),
+        ),
     }
+
+
+_MIXED_OPTIONS = {
+    "edits": (Annotated[Several[Kind], Field(min_length=1)], ("feature", "label", "joint")),
+    "k": (Annotated[Several[Natural], Field(min_length=1)], (0, 1, 1, 1, 2, 3)),
+    "probes": (Count, 2),
+    "steps": (Natural, 2),
+    "searched_share": (Share, 0.5),
+    "bound": (Positive | None, None),
+}
 
 
 class AdversarySettings(Component):
@@ -128,13 +170,10 @@ class AdversarySettings(Component):
             steps=(Count, 5),
             step_scale=(Positive, 1.0),
         ),
-        "mixed": BuiltIn(
-            "training.adversaries:MixedAdversary",
-            edits=(Annotated[Several[Kind], Field(min_length=1)], ("feature", "label", "joint")),
-            k=(Annotated[Several[Natural], Field(min_length=1)], (0, 1, 1, 1, 2, 3)),
-            probes=(Count, 2),
-            steps=(Natural, 2),
-            searched_share=(Share, 0.5),
-            bound=(Positive | None, None),
+        "mixed": BuiltIn("training.adversaries:MixedAdversary", **_MIXED_OPTIONS),
+        "coordinated": BuiltIn(
+            "training.adversaries:CoordinatedAdversary",
+            **_MIXED_OPTIONS,
+            coordinated_share=(Share, 0.6),
         ),
     }

@@ -20,6 +20,7 @@ class Stream(enum.IntEnum):
     SHIFT_SEARCH = 4
     SHIFT_SCORE = 5
     EVERYDAY = 6
+    CONTEXT_LENGTH = 7
 
 
 def stream_seed(seed: tf.Tensor | int, stream: Stream, step: tf.Tensor | int = 0) -> tf.Tensor:

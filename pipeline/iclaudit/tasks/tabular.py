@@ -21,6 +21,9 @@ class TabularTasks:
     dimension: int
     length: int
 
+    def with_length(self, length: int) -> "TabularTasks":
+        return dataclasses.replace(self, length=length)
+
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         seeds = iter(randomness.split(seed, 13))
         rows, features = self.length + 1, self.dimension

@@ -20,6 +20,7 @@ from iclaudit.learners.base import Learner
 from iclaudit.support import randomness
 from iclaudit.support.graphs import loop
 from iclaudit.tasks.prompts import Prompts
+from iclaudit.training.false_task import false_task_edit
 
 Adversary = Callable[[Learner, Prompts, tf.Tensor], Prompts]
 
@@ -89,7 +90,7 @@ class MixedAdversary:
             tolerance=0.0,
             seed=0,
         )
-        cells = _random_edit(problem, 0)
+        cells = self._edit(problem, 0)
         if searched:
             part = tf.nest.map_structure(lambda field: field[:searched], problem)
             cells = tf.concat([self._search(learner, part), cells[searched:]], axis=0)
@@ -102,11 +103,11 @@ class MixedAdversary:
             return tf.abs(new.prediction - truth) >= tf.abs(old.prediction - truth)
 
         def try_edit(index: tf.Tensor, worst: Point) -> tuple[tf.Tensor, Point]:
-            cells = _random_edit(problem, index)
+            cells = self._edit(problem, index)
             trial = Point(cells, score(cells))
             return index + 1, select(worse(trial, worst), trial, worst)
 
-        start = _random_edit(problem, 0)
+        start = self._edit(problem, 0)
         if self.probes > 1:
             state = (tf.constant(0), Point(start, truth))
             start = loop(lambda index, _: index < self.probes, try_edit, state)[1].cells
@@ -126,7 +127,18 @@ class MixedAdversary:
         first = (tf.constant(0), start, Point(start, truth), tf.zeros_like(start), radius)
         return loop(lambda index, *_: index < self.steps, climb, first)[1]
 
+    def _edit(self, problem: Problem, index: tf.Tensor | int) -> tf.Tensor:
+        keys = randomness.fold(problem.key, index)
+        return propose(problem, problem.cells, keys, local=0.0, restarts=1.0)
 
-def _random_edit(problem: Problem, index: tf.Tensor | int) -> tf.Tensor:
-    keys = randomness.fold(problem.key, index)
-    return propose(problem, problem.cells, keys, local=0.0, restarts=1.0)
+
+@dataclasses.dataclass(frozen=True)
+class CoordinatedAdversary(MixedAdversary):
+    """The same, but in a share of the random edits all k rows agree on one false linear task."""
+
+    coordinated_share: float
+
+    def _edit(self, problem: Problem, index: tf.Tensor | int) -> tf.Tensor:
+        keys = randomness.fold(randomness.fold(problem.key, index), -1)
+        chosen = randomness.uniform(keys) < self.coordinated_share
+        return select(chosen, false_task_edit(problem, keys), super()._edit(problem, index))

@@ -14,30 +14,14 @@ from iclaudit.learners.base import check_fits, prefers_xla
 from iclaudit.support.errors import InputError
 from iclaudit.support.graphs import as_graph, loop
 from iclaudit.support.randomness import Stream, stream_seed
-from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts
-from iclaudit.training import checkpoints
+from iclaudit.tasks.prompts import Prompts, TaskFamily, sample_prompts, shortened
+from iclaudit.training import checkpoints, many_queries
 from iclaudit.training.drift import WorstDrift
 from iclaudit.training.loss import loss_and_gradients
-from iclaudit.training.schedules import WarmupDecay, batches
+from iclaudit.training.optimizer import Optimizer
+from iclaudit.training.schedules import batches
 
-_MUON_EXCLUDES = ["read_in", "read_out", "positions"]
 _MOST_STEPS_PER_CALL = 50
-
-
-def _optimizer(settings: TrainingSettings) -> keras.optimizers.Optimizer:
-    shared = {
-        "learning_rate": WarmupDecay(settings),
-        "global_clipnorm": settings.clip_norm,
-        "weight_decay": settings.weight_decay or None,
-    }
-    if settings.optimizer == "adam":
-        return keras.optimizers.Adam(**shared)
-    return keras.optimizers.Muon(
-        momentum=settings.muon_momentum,
-        adam_weight_decay=None,
-        exclude_layers=_MUON_EXCLUDES,
-        **shared,
-    )
 
 
 def _steps_per_call(learner: keras.Model, settings: TrainingSettings) -> int:
@@ -64,12 +48,12 @@ class Trainer:
             raise InputError("This learner has no weights to train. Leave out its training.")
         _, rows, features = sample_prompts(tasks, 1).x.shape
         check_fits(learner, rows, features)
-        self.learner, self.tasks, self.settings, self.seed = learner, tasks, settings, seed
+        self.learner, self.settings, self.seed = learner, settings, seed
+        self.tasks, self._spare_rows = many_queries.with_spare_rows(learner, tasks, rows)
         # Fine-tuning must not see again the batches that the learner was first trained on.
         self._stream = seed + (len(storage.training_phases(learner)) << 31)
         self.losses: list[float] = []
-        self.optimizer = _optimizer(settings)
-        self.optimizer.build(learner.trainable_weights)
+        self.optimizer = Optimizer(learner.trainable_weights, settings)
         self.variables = [*learner.weights, *self.optimizer.variables]
         self._adversary = settings.adversary.build() if settings.adversary else None
         self._drift = None
@@ -90,12 +74,17 @@ class Trainer:
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
         seed = stream_seed(self._stream, Stream.ADVERSARY, self.optimizer.iterations)
+        learner, rows = self.learner, prompts.x.shape[1] - self._spare_rows
         if self._drift:
-            prompts = self._drift(self.learner, prompts)
-        seen = self._adversary(self.learner, prompts, seed) if self._adversary else prompts
-        emphasis = self.settings.late_emphasis
-        loss, gradients = loss_and_gradients(self.learner, prompts, seen, emphasis)
-        self.optimizer.apply(gradients, self.learner.trainable_weights)
+            prompts = self._drift(lambda x, y, q: learner(x[:, :rows], y[:, :rows], q), prompts)
+        clean = shortened(prompts, rows)
+        seen = self._adversary(learner, clean, seed) if self._adversary else clean
+        if isinstance(learner, many_queries.ManyQueries):
+            seed = stream_seed(self._stream, Stream.CONTEXT_LENGTH, self.optimizer.iterations)
+            loss, gradients = many_queries.loss_and_gradients(learner, prompts, seen, seed)
+        else:
+            loss, gradients = loss_and_gradients(learner, clean, seen, self.settings.late_emphasis)
+        self.optimizer.apply(gradients)
         return loss
 
     def run(
@@ -109,7 +98,9 @@ class Trainer:
         if folder:
             self.losses = checkpoints.restore(folder, self.variables)
         done = len(self.losses)
-        for stack in batches(self.tasks, self.settings, self._stream, done, self.steps_per_call):
+        for stack in batches(
+            self.tasks, self.settings, self._stream, done, self.steps_per_call, self._spare_rows
+        ):
             for loss in self.take_steps(stack).numpy().tolist():
                 self.losses.append(loss)
                 if not math.isfinite(loss):

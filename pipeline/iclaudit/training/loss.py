@@ -1,5 +1,6 @@
 """The training loss and its gradients."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -43,12 +44,20 @@ def loss_and_gradients(
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The squared error on `seen` against the clean labels, at each position that is predicted."""
     count, rows, _ = seen.x.shape
-    chunk = chunk or chunk_size(learner, count, rows)
     if isinstance(learner, Autoregressive):
         predict, labels = learner.predict_sequence, to_sequence(clean)[1]
         weights = position_weights(clean, seen, late_emphasis)
     else:
         predict, labels, weights = learner, clean.label, tf.fill([count], 1 / count)
+    inputs = (weights, labels, seen.x, seen.y, seen.query)
+    return weighted_error(learner, predict, inputs, chunk or chunk_size(learner, count, rows))
+
+
+def weighted_error(
+    learner: keras.Model, predict: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], chunk: int
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """The loss and its gradients. `inputs` are weights, labels and the arguments of `predict`."""
+    count = inputs[0].shape[0]
 
     def differentiate(weights: tf.Tensor, labels: tf.Tensor, *prompts: tf.Tensor) -> Any:
         with tf.GradientTape() as tape:
@@ -56,7 +65,6 @@ def loss_and_gradients(
         zero = tf.UnconnectedGradients.ZERO
         return loss, tape.gradient(loss, learner.trainable_weights, unconnected_gradients=zero)
 
-    inputs = (weights, labels, seen.x, seen.y, seen.query)
     if chunk == count:
         return differentiate(*inputs)  # type: ignore[no-any-return]
     chunks = [tf.reshape(part, [-1, chunk, *part.shape[1:]]) for part in inputs]

@@ -28,11 +28,16 @@ def _size(curriculum: Curriculum, step: tf.Tensor | int) -> tf.Tensor:
 
 
 def batches(
-    tasks: TaskFamily, settings: TrainingSettings, seed: int, first_step: int, stacked: int
+    tasks: TaskFamily,
+    settings: TrainingSettings,
+    seed: int,
+    first_step: int,
+    stacked: int,
+    spare_rows: int = 0,
 ) -> Iterator[Prompts]:
     """The batches from `first_step` on, `stacked` at a time along a new first axis.
 
-    Each depends on the seed and its step alone.
+    Each depends on the seed and its step alone. A length curriculum leaves `spare_rows` more.
     """
     pool = None
     if settings.task_pool:
@@ -57,5 +62,5 @@ def batches(
     for index, prompts in enumerate(dataset.prefetch(2)):
         step = first_step + index * stacked
         if settings.length_curriculum:
-            prompts = shortened(prompts, _size(settings.length_curriculum, step))
+            prompts = shortened(prompts, _size(settings.length_curriculum, step) + spare_rows)
         yield prompts
