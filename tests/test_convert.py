@@ -88,3 +88,44 @@ def test_a_config_fine_tunes_and_attacks_a_converted_model(original, tmp_path):
     )
     theirs, tuned = pd.read_csv(tmp_path / "run" / "results" / "train.csv").clean_error
     assert tuned < theirs
+
+
+def converted(folder, training, *flags):
+    (folder / "config.yaml").write_text(json.dumps({"model": SHAPE, "training": training}))
+    assert run(["convert", str(folder), f"--out={folder / 'out'}", *flags]) == 0
+    return iclaudit.load(folder / "out")
+
+
+@pytest.mark.parametrize(
+    ("points", "flags", "rows"),
+    [
+        ({"end": 6}, [], 5),
+        ({"start": 3, "end": 9, "inc": 2, "interval": 3}, [], 6),
+        ({"start": 3, "end": 9, "inc": 2, "interval": 3}, ["--step=5"], 4),
+    ],
+)
+def test_a_model_holds_only_what_its_training_reached(
+    original, tmp_path, prompts, points, flags, rows
+):
+    model = converted(tmp_path, {"curriculum": {"points": points, "dims": {"end": 2}}}, *flags)
+    assert (model.max_rows, model.dimension) == (rows, 2)
+    x, y, query = prompts.x[:, :rows], prompts.y[:, :rows], prompts.query
+    expected = original[0](x * [1, 1, 0], y, query * [1, 1, 0])
+    np.testing.assert_allclose(model(x[:, :, :2], y, query[:, :2]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "task"),
+    [
+        ("sparse_linear_regression", {"sparsity": 2}, {"kind": "sparse", "sparsity": 2}),
+        ("decision_tree", {}, {"kind": "tree", "depth": 4}),
+        ("relu_2nn_regression", {"hidden_layer_size": 7, "scale": 1}, {"kind": "relu", "width": 7}),
+        ("noisy_linear_regression", {"noise_std": 3}, {"kind": "gaussian", "noise_variance": 9}),
+        ("linear_regression", {"scale": 2}, {}),
+        ("quadratic_regression", {}, {}),
+    ],
+)
+def test_the_task_comes_from_the_runs_config(original, tmp_path, capsys, name, options, task):
+    model = converted(tmp_path, {"task": name, "task_kwargs": options})
+    assert task.items() <= model.card.task.plain().items()
+    assert ("no task kind draws" in capsys.readouterr().err) == (not task)

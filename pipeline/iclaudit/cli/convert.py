@@ -3,6 +3,8 @@
 Converts a run folder of Garg et al.'s in-context-learning code into a model folder.
 """
 
+import json
+import sys
 from pathlib import Path
 
 from absl import flags
@@ -39,9 +41,18 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     from iclaudit.learners import garg, storage
 
     storage.save(garg.convert(run), values.out)
-    shape = run.shape
+    shape, task = run.shape, run.task
     print(
         f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of "
-        f"width {shape.n_embd}, for {shape.n_dims} features and up to {shape.n_positions - 1} rows."
+        f"width {shape.n_embd}, for {task.dimension} features and up to {task.length} rows."
     )
+    if run.task_is_known:
+        print(f"In a config, its task is {json.dumps(task.plain())}")
+    else:
+        print(
+            f"Warning: no task kind draws the prompts that it was trained on ({run.task_name}, "
+            "with the data and task_kwargs of its config). Its card says gaussian. Study it with "
+            "a task family of your own.",
+            file=sys.stderr,
+        )
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit.config.components import LearnerSettings, TaskSettings
+from iclaudit.config.components import LearnerSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
 from iclaudit.learners.garg_files import Run
@@ -15,7 +15,7 @@ _UNUSED = re.compile(r"_backbone\.(wte\.weight|h\.\d+\.attn\.(bias|masked_bias))
 
 
 def convert(run: Run) -> Learner:
-    shape, width = run.shape, run.shape.n_embd
+    shape, width, task = run.shape, run.shape.n_embd, run.task
     left = {name: value for name, value in run.weights.items() if not _UNUSED.fullmatch(name)}
 
     def take(name: str, *sizes: int) -> Any:
@@ -30,16 +30,15 @@ def convert(run: Run) -> Learner:
     def pair(name: str, *sizes: int) -> list[Any]:
         return [take(f"_backbone.{name}.weight", *sizes), take(f"_backbone.{name}.bias", sizes[-1])]
 
-    read_in = take("_read_in.weight", width, shape.n_dims).T
-    # The last position holds the label of the last query, which no prediction sees.
-    positions = take("_backbone.wpe.weight", 2 * shape.n_positions, width)[:-1]
+    # Features and positions that the training never reached are left out.
+    read_in = take("_read_in.weight", width, shape.n_dims).T[: task.dimension]
+    positions = take("_backbone.wpe.weight", 2 * shape.n_positions, width)[: 2 * task.length + 1]
     options = {
         "layers": shape.n_layer,
         "width": width,
         "heads": shape.n_head,
-        "max_rows": shape.n_positions - 1,
+        "max_rows": task.length,
     }
-    task = TaskSettings.parse({"dimension": shape.n_dims, "length": run.trained_rows})
     model: Any = storage.build(LearnerSettings.parse({"kind": "gpt2", **options}), task)
 
     # Their label travels in coordinate 0 of a token, so our label coordinate gets those weights.
@@ -64,5 +63,5 @@ def convert(run: Run) -> Learner:
         raise InputError(
             f"{run.checkpoint} has keys that GPT-2 does not: {', '.join(sorted(left)[:5])}."
         )
-    storage.record_training(model, {"converted_from": run.checkpoint.name})
+    storage.record_training(model, {"converted_from": run.checkpoint.name, "task": run.task_name})
     return model  # type: ignore[no-any-return]
