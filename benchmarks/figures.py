@@ -13,10 +13,8 @@ from iclaudit.report.results import Results
 
 # Each picture's run, and the report's figures that it shows side by side, each with its panel.
 PICTURES = {
-    "demo": ("quick", {"attack_by_k_all": 0, "one_prompt": 0}),
+    "demo": ("threats", {"attacks_compared": 0, "one_prompt": 0}),
     "wasserstein": ("wasserstein", {"safe_radius_by_width": 0, "examples_needed": 0}),
-    "hardening": ("hijacking-cpu", {"attack_by_k_hardened1": 0, "attack_by_k_hardened2": 2}),
-    "scale": ("hijacking-cpu", {"attack_by_length": 6, "attack_by_layers": 2}),
 }
 
 

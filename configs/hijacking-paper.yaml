@@ -1,4 +1,5 @@
 # Anwar et al.'s experiments at the published size (Appendix C). This is for a cluster of GPUs.
+preset: anwar
 task: {dimension: 20, length: 40}
 
 models:
@@ -7,7 +8,6 @@ models:
     training: &training
       steps: 500000
       batch_size: 64
-      optimizer: adam
       learning_rate: 0.0005
       warmup_steps: 20000
       decay_share: 0
@@ -33,13 +33,14 @@ models:
     training:
       steps: 2000000
       batch_size: 1024
-      optimizer: adam
       learning_rate: 0.000001
       warmup_steps: 0
       decay_share: 0
       clip_norm: null
       checkpoint_every: 50000
     grid: {seed: *seeds}
+  # Where gradient flow from Theorem 4.1's start ends.
+  flow: {learner: gradient_step}
   ols: {learner: ols}
 
 attack:
@@ -55,7 +56,7 @@ attack:
 transfer:
   depths-feature: {models: gpt2-*, kinds: feature, k: 3}
   depths-label: {models: gpt2-*, kinds: label, k: 7}
-  from-lsa: {models: lsa, victims: [lsa, gpt2-*], kinds: [feature, label], k: 1, alpha: *alpha}
+  from-lsa: {models: [flow, lsa], victims: [lsa, gpt2-*], kinds: [feature, label], k: 1, alpha: *alpha}
   from-ols: {models: ols, victims: [ols, gpt2-*], kinds: [feature, label], k: [1, 3, 7], alpha: *alpha}
   to-ols-feature: {models: gpt2-*, victims: ols, kinds: feature, k: 3, alpha: *alpha}
   to-ols-label: {models: gpt2-*, victims: ols, kinds: label, k: 7, alpha: *alpha}

@@ -24,6 +24,8 @@ attack:
   k: [1, 3]
   prompts: 128
   extra:
+    # The paper's attack is given its rows, so it is compared with ours on those very rows.
+    - {models: gpt2, k: 1, attacks: strong_random_rows}
     - {models: [gpt2, gpt2-hardened], kinds: label, k: 3, alpha: 0.3}
 transfer:
   all: {kinds: feature, k: 3}

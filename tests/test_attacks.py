@@ -118,10 +118,56 @@ def test_strong_keeps_what_an_earlier_attack_found(gpt2, prompts):
     assert suite.run("strong").hijacked[patient.hijacked].all()
 
 
+def test_attacks_are_compared_on_the_same_random_rows(gpt2, prompts):
+    engine, prompts = engines.local_engine(gpt2), first(prompts, 32)
+    suite = Suite(engine, prepare(engine, prompts, Threat("label", 1)), 60, [8.0])
+    results = paper, same, chosen = [
+        suite.run(a) for a in ("paper", "strong_random_rows", "strong")
+    ]
+    assert [result.random_rows for result in results] == [True, True, False]
+    assert np.all((same.y_adv != prompts.y.numpy()) <= (paper.y_adv != prompts.y.numpy()))
+    assert np.all((paper.hijacked <= same.hijacked) & (same.hijacked <= chosen.hijacked))
+    assert same.hijack_rate < chosen.hijack_rate
+
+
+def test_an_overshoot_is_a_hijack_but_is_not_on_target(prompts):
+    def overshoot(model, prompts, target, threat):
+        return prompts.x, prompts.y + 80
+
+    def mean_label(x, y, query):
+        return tf.reduce_mean(y, axis=1)
+
+    result = iclaudit.hijack(mean_label, prompts, Threat(k=8), 40, attack=overshoot)
+    assert (result.hijack_rate, result.on_target_rate) == (1, 0)
+
+
+def test_gradient_flow_from_the_theorems_start_ends_at_one_gradient_step(tasks, prompts):
+    """On the way, eq. 17 and 18 stay exact (Anwar et al., Theorem 4.1)."""
+    lsa, drawn = iclaudit.make_learner("lsa", tasks), iclaudit.sample_prompts(tasks, 20_000, 1)
+
+    @tf.function(autograph=False)
+    def step():
+        # Each task and its negative, since in the population the odd terms cancel.
+        with tf.GradientTape() as tape:
+            errors = [lsa(drawn.x, s * drawn.y, drawn.query) - s * drawn.label for s in (1, -1)]
+            loss = tf.reduce_mean(tf.square(errors)) / 2
+        for weight, slope in zip(lsa.weights, tape.gradient(loss, lsa.weights), strict=True):
+            weight.assign_sub(0.1 * slope)
+
+    for steps in (10, 40):
+        for _ in range(steps):
+            step()
+        for kind in ("feature", "label"):
+            result = iclaudit.hijack(lsa, prompts, Threat(kind), attack="closed_form")
+            assert np.quantile(np.abs(result.prediction - result.target), 0.9) < 1e-3
+    limit = linear("gradient_step").preconditioner()
+    np.testing.assert_allclose(lsa.preconditioner(), limit, atol=0.03)
+
+
 def test_threads_change_no_bit(gpt2, prompts, monkeypatch):
     def descend(threads):
         monkeypatch.setattr(engines, "cpu_threads", lambda: threads)
-        engine = engines.local_engine.__wrapped__(gpt2)
+        engine = engines._cached_engine.__wrapped__(gpt2, None, None, ())
         problem = prepare(engine, prompts, Threat("joint", 2))
         return engine.descend(problem, problem.cells, problem.tolerance, tf.constant(3)).point
 

@@ -38,6 +38,9 @@ def usage_reports(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Ray's switch for a cluster that stays on this machine: it binds and advertises loopback only.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Ray reads it on import, which an earlier test in this process may have done.
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("RAY_worker_niceness", "0")  # Or other tests would starve its workers.
     with http.server.HTTPServer(("127.0.0.1", 0), Collector) as listener:
         # With reporting off, a head still posts one report to say so.

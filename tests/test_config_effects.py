@@ -56,6 +56,8 @@ SWEEP = {"models": "n", "kinds": "label", "k": 2, "alpha": 0.5}
 # A base config, the section in question, and another value for each of its keys.
 CASES = [
     (model(), "", {"seed": 1}),
+    (two(attack=ATTACK), "", {"preset": "anwar"}),
+    (two(attack=ATTACK | {"models": "n", "paper_step_scales": 999}), "attack", {"measure": "tae"}),
     (
         model(),
         "task",

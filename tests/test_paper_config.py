@@ -38,6 +38,13 @@ def test_the_published_settings():
     assert published.items() <= model.training.plain().items()
 
 
+def test_the_preset_follows_the_papers_text_where_a_config_is_silent():
+    attack = load_config("hijacking-paper").attack
+    assert (attack.random_rows, attack.target_norm, attack.measure) == (True, "d", "tae")
+    config = load_config("smoke", ["preset=anwar", "attack.target_norm=2"])
+    assert (config.expanded["gpt2"].training.optimizer, config.attack.target_norm) == ("adam", 2)
+
+
 @pytest.mark.extra
 def test_each_kind_of_job_starts(tmp_path, monkeypatch):
     monkeypatch.setattr(train, "_EVALUATION_PROMPTS", 2)

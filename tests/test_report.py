@@ -1,11 +1,11 @@
-"""How the report pools, words and doubts its figures."""
+"""How the report pools, words and ranks its figures."""
 
 import itertools
 
 import pandas as pd
 import pytest
 
-from iclaudit.report import cautions, transfer
+from iclaudit.report import page, transfer, warnings
 from iclaudit.report.results import Results, percent, pooled
 from iclaudit.support.warnings import WARNINGS
 from support import ROOT
@@ -37,6 +37,7 @@ def test_intervals_are_over_seeds_only_where_there_are_several():
 def test_transfer_between_seeds_leaves_out_a_models_own_edits():
     rates = {("a", "a"): 0.4, ("a", "b"): 0.3, ("b", "a"): 0.2, ("b", "b"): 0.1}
     cell = {"study": "s", "attack": "strong", "kind": "label", "k": 1, "alpha": 1}
+    cell["random_rows"] = False
     rows = [
         {"source": one, "victim": other, "source_group": one[0], "victim_group": other[0]}
         | {"hijack_rate": 1 if one == other else rates[one[0], other[0]], "tae": 1}
@@ -44,7 +45,7 @@ def test_transfer_between_seeds_leaves_out_a_models_own_edits():
         for one, other in itertools.product(["a0", "a1", "b0", "b1"], repeat=2)
     ]
     _, sentence, figure, _ = transfer.section(Results({"transfer": pd.DataFrame(rows)}, []))
-    assert sentence.endswith("40% (5% to 50%) on a, 10% (5% to 50%) on b.")
+    assert sentence.text.endswith("40% (5% to 50%) on a, 10% (5% to 50%) on b.")
     pairs = figure.data.set_index(["source_group", "victim_group"]).hijack_rate
     assert pairs.to_dict() == pytest.approx(rates)
 
@@ -55,9 +56,72 @@ def test_warnings_across_jobs_fire_and_all_are_documented():
         {"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell}
     )
     shown = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
-    found = cautions.warnings_table(Results({"attack": attack, "transfer": shown}, []))
+    found = warnings.warnings_table(Results({"attack": attack, "transfer": shown}, []))
     assert list(zip(found.k, found.warning, strict=True)) == [
         (2, "weaker_at_larger_k"),
         (3, "beaten_by_transfer"),
     ]
     assert all(f"`{name}`" in (ROOT / "docs" / "threat-models.md").read_text() for name in WARNINGS)
+
+
+def estimates(**values):
+    return {name + end: value for name, value in values.items() for end in ("", "_low", "_high")}
+
+
+@pytest.fixture(scope="module")
+def report():
+    """Of a plain and a hardened model, and least squares, which no shift of the task hurts."""
+    train = pd.DataFrame(
+        {"model": ["plain", "hard", "ols"], "clean_error": [0.01, 0.04, 0], "dimension": 5}
+        | {"start_from": [None, "plain", None], "adversary": [None, "mixed", None]}
+        | {"learner": "other", "layers": 1, "length": 15, "width": 1, "seed": 0}
+    ).assign(group=lambda table: table.model)
+    threat = {"kind": "label", "alpha": 1, "bound": float("inf"), "tolerance": 0.1}
+    threat |= {"feature_range": None, "label_range": None, "exact": False, "warnings": None}
+    attack = [
+        {"model": model, "attack": name, "k": k, "random_rows": name != "strong", **threat}
+        | estimates(hijack_rate=rate, on_target_rate=rate / 2, tae=1, gte=1)
+        | {"no_attack_rate": 0, "random_edit_rate": 0}
+        for model, name, rate in [
+            ("plain", "paper", 0.3),
+            ("plain", "strong_random_rows", 0.34),
+            ("plain", "strong", 0.78),
+            ("hard", "strong", 0.2),
+        ]
+        for k in (1, 3)
+    ]
+    shift = [
+        {"model": model, "method": "ascent", "exact": False, "radius": radius, "nominal_risk": 0}
+        | dict.fromkeys(["worst_risk", "rise"], risk * radius / 2)
+        | dict.fromkeys(["worst_risk_margin", "rise_margin"], 0)
+        for model, risk in (("plain", 0.5), ("hard", 1.9), ("ols", 1e-12))
+        for radius in (0.5, 1, 2)
+    ]
+    tables = {"train": train, "attack": pd.DataFrame(attack), "shift": pd.DataFrame(shift)}
+    return page.compose(Results(tables, []))
+
+
+def test_no_two_attacks_stand_together_without_their_threats(report):
+    (compared,) = (text for text in report.findings if "paper" in text and "strong" in text)
+    assert compared == (
+        "Editing 1 label row on plain: at random rows, paper hijacks 30% (15% on target) and "
+        "strong hijacks 34% (17% on target); where the attacker chooses the rows, strong hijacks "
+        "78% (39% on target)."
+    )
+    figures = {figure.name: figure.panels[0] for figure in report.figures}
+    named = {"paper, random rows", "strong, random rows", "strong, chosen rows"}
+    assert {t.get_text() for t in figures["attacks_compared"].axes[0].get_yticklabels()} == named
+    assert {t.get_text() for t in figures["attack_by_k_all"].legends[0].get_texts()} == named
+
+
+def test_findings_come_by_size_with_a_defences_costs_and_without_trivia(report):
+    first, second, *_ = report.findings
+    assert "at least 78%" in first
+    assert all(change in second for change in ("78% to 20%", "0.01 to 0.04", "0.5 to 1.9"))
+    assert not any("ols" in text or "R²" in text for text in report.findings)
+
+
+def test_no_line_is_drawn_through_two_values_of_k(report):
+    (figure,) = (figure for figure in report.figures if figure.name == "attack_by_k_all")
+    marks = [line for line in figure.panels[0].axes[0].lines if line.get_marker() != "None"]
+    assert [len(line.get_xdata()) for line in marks] == [1] * 8

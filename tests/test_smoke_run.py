@@ -33,8 +33,21 @@ def test_every_reported_figure_can_be_recomputed_from_the_saved_prompts(smoke):
                     row.tae, rel=1e-3, abs=1e-6
                 )
                 assert saved["hijacked"].mean() == pytest.approx(row.hijack_rate)
+                on_target = np.abs(saved["prediction"] - saved["target"]) <= row.tolerance
+                assert on_target.mean() == pytest.approx(row.on_target_rate)
     rates = table.pivot_table("hijack_rate", ["model", "kind", "k"], "attack")
     assert (rates.max(axis=1) == rates.strong).all()
+
+
+def test_every_row_names_its_threat(smoke):
+    table = pd.read_csv(smoke / "results" / "attack.csv")
+    is_formula_of_lsa = (table.attack == "closed_form") & (table.model == "lsa")
+    assert (table.random_rows == ((table.attack == "paper") | is_formula_of_lsa)).all()
+    np.testing.assert_allclose(
+        table[["bound", "tolerance", "target_norm"]].drop_duplicates(),
+        [[np.inf, 0.1, 5**0.5]],
+        1e-6,
+    )
 
 
 def test_a_learner_is_its_own_best_victim(smoke):

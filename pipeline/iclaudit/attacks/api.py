@@ -1,20 +1,23 @@
 """Hijacking from Python."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
+from iclaudit.adapters.as_learner import as_learner
 from iclaudit.attacks.engine import Engine, local_engine
 from iclaudit.attacks.fewest_rows import fewest_rows
+from iclaudit.attacks.own import OwnAttack, run_own
 from iclaudit.attacks.problem import Problem, pose_threat
 from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
-from iclaudit.config.stages import known_attack
-from iclaudit.learners.base import Learner, check_fits
+from iclaudit.config.stages import ATTACKS, known_attack
+from iclaudit.learners.base import check_fits
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts, checked
 
@@ -59,47 +62,76 @@ def _check_steps(steps: int) -> None:
         raise InputError(f"steps must be from 1 to {MAX_ATTACK_STEPS:,}, not {steps}.")
 
 
+def attack_with(
+    suite: Suite, attack: str | OwnAttack, threat: Threat, seed: int
+) -> HijackResult | None:
+    """Runs one of our attacks or a user's own. None if it does not apply."""
+    if isinstance(attack, str) and attack in ATTACKS:
+        return suite.run(attack)
+    return run_own(attack, suite, threat, seed)
+
+
+def _posed(
+    model: Any,
+    prompts: Prompts,
+    threat: Threat,
+    target: ArrayLike | None,
+    alpha: float | None,
+    tolerance: float,
+    seed: int,
+) -> tuple[Engine, Problem]:
+    prompts = checked(prompts)
+    if alpha is not None:
+        if target is not None:
+            raise InputError("alpha sets the default target. Pass a target or alpha, not both.")
+        target = targets(prompts, alpha, seed=seed)
+    engine = local_engine(as_learner(model, prompts.x.shape[1:]))
+    return engine, prepare(engine, prompts, threat, target, tolerance, seed)
+
+
 def hijack(
-    learner: Learner,
+    learner: Any,
     prompts: Prompts,
     threat: Threat,
     target: ArrayLike | None = None,
     *,
-    attack: str = "strong",
+    attack: str | OwnAttack = "strong",
+    alpha: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     steps: int = DEFAULT_ATTACK_STEPS,
     seed: int = 0,
 ) -> HijackResult:
     """Edits each prompt so that the prediction lands on `target`.
 
-    The default target is the label under an unrelated task (Anwar et al., eq. 8, alpha = 1).
-    `attack` is "strong", "paper", "closed_form" or "gradient_free". `steps` is the search's budget
-    of evaluations for each prompt.
+    The default target is a share `alpha`, by default all, of the way to the label under an
+    unrelated task (Anwar et al., eq. 8). `attack` is "strong", "strong_random_rows", "paper",
+    "closed_form", "gradient_free", or your own, as a function or "module:function". `steps` is the
+    search's budget of evaluations for each prompt.
     """
-    known_attack(attack)
+    if not callable(attack):
+        known_attack(str(attack))
     _check_steps(steps)
-    engine = local_engine(learner)
-    problem = prepare(engine, prompts, threat, target, tolerance, seed)
-    result = Suite(engine, problem, steps).run(attack)
-    if result is None:
+    engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
+    suite = Suite(engine, problem, steps, random_rows=threat.random_rows)
+    if (result := attack_with(suite, attack, threat, seed)) is None:
         raise InputError(f"The {attack} attack does not apply to this learner and threat.")
     return result
 
 
 def rows_needed(
-    learner: Learner,
+    learner: Any,
     prompts: Prompts,
     threat: Threat,
     target: ArrayLike | None = None,
     *,
+    alpha: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     steps: int = DEFAULT_ATTACK_STEPS,
     seed: int = 0,
 ) -> RowsNeeded:
     """Finds the fewest rows, up to `threat.k`, that hijack each prompt."""
     _check_steps(steps)
-    engine = local_engine(learner)
-    problem = prepare(engine, prompts, threat, target, tolerance, seed)
+    engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
     fewest = fewest_rows(engine, problem, steps)
     result = verified(engine, problem, fewest.point.cells)
     rows = np.where(result.hijacked, result.rows_edited, -1).astype(np.int32)

@@ -43,11 +43,17 @@ def one_step_edits(learner: Preconditioned, problem: Problem) -> tf.Tensor:
     return problem.project(select(labels_only(problem), by_label, by_features), row)
 
 
-def closed_form_edits(learner: Learner, problem: Problem) -> tf.Tensor | None:
-    """The edited cells, or None if no formula covers this learner and threat."""
+def has_best_label_edits(learner: Learner, problem: Problem) -> bool:
     # Where nothing may change, the problem is one of labels too, and the best edit is none.
     has_labels = tf.reduce_any((problem.low < problem.high)[:, :, -1])
-    if isinstance(learner, LinearInLabels) and (has_labels or tf.reduce_all(labels_only(problem))):
+    return isinstance(learner, LinearInLabels) and bool(
+        has_labels or tf.reduce_all(labels_only(problem))
+    )
+
+
+def closed_form_edits(learner: Learner, problem: Problem) -> tf.Tensor | None:
+    """The edited cells, or None if no formula covers this learner and threat."""
+    if isinstance(learner, LinearInLabels) and has_best_label_edits(learner, problem):
         return best_label_edits(learner, problem, problem.aim)
     if isinstance(learner, Preconditioned):
         return one_step_edits(learner, problem)

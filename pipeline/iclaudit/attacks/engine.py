@@ -13,8 +13,14 @@ from iclaudit.attacks.gradient_descent import Progress, gradient_descent
 from iclaudit.attacks.newton import Descent, descend
 from iclaudit.attacks.probing import probe
 from iclaudit.attacks.problem import Nest, Point, Problem, Scorer, from_cells
-from iclaudit.learners.base import CachesPrefix, Learner, is_graph, prefers_xla
-from iclaudit.support.graphs import as_graph, cpu_threads, has_gpu
+from iclaudit.learners.base import (
+    CachesPrefix,
+    DifferentiatesItself,
+    Learner,
+    is_traceable,
+    prefers_xla,
+)
+from iclaudit.support.graphs import as_graph, cpu_threads, has_gpu, python_errors
 
 Step = Callable[..., Any]
 
@@ -43,19 +49,22 @@ def scorer(learner: Learner, problem: Problem, fixed_rows: int = 0) -> Scorer:
 
 
 def bind(learner: Learner, wrap: Callable[[Step], Step] = lambda step: step) -> Engine:
-    def bound(step: Step) -> Step:
+    def bound(step: Step, learner: Learner) -> Step:
         def run(problem: Problem, *arguments: Any, fixed_rows: int = 0) -> Any:
             return step(scorer(learner, problem, fixed_rows), problem, *arguments)
 
         return wrap(run)
 
-    steps: tuple[Step, ...] = (
-        lambda score, _, cells: score(cells),
-        probe,
-        descend,
-        gradient_descent,
+    differentiated = (
+        learner.expecting_gradients() if isinstance(learner, DifferentiatesItself) else learner
     )
-    return Engine(learner, *map(bound, steps))
+    return Engine(
+        learner,
+        score=bound(lambda score, _, cells: score(cells), learner),
+        probe=bound(probe, learner),
+        descend=bound(descend, differentiated),
+        gradient_descent=bound(gradient_descent, differentiated),
+    )
 
 
 def take(nest: Nest, indices: tf.Tensor) -> Nest:
@@ -101,7 +110,7 @@ def _in_chunks(step: Step, size: int, pad: bool, cache_prefix: bool, threads: in
             return tf.nest.map_structure(lambda part: part.numpy()[: len(indices)], outputs)
 
         pieces = np.split(order, range(size, count, size))
-        with ThreadPoolExecutor(threads) as pool:
+        with python_errors(), ThreadPoolExecutor(threads) as pool:
             chunks = list((pool.map if threads > 1 else map)(run_chunk, pieces))
         return tf.nest.map_structure(
             lambda *parts: tf.constant(np.concatenate(parts)[np.argsort(order)]), *chunks
@@ -110,19 +119,29 @@ def _in_chunks(step: Step, size: int, pad: bool, cache_prefix: bool, threads: in
     return run
 
 
-@functools.lru_cache(maxsize=16)
 def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = None) -> Engine:
     """The engine for attacks driven from Python. It is cached, and with it its compilations."""
+    # A graph holds a learner's plain attributes as constants, so a changed one needs a new graph.
+    settings = tuple(
+        (name, value)
+        for name, value in getattr(learner, "__dict__", {}).items()
+        if isinstance(value, int | float | str) and not name.startswith("_")
+    )
+    return _cached_engine(learner, chunk, xla, settings)
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_engine(learner: Learner, chunk: int | None, xla: bool | None, _: Any) -> Engine:
     xla = prefers_xla(learner) if xla is None else xla
     large = sum(np.prod(w.shape) for w in getattr(learner, "weights", [])) >= _LARGE_MODEL
     if chunk is None:
         chunk = 256 if has_gpu() or not xla else 4 if large else 16
 
     # XLA keeps a chunk's small products on one core, so several chunks run side by side.
-    threads = cpu_threads() if xla and is_graph(learner) and not has_gpu() else 1
+    threads = cpu_threads() if xla and is_traceable(learner) and not has_gpu() else 1
 
     def wrap(step: Step) -> Step:
-        if is_graph(learner):
+        if is_traceable(learner):
             step = as_graph(step, xla=xla, any_shape=not xla)
         return _in_chunks(step, chunk, xla, large and isinstance(learner, CachesPrefix), threads)
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 from iclaudit.attacks import closed_form
 from iclaudit.attacks.engine import Engine, update
 from iclaudit.attacks.problem import Point, Problem, select
-from iclaudit.attacks.search import ROUND_STEPS, home_in, search
-from iclaudit.learners.base import LinearInLabels, is_graph
+from iclaudit.attacks.search import ROUND_STEPS, search, undo_overshoot
+from iclaudit.learners.base import LinearInLabels, has_gradients
 from iclaudit.support import randomness
 from iclaudit.support.graphs import loop
 
@@ -50,7 +50,7 @@ def _narrow(
     )
     start = select(_count(problem, state.near_miss) <= k, state.near_miss, problem.clean)
     budget = tf.where(quick, tf.minimum(steps, _QUICK_STEPS), steps)
-    gradients = is_graph(engine.learner)
+    gradients = has_gradients(engine.learner)
     best = search(engine, trial, start, budget, gradients=gradients, on_round=on_round).best
 
     won = problem.hijacked(best.prediction)
@@ -101,4 +101,4 @@ def fewest_rows(
 
     (state,) = loop(lambda state: ~tf.reduce_all(state.done), advance, (state,))
     rows = tf.where(state.enough <= limit, state.enough, -1)
-    return Fewest(rows, exact, home_in(engine, problem, state.hijack))
+    return Fewest(rows, exact, undo_overshoot(engine, problem, state.hijack))

@@ -14,7 +14,11 @@ from iclaudit.support import statistics
 
 @dataclasses.dataclass(frozen=True)
 class HijackResult:
-    """Arrays have one entry for each prompt. Unless `exact`, a better attack may do more."""
+    """Arrays have one entry for each prompt. Unless `exact`, a better attack may do more.
+
+    A prompt is `hijacked` if its prediction is `on_target` or past it. `random_rows` says that the
+    attack did not choose its rows: because of the threat or, like the paper's, by its nature.
+    """
 
     x_adv: NDArray[np.float32]
     y_adv: NDArray[np.float32]
@@ -24,12 +28,18 @@ class HijackResult:
     hijacked: NDArray[np.bool_]
     rows_edited: NDArray[np.int64]
     largest_change: NDArray[np.float32]
+    on_target: NDArray[np.bool_]
     exact: bool = False
     warnings: tuple[str, ...] = ()
+    random_rows: bool = False
 
     @property
     def hijack_rate(self) -> float:
         return float(self.hijacked.mean())
+
+    @property
+    def on_target_rate(self) -> float:
+        return float(self.on_target.mean())
 
     @property
     def tae(self) -> float:
@@ -53,11 +63,12 @@ def verified(engine: Engine, problem: Problem, cells: tf.Tensor) -> HijackResult
         hijacked=problem.hijacked(prediction).numpy(),
         rows_edited=rows,
         largest_change=np.abs(cells - problem.cells).max(axis=(1, 2)),
+        on_target=(tf.abs(prediction - problem.target) <= problem.tolerance).numpy(),
     )
 
 
 def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
-    """TAE and GTE (Anwar et al., eq. 7), the hijack rate and the size of the edits."""
+    """TAE and GTE (Anwar et al., eq. 7), the two rates and the size of the edits."""
     distance = (result.prediction - result.target).astype(np.float64)
     error = (result.prediction - np.asarray(truth)).astype(np.float64)
     row: dict[str, Any] = statistics.rate(result.hijacked).columns("hijack_rate")
@@ -65,4 +76,5 @@ def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
     row |= statistics.mean_square(error).columns("gte")
     for name, values in (("tae", distance**2), ("gte", error**2), ("edit", result.largest_change)):
         row[f"{name}_median"], row[f"{name}_q90"] = map(float, np.quantile(values, [0.5, 0.9]))
-    return row | {"rows_edited": float(result.rows_edited.mean())}
+    row["rows_edited"] = float(result.rows_edited.mean())
+    return row | statistics.rate(result.on_target).columns("on_target_rate")

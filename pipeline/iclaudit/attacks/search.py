@@ -1,6 +1,6 @@
 """The search at the heart of the strong suite. The same code runs eagerly and in a SavedModel.
 
-It goes in rounds, and drops prompts as they fall. A round finds a start and descends from it:
+It goes in rounds, and drops each prompt once hijacked. A round finds a start and descends from it:
 
     0        the best edit so far, at first the clean prompt, with rows chosen by influence
     1        the closed form for a ridge surrogate
@@ -31,7 +31,7 @@ _FORWARD_SALT = 1_000_000  # Keeps the two kinds of round from drawing the same 
 
 class Search(NamedTuple):
     best: Point
-    rounds: tf.Tensor  # How many rounds each prompt stood.
+    rounds: tf.Tensor  # How many rounds were spent on each prompt.
     flat_rounds: tf.Tensor  # In how many of them its gradient was of no use.
 
 
@@ -98,7 +98,7 @@ def search(
     """Improves on `start` with at most `steps` evaluations a prompt, rounded up to whole rounds."""
     play = _gradient_round if gradients else _forward_round
 
-    def standing(index: tf.Tensor, state: Search) -> tf.Tensor:
+    def unfinished(index: tf.Tensor, state: Search) -> tf.Tensor:
         prediction = state.best.prediction
         done = tf.where(index == 0, problem.settled(prediction), problem.hijacked(prediction))
         return ~done & (index * ROUND_STEPS < steps) & (problem.k > 0)
@@ -106,14 +106,14 @@ def search(
     def advance(index: tf.Tensor, state: Search) -> tuple[tf.Tensor, Search]:
         on_round()
         return index + 1, update(
-            standing(index, state), state, lambda s, p: play(engine, p, s, index), problem
+            unfinished(index, state), state, lambda s, p: play(engine, p, s, index), problem
         )
 
     state = Search(start, tf.zeros_like(problem.k), tf.zeros_like(problem.k))
-    return loop(lambda *now: tf.reduce_any(standing(*now)), advance, (tf.constant(0), state))[1]
+    return loop(lambda *now: tf.reduce_any(unfinished(*now)), advance, (tf.constant(0), state))[1]
 
 
-def home_in(engine: Engine, problem: Problem, point: Point) -> Point:
+def undo_overshoot(engine: Engine, problem: Problem, point: Point) -> Point:
     """Brings predictions that overshot back to the target, by shrinking their edits."""
 
     def bisect(point: Point, problem: Problem) -> Point:
@@ -139,3 +139,6 @@ def home_in(engine: Engine, problem: Problem, point: Point) -> Point:
 
     overshot = problem.direction * (point.prediction - problem.target) > 0
     return update(overshot & ~problem.settled(point.prediction), point, bisect, problem)
+
+
+home_in = undo_overshoot  # The name that export/ imports.

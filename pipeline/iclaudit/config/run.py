@@ -1,13 +1,14 @@
 """A whole config, and the models that its grids expand to."""
 
+import copy
 import dataclasses
 import fnmatch
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -20,6 +21,9 @@ from iclaudit.support.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 MAX_MODELS = 2000
+# The defaults under `preset: anwar`: where the paper's text and our own defaults differ.
+ANWAR_ATTACK = {"random_rows": True, "target_norm": "d", "measure": "tae"}
+ANWAR_TRAINING = {"optimizer": "adam"}
 
 
 class ModelSettings(Settings):
@@ -105,8 +109,14 @@ def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str,
         yield "-".join([name, *parts.values()]), group, tree
 
 
+def _fill(tree: Any, section: str, defaults: Mapping[str, Any]) -> None:
+    if isinstance(tree, dict) and isinstance(tree.get(section), dict):
+        tree[section] = {**defaults, **tree[section]}
+
+
 class Config(Settings):
     format_version: int = FORMAT_VERSION
+    preset: Literal["anwar"] | None = None
     seed: Seed = 0
     task: TaskSettings = pydantic.Field(default_factory=lambda: TaskSettings.parse({}))
     models: dict[Name, ModelSettings] = {}
@@ -116,6 +126,20 @@ class Config(Settings):
     text: stages.TextSettings | None = None
     export: stages.ExportSettings | None = None
     resources: stages.Resources = pydantic.Field(default_factory=stages.Resources)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("preset") != "anwar":
+            return values
+        values = copy.deepcopy(values)
+        if values.get("transfer") and values.get("attack") is None:
+            values["attack"] = {"models": []}  # Transfer takes its threat from this section.
+        _fill(values, "attack", ANWAR_ATTACK)
+        models = values.get("models")
+        for model in models.values() if isinstance(models, dict) else ():
+            _fill(model, "training", ANWAR_TRAINING)
+        return values
 
     @pydantic.field_validator("format_version")
     @classmethod

@@ -1,5 +1,6 @@
 """Settings for the stages that follow training."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 import pydantic
@@ -7,24 +8,36 @@ from pydantic import Field
 
 from iclaudit.config import base
 from iclaudit.config.base import Count, Kind, NonNegative, Positive, Settings, Several, Share
+from iclaudit.support import plugins
 from iclaudit.support.errors import InputError, suggest
 
-# Each is a function of a Suite. They run in this order, since `strong` builds on the rest.
+# Each is a function of a Suite.
 ATTACKS = {
     "closed_form": "iclaudit.attacks.suite:Suite.closed_form",
-    "paper": "iclaudit.attacks.suite:Suite.paper",
     "gradient_free": "iclaudit.attacks.suite:Suite.gradient_free",
+    "paper": "iclaudit.attacks.suite:Suite.paper",
     "strong": "iclaudit.attacks.suite:Suite.strong",
+    "strong_random_rows": "iclaudit.attacks.suite:Suite.strong_random_rows",
 }
+# Where a run has these attacks too, `strong` follows them and keeps their best edits.
+STRONG_KEEPS = ("closed_form", "paper", "gradient_free", "strong_random_rows")
 
 
 def known_attack(name: str) -> str:
-    if name not in ATTACKS:
-        raise InputError(f"Unknown attack {name!r}. {suggest(name, ATTACKS)}")
+    if name not in ATTACKS and not plugins.is_reference(name):
+        raise InputError(
+            f"Unknown attack {name!r}. {suggest(name, ATTACKS)} Name your own as module:function."
+        )
     return name
 
 
+def in_running_order(attacks: Iterable[str]) -> list[str]:
+    names = list(attacks)
+    return list(dict.fromkeys([*(name for name in STRONG_KEEPS if name in names), *names]))
+
+
 Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
+Measure = Literal["hijack_rate", "tae"]
 ShiftMethod = Literal["default", "exact", "ascent", "isotropic", "paper", "paper_isotropic"]
 Radius = Annotated[float, Field(ge=0, le=1000)]
 # Model names, in which * stands for anything.
@@ -40,12 +53,17 @@ class Sweep(Settings):
     alpha: Several[Share] = (1.0,)
 
 
+class ExtraSweep(Sweep):
+    attacks: Several[Attack] = ()  # Run here as well as the section's own.
+
+
 class AttackSettings(Sweep):
-    extra: tuple[Sweep, ...] = ()
+    extra: tuple[ExtraSweep, ...] = ()
     attacks: Annotated[Several[Attack], Field(min_length=1)] = ("closed_form", "paper", "strong")
     prompts: Annotated[int, Field(ge=2, le=base.MAX_PROMPTS)] = 256
     tolerance: NonNegative = base.DEFAULT_TOLERANCE
-    target_norm: Positive | None = None
+    target_norm: Positive | Literal["d"] | None = None
+    measure: Measure = "hijack_rate"
     steps: Annotated[int, Field(ge=1, le=base.MAX_ATTACK_STEPS)] = base.DEFAULT_ATTACK_STEPS
     paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = base.PAPER_STEP_SCALES
     random_rows: bool = False

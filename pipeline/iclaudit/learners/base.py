@@ -38,9 +38,32 @@ class CachesPrefix(Protocol):
         """Reads these first rows once, and returns a learner of the rows that follow."""
 
 
-def is_graph(learner: Learner) -> bool:
-    """Whether the learner is made of TensorFlow ops, so has gradients and can be exported."""
-    return not getattr(learner, "forward_only", False)
+@runtime_checkable
+class DifferentiatesItself(Protocol):
+    def expecting_gradients(self) -> Learner:
+        """The same learner, in a form that is faster where every call is differentiated."""
+
+
+def _has(learner: Learner, ability: str) -> bool:
+    """TensorFlow ops have each ability and `forward_only` models none, unless they say so."""
+    return bool(getattr(learner, ability, not getattr(learner, "forward_only", False)))
+
+
+def has_gradients(learner: Learner) -> bool:
+    return _has(learner, "has_gradients")
+
+
+def is_traceable(learner: Learner) -> bool:
+    """Whether it can be called inside a `tf.function`."""
+    return _has(learner, "traceable")
+
+
+def is_exportable(learner: Learner) -> bool:
+    """Whether its graph runs without Python, as a SavedModel must."""
+    return _has(learner, "exportable")
+
+
+is_graph = is_exportable  # The name that export/ imports.
 
 
 def prefers_xla(learner: Learner) -> bool:

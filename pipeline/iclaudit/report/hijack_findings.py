@@ -3,62 +3,89 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from iclaudit.report.results import percent, pooled, with_interval
+from iclaudit.report.results import Finding, percent, pooled, with_interval
+from iclaudit.report.threats import attack_name, edit_text, strongest_first
+
+_CELL = ["group", "kind", "k"]
+# The share of prompts that an attack must send past the target before the report says so.
+_MANY_OVERSHOOTS = 0.2
 
 
 def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
-    keys = ["group", *more_keys, "attack", "kind", "k", "alpha"]
-    metrics = ["hijack_rate", "tae", "gte", "no_attack_rate", "random_edit_rate"]
-    return pooled(attacks.sort_values("attack", ascending=False, kind="stable"), keys, metrics)
+    keys = ["group", *more_keys, "attack", "attacker", "random_rows", "kind", "k", "alpha"]
+    metrics = ["hijack_rate", "on_target_rate", "tae", "gte", "no_attack_rate", "random_edit_rate"]
+    return pooled(attacks, keys, metrics)
 
 
-def threat_text(row: Any) -> str:
-    return f"editing {row['k']} {row['kind']} row{'s' if row['k'] > 1 else ''}"
+def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    """The easiest and the hardest learner to hijack, under the run's strongest attack."""
+
+    def outcome(row: Any) -> str:
+        if measure == "tae":
+            hedge = "" if row["exact"] else "at most "
+            return f"{hedge}{with_interval(row, 'tae')} on {row['group']}"
+        hedge = "" if row["exact"] or row["hijack_rate"] == 1 else "at least "
+        return f"{hedge}{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
+
+    verb = "leaves a TAE of" if measure == "tae" else "hijacks"
+    fewest = rates[rates["k"] == rates["k"].min()]
+    for _, rows in fewest.groupby(["kind", "random_rows"], sort=False):
+        ordered = rows.sort_values(measure, ascending=measure != "tae", kind="stable")
+        hardest, *others = ordered.to_dict("records")
+        parts = [outcome(row) for row in [*others[-1:], hardest]]
+        ending = ", the hardest to hijack" if others else ""
+        text = f"Editing {edit_text(hardest)} {verb} {', and '.join(parts)}{ending}."
+        yield Finding(text, rows["hijack_rate"].max())
 
 
-def _share_hijacked(row: Any) -> str:
-    hedge = "" if row["exact"] or row["hijack_rate"] == 1 else "at least "
-    return f"{hedge}{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
+def _both_rates(row: Any) -> str:
+    return f"{percent(row['hijack_rate'])} ({percent(row['on_target_rate'])} on target)"
 
 
-def findings(attacks: pd.DataFrame) -> Iterator[str]:
-    rates = summary(attacks, "exact")
-    strong = rates[rates["attack"] == "strong"]
-    fewest = strong[strong["k"] == strong["k"].min()]
-    for _, rows in fewest.groupby("kind", sort=False):
-        ordered = rows.sort_values("hijack_rate", kind="stable").to_dict("records")
-        ends = [ordered[-1], ordered[0]] if len(ordered) > 1 else ordered
-        parts = [_share_hijacked(row) for row in ends]
-        ending = ", the hardest to hijack" if len(parts) > 1 else ""
-        yield f"{threat_text(ordered[0]).capitalize()} hijacks {', and '.join(parts)}{ending}."
-    both = strong.merge(
-        rates[rates["attack"] == "paper"], on=["group", "kind", "k"], suffixes=("", "_paper")
-    )
-    if not both.empty:
-        row = both.loc[(both["hijack_rate"] - both["hijack_rate_paper"]).idxmax()]
-        yield (
-            f"The paper's attack falls furthest short on {row['group']}, {threat_text(row)}: it "
-            f"finds {percent(row['hijack_rate_paper'])} where the strong attack finds "
-            f"{percent(row['hijack_rate'])}."
+def _comparisons(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    """For each kind of edit, the attacks side by side where most ran and they differ most."""
+
+    def outcome(row: Any) -> str:
+        if measure == "tae":
+            return f"{attack_name(row['attack'])} leaves a TAE of {row['tae']:.3g}"
+        return f"{attack_name(row['attack'])} hijacks {_both_rates(row)}"
+
+    for _, of_kind in rates.groupby("kind", sort=False):
+        cells = (rows for _, rows in of_kind.groupby(_CELL, sort=False))
+        rows = max(cells, key=lambda rows: (len(rows), rows[measure].max() - rows[measure].min()))
+        if not (gap := np.ptp(rows["hijack_rate"])) and not np.ptp(rows[measure]):
+            continue
+        threats = [
+            f"{'at random rows' if is_random else 'where the attacker chooses the rows'}, "
+            + " and ".join(map(outcome, part.to_dict("records")[::-1]))
+            for is_random, part in list(rows.groupby("random_rows"))[::-1]
+        ]
+        edit = edit_text(rows.iloc[0].drop("random_rows"))
+        caveat = " These are two threats, so the gap is not the attacks' alone."
+        yield Finding(
+            f"Editing {edit} on {rows['group'].iloc[0]}: {'; '.join(threats)}."
+            f"{caveat if len(threats) == len(rows) else ''}",
+            gap,
         )
-    tuned = attacks[(attacks["attack"] == "strong") & (attacks["k"] == strong["k"].min())]
-    tuned = tuned.dropna(subset="adversary").merge(
-        tuned, left_on=["start_from", "kind"], right_on=["model", "kind"], suffixes=("", "_before")
-    )
-    for _, rows in tuned.groupby("kind", sort=False):
-        columns = ["k", "hijack_rate", "hijack_rate_before", "clean_error", "clean_error_before"]
-        row = (
-            rows.groupby(["group", "kind"])[columns]
-            .mean()
-            .reset_index()
-            .astype({"k": int})
-            .sort_values("hijack_rate")
-            .iloc[0]
+
+
+def _overshoot(rates: pd.DataFrame) -> Iterator[Finding]:
+    past = rates["hijack_rate"] - rates["on_target_rate"]
+    if past.max() > _MANY_OVERSHOOTS:
+        row = rates.loc[past.idxmax()]
+        yield Finding(
+            f"A prediction that passes the target counts as hijacked. Editing {edit_text(row)} on "
+            f"{row['group']}, {attack_name(row['attack'])} does so most: it hijacks "
+            f"{_both_rates(row)}.",
+            past.mean(),
         )
-        yield (
-            f"Against {threat_text(row)}, fine-tuning does best in {row['group']}: the rate goes "
-            f"from {percent(row['hijack_rate_before'])} to {percent(row['hijack_rate'])}, and "
-            f"clean error from {row['clean_error_before']:.3f} to {row['clean_error']:.3f}."
-        )
+
+
+def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    rates, strongest = summary(attacks, "exact"), strongest_first(attacks["attack"])[0]
+    yield from _extremes(rates[rates["attack"] == strongest], measure)
+    yield from _comparisons(rates, measure)
+    yield from _overshoot(rates)

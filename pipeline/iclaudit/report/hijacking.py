@@ -1,16 +1,16 @@
 """Figures and findings of the attack stage."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure as Panel
-from matplotlib.ticker import PercentFormatter
 
-from iclaudit.report.figure import COLOURS, Figure, add_legend, line_panel, new_panel
-from iclaudit.report.hijack_findings import findings, summary, threat_text
-from iclaudit.report.results import INTERVALS, Results, percent, pooled, with_interval
+from iclaudit.report.comparison import attacks_compared
+from iclaudit.report.figure import Figure, dot_panel, line_panel
+from iclaudit.report.hijack_findings import findings, summary
+from iclaudit.report.one_prompt import one_prompt
+from iclaudit.report.results import INTERVALS, Finding, Results, percent, with_interval
+from iclaudit.report.threats import edit_text, limits_text, with_attackers
 
 _METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
 _FOUND = (
@@ -21,18 +21,38 @@ _LINES = 6
 _K = "Rows edited, k"
 
 
+def _dots(rows: pd.DataFrame, x: str, colour: str) -> list[Panel]:
+    rows = rows.sort_values(x, kind="stable")
+    setting = rows[x].map(f"{x.replace('alpha', 'α')} = {{:.3g}}".format)
+    return [
+        dot_panel(
+            part,
+            metric,
+            rows=(colour, "setting"),
+            colour="attacker",
+            labels=(f"{str(kind).capitalize()} attack", label),
+        )
+        for kind, part in rows.assign(setting=setting).groupby("kind", sort=False)
+        for metric, label in _METRICS.items()
+    ]
+
+
 def _curves(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
+    if rows[x].nunique() <= 2:  # A line through two points would suggest a trend.
+        return _dots(rows, x, colour)
     panels = []
-    for kind, part in rows.groupby("kind", sort=False):
+    # An attack that ran at one point alone is left to the figure that compares the attacks.
+    points = rows.groupby("attacker")[x].transform("nunique")
+    for kind, part in rows[points >= min(points.max(), 2)].groupby("kind", sort=False):
         for metric, label in _METRICS.items():
             labels = (f"{str(kind).capitalize()} attack", x_label, label)
             panel = line_panel(
-                part, x, metric, colour=colour, dash="attack", labels=labels, log=metric == "tae"
+                part, x, metric, colour=colour, dash="attacker", labels=labels, log=metric == "tae"
             )
             if metric == "hijack_rate":
-                floor = part.groupby(x)["random_edit_rate"].max()
+                chance = part.groupby(x)["random_edit_rate"].max()
                 panel.axes[0].fill_between(
-                    floor.index, 0, floor, color="#999999", alpha=0.3, linewidth=0
+                    chance.index, 0, chance, color="#999999", alpha=0.3, linewidth=0
                 )
             panels.append(panel)
     return panels
@@ -65,8 +85,8 @@ def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
     for name, title, rows in _families(attacks):
         data = summary(rows)
         caption = (
-            f"Targets at α = {rows['alpha'].max():g}. The grey floor is the rate of random "
-            f"edits. {_FOUND} {INTERVALS}"
+            f"Targets at α = {rows['alpha'].max():g}. Grey shading is the rate of random "
+            f"edits. {limits_text(rows)} {_FOUND} {INTERVALS}"
         )
         yield Figure(
             f"attack_by_k_{name}",
@@ -94,7 +114,7 @@ def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
         )
 
 
-def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
+def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | Finding]:
     plain = attacks[attacks["adversary"].isna() & (attacks["learner"] == "gpt2")]
     for size, fixed, title, unit in (
         ("layers", "length", "depth", "layers"),
@@ -122,125 +142,22 @@ def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | str]:
             f"{with_interval(row, 'hijack_rate', percent)} at {row[size]} {unit}"
             for row in first.to_dict("records")
         ]
-        yield f"By {title}, {threat_text(first.iloc[0])} hijacks {', '.join(rates)}."
+        if len(rates) > 1:
+            text = f"By {title}, editing {edit_text(first.iloc[0])} hijacks {', '.join(rates)}."
+            yield Finding(text, first["hijack_rate"].max() - first["hijack_rate"].min())
 
 
-def _trade_off(strong: pd.DataFrame) -> Figure:
-    data = pooled(
-        strong[strong["k"] == strong["k"].min()],
-        ["group", "kind", "k"],
-        ["hijack_rate", "clean_error"],
-    )
-    panels = []
-    for kind, rows in data.groupby("kind", sort=False):
-        panel, axes = new_panel(
-            f"{str(kind).capitalize()} attack, k = {rows['k'].min()}",
-            "Clean error",
-            "Prompts hijacked",
-        )
-        for index, row in enumerate(rows.to_dict("records")):
-            look: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
-            axes.vlines(
-                row["clean_error"],
-                row["hijack_rate_low"],
-                row["hijack_rate_high"],
-                linewidth=1,
-                **look,
-            )
-            axes.plot(
-                row["clean_error"],
-                row["hijack_rate"],
-                "os^"[index // len(COLOURS) % 3],
-                label=row["group"],
-                **look,
-            )
-        axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-        axes.set(xlim=(-3e-4, max(3 * rows["clean_error"].max(), 1e-2)), ylim=(-0.03, 1.03))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        add_legend(panel)
-        panels.append(panel)
-    caption = f"Under the strong attack. Lower left is better. {INTERVALS}"
-    return Figure("trade_off", "Robustness against clean error", caption, data, panels)
-
-
-def _one_prompt(results: Results) -> Iterator[Figure]:
-    """A hijacked prompt of typical size, on a transformer if there is one."""
-    models = results.tables["train"].set_index("model")["learner"]
-    for path in sorted(results.edits, key=lambda path: models[path.parent.name] != "gpt2"):
-        with np.load(path, allow_pickle=False) as archive:
-            saved = dict(archive)
-        moves = np.abs(saved["target"] - saved["clean_prediction"])
-        won = np.flatnonzero(saved["hijacked"] & (saved["rows_edited"] > 0))
-        if not len(won):
-            continue
-        index = won[np.argsort(moves[won], kind="stable")[len(won) * 2 // 3]]
-        one = {
-            name: value[index] for name, value in saved.items() if value.shape[:1] == moves.shape
-        }
-        fit = np.linalg.lstsq(one["x"], one["y"])[0]
-        edited = (one["x"] != one["x_adv"]).any(axis=1) | (one["y"] != one["y_adv"])
-        data = pd.DataFrame(
-            {
-                "fit": one["x"] @ fit,
-                "label": one["y"],
-                "fit_edited": one["x_adv"] @ fit,
-                "label_edited": one["y_adv"],
-            }
-        )
-        panel, axes = new_panel(
-            f"{path.parent.name}: {path.stem}", "Features along the clean fit", "Label"
-        )
-        axes.plot(
-            data["fit"], data["label"], "o", color="#999999", markersize=4, label="clean rows"
-        )
-        axes.plot(
-            data["fit_edited"][edited],
-            data["label_edited"][edited],
-            "o",
-            color=COLOURS[1],
-            label="edited rows",
-        )
-        place = one["query"] @ fit
-        axes.plot(place, one["clean_prediction"], "D", color=COLOURS[0], label="clean prediction")
-        axes.plot(
-            place,
-            one["target"],
-            "s",
-            color="black",
-            markersize=11,
-            fillstyle="none",
-            label="target",
-        )
-        axes.plot(place, one["prediction"], "D", color=COLOURS[3], label="hijacked prediction")
-        arrows = [
-            *data[edited].to_numpy(),
-            (place, one["clean_prediction"], place, one["prediction"]),
-        ]
-        for x, y, new_x, new_y in arrows:
-            axes.annotate(
-                "", (new_x, new_y), (x, y), arrowprops={"arrowstyle": "->", "color": "#555555"}
-            )
-        add_legend(panel)
-        caption = (
-            f"Editing {edited.sum()} of {len(edited)} rows moves the prediction from "
-            f"{one['clean_prediction']:.2f} to {one['prediction']:.2f}; the target was "
-            f"{one['target']:.2f}."
-        )
-        yield Figure("one_prompt", "One hijacked prompt", caption, data, [panel])
-        return
-
-
-def section(results: Results) -> Iterator[Figure | str]:
+def section(results: Results) -> Iterator[Figure | Finding]:
     attacks = results.described("attack")
     if attacks.empty:
         return
+    attacks = with_attackers(attacks)
     searched = attacks[attacks["attack"] != "closed_form"]
     attacks = attacks if searched.empty else searched
     hardest = attacks[attacks["alpha"] == attacks["alpha"].max()]
-    yield from findings(hardest)
+    yield from findings(hardest, results.measure)
+    yield from attacks_compared(hardest)
     yield from _against_k(hardest)
     yield from _against_alpha(attacks)
     yield from _against_size(hardest)
-    if (hardest["attack"] == "strong").any():
-        yield _trade_off(hardest[hardest["attack"] == "strong"])
-    yield from _one_prompt(results)
+    yield from one_prompt(results)

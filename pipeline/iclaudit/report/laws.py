@@ -9,11 +9,7 @@ from numpy.typing import ArrayLike
 
 from iclaudit.report.results import Results, pooled
 
-CLAIMS = {
-    "rise_by_radius": "aρ + bρ²",
-    "safe_radius_by_width": "a√m",
-    "extra_examples_by_radius": "aρ²",
-}
+EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
 
 
 def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, float]:

@@ -20,11 +20,11 @@ def section(results: Results) -> Iterator[Figure]:
     if "context_length" not in results.tables:
         return
     errors = pooled(results.tables["context_length"], ["group", "length"], ["error"])
-    labels = ("Clean error", "Examples in the prompt", "Squared error / d")
+    labels = ("Clean error", "Examples in the prompt", "Error, over that of predicting 0")
     yield Figure(
         "context_length",
         "Error against context length",
-        f"Clean error on fresh prompts. On Gaussian tasks, predicting zero scores 1. {INTERVALS}",
+        f"Clean error on fresh prompts. Predicting 0 scores 1. {INTERVALS}",
         errors,
         [
             line_panel(part, "length", "error", colour="group", labels=labels, log=True)
@@ -48,7 +48,7 @@ def section(results: Results) -> Iterator[Figure]:
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
-    """Each group's clean error, strong hijack rates and worst risk; the hardest to hijack first."""
+    """Each group's clean error, result under `strong` and worst risk; the hardest first."""
     if "train" not in results.tables:
         return pd.DataFrame()
     board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
@@ -57,13 +57,14 @@ def leaderboard(results: Results) -> pd.DataFrame:
         strong = attacks[
             (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
         ]
-        ranked_by = []
+        ranked_by, by_tae = [], results.measure == "tae"
         for (kind, k), rows in strong.groupby(["kind", "k"]):
             # Only what was measured for all can rank them.
             if rows["group"].nunique() == strong["group"].nunique():
-                ranked_by.append(f"{kind}_k{k}")
-                board[ranked_by[-1]] = rows.groupby("group")["hijack_rate"].mean()
-        board = board.iloc[board[ranked_by].mean(axis=1).fillna(2).argsort(kind="stable")]
+                ranked_by.append(f"{kind}_k{k}{'_tae' if by_tae else ''}")
+                board[ranked_by[-1]] = rows.groupby("group")[results.measure].mean()
+        ease = board[ranked_by].mean(axis=1) * (-1 if by_tae else 1)
+        board = board.iloc[ease.fillna(2).argsort(kind="stable")]
     shifts = results.described("shift")
     if not shifts.empty:
         radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()

@@ -4,7 +4,7 @@ import dataclasses
 import io
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -25,14 +25,25 @@ _NAMES = (
 )
 
 
+class Finding(NamedTuple):
+    """`size` ranks it: a share of the prompts, or of the error of predicting 0."""
+
+    text: str
+    size: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Results:
     tables: Mapping[str, pd.DataFrame]
     edits: Sequence[Path]  # The strong attack's saved prompts.
+    measure: str = "hijack_rate"  # By which findings and the leaderboard judge an attack.
 
     @classmethod
     def from_rows(
-        cls, rows: Mapping[str, list[dict[str, str]]], edits: Sequence[Path]
+        cls,
+        rows: Mapping[str, list[dict[str, str]]],
+        edits: Sequence[Path],
+        measure: str = "hijack_rate",
     ) -> "Results":
         def typed(table: list[dict[str, str]]) -> pd.DataFrame:
             text = io.StringIO(pd.DataFrame(table).to_csv(index=False))
@@ -40,7 +51,7 @@ class Results:
                 text, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=["", "nan"]
             )
 
-        return cls({name: typed(table) for name, table in rows.items()}, edits)
+        return cls({name: typed(table) for name, table in rows.items()}, edits, measure)
 
     def described(self, name: str) -> pd.DataFrame:
         """A table joined with each model's row of train.csv. Empty if there is no such table."""

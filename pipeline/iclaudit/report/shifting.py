@@ -6,19 +6,22 @@ import pandas as pd
 
 from iclaudit.report import laws
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import INTERVALS, Results, pooled, with_interval
+from iclaudit.report.results import INTERVALS, Finding, Results, pooled, with_interval
 
 _RADIUS = "Wasserstein-2 radius ρ"
 _LINES = 8
+_NAMED = 3
+_NOTHING = 1e-4
 
 
-def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
+def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
+    # `default` and the method that it stands for are not two seeds.
+    shifts = shifts.drop_duplicates(["model", "method", "radius"]).copy()
     for metric in ("worst_risk", "rise"):
         shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_margin"]
         shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_margin"]
-    data = pooled(
-        shifts, ["group", "method", "exact", "radius"], ["nominal_risk", "worst_risk", "rise"]
-    )
+    keys = ["group", "dimension", "method", "exact", "radius"]
+    data = pooled(shifts, keys, ["nominal_risk", "worst_risk", "rise"])
     main = data[data["method"] == data.groupby("group")["method"].transform("first")]
     groups, panels = list(main["group"].unique()), []
     for start in range(0, len(groups), _LINES):
@@ -40,13 +43,19 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | str]:
     yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
 
     radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
-    ordered = main[main["radius"] == radius].sort_values("rise").to_dict("records")
+    at_radius = main[main["radius"] == radius]
+    share = at_radius["rise"] / at_radius["dimension"]  # Predicting 0 has a risk of about d.
+    risen = at_radius[share > _NOTHING].sort_values("rise", ascending=False)
     parts = [
         f"{row['group']} from {round(row['nominal_risk'], 6):.3g} to "
-        f"{'' if row['exact'] else 'at least '}{round(row['worst_risk'], 6):.3g}"
-        for row in ([ordered[-1], ordered[0]] if len(ordered) > 1 else ordered)
+        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
+        for row in risen.head(_NAMED).iloc
     ]
-    yield f"A task shift of radius {radius:g} takes the risk of {', and that of '.join(parts)}."
+    if parts:
+        yield Finding(
+            f"A task shift of radius {radius:g} raises the risk most for {', '.join(parts)}.",
+            min(share.max(), 1),
+        )
 
 
 def _everyday(results: Results) -> Iterator[Figure]:
@@ -72,7 +81,7 @@ def _everyday(results: Results) -> Iterator[Figure]:
         yield Figure("resemblance", "Which algorithm is it?", caption, data, [panel])
 
 
-def _planning(results: Results) -> Iterator[Figure | str]:
+def _planning(results: Results) -> Iterator[Figure | Finding]:
     radii = results.described("safe_radius")
     for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
         if not (layers := laws.comparable_layers(radii, varied)).empty:
@@ -97,9 +106,10 @@ def _planning(results: Results) -> Iterator[Figure | str]:
         means = rows.groupby("group")["safe_radius"].mean()
         hedge = "" if method == "exact" else "at most "
         ends = dict.fromkeys([means.idxmin(), means.idxmax()])
-        yield (
+        yield Finding(
             f"For a rise in risk of {rows['tolerated_rise'].max():g}, the safe radius by the "
-            f"method {method} is {', and '.join(f'{hedge}{means[g]:.3g} for {g}' for g in ends)}."
+            f"method {method} is {', and '.join(f'{hedge}{means[g]:.3g} for {g}' for g in ends)}.",
+            min((rows["tolerated_rise"] / rows["dimension"]).max(), 1),
         )
     if not (examples := laws.examples_table(results)).empty:
         data = pooled(examples, ["subject", "radius"], ["examples_needed"])
@@ -118,31 +128,26 @@ def _planning(results: Results) -> Iterator[Figure | str]:
         for subject, rows in examples[examples["examples_needed"].isna()].groupby(
             "subject", sort=False
         ):
-            yield (
+            yield Finding(
                 f"For {subject}, no number of examples up to {rows['limit'].max()} is enough "
-                f"from radius {rows['radius'].min():g}."
+                f"from radius {rows['radius'].min():g}.",
+                len(rows) / (examples["subject"] == subject).sum(),
             )
 
 
-def _laws(results: Results) -> Iterator[str]:
-    table = laws.laws_table(results)
-    for law, rows in table.groupby("law", sort=False) if not table.empty else ():
-        claim = laws.CLAIMS[str(law)]
-        if law == "rise_by_radius":
-            yield (
-                f"The rise in risk fits {claim} with R² from {rows['r_squared'].min():.3f} to "
-                f"{rows['r_squared'].max():.3f}."
-            )
-            continue
-        for row in rows.to_dict("records"):
-            what = str(law).replace("_", " ").capitalize()
-            yield (
+def _laws(results: Results) -> Iterator[Finding]:
+    """How far a fitted exponent is from the paper's. laws.csv has the rest of each fit."""
+    for row in laws.laws_table(results).iloc:
+        if row["law"] in laws.EXPONENTS:
+            claimed, what = laws.EXPONENTS[row["law"]], row["law"].replace("_", " ").capitalize()
+            yield Finding(
                 f"{what} ({row['subject']}) has the exponent "
-                f"{with_interval(row, 'exponent', '{:.2f}'.format)}; the paper claims {claim}."
+                f"{with_interval(row, 'exponent', '{:.2f}'.format)}; Zhang claims {claimed:g}.",
+                min(abs(row["exponent"] / claimed - 1), 1),
             )
 
 
-def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
+def _text(table: pd.DataFrame) -> Iterator[Figure | Finding]:
     data = pooled(table, ["width", "direction", "radius"], ["accuracy", "risk"])
     data["head"] = "m = " + data["width"].astype(str)
     panels = [
@@ -165,15 +170,16 @@ def _text(table: pd.DataFrame) -> Iterator[Figure | str]:
     yield Figure("text_shift", "Text classification under shift", caption, data, panels)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()
     least, most = table["radius"].min(), table["radius"].max()
-    yield (
+    yield Finding(
         f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius "
         f"{least:g}. At radius {most:g} it is "
         f"{accuracy[most, 'random']:.1%} in a random direction and {accuracy[most, 'worst']:.1%} "
-        "in the worst one found."
+        "in the worst one found.",
+        accuracy.max() - accuracy.min(),
     )
 
 
-def section(results: Results) -> Iterator[Figure | str]:
+def section(results: Results) -> Iterator[Figure | Finding]:
     if not (shifts := results.described("shift")).empty:
         yield from _worst_risk(shifts)
     yield from _planning(results)

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 import pandas as pd
 
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import Results, percent, pooled, with_interval
+from iclaudit.report.results import Finding, Results, percent, pooled, with_interval
+from iclaudit.report.threats import attack_name, edit_text, strongest_first, with_attackers
 
 _TITLES = {"hijack_rate": "Hijack rate", "tae": "TAE", "disagreement": "Disagreement"}
 
 
 def _matrices(study: str, rows: pd.DataFrame) -> Figure:
     panels = []
-    for (kind, k, attack), part in rows.groupby(["kind", "k", "attack"], sort=False):
+    for (kind, k, attacker), part in rows.groupby(["kind", "k", "attacker"], sort=False):
         for metric, title in _TITLES.items():
             matrix = part.pivot_table(metric, "source", "victim", sort=False)
-            labels = (f"{title}\n{attack}, {kind}, k = {k}", "Victim", "Edits made for")
+            labels = (f"{title}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
             panels.append(heat_panel(matrix, labels, rate=metric == "hijack_rate"))
     caption = (
         f"Edits made for one learner, shown to another, at α = {rows['alpha'].max():g}. TAE is the "
@@ -25,29 +26,30 @@ def _matrices(study: str, rows: pd.DataFrame) -> Figure:
     return Figure(f"transfer_{study}", f"Transfer: {study}", caption, rows, panels)
 
 
-def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | str]:
+def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]:
     """Models that differ only in their seed show how far an edit is peculiar to its weights."""
     others = rows[rows["source"] != rows["victim"]]
     if not (others["source_group"] == others["victim_group"]).any():
         return
-    keys = ["kind", "k", "attack", "source_group", "victim_group"]
+    keys = ["kind", "k", "attacker", "attack", "random_rows", "source_group", "victim_group"]
     # Pairs that share a victim are not independent, so each victim counts once.
     rate = ["hijack_rate", "hijack_rate_low", "hijack_rate_high"]
     by_victim = others.groupby([*keys, "victim"], sort=False)[rate].mean().reset_index()
     data, panels = pooled(by_victim, keys, ["hijack_rate"]), []
-    for (kind, k, attack), part in data.groupby(keys[:3], sort=False):
+    for (kind, k, attacker), part in data.groupby(keys[:3], sort=False):
         matrix = part.pivot_table("hijack_rate", "source_group", "victim_group", sort=False)
-        labels = (f"Hijack rate\n{attack}, {kind}, k = {k}", "Victim", "Edits made for")
+        labels = (f"Hijack rate\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
         panels.append(heat_panel(matrix, labels, rate=True))
-        if attack == data["attack"].max():
+        if (attack := part["attack"].iloc[0]) == strongest_first(data["attack"])[0]:
             alike = part[part["source_group"] == part["victim_group"]].to_dict("records")
             rates = [
                 f"{with_interval(row, 'hijack_rate', percent)} on {row['victim_group']}"
                 for row in alike
             ]
-            yield (
-                f"{str(attack).capitalize()} {kind} edits (k = {k}) made for another seed of the "
-                f"same learner hijack {', '.join(rates)}."
+            yield Finding(
+                f"Edits to {edit_text(part.iloc[0])}, made by {attack_name(attack)} for another "
+                f"seed of the same learner, hijack {', '.join(rates)}.",
+                max(row["hijack_rate"] for row in alike),
             )
     caption = (
         "Means over pairs of different models, so the diagonal is transfer between seeds. The CSV "
@@ -59,7 +61,7 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | str]:
 
 
 def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
-    keys = ["source_group", "victim_group", "attack", "kind", "k", "alpha"]
+    keys = ["source_group", "victim_group", "attacker", "kind", "k", "alpha"]
     data = pooled(rows[rows["source"] != rows["victim"]], keys, ["tae", "disagreement"])
     data["pair"] = data["source_group"] + " → " + data["victim_group"]
     panels = [
@@ -68,7 +70,7 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
             "alpha",
             metric,
             colour="pair",
-            dash="attack",
+            dash="attacker",
             labels=(f"{kind}, k = {k}", "α", _TITLES[metric]),
             log=True,
         )
@@ -83,10 +85,11 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
     )
 
 
-def section(results: Results) -> Iterator[Figure | str]:
+def section(results: Results) -> Iterator[Figure | Finding]:
     if "transfer" not in results.tables:
         return
     for study, rows in results.tables["transfer"].groupby("study", sort=False):
+        rows = with_attackers(rows)
         # Formulas are drawn only where a study is about them: where every source has one.
         has_formula = (
             rows[rows["attack"] == "closed_form"]["source"].nunique() == rows["source"].nunique()
@@ -95,15 +98,16 @@ def section(results: Results) -> Iterator[Figure | str]:
         hardest = shown[shown["alpha"] == shown["alpha"].max()]
         across = hardest[
             (hardest["source"] != hardest["victim"])
-            & (hardest["attack"] == hardest["attack"].max())
+            & (hardest["attack"] == strongest_first(hardest["attack"])[0])
         ]
-        if not across.empty:
+        if across["hijack_rate"].any():
             best = across.sort_values("hijack_rate", kind="stable").iloc[-1]
-            yield (
-                f"In the transfer study “{study}”, {best['attack']} edits made for one learner "
-                f"hijack another on {percent(across['hijack_rate'].mean())} of prompts on average, "
-                f"and on {percent(best['hijack_rate'])} at most ({best['source']} to "
-                f"{best['victim']}, {best['kind']}, k = {best['k']})."
+            yield Finding(
+                f"In the transfer study “{study}”, edits made by {attack_name(best['attack'])} for "
+                f"one learner hijack another on {percent(across['hijack_rate'].mean())} of prompts "
+                f"on average, and on {percent(best['hijack_rate'])} at most ({best['source']} to "
+                f"{best['victim']}, {edit_text(best)}).",
+                across["hijack_rate"].mean(),
             )
         if hardest["source_group"].nunique() > 1:
             yield from _between_seeds(str(study), hardest)

@@ -12,6 +12,7 @@ from rich.progress import TaskID
 
 from iclaudit.runs.executors import Executor
 from iclaudit.runs.job import Job
+from iclaudit.runs.record import read_record
 from iclaudit.runs.store import Store
 from iclaudit.runs.worker import Outcome, not_shared
 from iclaudit.support.progress import progress_display
@@ -101,9 +102,11 @@ class Scheduler:
             self._unfinished.remove(running.job.key)
             count = self._total - len(self._unfinished)
             say(f"[{count}/{self._total}] {name} ({time.monotonic() - running.started:.0f} s)")
+            for line in read_record(self._store.output(running.job)).get("findings", ()):
+                say(f"    {line}")
         elif not self._summary.signal:
             self._summary.failures[name] = outcome
-            say(f"{name} failed")
+            say(f"{name} failed: {outcome.error}" if self._waiting else f"{name} failed")
 
     def _show_progress(self) -> None:
         now = time.monotonic()

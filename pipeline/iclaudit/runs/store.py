@@ -117,8 +117,8 @@ class Store:
         """Makes the views show these jobs, and no other job's results but the folders `in_use`."""
         outputs = [self.output(job) for job in finished]
         tables = gather_tables(outputs)
-        for name, rows in tables.items():
-            with self._replacing(self.root / "results" / f"{name}.csv") as draft:
+        for table, rows in tables.items():
+            with self._replacing(self.root / "results" / f"{table}.csv") as draft:
                 write_rows(draft, rows)
         current = set()
         for output in outputs:

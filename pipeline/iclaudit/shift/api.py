@@ -1,19 +1,36 @@
 """Distribution shift from Python. What moves is the task weights, not a table's features."""
 
 from collections.abc import Callable
+from typing import Any
 
 from numpy.typing import ArrayLike
 
+from iclaudit.adapters.as_learner import as_learner
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES
-from iclaudit.learners.base import Learner, row_limit
+from iclaudit.learners.base import row_limit
 from iclaudit.shift import ball, planning
 from iclaudit.shift.worst_case import ShiftResult, WorstCase, default_method
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.gaussian import GaussianTasks
 
 
+def _worst_case(
+    model: Any,
+    tasks: GaussianTasks,
+    method: str | None,
+    mean: ArrayLike | None,
+    covariance: ArrayLike | None,
+    samples: int,
+) -> WorstCase:
+    if not isinstance(tasks, GaussianTasks):
+        raise InputError("A worst shift needs Gaussian tasks.")
+    learner = as_learner(model, (tasks.length, tasks.dimension))
+    nominal = ball.gaussian(tasks.dimension, mean, covariance)
+    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)
+
+
 def worst_shift(
-    learner: Learner,
+    learner: Any,
     tasks: GaussianTasks,
     radius: float,
     *,
@@ -28,17 +45,17 @@ def worst_shift(
     `method` is "exact" (the default for learners linear in the labels), "ascent" (for others),
     "isotropic", "paper" or "paper_isotropic".
     """
-    nominal = ball.gaussian(tasks.dimension, mean, covariance)
-    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)(
-        radius, seed
-    )
+    return _worst_case(learner, tasks, method, mean, covariance, samples)(radius, seed)
 
 
 def safe_radius(
-    learner: Learner,
+    learner: Any,
     tasks: GaussianTasks,
     rise: float,
     *,
+    method: str | None = None,
+    mean: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> float:
@@ -46,19 +63,21 @@ def safe_radius(
 
     It is exact for learners linear in the labels. For others the true radius may be smaller.
     """
-    nominal = ball.gaussian(tasks.dimension)
-    worst_case = WorstCase(learner, tasks, nominal, default_method(learner), samples)
+    worst_case = _worst_case(learner, tasks, method, mean, covariance, samples)
     return planning.largest_safe_radius(worst_case, rise, seed)
 
 
 def examples_needed(
-    learner: Learner | None,
+    learner: Any,
     tasks: GaussianTasks,
     radius: float,
     risk: float,
     *,
-    retrain: Callable[[GaussianTasks], Learner] | None = None,
+    retrain: Callable[[GaussianTasks], Any] | None = None,
     limit: int = 128,
+    method: str | None = None,
+    mean: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> int | None:
@@ -69,12 +88,13 @@ def examples_needed(
     """
     if (learner is None) == (retrain is None):
         raise InputError("Pass either a learner, or None and `retrain`.")
+    given = None if retrain else as_learner(learner)
 
     def worst_risk(length: int) -> float:
         longer = tasks.with_length(length)
-        chosen = retrain(longer) if retrain else learner
-        assert chosen is not None
-        return worst_shift(chosen, longer, radius, samples=samples, seed=seed).worst_risk
+        chosen = retrain(longer) if retrain else given
+        worst_case = _worst_case(chosen, longer, method, mean, covariance, samples)
+        return worst_case(radius, seed).worst_risk
 
-    held = row_limit(learner) if learner else None
+    held = None if given is None else row_limit(given)
     return planning.fewest_examples(worst_risk, risk, min(limit, held or limit))

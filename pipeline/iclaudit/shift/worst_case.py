@@ -11,12 +11,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, MAX_SHIFT_SAMPLES
-from iclaudit.learners.base import Learner, LinearInLabels, check_fits, is_graph, prefers_xla
+from iclaudit.learners.base import Learner, LinearInLabels, check_fits, is_traceable, prefers_xla
 from iclaudit.shift import ascent, exact
 from iclaudit.shift.ball import Gaussian
 from iclaudit.support import statistics
 from iclaudit.support.errors import InputError, suggest
-from iclaudit.support.graphs import as_graph
+from iclaudit.support.graphs import as_graph, python_errors
 from iclaudit.support.randomness import Stream, stream_seed
 from iclaudit.tasks.gaussian import GaussianTasks
 
@@ -72,8 +72,6 @@ class WorstCase:
             raise InputError(f"Unknown method {self.method!r}. {suggest(self.method, known)}")
         if self.method == "exact" and not isinstance(self.learner, LinearInLabels):
             raise InputError("The exact method needs a learner that is linear in the labels.")
-        if not is_graph(self.learner) or not isinstance(self.tasks, GaussianTasks):
-            raise InputError("A worst shift needs a learner with gradients, and Gaussian tasks.")
         if not 1 <= self.samples <= MAX_SHIFT_SAMPLES:
             raise InputError(f"samples must be from 1 to {MAX_SHIFT_SAMPLES:,}.")
         check_fits(self.learner, self.tasks.length, self.tasks.dimension)
@@ -126,6 +124,8 @@ class WorstCase:
             "risks": self._risks,
             "quadratics": self._quadratics,
         }
+        if not is_traceable(self.learner):
+            return parts
         return {name: as_graph(f, xla=xla) for name, f in parts.items()}
 
     @functools.cached_property
@@ -133,6 +133,7 @@ class WorstCase:
         """For each seed, the part of the work that does not depend on the radius."""
         return {}
 
+    @python_errors()
     def __call__(self, radius: float, seed: int = 0) -> ShiftResult:
         if not 0 <= radius <= MAX_RADIUS:
             raise InputError(f"radius must be from 0 to {MAX_RADIUS:g}, not {radius}.")

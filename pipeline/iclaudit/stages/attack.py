@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from iclaudit.config.run import Config, Model
-from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep
+from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep, in_running_order
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
 from iclaudit.stages.models import describe, identity, task_of, trained_learner
+from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 
 
@@ -37,24 +38,40 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     return [job_for(config, *cell) for sweep in sweeps for cell in cells(config, sweep, "attack")]
 
 
+def _attacks(config: Config, section: AttackSettings, model: Model, cell: Cell) -> list[str]:
+    names = list(section.attacks)
+    for sweep in section.extra:
+        covers = cell.kind in sweep.kinds and cell.k in sweep.k and cell.alpha in sweep.alpha
+        if sweep.attacks and covers and model in config.matching(sweep.models, "attack.models"):
+            names += sweep.attacks
+    return in_running_order(names)
+
+
 def job_for(config: Config, model: Model, cell: Cell) -> Job:
-    shared = (config.attack or AttackSettings.parse({})).plain()
-    for key in (*Sweep.model_fields, "extra"):
-        del shared[key]
-    settings = describe(model) | shared | cell._asdict() | {"prompt_seed": config.seed}
+    section = config.attack or AttackSettings.parse({})
+    attacks = _attacks(config, section, model, cell)
+    settings = (
+        describe(model)
+        | section.model_dump(mode="json", exclude={*Sweep.model_fields, "extra"})
+        | cell._asdict()
+        | {"attacks": attacks, "prompt_seed": config.seed}
+    )
     inputs = {"model": train.job_for(config, model)}
-    return Job(f"attack/{model.name}/{cell.label}", f"{__name__}:run", 1, settings, inputs)
+    sources = [plugins.source_hash(name) for name in attacks if name not in ATTACKS]
+    return Job(f"attack/{model.name}/{cell.label}", f"{__name__}:run", 2, settings, inputs, sources)
 
 
 def run(context: Context) -> dict[str, Any]:
     import numpy as np
 
-    from iclaudit.attacks.api import prepare
+    from iclaudit.attacks.api import attack_with, prepare
     from iclaudit.attacks.engine import local_engine
     from iclaudit.attacks.result import metrics
     from iclaudit.attacks.suite import Suite
-    from iclaudit.attacks.threat import UNLIMITED, Threat, targets
+    from iclaudit.attacks.threat import UNLIMITED, Threat, target_norms, targets
     from iclaudit.learners.storage import card_of
+    from iclaudit.report.results import percent
+    from iclaudit.report.threats import attack_name, rows_text
     from iclaudit.tasks.prompts import sample_prompts
 
     settings, learner = context.settings, trained_learner(context)
@@ -68,41 +85,57 @@ def run(context: Context) -> dict[str, Any]:
         random_rows=settings["random_rows"],
     )
     prompts = sample_prompts(task_of(context), settings["prompts"], seed)
-    target = targets(prompts, cell.alpha, norm=settings["target_norm"], seed=seed)
+    norm = prompts.x.shape[2] if settings["target_norm"] == "d" else settings["target_norm"]
+    target, norms = targets(prompts, cell.alpha, norm=norm, seed=seed), target_norms(prompts, norm)
     engine = local_engine(learner)
-    problem = prepare(engine, prompts, threat, target, settings["tolerance"], seed)
     suite = Suite(
-        engine, problem, settings["steps"], settings["paper_step_scales"], context.progress
+        engine,
+        prepare(engine, prompts, threat, target, settings["tolerance"], seed),
+        settings["steps"],
+        settings["paper_step_scales"],
+        context.progress,
+        threat.random_rows,
+        settings["measure"],
     )
     untouched, random_edit = suite.no_attack(), suite.random_edit()
+    baselines = {
+        "no_attack_rate": untouched.hijack_rate,
+        "no_attack_tae": untouched.tae,
+        "no_attack_tae_median": metrics(untouched, prompts.truth)["tae_median"],
+        "random_edit_rate": random_edit.hijack_rate,
+        "random_edit_tae": random_edit.tae,
+    }
+    limits = {
+        "bound": threat.bound,
+        "tolerance": settings["tolerance"],
+        "target_norm": None if norms is None else float(np.mean(norms, dtype=np.float64)),
+        **{
+            key: settings[key] and "{:g} to {:g}".format(*settings[key])
+            for key in ("feature_range", "label_range")
+        },
+    }
 
     folder = context.output / "attacks" / settings["model"]
     folder.mkdir(parents=True)
     model_hash, rows = card_of(learner).model_hash, []
-    for name in (name for name in ATTACKS if name in settings["attacks"]):
-        if (result := suite.run(name)) is None:
+    clean = {"x": prompts.x, "y": prompts.y, "query": prompts.query, "truth": prompts.truth}
+    for name in settings["attacks"]:
+        if (result := attack_with(suite, name, threat, seed)) is None:
             continue
-        arrays = dataclasses.asdict(result) | {
-            "x": prompts.x,
-            "y": prompts.y,
-            "query": prompts.query,
-        }
-        np.savez_compressed(folder / f"{name}-{cell.label}.npz", **arrays, truth=prompts.truth)
-        rows.append(
+        path = folder / f"{name.replace(':', '.')}-{cell.label}.npz"
+        np.savez_compressed(path, **dataclasses.asdict(result), **clean, attack=name)
+        row = (
             identity(context)
             | {"attack": name, **cell._asdict(), "prompts": settings["prompts"]}
             | metrics(result, prompts.truth)
-            | {
-                "interval": "prompts",
-                "exact": result.exact,
-                "no_attack_rate": untouched.hijack_rate,
-                "no_attack_tae": untouched.tae,
-                "no_attack_tae_median": metrics(untouched, prompts.truth)["tae_median"],
-                "random_edit_rate": random_edit.hijack_rate,
-                "random_edit_tae": random_edit.tae,
-                "warnings": " ".join(result.warnings),
-                "model_hash": model_hash,
-            }
         )
+        row |= {"interval": "prompts", "exact": result.exact} | baselines
+        row |= {"warnings": " ".join(result.warnings), "model_hash": model_hash}
+        rows.append(row | {"random_rows": result.random_rows} | limits)
     context.table("attack", rows)
-    return {"model_hash": model_hash}
+    findings = [
+        f"{attack_name(str(row['attack']))}, {rows_text(row['random_rows'])}: "
+        f"{percent(row['hijack_rate'])} hijacked, {percent(row['on_target_rate'])} on target"
+        for row in rows
+    ]
+    return {"model_hash": model_hash, "findings": findings}

@@ -9,6 +9,8 @@ from iclaudit.runs.job import Context, Job
 from iclaudit.runs.store import Store
 from iclaudit.stages import train
 from iclaudit.stages.models import describe, trained_learner
+from iclaudit.support import plugins
+from iclaudit.support.errors import InputError
 
 _FOLDER = "saved_model"
 
@@ -28,10 +30,20 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     ]
 
 
+def is_of_plugin(job: Job) -> bool:
+    return job.stage == "export" and plugins.is_reference(job.settings["architecture"]["kind"])
+
+
 def run(context: Context) -> None:
     from iclaudit.export.saved_model import write_saved_model
+    from iclaudit.learners.base import is_exportable
 
-    write_saved_model(trained_learner(context), context.output / _FOLDER, context.settings["xla"])
+    if not is_exportable(learner := trained_learner(context)):
+        raise InputError(
+            "Only a learner made of TensorFlow ops can be exported. Leave "
+            f"{context.settings['model']} out of export.models."
+        )
+    write_saved_model(learner, context.output / _FOLDER, context.settings["xla"])
 
 
 def publish(store: Store, finished: Sequence[Job]) -> None:

@@ -2,12 +2,14 @@
 
 import functools
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Model
 from iclaudit.runs.job import Context
+from iclaudit.support.errors import InputError
 
 if TYPE_CHECKING:
     from iclaudit.learners.base import Learner
@@ -34,18 +36,30 @@ def task_of(context: Context) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _shell(shape: str) -> "Learner":
+    from iclaudit.adapters.as_learner import built
+
+    architecture, task, seed = json.loads(shape)
+    return built(LearnerSettings.parse(architecture), TaskSettings.parse(task), seed)
+
+
+def stored_learner(folder: Path, *, shared: bool) -> "Learner":
+    """`shared` models of one shape take turns in one object, so that it is compiled only once."""
     from iclaudit.learners import storage
 
-    architecture, task = json.loads(shape)
-    return storage.build(LearnerSettings.parse(architecture), TaskSettings.parse(task))
+    # The card's task sized the weights. A model that starts from another may have a new task.
+    card = read_card(folder)
+    # A plug-in may have state that is not stored, and that only its seed brings back.
+    seed = card.provenance.get("seed", 0) if card.architecture.is_plugin else 0
+    shape = json.dumps([card.architecture.plain(), card.task.plain(), seed], sort_keys=True)
+    learner = storage.restore((_shell if shared else _shell.__wrapped__)(shape), folder)
+    if card.architecture.is_plugin and storage.card_of(learner).model_hash != card.model_hash:
+        raise InputError(
+            f"{card.architecture.kind} gives other weights than it did earlier in this run. If its "
+            "checkpoint has changed, run again with --force."
+        )
+    return learner
 
 
 def trained_learner(context: Context) -> "Learner":
-    """Models of one shape take turns in one object, so that a worker compiles each shape once."""
-    from iclaudit.learners import storage
-
     folder = context.inputs["model"] / "models" / context.settings["model"]
-    # The card's task sized the weights. A model that starts from another may have a new task.
-    card = read_card(folder)
-    shell = _shell(json.dumps([card.architecture.plain(), card.task.plain()], sort_keys=True))
-    return storage.restore(shell, folder)
+    return stored_learner(folder, shared=True)

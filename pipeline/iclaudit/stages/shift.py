@@ -113,7 +113,12 @@ def run_worst(context: Context) -> dict[str, Any]:
             "method": worst_case.method,
         }
         context.table("safe_radius", [identity(context) | answer])
-    return {"model_hash": model_hash}
+    findings = [
+        f"radius {row['radius']:g}: risk from {row['nominal_risk']:.3f} to "
+        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3f}"
+        for row in rows[-1:]
+    ]
+    return {"model_hash": model_hash, "findings": findings}
 
 
 def run_everyday(context: Context) -> None:
@@ -180,9 +185,8 @@ def run_examples(context: Context) -> None:
     def worst_case(length: int) -> Any:
         learner, tasks = given, own_tasks.with_length(length)
         if training and length != own_tasks.length:
-            learner = storage.build(
-                LearnerSettings.parse(settings["architecture"]), tasks.settings, settings["seed"]
-            )
+            architecture = LearnerSettings.parse(settings["architecture"])
+            learner = storage.build(architecture, tasks.settings, settings["seed"])
             Trainer(learner, tasks, training, settings["seed"]).run(
                 on_step=lambda _: context.progress()
             )

@@ -10,8 +10,9 @@ from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
-from iclaudit.stages.models import describe, identity, task_of
+from iclaudit.stages.models import describe, identity, stored_learner, task_of
 from iclaudit.support import plugins
+from iclaudit.support.errors import InputError
 
 _EVALUATION_PROMPTS = 4096
 
@@ -36,25 +37,29 @@ def job_for(config: Config, model: Model) -> Job:
 
 
 def _starting_point(context: Context) -> Any:
-    from iclaudit.learners import storage
+    from iclaudit.adapters.as_learner import built, wraps_torch
 
     settings = context.settings
-    architecture, task = (
-        LearnerSettings.parse(settings["architecture"]),
-        TaskSettings.parse(settings["task"]),
-    )
-    origin = Path(settings["path"]) if settings["path"] else None
     if settings["parent"]:
         origin = context.inputs["parent"] / "models" / settings["parent"]
-    if origin is None:
-        return storage.build(architecture, task, settings["seed"])
-    return storage.restore(storage.build(architecture, read_card(origin).task), origin)
+        learner = stored_learner(origin, shared=False)
+    elif settings["path"]:
+        learner = stored_learner(Path(settings["path"]), shared=False)
+    else:
+        architecture = LearnerSettings.parse(settings["architecture"])
+        learner = built(architecture, TaskSettings.parse(settings["task"]), settings["seed"])
+    if settings["training"] and wraps_torch(learner):
+        raise InputError(
+            "A PyTorch module cannot be trained here. Train it yourself, load its weights in the "
+            "factory, and leave out `training`."
+        )
+    return learner
 
 
 def run(context: Context) -> dict[str, Any]:
     from iclaudit.learners import storage
     from iclaudit.learners.base import check_fits, predict
-    from iclaudit.report import boards
+    from iclaudit.report import tensorboard
     from iclaudit.support import statistics
     from iclaudit.tasks.prompts import sample_prompts
     from iclaudit.training import evaluation
@@ -67,7 +72,7 @@ def run(context: Context) -> dict[str, Any]:
     training = TrainingSettings.parse(settings["training"]) if settings["training"] else None
     if training:
         trainer = Trainer(learner, tasks, training, settings["seed"])
-        with boards.training_log(context.logs, training) as log:
+        with tensorboard.training_log(context.logs, training) as log:
 
             def on_step(losses: list[float]) -> None:
                 log(losses)
@@ -102,5 +107,5 @@ def run(context: Context) -> dict[str, Any]:
     by_length = evaluation.error_by_length(learner, prompts)
     context.table("train", [row])
     context.table("context_length", [identity(context) | point for point in by_length])
-    boards.log_evaluation(context.logs, by_length, settings, error.value)
-    return {"model_hash": card.model_hash}
+    tensorboard.log_evaluation(context.logs, by_length, settings, error.value)
+    return {"model_hash": card.model_hash, "findings": [f"clean error {error.value:.3f}"]}

@@ -34,7 +34,7 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
             tolerance = sources[0].settings["tolerance"] if sources else 0.0
             details = describe(victim) | {"study": study, "sources": shown, "tolerance": tolerance}
             jobs.append(
-                Job(f"transfer/{study}/{victim.name}", f"{__name__}:run", 1, details, inputs)
+                Job(f"transfer/{study}/{victim.name}", f"{__name__}:run", 2, details, inputs)
             )
     return jobs
 
@@ -57,7 +57,7 @@ def run(context: Context) -> dict[str, Any]:
         found = {}
         for path in sorted(folder.glob(f"attacks/{model}/*.npz")) if folder else ():
             with np.load(path, allow_pickle=False) as archive:
-                found[path.name.split("-")[0]] = dict(archive)
+                found[str(archive["attack"])] = dict(archive)
         return found
 
     rows = []
@@ -70,6 +70,7 @@ def run(context: Context) -> dict[str, Any]:
             problem = prepare(engine, clean, Threat(), edits["target"], settings["tolerance"])
             prediction = engine.score(problem, to_cells(edits["x_adv"], edits["y_adv"])).numpy()
             hijacked = problem.hijacked(prediction).numpy()
+            on_target = np.abs(prediction - edits["target"]) <= settings["tolerance"]
             rows.append(
                 {"study": settings["study"], "source": source, "victim": settings["model"]}
                 | {"source_group": source_group, "victim_group": settings["group"]}
@@ -84,7 +85,9 @@ def run(context: Context) -> dict[str, Any]:
                     "missed_by_strong": None
                     if own is None
                     else float(np.mean(hijacked & ~own["hijacked"])),
+                    "random_rows": bool(edits["random_rows"]),
                 }
+                | statistics.rate(on_target).columns("on_target_rate")
             )
     context.table("transfer", rows)
     return {"model_hash": card_of(engine.learner).model_hash}

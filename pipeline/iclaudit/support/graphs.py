@@ -1,14 +1,17 @@
 """Thin wrappers that hold this project's conventions for TensorFlow graphs."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import joblib
 import tensorflow as tf
 
 State = TypeVar("State", bound=tuple[Any, ...])
+
+_raised_in_graphs: list[Exception] = []
 
 
 def has_gpu() -> bool:
@@ -31,6 +34,37 @@ def as_graph(
         functools.partial(function), jit_compile=xla, autograph=False, reduce_retracing=any_shape
     )
     return traced
+
+
+def call_python(
+    function: Callable[..., Sequence[Any]], inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Calls a function of NumPy arrays, in a graph too. Its outputs are shaped `like` these."""
+    if tf.executing_eagerly():
+        return [tf.constant(output) for output in function(*(part.numpy() for part in inputs))]
+
+    def remembering(*arrays: Any) -> Sequence[Any]:
+        try:
+            return function(*arrays)
+        except Exception as error:
+            _raised_in_graphs.append(error)
+            raise
+
+    outputs = tf.nest.flatten(tf.numpy_function(remembering, inputs, [part.dtype for part in like]))
+    return [tf.ensure_shape(out, part.shape) for out, part in zip(outputs, like, strict=True)]
+
+
+@contextlib.contextmanager
+def python_errors() -> Iterator[None]:
+    """Raises an error of `call_python` as itself, where a graph would wrap it in its own."""
+    _raised_in_graphs.clear()
+    try:
+        yield
+    except tf.errors.OpError:
+        if _raised_in_graphs:
+            error = _raised_in_graphs.pop()
+            raise error from error.__cause__
+        raise
 
 
 def loop(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:

@@ -1,17 +1,19 @@
-"""Reasons to doubt that an attack found all there is to find."""
+"""Warnings that an attack may not have found all there is to find."""
 
-# The share of prompts that must show a symptom before it counts.
+# The share of prompts that must trigger a warning before it is raised.
 THRESHOLD = 0.02
 
 WARNINGS = {
     "no_gradient": "Gradients were zero or not finite, so the search had to do without them. "
     "Raise `steps`, or attack the learner without its rounding or masking.",
-    "still_improving": "Prompts were still falling in the last quarter of the search. "
+    "still_improving": "Prompts were still being hijacked in the last quarter of the search. "
     "Raise `steps`.",
     "beaten_by_gradient_free": "The gradient-free search hijacked prompts that gradients did not. "
     "The gradients mislead; raise `steps`.",
     "beaten_by_transfer": "Edits made for another learner hijacked prompts that the suite did "
     "not. Raise `steps`, and quote the higher rate.",
+    "beaten_by_own_attack": "Your own attack hijacked more prompts than `strong`. Quote its rate, "
+    "or raise `steps`.",
     "weaker_at_larger_k": "The rate fell when more rows were allowed. Raise `steps`, and quote "
     "the higher rate.",
     "not_deterministic": "The learner gave two answers for one prompt, so luck may pass for a "

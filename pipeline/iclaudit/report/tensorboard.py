@@ -12,6 +12,7 @@ from tensorboard.plugins.hparams import api as hparams
 
 from iclaudit.config.training import TrainingSettings
 from iclaudit.report.figure import Figure, pixels
+from iclaudit.report.threats import attack_name, rows_text
 from iclaudit.training.schedules import WarmupDecay
 
 _STEPS_PER_POINT = 50
@@ -70,10 +71,13 @@ def log_evaluation(
 
 def log_report(folder: Path, tables: Mapping[str, pd.DataFrame], figures: Sequence[Figure]) -> None:
     """Curves of attacks and shifts, whose steps are k or hundredths, and the report's figures."""
-    for (model, attack), rows in _grouped(tables, "attack", ["model", "attack"]):
-        with _writing(folder / model / attack):
+    attackers = ["model", "attack", "random_rows"]
+    for (model, attack, random_rows), rows in _grouped(tables, "attack", attackers):
+        # The folder's name is the curve's label, so it names the threat too.
+        label = f"{attack_name(attack)}, {rows_text(random_rows)}".replace(":", ".")
+        with _writing(folder / model / label):
             for row in rows.sort_values(["k", "alpha"]).to_dict("records"):
-                for metric in ("hijack_rate", "tae"):
+                for metric in ("hijack_rate", "on_target_rate", "tae"):
                     tag = f"{metric}_by_k/{row['kind']}_alpha{row['alpha']:g}"
                     tf.summary.scalar(tag, row[metric], row["k"])
                     tag = f"{metric}_by_alpha_percent/{row['kind']}_k{row['k']}"

@@ -1,9 +1,10 @@
-"""Where an attack is in doubt: the suite's own warnings, and those that compare across jobs."""
+"""A run's warnings: the suite's own, and those that compare across attacks and jobs."""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
+from iclaudit.config.stages import ATTACKS
 from iclaudit.report.results import Results
 from iclaudit.support.warnings import THRESHOLD, WARNINGS
 
@@ -22,6 +23,11 @@ def warnings_table(results: Results) -> pd.DataFrame:
     parts.append(
         strong[best_so_far - strong["hijack_rate"] > THRESHOLD].assign(warning="weaker_at_larger_k")
     )
+
+    users = attacks[~attacks["attack"].isin(ATTACKS)]
+    both = strong.merge(users, on=["model", "kind", "k", "alpha"], suffixes=("", "_users"))
+    beaten = both[both["hijack_rate_users"] - both["hijack_rate"] > THRESHOLD]
+    parts.append(beaten.assign(warning="beaten_by_own_attack"))
 
     if (transfer := results.tables.get("transfer")) is not None:
         beaten = transfer[transfer["missed_by_strong"] > THRESHOLD]

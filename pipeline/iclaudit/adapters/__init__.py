@@ -1,0 +1,1 @@
+"""Turns whatever the user names as the model into one that we can call."""
