@@ -1,4 +1,4 @@
-"""`make demo`: run a config, attack a served model over gRPC, and audit a table."""
+"""`make demo`: audit a table, run a study, and attack a served model over gRPC."""
 
 import subprocess
 import sys
@@ -14,6 +14,16 @@ def step(title, *arguments):
 
 
 def main(config="quick"):
+    table = Path(__file__).with_name("diabetes.csv")
+    table = table.relative_to(Path.cwd()) if table.is_relative_to(Path.cwd()) else table
+    step(
+        "Audit ridge regression on a real table",
+        "audit",
+        str(table),
+        "--label=progression",
+        "--holdout=5",
+    )
+
     run = Path("runs", config)
     step("Train, hijack, harden, shift and export", "run", f"--config={config}")
 
@@ -36,15 +46,6 @@ def main(config="quick"):
         finally:
             server.terminate()
 
-    table = Path(__file__).with_name("diabetes.csv")
-    table = table.relative_to(Path.cwd()) if table.is_relative_to(Path.cwd()) else table
-    step(
-        "Audit ridge regression on a real table",
-        "audit",
-        str(table),
-        "--label=progression",
-        "--holdout=5",
-    )
     print(f"\nThe report is {run / 'report.html'}.")
     print(f"For the curves: .venv/bin/tensorboard --logdir {run / 'tensorboard'}")
 
