@@ -25,7 +25,7 @@ bench: .venv/extras
 	$(BIN)/python benchmarks/speed.py
 
 .venv/core: setup.py constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "iclaudit needs Python 3.11 or newer: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else "iclaudit needs Python 3.11, 3.12 or 3.13: try make PYTHON=python3.12")'
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(INSTALL) .
 	@touch $@
