@@ -1,4 +1,4 @@
-"""Keeps TensorFlow's start-up noise off standard error."""
+"""Keeps TensorFlow's start-up noise off standard error, and its GPU arithmetic exact."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ TENSORFLOW_ENVIRONMENT = {
     "GRPC_VERBOSITY": "NONE",
     "KERAS_BACKEND": "tensorflow",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Several workers may share one GPU.
+    "NVIDIA_TF32_OVERRIDE": "0",
 }
 
 
@@ -33,14 +34,21 @@ def prepare_environment() -> None:
         os.environ.setdefault(name, value)
 
 
+def make_gpus_exact() -> None:
+    """TF32 keeps three digits of a product, and some kernels add in an order that varies."""
+    import tensorflow as tf
+
+    if tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        tf.config.experimental.enable_op_determinism()
+
+
 def import_tensorflow() -> None:
     """Some of its C++ writes to the file descriptor before any log level applies."""
     if "tensorflow" in sys.modules:
         return
     prepare_environment()
     with _stderr_discarded():
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()
+        make_gpus_exact()
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).setLevel(logging.ERROR)
