@@ -3,6 +3,7 @@
 services:
   models:
     image: tensorflow/serving:2.20.0
+    init: true  # The server handles no signal, so as process 1 it would ignore SIGTERM.
     entrypoint: tensorflow_model_server
     command:
       - --port=8500
@@ -11,9 +12,7 @@ services:
       - --model_config_file_poll_wait_seconds=30
       - --monitoring_config_file=/models/monitoring.config
       - --enable_grpc_healthcheck_service
-      # Batching pays when many clients send small predictions: see docs/serving.md.
-      - --enable_batching=${BATCHING:-false}
-      - --batching_parameters_file=/models/batching.config
+      # No batching: it would merge unrelated requests, which then fail or wait together.
     volumes:
       - ${EXPORTS:?set EXPORTS to the export folder of a run}:/models:ro
     # The server has no authentication, so its ports stay on this machine.

@@ -1,8 +1,13 @@
 """Where the embedded server goes its own way: limits, addresses, loading and draining."""
 
+import contextlib
+import gzip
+import json
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import numpy as np
 import psutil
@@ -12,13 +17,24 @@ from grpc_health.v1 import health_pb2
 from tensorflow_serving.apis import (
     classification_pb2,
     model_management_pb2,
-    prediction_log_pb2,
     regression_pb2,
 )
 
+from iclaudit.cli import main as cli
 from iclaudit_serving import server as embedded_server
-from support import command, serving, wait_until
-from toy_serving import Code, code_of, connected, http, request, spinning, states, write_models
+from support import ICLAUDIT, free_port, serving, wait_until
+from toy_serving import (
+    Code,
+    code_of,
+    connected,
+    http,
+    in_process,
+    request,
+    spinning,
+    states,
+    write_models,
+    write_warm_up,
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,17 +44,16 @@ def root(shared):
 
 @pytest.fixture(scope="module")
 def limited(root):
-    flags = [
-        "--max_message_bytes=4000",
-        "--max_batch_size=10",
-        "--max_queue_length=1",
-        "--rest_api_timeout_in_ms=300",
-    ]
-    with (
-        serving("--model_name=toy", f"--model_base_path={root}/toy", *flags) as running,
-        connected(running) as server,
-    ):
+    limits = {"max_message_bytes": 4000, "max_batch_size": 10, "max_queue_length": 1}
+    with in_process(
+        model_name="toy", model_base_path=f"{root}/toy", rest_api_timeout_in_ms=300, **limits
+    ) as server:
         yield server
+
+
+def listening(process):
+    sockets = psutil.Process(process.pid).net_connections()
+    return {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"}
 
 
 def test_what_the_embedded_server_does_not_offer(limited):
@@ -59,7 +74,10 @@ def test_limits_refuse_and_a_deadline_frees_the_queue(limited):
         tf.make_tensor_proto(0.0, shape=[1, 10**11]),
     ):
         assert code_of(limited.stub.Predict, request(x=x)) == Code.RESOURCE_EXHAUSTED
-    assert http(limited, "/v1/models/toy:predict", {"inputs": [[0] * 2000]})[0] == 429
+    wide = json.dumps({"inputs": [[0] * 2000]}).encode()
+    assert http(limited, "/v1/models/toy:predict", wide)[0] == 429
+    gzipped = {"Content-Encoding": "gzip"}
+    assert http(limited, "/v1/models/toy:predict", gzip.compress(wide), gzipped)[0] == 429
     assert (
         http(limited, "/v1/models/toy:predict", {"signature_name": "spin", "inputs": [1e12]})[0]
         == 504
@@ -70,18 +88,10 @@ def test_limits_refuse_and_a_deadline_frees_the_queue(limited):
     wait_until(lambda: code_of(limited.stub.Predict, request()) == Code.OK)
 
 
-def test_it_listens_on_loopback_alone_and_shares_no_port(limited, root, caplog):
-    listening = [
-        c.laddr.ip
-        for c in psutil.Process(limited.process.pid).net_connections()
-        if c.status == "LISTEN"
-    ]
-    assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+def test_a_port_is_not_shared_and_an_open_address_warns(limited, root, capsys, caplog):
     port = limited.address.split(":")[1]
-    assert (
-        "port is in use"
-        in command("serve", f"--port={port}", f"--model_base_path={root}/toy", code=2).stderr
-    )
+    assert cli.run(["serve", f"--port={port}", f"--model_base_path={root}/toy"]) == 2
+    assert "port is in use" in capsys.readouterr().err
     embedded_server._resolve("0.0.0.0")
     assert "without TLS" in caplog.text
 
@@ -91,20 +101,10 @@ def test_versions_come_and_go_without_a_failed_request_and_sigterm_drains(root, 
         damage(shutil.copytree(root / "toy" / source, tmp_path / "draft"))
         (tmp_path / "draft").rename(tmp_path / str(number))
 
-    def bad_warm_up(folder):
-        (folder / "assets.extra").mkdir()
-        with tf.io.TFRecordWriter(
-            str(folder / "assets.extra" / "tf_serving_warmup_requests")
-        ) as writer:
-            writer.write(
-                prediction_log_pb2.PredictionLog(
-                    predict_log={"request": request(x=None)}
-                ).SerializeToString()
-            )
-
     place("1", 1)
+    flags = ["--model_name=toy", f"--model_base_path={tmp_path}", "--shutdown_grace_seconds=600"]
     with (
-        serving("--model_name=toy", f"--model_base_path={tmp_path}") as running,
+        serving(*flags) as running,
         connected(running) as server,
     ):
 
@@ -121,7 +121,7 @@ def test_versions_come_and_go_without_a_failed_request_and_sigterm_drains(root, 
             place("00000002", 2)
             place("3", 3, lambda folder: shutil.rmtree(folder / "variables"))
             place("3", 4, lambda folder: (folder / "saved_model.pb").write_bytes(b"corrupt"))
-            place("3", 5, bad_warm_up)
+            place("3", 5, lambda folder: write_warm_up(folder, request(x=None)))
             failed = dict.fromkeys((3, 4, 5), ("END", "UNKNOWN"))
             wait_until(
                 lambda: states(server) == {1: ("END", "OK"), 2: ("AVAILABLE", "OK")} | failed
@@ -129,10 +129,10 @@ def test_versions_come_and_go_without_a_failed_request_and_sigterm_drains(root, 
             shutil.copytree(root / "toy" / "3" / "variables", tmp_path / "3" / "variables")
             assert asking.result()
 
-        slow = server.stub.Predict.future(spinning(1e6))
+        slow = server.stub.Predict.future(spinning(2e5))
         server.stub.Predict(request())  # The slow call was sent first on this connection.
         server.process.send_signal(signal.SIGTERM)
-        assert slow.result().outputs["y"].double_val == [1e6]
+        assert slow.result().outputs["y"].double_val == [2e5]
         assert server.process.wait() == 0
 
 
@@ -140,9 +140,36 @@ def test_the_config_file_is_polled(root, tmp_path):
     config = tmp_path / "models.config"
     entry = 'model_config_list {{ config {{ name: "{}" base_path: "{}/toy" }} }}'
     config.write_text(entry.format("old", root))
-    with serving(
-        f"--model_config_file={config}", "--model_config_file_poll_wait_seconds=1"
-    ) as server:
+    with in_process(model_config_file=str(config), model_config_file_poll_wait_seconds=1) as server:
         config.write_text(entry.format("new", root))
         wait_until(lambda: states(server, "old") == {3: ("END", "OK")})
         assert states(server, "new") == {3: ("AVAILABLE", "OK")}
+
+
+def test_it_listens_on_loopback_alone_and_sigterm_ends_endless_requests(root):
+    flags = ["--model_name=toy", f"--model_base_path={root}/toy", "--shutdown_grace_seconds=1"]
+    with (
+        serving(*flags, "--rest_api_timeout_in_ms=600000") as running,
+        connected(running) as server,
+        contextlib.closing(HTTPConnection(server.url.removeprefix("http://"))) as rest,
+    ):
+        assert listening(server.process) == {"127.0.0.1"}
+        endless = {"signature_name": "spin", "inputs": [1e12]}
+        rest.request("POST", "/v1/models/toy:predict", json.dumps(endless))
+        call = server.stub.Predict.future(spinning(1e12))
+        server.stub.Predict(request())
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(120) == 0
+        assert call.code() != Code.OK
+
+
+def test_sigterm_ends_a_server_that_never_finishes_loading(root, tmp_path):
+    write_warm_up(shutil.copytree(root / "toy" / "1", tmp_path / "1"), spinning(1e12))
+    flags = ["--port=0", f"--rest_api_port={free_port()}", f"--model_base_path={tmp_path}"]
+    with subprocess.Popen([*ICLAUDIT, "serve", *flags]) as process:
+        try:
+            wait_until(lambda: listening(process))  # Ports are bound before models are loaded.
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()

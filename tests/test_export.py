@@ -86,11 +86,17 @@ def test_every_signature_on_the_c_loader_agrees_with_the_live_model(smoke, tmp_p
         },
         "narrow.predict": prompt | {"x": X[:, :, :4]},
         "flat.predict": prompt | {"y": Y[0]},
+        "huge.predict": prompt | {"y": 1e36 * Y, "query": 1e36 * QUERY},
+        "long.attack": {key: np.concatenate([value] * 3) for key, value in attack.items()}
+        | {"steps": np.int32([10_000])},
     }
     answers = on_c_loader(smoke / "export" / name / "1", requests, tmp_path)
     np.testing.assert_allclose(answers["predict"]["prediction"], learner(X, Y, QUERY), atol=1e-4)
     assert "x_must_have_shape" in str(answers["narrow"]["error"])
     assert "y_must_have_shape" in str(answers["flat"]["error"])
+
+    assert "prediction is not finite" in str(answers["huge"]["error"])
+    assert "prompts x rows x steps must be at most" in str(answers["long"]["error"])
 
     merged, engine = answers["merged"], local_engine(learner)
     np.testing.assert_allclose(
@@ -168,6 +174,7 @@ def test_served_predictions_agree_at_any_length_and_in_chunks(smoke, server, nam
         ({"y": Y[:4, :9]}, "y must have the batch size and the rows of x"),
         ({"x": np.tile(X[:4], (1, 2, 1)), "y": np.tile(Y[:4], 2)}, "x needs 1 to 15 rows"),
         ({"query": QUERY[:4] * np.nan}, "query holds a value that is not finite"),
+        ({"x": X[:4] * 1e30}, "too large for the model"),
         ({"target": np.inf}, "target must be"),
         ({"kind": "labels"}, "kind must be one of"),
         ({"steps": 2**31 - 1}, "steps must be from 0 to 10000"),

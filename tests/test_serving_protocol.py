@@ -4,6 +4,7 @@ Tests that take `server` also run against a `tensorflow_model_server` on the PAT
 """
 
 import contextlib
+import gzip
 import shutil
 import subprocess
 from types import SimpleNamespace
@@ -20,7 +21,17 @@ from tensorflow_serving.apis import (
 
 from iclaudit_serving import Client
 from support import free_port, serving
-from toy_serving import Code, code_of, connected, http, request, spinning, write_models
+from toy_serving import (
+    Code,
+    code_of,
+    connected,
+    counted,
+    http,
+    request,
+    spinning,
+    states,
+    write_models,
+)
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +96,11 @@ def test_defaults_filters_typed_requests_and_unchecked_shapes(server):
     ).tolist() == [[2], [4]]
 
 
+def test_shapes_are_unchecked_for_an_input_that_is_no_placeholder(server):
+    assert server.stub.Predict(request({"name": "tf1"})).outputs["y"].float_val == [0.5, 1]
+    assert http(server, "/v1/models/tf1:predict", {"instances": [3]})[1] == {"predictions": [1.5]}
+
+
 def truncated():
     proto = tf.make_tensor_proto([1.0, 2.0])
     proto.tensor_content = b"123"
@@ -107,8 +123,9 @@ def truncated():
         (request(outputs=["y", "y"]), Code.INVALID_ARGUMENT),
         (request(x=np.float64([1])), Code.INVALID_ARGUMENT),
         (request({"signature_name": "pair"}, count=[1, 2, 3]), Code.INVALID_ARGUMENT),
+        (request({"signature_name": "__saved_model_init_op"}, x=None), Code.INVALID_ARGUMENT),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_status_table(server, message, code):
     assert code_of(server.stub.Predict, message) == code
@@ -118,7 +135,7 @@ def test_a_deadline_is_kept(server):
     assert code_of(server.stub.Predict, spinning(1e12), timeout=0.3) == Code.DEADLINE_EXCEEDED
 
 
-def test_metadata_status_and_health(server):
+def test_metadata_and_status(server):
     def metadata(*fields):
         return get_model_metadata_pb2.GetModelMetadataRequest(
             model_spec={"name": "toy"}, metadata_field=fields
@@ -151,9 +168,17 @@ def test_metadata_status_and_health(server):
         == Code.NOT_FOUND
     )
     assert (
-        server.health.Check(health_pb2.HealthCheckRequest()).status
-        == health_pb2.HealthCheckResponse.SERVING
+        code_of(server.models.GetModelStatus, get_model_status_pb2.GetModelStatusRequest())
+        == Code.INVALID_ARGUMENT
     )
+
+
+def test_the_names_that_health_answers_to(server):
+    for name in ("", "PredictionService", "ModelService"):
+        answer = server.health.Check(health_pb2.HealthCheckRequest(service=name))
+        assert answer.status == health_pb2.HealthCheckResponse.SERVING
+    unknown = health_pb2.HealthCheckRequest(service="toy")
+    assert code_of(server.health.Check, unknown) == Code.NOT_FOUND
 
 
 @pytest.mark.parametrize(
@@ -163,6 +188,7 @@ def test_metadata_status_and_health(server):
         ("/versions/1", {"instances": [{"x": 1}, {"x": 2}]}, {"predictions": [1, 2]}),
         ("/labels/stable", {"inputs": [3, float("inf")]}, {"outputs": [3, float("inf")]}),
         ("", {"inputs": {"x": [3]}}, {"outputs": [6]}),
+        ("", {"inputs": {"x": [3], "extra": "ignored"}, "id": 7}, {"outputs": [6]}),
         (
             "",
             {"signature_name": "pair", "instances": [{"x": 1, "count": 2}]},
@@ -196,6 +222,11 @@ def test_both_rest_formats(server, route, body, answer):
         ("toy:predict", {"signature_name": "pair", "inputs": {"x": [1]}}, 400),
         ("toy:predict", {"signature_name": "pair", "inputs": {"x": [1], "count": [1.0]}}, 400),
         ("toy:predict", {"signature_name": "other", "inputs": [1]}, 400),
+        ("toy:predict", {"instances": [{"x": 1, "extra": 2}]}, 400),
+        ("toy:predict", {"signature_name": "__saved_model_init_op", "inputs": {}}, 400),
+        ("toy:predict", {"signature_name": "__saved_model_init_op", "instances": [{}]}, 400),
+        ("toy/labels/canary:predict", {"inputs": [1]}, 400),
+        ("toy/labels/canary/metadata", None, 400),
         ("toy:guess", {}, 400),
         ("toy/versions/9:predict", {"inputs": [1]}, 404),
         ("nobody", None, 404),
@@ -206,7 +237,14 @@ def test_rest_errors(server, path, body, status):
     assert (code, list(answer)) == (status, ["error"])
 
 
-def test_rest_status_metadata_and_metrics(server):
+def test_a_rest_body_may_be_gzipped(server):
+    route, gzipped = "/v1/models/toy:predict", {"Content-Encoding": "gzip"}
+    body = gzip.compress(b'{"inputs": [3]}')
+    assert http(server, route, body, gzipped) == (200, {"outputs": [6]})
+    assert http(server, route, body[:-10], gzipped)[0] == 400
+
+
+def test_rest_status_and_metadata(server):
     entry = {
         "version": "1",
         "state": "AVAILABLE",
@@ -219,10 +257,19 @@ def test_rest_status_metadata_and_metrics(server):
         metadata["metadata"]["signature_def"]["signature_def"]["times"]["inputs"]["x"]["dtype"]
         == "DT_FLOAT"
     )
+    for label in ("stable", "canary"):  # A status ignores labels, known or not.
+        assert states(server, f"toy/labels/{label}").keys() == {1, 2}
+
+
+def test_metrics_have_the_stock_names_and_labels(server):
     server.stub.Predict(request())
-    metrics = http(server, "/monitoring/prometheus/metrics")[1]
-    assert ':tensorflow:serving:request_count{model_name="toy",status="OK"}' in metrics
-    assert ":tensorflow:serving:request_latency_bucket" in metrics
+    code_of(server.stub.Predict, request(x=None))
+    http(server, "/v1/models/toy:predict", {"inputs": [1]})
+    assert counted(server, "request_count", status="OK") >= 2
+    assert counted(server, "request_count", status="INVALID_ARGUMENT")
+    assert counted(server, "request_latency_count", API="Predict", entrypoint="GRPC")
+    assert counted(server, "request_latency_count", API="predict", entrypoint="REST")
+    assert counted(server, "runtime_latency_count", API="Predict", runtime="TF1") >= 2
 
 
 def test_the_client_takes_answers_over_four_mebibytes(server):

@@ -17,6 +17,7 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 
 from iclaudit_serving import tensors
 from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.options import MAX_STEPS, MAX_WORK
 from iclaudit_serving.servable import check_input_names
 from iclaudit_serving.tensors import Array
 
@@ -26,8 +27,9 @@ _CHUNK_BYTES = 16 * 2**20
 class Client:
     """Talks to one model on the embedded server or on stock TF Serving.
 
-    `timeout` is the deadline of each call, in seconds. A batch is sent `chunk_size` rows at a
-    time, with every input given for each row, as the stock server's batching requires.
+    `timeout` is the deadline of each call, in seconds. A batch is sent at most `chunk_size` rows
+    at a time, with every input given for each row, as the stock server's batching requires.
+    For TLS, pass `credentials=grpc.ssl_channel_credentials(...)`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Client:
         label: str | None = None,
         timeout: float = 300.0,
         chunk_size: int = 256,
+        credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         if version is not None and label is not None:
             raise invalid("Pass a version or a label, not both.")
@@ -49,7 +52,12 @@ class Client:
         if version is not None:
             self._spec.version.value = version
         unlimited = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-        self._channel = grpc.insecure_channel(server, unlimited)
+        self._channel = (
+            grpc.insecure_channel(server, unlimited)
+            if credentials is None
+            else grpc.secure_channel(server, credentials, unlimited)
+        )
+        self._security = "without TLS" if credentials is None else "with a trusted certificate"
         self._stub = PredictionServiceStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -68,7 +76,8 @@ class Client:
         except grpc.RpcError as error:
             message = error.details()
             if error.code() == Code.UNAVAILABLE:
-                message = f"No server answers at {self._server}. Is it running? ({message})"
+                advice = f"Is it running, {self._security}?"
+                message = f"No server answers at {self._server}. {advice} ({message})"
             raise ServingError(error.code(), message) from None
 
     @functools.cached_property
@@ -113,21 +122,41 @@ class Client:
             raise invalid(f"The inputs need one batch size above 0, but have {sizes}.")
         return {name: np.broadcast_to(a, (count, *a.shape[1:])) for name, a in arrays.items()}
 
-    def call(self, signature: str, **inputs: ArrayLike) -> dict[str, Array]:
-        """Runs any signature. A scalar, or a batch of one, stands for every row."""
-        arrays = self._per_row(self._signature(signature), inputs)
-        count = len(next(iter(arrays.values())))
+    def _rows_a_request(self, signature: str, arrays: dict[str, Array]) -> int:
+        if signature == "shift" and "radius" in arrays:
+            return 1  # Each radius is a search of its own.
         row_bytes = sum(array[:1].nbytes for array in arrays.values())
-        size = max(1, min(self._chunk_size, _CHUNK_BYTES // max(row_bytes, 1)))
+        size = min(self._chunk_size, _CHUNK_BYTES // max(row_bytes, 1))
+        if "steps" in arrays and "x" in arrays and arrays["x"].ndim == 3:
+            steps = min(int(arrays["steps"].max(initial=0)), MAX_STEPS)
+            size = min(size, MAX_WORK // max(arrays["x"].shape[1] * steps, 1))
+        return max(size, 1)
+
+    def _ask(self, signature: str, arrays: dict[str, Array], deadline: float) -> Any:
+        request = PredictRequest(model_spec=self._spec)
+        request.model_spec.signature_name = signature
+        for name, array in arrays.items():
+            request.inputs[name].CopyFrom(tf.make_tensor_proto(array))
+        with self._errors():
+            return self._stub.Predict(request, timeout=deadline - time.monotonic())
+
+    def call(self, signature: str, **inputs: ArrayLike) -> dict[str, Array]:
+        """Runs any signature. A scalar, or a batch of one, stands for every row.
+
+        One version of the model answers every row: if another takes over, the call starts again.
+        """
+        arrays = self._per_row(self._signature(signature), inputs)
+        count, size = len(next(iter(arrays.values()))), self._rows_a_request(signature, arrays)
         deadline = time.monotonic() + self._timeout
-        parts = []
-        for start in range(0, count, size):
-            request = PredictRequest(model_spec=self._spec)
-            request.model_spec.signature_name = signature
-            for name, array in arrays.items():
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(array[start : start + size]))
-            with self._errors():
-                response = self._stub.Predict(request, timeout=deadline - time.monotonic())
+        parts: list[dict[str, Array]] = []
+        version = None
+        while (start := len(parts) * size) < count:
+            chunk = {name: array[start : start + size] for name, array in arrays.items()}
+            response = self._ask(signature, chunk, deadline)
+            if parts and response.model_spec.version.value != version:
+                parts = []
+                continue
+            version = response.model_spec.version.value
             parts.append(
                 {name: tensors.decode(name, proto) for name, proto in response.outputs.items()}
             )

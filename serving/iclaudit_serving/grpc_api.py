@@ -1,6 +1,8 @@
 """The gRPC transport."""
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,11 +10,9 @@ from typing import Any
 import grpc
 from tensorflow_serving.apis import model_service_pb2_grpc, prediction_service_pb2_grpc
 
+from iclaudit_serving.calls import Call
 from iclaudit_serving.errors import ServingError
 from iclaudit_serving.service import Service
-
-# Threads beyond the queue's length, so that a full queue can be refused and health can answer.
-SPARE_THREADS = 8
 
 
 @contextlib.contextmanager
@@ -33,8 +33,10 @@ class _Servicer:
         self._service = service
 
     def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
+        remaining = context.time_remaining()
+        deadline = math.inf if remaining is None else time.monotonic() + remaining
         with _as_status(context):
-            return self._service.predict(request, context.time_remaining())
+            return self._service.predict(request, Call(deadline, lambda: not context.is_active()))
 
     def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
         with _as_status(context):
@@ -48,7 +50,7 @@ class _Servicer:
 
 
 def grpc_server(service: Service) -> grpc.Server:
-    threads = service.options.max_queue_length + SPARE_THREADS
+    threads = service.options.threads
     server = grpc.server(
         ThreadPoolExecutor(threads),
         maximum_concurrent_rpcs=threads,
@@ -56,6 +58,7 @@ def grpc_server(service: Service) -> grpc.Server:
             ("grpc.so_reuseport", 0),  # Else a second server would silently share the port.
             ("grpc.max_receive_message_length", service.options.max_message_bytes),
             ("grpc.max_send_message_length", -1),
+            ("grpc.keepalive_time_ms", 30_000),  # Finds clients that vanished without a word.
         ],
     )
     servicer = _Servicer(service)

@@ -53,7 +53,8 @@ def read_models(options: Options) -> dict[str, ModelConfig]:
     for model in listed.model_config_list.config:
         if not model.name or model.name in models:
             raise invalid(f"Each model in {options.model_config_file} needs a name of its own.")
-        if not Path(model.base_path).is_absolute():
+        # On Windows, the container's /models/NAME is not absolute as a Path.
+        if not (model.base_path.startswith("/") or Path(model.base_path).is_absolute()):
             raise invalid(f"The base_path of {model.name} must be absolute: {model.base_path!r}")
         # A config written for the container also serves in place, wherever its folder has moved.
         beside = Path(options.model_config_file).resolve().parent / Path(model.base_path).name

@@ -1,15 +1,17 @@
 """Keeps the loaded versions in step with the folders on disk."""
 
 import dataclasses
-import gc
 import logging
+import threading
 import time
+import weakref
 from pathlib import Path
 
 from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from tensorflow_serving.config.model_server_config_pb2 import ModelConfig
 
+from iclaudit_serving import memory
 from iclaudit_serving.errors import Code, ServingError, invalid
 from iclaudit_serving.options import Options
 from iclaudit_serving.servable import Servable
@@ -40,6 +42,8 @@ class Repository:
         self._options = options
         self._models: dict[str, ModelConfig] = {}
         self._versions: dict[str, dict[int, Version]] = {}
+        # A graph is full of cycles, and outlives its unloading while requests are in flight.
+        self._has_garbage = threading.Event()
 
     def configure(self, models: dict[str, ModelConfig]) -> None:
         if not self._options.allow_version_labels_for_unavailable_models:
@@ -63,7 +67,9 @@ class Repository:
             for number in self._loaded(name).keys() - wanted:
                 self._set(name, number, Version(ModelVersionStatus.END))
                 _log.info("Unloaded %s version %d", name, number)
-                gc.collect()  # A graph is full of cycles, and requests in flight keep theirs alive.
+        if self._has_garbage.is_set():
+            self._has_garbage.clear()
+            memory.collect()
 
     def _load_wanted(self, model: ModelConfig) -> set[int]:
         """Loads what the policy asks for, and returns the versions that should stay."""
@@ -97,7 +103,12 @@ class Repository:
             return False
         self._set(name, number, Version(ModelVersionStatus.LOADING))
         try:
-            servable = Servable(folder, allow_xla=options.xla_cpu_compilation_enabled)
+            servable = Servable(
+                folder,
+                allow_xla=options.xla_cpu_compilation_enabled,
+                runs=options.max_queue_length + options.running_searches,
+                threads=options.tensorflow_intra_op_parallelism,
+            )
             if options.enable_model_warmup:
                 servable.warm_up()
         except Exception as error:  # A damaged folder can fail anywhere in the loader.
@@ -111,8 +122,10 @@ class Repository:
                 contents,
             )
             self._set(name, number, failure)
+            self._has_garbage.set()
             _log.warning("Cannot load %s version %d: %s", name, number, message)
             return False
+        weakref.finalize(servable, self._has_garbage.set)
         self._set(name, number, Version(ModelVersionStatus.AVAILABLE, servable))
         _log.info("Loaded %s version %d", name, number)
         return True
@@ -147,7 +160,9 @@ class Repository:
         return number, loaded[number]
 
     def statuses(self, spec: ModelSpec) -> dict[int, Version]:
-        requested, known = self._requested(spec), self._versions.get(spec.name, {})
+        """A label is ignored, known or not, as the stock server ignores it here."""
+        requested = spec.version.value if spec.HasField("version") else None
+        known = self._versions.get(spec.name, {})
         versions = {n: known[n] for n in sorted(known, reverse=True) if requested in (None, n)}
         if not versions:
             raise ServingError(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from typing import Any
 
 import prometheus_client
@@ -10,10 +11,11 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 from werkzeug import Request, Response
-from werkzeug.exceptions import RequestEntityTooLarge
 
 from iclaudit_serving import rest_json
+from iclaudit_serving.calls import Call
 from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.rest_http import HAS_HUNG_UP, read_json
 from iclaudit_serving.servable import DEFAULT_SIGNATURE
 from iclaudit_serving.service import Service
 
@@ -27,6 +29,7 @@ _HTTP_STATUS = {
     Code.OUT_OF_RANGE: 400,
     Code.NOT_FOUND: 404,
     Code.RESOURCE_EXHAUSTED: 429,
+    Code.CANCELLED: 499,
     Code.UNIMPLEMENTED: 501,
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
@@ -41,26 +44,21 @@ def _as_json(message: Any) -> dict[str, Any]:
 
 
 def _predict(service: Service, spec: ModelSpec, request: Request) -> dict[str, Any]:
-    limit = request.max_content_length = service.options.max_message_bytes
-    with service.admitted(spec.name, "REST"):
-        try:
-            body = json.loads(request.get_data())
-        except RequestEntityTooLarge:
-            raise ServingError(
-                Code.RESOURCE_EXHAUSTED, f"The body is over {limit} bytes."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise invalid(f"JSON parse error: {error}") from None
+    options = service.options
+    call = Call(
+        time.monotonic() + options.rest_api_timeout_in_ms / 1e3,
+        request.environ[HAS_HUNG_UP],
+    )
+    with service.runner.admitted(spec.name, call) as admission:
+        body = read_json(request, options.max_message_bytes)
         if not isinstance(body, dict) or not isinstance(body.get("signature_name", ""), str):
             raise invalid("The body must be an object, and its signature_name a string.")
         _, servable = service.repository.find(spec)
-        signature = body.get("signature_name") or DEFAULT_SIGNATURE
+        signature, as_rows = body.get("signature_name") or DEFAULT_SIGNATURE, "instances" in body
         inputs = rest_json.read_inputs(body, servable.signature(signature))
-        service.check_batch(inputs)
-        outputs = servable.run(
-            signature, inputs, timeout=service.options.rest_api_timeout_in_ms / 1e3
-        )
-        return rest_json.write_outputs(outputs, as_rows="instances" in body)
+        del body  # It is many times the size of the inputs, and a search may wait long.
+        outputs = service.runner.run(admission, servable, signature, inputs)
+        return rest_json.write_outputs(outputs, as_rows)
 
 
 def _answer(service: Service, request: Request) -> dict[str, Any]:
@@ -72,14 +70,20 @@ def _answer(service: Service, request: Request) -> dict[str, Any]:
     spec = ModelSpec(name=route["name"], version_label=route["label"])
     if route["version"]:
         spec.version.value = int(route["version"])
-    if route["action"] == ":predict":
+    # The stock server's name for the API: the method after the colon, or none.
+    with service.counted(spec.name, route["action"].partition(":")[2], "REST"):
+        return _act(service, route["action"], spec, request)
+
+
+def _act(service: Service, action: str, spec: ModelSpec, request: Request) -> dict[str, Any]:
+    if action == ":predict":
         return _predict(service, spec, request)
-    if route["action"] == "/metadata":
+    if action == "/metadata":
         question = GetModelMetadataRequest(model_spec=spec, metadata_field=["signature_def"])
         answer = _as_json(service.metadata(question))
         del answer["metadata"]["signature_def"]["@type"]
         return answer
-    if route["action"]:
+    if action:
         raise ServingError(Code.UNIMPLEMENTED, "The embedded server offers only :predict.")
     return _as_json(service.status(GetModelStatusRequest(model_spec=spec)))
 
@@ -87,7 +91,9 @@ def _answer(service: Service, request: Request) -> dict[str, Any]:
 def rest_application(service: Service, metrics_path: str | None) -> Any:
     def respond(request: Request) -> Response:
         if request.path == metrics_path:
-            return Response(service.metrics(), content_type=prometheus_client.CONTENT_TYPE_LATEST)
+            return Response(
+                service.metrics.page(), content_type=prometheus_client.CONTENT_TYPE_LATEST
+            )
         try:
             answer, status = _answer(service, request), 200
         except ServingError as error:

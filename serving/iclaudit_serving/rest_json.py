@@ -42,6 +42,9 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> Array:
 
 
 def read_inputs(body: Mapping[str, Any], signature: SignatureDef) -> dict[str, Array]:
+    """As on the stock server, an extra name is ignored in `inputs` and refused in an instance."""
+    if not signature.inputs:
+        raise invalid("This signature has no inputs, so REST cannot call it.")
     if ("instances" in body) == ("inputs" in body):
         raise invalid("The body needs exactly one of `instances` and `inputs`.")
     values = body.get("inputs", body.get("instances"))
@@ -56,6 +59,7 @@ def read_inputs(body: Mapping[str, Any], signature: SignatureDef) -> dict[str, A
         if len(signature.inputs) != 1:
             raise invalid(f"Name each input: {', '.join(sorted(signature.inputs))}.")
         values = dict.fromkeys(signature.inputs, values)
+    values = {name: value for name, value in values.items() if name in signature.inputs}
     check_input_names(signature, values)
     return {
         name: _tensor(name, value, tf.as_dtype(signature.inputs[name].dtype))

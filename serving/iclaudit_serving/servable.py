@@ -6,18 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.util import deprecation
 from tensorflow_serving.apis.predict_pb2 import PredictRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from iclaudit_serving import tensors
+from iclaudit_serving.calls import Call
 from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.interruptible import InterruptibleSession
 from iclaudit_serving.tensors import Array
+from iclaudit_serving.work import ModelSize
 
 DEFAULT_SIGNATURE = "serving_default"
 WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 _MAX_WARMUP_RECORDS = 1000
+_UNTIL_DONE = Call()
 _CODES = {code.value[0]: code for code in Code}
 # An export is data. These would let one run Python or change files when it is loaded or asked.
 _REFUSED_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "WriteFile"})
@@ -29,43 +34,36 @@ def _nodes(graph: MetaGraphDef) -> Iterator[Any]:
         yield from function.node_def
 
 
-def _unshaped_inputs(stored: SavedModel) -> dict[str, tf.Tensor]:
-    """Stand-ins for the inputs, whose shapes a Session would check and the stock server not."""
-    inputs: dict[str, int] = {}
-    for graph in stored.meta_graphs:
-        if set(graph.meta_info_def.tags) == {"serve"}:
-            placeholders = {f"{n.name}:0" for n in graph.graph_def.node if n.op == "Placeholder"}
-            for signature in graph.signature_def.values():
-                inputs |= {
-                    i.name: i.dtype for i in signature.inputs.values() if i.name in placeholders
-                }
-    return {
-        name: tf.compat.v1.placeholder(dtype, name=f"unshaped/{index}")
-        for index, (name, dtype) in enumerate(inputs.items())
-    }
-
-
 def _cause(error: tf.errors.OpError) -> str:
-    """TensorFlow's message, without the Python stack of whoever loaded the graph."""
-    text = str(error.message).split("Original stack trace")[0].split("\n\n")
-    lines = next((part for part in reversed(text) if part.strip()), "")
-    return re.sub(r"\{\{function_node \S+\}\} ?", "", " ".join(lines.split()))
+    """TensorFlow's message, without the names of the nodes that passed it on."""
+    text = re.sub(r"\{\{function_node \S+\}\} ?", "", " ".join(str(error.message).split()))
+    return re.sub(r"\[\[\{\{node (?:\S*/)?(\S+?)\}\}\]\]", r"(in \1)", text)
 
 
 class Servable:
-    def __init__(self, path: Path, *, allow_xla: bool = False) -> None:
-        self.path = path
-        config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    """`runs` is how many requests may run at once. More wait.
+
+    `threads` is the size of the pool that runs share for large ops, with 0 for every core. The
+    first Session of a process decides it for all.
+    """
+
+    def __init__(
+        self, path: Path, *, allow_xla: bool = False, runs: int = 1, threads: int = 0
+    ) -> None:
+        self.path, self.size = path, ModelSize.read(path)
         stored = SavedModel.FromString((path / "saved_model.pb").read_bytes())
         self.ops = {node.op for graph in stored.meta_graphs for node in _nodes(graph)}
         if refused := self.ops & _REFUSED_OPS:
             raise invalid(f"The model uses {', '.join(sorted(refused))}, which is not served.")
-        with tf.Graph().as_default():
-            self._session = tf.compat.v1.Session(config=config)
-            self._unshaped = _unshaped_inputs(stored)
-            graph = tf.compat.v1.saved_model.load(
-                self._session, ["serve"], str(path), input_map=self._unshaped
-            )
+        # Each run stays in its caller's thread. In a pool, a few long loops hold every thread.
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=True,
+            inter_op_parallelism_threads=-1,
+            intra_op_parallelism_threads=threads,
+        )
+        with tf.Graph().as_default(), deprecation.silence():
+            session = tf.compat.v1.Session(config=config)
+            graph = tf.compat.v1.saved_model.load(session, ["serve"], str(path))
         self.signatures: dict[str, SignatureDef] = {
             name: SignatureDef.FromString(signature.SerializeToString())
             for name, signature in graph.signature_def.items()
@@ -75,9 +73,14 @@ class Servable:
             for node in _nodes(graph)
         )
         self._allow_xla = allow_xla
-
-    def _tensor(self, info: TensorInfo) -> Any:
-        return self._unshaped.get(info.name, info.name)
+        self._outputs = {
+            name: [info.name for info in signature.outputs.values()]
+            for name, signature in self.signatures.items()
+            # The others set the model up, or have outputs that are not dense tensors.
+            if not name.startswith("__saved_model")
+            and all(info.name for info in signature.outputs.values())
+        }
+        self._session = InterruptibleSession(session, self._outputs, runs)
 
     def signature(self, name: str) -> SignatureDef:
         if name not in self.signatures:
@@ -95,33 +98,38 @@ class Servable:
             if proto.dtype != signature.inputs[name].dtype:
                 expected = tf.as_dtype(signature.inputs[name].dtype).name
                 raise invalid(f"Input {name} must have the dtype {expected}; it is never cast.")
-        return {name: tensors.decode(name, proto, max_bytes) for name, proto in given.items()}
+        tensors.check_size(request.inputs, max_bytes)
+        return {name: tensors.decode(name, proto) for name, proto in given.items()}
+
+    def output_names(self, signature_name: str, output_filter: Sequence[str]) -> list[str]:
+        signature = self.signature(signature_name)
+        if signature_name not in self._outputs:
+            raise invalid(f"The signature {signature_name} has an output that is not a tensor.")
+        for position, name in enumerate(output_filter):
+            if name not in signature.outputs:
+                raise invalid(f"Output tensor alias not found in signature: {name}")
+            if name in output_filter[:position]:
+                raise invalid(f"Duplicate output tensor alias: {name}")
+        return list(output_filter or signature.outputs)
 
     def run(
         self,
         signature_name: str,
         inputs: Mapping[str, Array],
         output_filter: Sequence[str] = (),
-        timeout: float | None = None,
+        call: Call = _UNTIL_DONE,
     ) -> dict[str, Array]:
-        signature = self.signature(signature_name)
-        for position, name in enumerate(output_filter):
-            if name not in signature.outputs:
-                raise invalid(f"Output tensor alias not found in signature: {name}")
-            if name in output_filter[:position]:
-                raise invalid(f"Duplicate output tensor alias: {name}")
+        """The inputs must have the signature's types."""
+        names = self.output_names(signature_name, output_filter)
         if self.needs_xla and not self._allow_xla:
             raise ServingError(
                 Code.INTERNAL, "XLA compilation is disabled. Pass --xla_cpu_compilation_enabled."
             )
-        names = list(output_filter or signature.outputs)
-        feeds = {self._tensor(signature.inputs[name]): inputs[name] for name in inputs}
-        fetches = [self._tensor(signature.outputs[name]) for name in names]
-        options = tf.compat.v1.RunOptions()
-        if timeout is not None:
-            options.timeout_in_ms = max(1, min(int(timeout * 1000), 2**31))
+        signature = self.signatures[signature_name]
+        feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
+        fetches = [signature.outputs[name].name for name in names]
         try:
-            values = self._session.run(fetches, feeds, options)
+            values = self._session.run(call, signature_name, feeds, fetches)
         except tf.errors.OpError as error:
             raise ServingError(_CODES[error.error_code], _cause(error)) from None
         return dict(zip(names, values, strict=True))

@@ -8,18 +8,26 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from cheroot import wsgi
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from iclaudit_serving.errors import Code, ServingError, invalid
-from iclaudit_serving.grpc_api import SPARE_THREADS, grpc_server
+from iclaudit_serving.grpc_api import grpc_server
 from iclaudit_serving.model_config import read_metrics_path, read_models
 from iclaudit_serving.options import Options
 from iclaudit_serving.repository import Repository
 from iclaudit_serving.rest_api import rest_application
+from iclaudit_serving.rest_http import http_server
 from iclaudit_serving.service import Service
 
-DRAIN_SECONDS = 30
+# The stock server answers to the short names, and gRPC's convention is the long ones.
+_HEALTH_NAMES = [
+    "",
+    "PredictionService",
+    "ModelService",
+    "tensorflow.serving.PredictionService",
+    "tensorflow.serving.ModelService",
+]
+_LAST_WORDS_SECONDS = 0.1  # For gRPC to tell the clients whose calls it has ended.
 _log = logging.getLogger(__name__)
 
 
@@ -39,10 +47,10 @@ def _resolve(host: str) -> str:
 
 
 class Server:
-    """Binds its ports and loads its models when made. `serve` then answers until told to stop."""
+    """Binds its ports and loads its models when made. `serve` then answers until it is drained."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self._options, self._draining = options, threading.Event()
         models = read_models(options)
         self._repository = Repository(options)
         self._repository.configure(models)
@@ -59,13 +67,7 @@ class Server:
         try:
             self.address = f"{host}:{self._grpc.add_insecure_port(f'{host}:{port}')}"
             if port := options.rest_api_port:
-                self._rest = wsgi.Server(
-                    (address, port),
-                    application,
-                    numthreads=options.max_queue_length + SPARE_THREADS,
-                    request_queue_size=128,
-                    shutdown_timeout=DRAIN_SECONDS,
-                )
+                self._rest = http_server((address, port), application, options)
                 self._rest.prepare()
         except (RuntimeError, OSError):
             raise ServingError(
@@ -77,7 +79,7 @@ class Server:
         try:
             self._load_first_versions({name: model.base_path for name, model in models.items()})
         except ServingError:
-            self._drain()
+            self.drain(0)
             raise
 
     def _load_first_versions(self, base_paths: dict[str, str]) -> None:
@@ -91,22 +93,19 @@ class Server:
             if not self._repository.knows(name):
                 _log.warning("No version of %s is in %s yet. Waiting for one.", name, base_path)
 
-    def serve(self, stop: threading.Event, on_ready: Callable[[], None]) -> None:
-        for name in ("", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"):
+    def serve(self, on_ready: Callable[[], None]) -> None:
+        for name in _HEALTH_NAMES:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         self._grpc.start()
         if self._rest:
             threading.Thread(target=self._rest.serve, daemon=True).start()
-        try:
-            on_ready()
-            self._poll(stop)
-        finally:
-            self._drain()
+        on_ready()
+        self._poll()
 
-    def _poll(self, stop: threading.Event) -> None:
+    def _poll(self) -> None:
         options = self._options
         config_read = files_read = time.monotonic()
-        while not stop.wait(0.1):
+        while not self._draining.wait(0.1):
             now = time.monotonic()
             config_due = 0 < options.model_config_file_poll_wait_seconds <= now - config_read
             if config_due:
@@ -119,10 +118,15 @@ class Server:
                 self._repository.poll()
                 files_read = time.monotonic()
 
-    def _drain(self) -> None:
-        """Refuses new requests, and lets those in flight finish."""
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits up to `seconds` for those in flight."""
+        deadline = time.monotonic() + seconds
+        self._draining.set()
         self._health.enter_graceful_shutdown()
-        stopped = self._grpc.stop(DRAIN_SECONDS)
+        stopped = self._grpc.stop(seconds)
         if self._rest:
-            self._rest.stop()
-        stopped.wait()
+            # Its own time limit ends in a wait without one.
+            stopping = threading.Thread(target=self._rest.stop, daemon=True)
+            stopping.start()
+            stopping.join(seconds)
+        stopped.wait(max(0, deadline - time.monotonic()) + _LAST_WORDS_SECONDS)

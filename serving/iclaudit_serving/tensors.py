@@ -1,6 +1,7 @@
 """TensorProto to NumPy and back."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from iclaudit_serving.errors import Code, ServingError, invalid
 
 Array = NDArray[Any]
 
+_PIECE = 2**16
 _FIELDS = {
     tf.float32: "float_val",
     tf.float64: "double_val",
@@ -27,16 +29,25 @@ _FIELDS = {
 }
 
 
-def decode(name: str, proto: TensorProto, max_bytes: int = 2**31) -> Array:
-    shape = [dim.size for dim in proto.tensor_shape.dim]
-    try:
-        if min(shape, default=0) < 0:
-            raise ValueError("its shape has a negative size")
-        # One value may stand for a whole tensor, so a small message can ask for a vast one.
-        if math.prod(shape) * tf.as_dtype(proto.dtype).size > max_bytes:
+def check_size(protos: Mapping[str, TensorProto], max_bytes: int) -> None:
+    """One value may stand for a whole tensor, so a small message can ask for a vast one."""
+    total = 0
+    for name, proto in protos.items():
+        count = math.prod(max(dim.size, 0) for dim in proto.tensor_shape.dim)
+        total += count * tf.as_dtype(proto.dtype).size
+        if len(proto.string_val) < count and proto.string_val:
+            total += count * max(map(len, proto.string_val))
+        if total > max_bytes:
             raise ServingError(
-                Code.RESOURCE_EXHAUSTED, f"Input {name} is over the limit of {max_bytes} bytes."
+                Code.RESOURCE_EXHAUSTED,
+                f"With {name}, the inputs are over the limit of {max_bytes} bytes.",
             )
+
+
+def decode(name: str, proto: TensorProto) -> Array:
+    try:
+        if any(dim.size < 0 for dim in proto.tensor_shape.dim):
+            raise ValueError("its shape has a negative size")
         array: Array = tf.make_ndarray(proto)
     except (ValueError, TypeError) as error:
         raise invalid(f"Tensor parsing error: {name}: {error}") from None
@@ -55,4 +66,6 @@ def encode_into(proto: TensorProto, value: Array, dtype: tf.DType) -> None:
         flat = flat.view(dtype.real_dtype.as_numpy_dtype)
     elif field == "half_val":
         flat = flat.view(np.uint16)
-    getattr(proto, field).extend(flat.tolist())
+    # In pieces: a list of floats takes eight times their size, and other threads wait for it.
+    for start in range(0, len(flat), _PIECE):
+        getattr(proto, field).extend(flat[start : start + _PIECE].tolist())

@@ -5,6 +5,7 @@ Sends prompts to a served model, and prints its answers. The prompts are Gaussia
 """
 
 import json
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -20,10 +21,40 @@ _OPTIONS = {
     "robustness": ("kind", "max_rows", "bound", "tolerance", "steps", "seed"),
     "shift": ("steps", "seed"),
 }
+FLAG_GROUPS = {
+    "Server": (
+        "server",
+        "model_name",
+        "model_version",
+        "timeout",
+        "tls",
+        "tls_ca",
+        "tls_cert",
+        "tls_key",
+    ),
+    "Question": (
+        "signature",
+        "target",
+        "kind",
+        "rows",
+        "max_rows",
+        "bound",
+        "tolerance",
+        "steps",
+        "radius",
+    ),
+    "Prompts": ("prompts", "length", "table", "label", "features", "queries", "decimal"),
+}
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("server", "127.0.0.1:8500", "HOST:PORT of the gRPC API.", values)
+    flags.DEFINE_bool("tls", False, "Use TLS. The three flags below imply it.", values)
+    flags.DEFINE_string(
+        "tls_ca", None, "A PEM file of the authorities to trust. Default: the public ones.", values
+    )
+    flags.DEFINE_string("tls_cert", None, "A PEM certificate, if the server asks for one.", values)
+    flags.DEFINE_string("tls_key", None, "That certificate's PEM private key.", values)
     flags.DEFINE_string("model_name", "default", "The served model.", values)
     flags.DEFINE_integer("model_version", None, "Default: the latest.", 0, 2**63 - 1, values)
     flags.DEFINE_enum("signature", "predict", _SIGNATURES, "What to ask.", values)
@@ -65,6 +96,21 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("radius", ["0.5", "1", "2"], "shift: the Wasserstein-2 radii.", values)
 
 
+def _credentials(values: flags.FlagValues) -> Any:
+    import grpc
+
+    paths = (values.tls_ca, values.tls_key, values.tls_cert)
+    if not (values.tls or any(paths)):
+        return None
+    if bool(values.tls_cert) != bool(values.tls_key):
+        raise InputError("--tls_cert and --tls_key go together.")
+    contents = {path: Path(path).read_bytes() for path in paths if path}
+    for path, content in contents.items():
+        if b"-----BEGIN" not in content:
+            raise InputError(f"{path} is not a PEM file.")
+    return grpc.ssl_channel_credentials(*map(contents.get, paths))
+
+
 def _inputs(values: flags.FlagValues, client: Any) -> dict[str, Any]:
     from iclaudit.cli import query_prompts
 
@@ -91,7 +137,11 @@ def main(values: flags.FlagValues) -> int:
 
     try:
         with Client(
-            values.server, values.model_name, version=values.model_version, timeout=values.timeout
+            values.server,
+            values.model_name,
+            version=values.model_version,
+            timeout=values.timeout,
+            credentials=_credentials(values),
         ) as client:
             inputs = _inputs(values, client)
             outputs = client.call(values.signature, **inputs)

@@ -3,15 +3,24 @@
 Serves SavedModels as TF Serving does, until Ctrl-C or SIGTERM.
 """
 
+import gc
 import logging
+import os
 import signal
 import threading
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
+from iclaudit_serving import memory
 from iclaudit_serving.options import Options
+
+if TYPE_CHECKING:
+    from iclaudit_serving.server import Server
 
 # Each option's help and, for a number, its limits.
 _FLAGS: dict[str, tuple[str, int | None, int | None]] = {
@@ -39,10 +48,47 @@ _FLAGS: dict[str, tuple[str, int | None, int | None]] = {
         None,
     ),
     "xla_cpu_compilation_enabled": ("Allow models that were exported with XLA.", None, None),
+    "tensorflow_intra_op_parallelism": (
+        "Threads that requests share for large ops; 0 for every core. With 1, none waits for them.",
+        0,
+        1024,
+    ),
     "max_message_bytes": ("The largest request.", 1, 2**31 - 1),
     "max_batch_size": ("The most rows in one request.", 1, None),
-    "max_queue_length": ("The most predictions in progress at once.", 1, 1024),
+    "max_queue_length": ("The most predictions in progress, and the most searches.", 1, 1024),
+    "max_work": ("The most prompts x rows x steps in one request.", 1, None),
+    "max_search_bytes": ("The memory that running searches share.", 1, None),
+    "max_running_searches": ("Searches that run at once; 0 for one on each core.", 0, 1024),
+    "shutdown_grace_seconds": ("The process ends within this time of SIGTERM.", 1, 86_400),
 }
+FLAG_GROUPS = {
+    "Addresses": ("host", "port", "rest_api_port"),
+    "Models": (
+        "model_name",
+        "model_base_path",
+        "model_config_file",
+        "model_config_file_poll_wait_seconds",
+        "file_system_poll_wait_seconds",
+        "allow_version_labels_for_unavailable_models",
+        "max_num_load_retries",
+        "load_retry_interval_micros",
+        "enable_model_warmup",
+        "xla_cpu_compilation_enabled",
+    ),
+    "Limits": (
+        "max_message_bytes",
+        "max_batch_size",
+        "max_work",
+        "max_search_bytes",
+        "max_running_searches",
+        "tensorflow_intra_op_parallelism",
+        "max_queue_length",
+        "rest_api_timeout_in_ms",
+        "shutdown_grace_seconds",
+    ),
+}
+# Requests in flight get this share of the grace period. Ending the process takes the rest.
+_DRAIN_SHARE = 0.7
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -60,24 +106,57 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("batching_parameters_file", "", "Likewise.", values)
 
 
-def main(values: flags.FlagValues) -> int:
-    quiet.import_tensorflow()
-    from iclaudit_serving import ServingError
-    from iclaudit_serving.server import Server
+def _serve(options: Options, started: "Future[Server]", failed: "Future[None]") -> None:
+    try:
+        memory.share_between_threads()
+        quiet.import_tensorflow()
+        from iclaudit_serving import ServingError
+        from iclaudit_serving.server import Server
 
+        gc.freeze()  # A collection stops every request, and need not visit TensorFlow's modules.
+        try:
+            server = Server(options)
+        except ServingError as error:
+            raise InputError(str(error)) from None
+        rest = f" and REST on {server.rest_address}" if server.rest_address else ""
+
+        def announce() -> None:
+            started.set_result(server)
+            print(f"Serving gRPC on {server.address}{rest}", flush=True)
+
+        server.serve(on_ready=announce)
+    except BaseException as error:
+        failed.set_exception(error)
+
+
+def main(values: flags.FlagValues) -> int:
     if values.enable_batching:
         logging.getLogger(__name__).warning(
             "This server runs each request on its own, without batching."
         )
+    options = Options(**{name: getattr(values, name) for name in _FLAGS})
+    signals: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if signals:  # A second Ctrl-C does not wait.
+            os._exit(0)
+        signals.append(number)
+
+    # Python handles signals in this thread, between its own steps. Loading a model has steps of
+    # many seconds, so everything else happens in another.
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    started: Future[Server] = Future()
+    failed: Future[None] = Future()
+    threading.Thread(target=_serve, args=(options, started, failed), daemon=True).start()
     try:
-        server = Server(Options(**{name: getattr(values, name) for name in _FLAGS}))
-    except ServingError as error:
-        raise InputError(str(error)) from None
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    rest = f" and REST on {server.rest_address}" if server.rest_address else ""
-    server.serve(
-        stop, on_ready=lambda: print(f"Serving gRPC on {server.address}{rest}", flush=True)
-    )
-    return 0
+        while not signals and not failed.done():
+            time.sleep(0.05)
+        if started.done():
+            started.result().drain(_DRAIN_SHARE * options.shutdown_grace_seconds)
+        if signals:
+            os._exit(0)  # An ordinary exit would wait for a load or a request that is still going.
+        failed.result()
+        return 0
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

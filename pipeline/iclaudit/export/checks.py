@@ -4,9 +4,7 @@ import tensorflow as tf
 
 from iclaudit.attacks.threat import KINDS
 from iclaudit.tasks.prompts import Prompts
-
-MAX_BATCH = 4096
-MAX_ROWS = 4096
+from iclaudit_serving.options import MAX_BATCH, MAX_WORK
 
 
 def require(value: tf.Tensor, holds: tf.Tensor, message: str) -> tf.Tensor:
@@ -25,6 +23,18 @@ def _shaped(name: str, value: tf.Tensor, sizes: list[int | None], meaning: str) 
 
 def _finite(name: str, value: tf.Tensor) -> tf.Tensor:
     return require(value, tf.math.is_finite(value), f"{name} holds a value that is not finite")
+
+
+def finite_answer(name: str, value: tf.Tensor) -> tf.Tensor:
+    """Finite inputs can still overflow inside the model."""
+    message = f"The inputs are too large for the model: {name} is not finite"
+    return require(value, tf.math.is_finite(value), message)
+
+
+def within_work_limit(steps: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Returns `steps`, which has one entry for each prompt."""
+    work = tf.reduce_sum(tf.cast(steps, tf.int64)) * tf.cast(rows, tf.int64)
+    return require(steps, work <= MAX_WORK, f"prompts x rows x steps must be at most {MAX_WORK}")
 
 
 def batch_size(name: str, value: tf.Tensor, limit: int = MAX_BATCH) -> tf.Tensor:

@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 BATCHING_CONFIG = """\
-max_batch_size { value: 256 }
+# For --enable_batching, which suits only clients whose prompts all have one length.
+max_batch_size { value: 4096 }
+# Larger requests are split, and merged ones stay within the 64 radii that `shift` takes.
+enable_large_batch_splitting { value: true }
+max_execution_batch_size { value: 64 }
 batch_timeout_micros { value: 1000 }
-max_enqueued_batches { value: 64 }
+max_enqueued_batches { value: 1024 }
 num_batch_threads { value: 4 }
 # Padding the rows of a prompt would change its answer.
 pad_variable_length_inputs: false

@@ -19,6 +19,7 @@ from iclaudit.learners.storage import card_of
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import sample_prompts
+from iclaudit_serving.errors import ServingError
 from iclaudit_serving.servable import WARMUP_FILE, Servable
 
 ALLOWED_OPS_FILE = Path(__file__).with_name("allowed_ops.txt")
@@ -67,7 +68,7 @@ def _write_warmup(folder: Path, requests: Requests, servable: Servable) -> list[
 
 
 def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool) -> None:
-    if unknown := servable.ops - set(ALLOWED_OPS_FILE.read_text().split()):
+    if unknown := servable.ops - set(ALLOWED_OPS_FILE.read_text("utf-8").split()):
         raise InputError(
             f"The learner uses ops that TF Serving may lack: {', '.join(sorted(unknown))}. "
             "Write it without them, or leave it out of the export."
@@ -76,7 +77,13 @@ def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool
         raise InputError("The learner compiles itself with XLA. Export it with xla set to true.")
     for request in requests:
         signature, inputs = request.model_spec.signature_name, servable.decode(request)
-        outputs = servable.run(signature, inputs)
+        try:
+            outputs = servable.run(signature, inputs)
+        except ServingError as error:
+            raise InputError(
+                f"The exported {signature} signature fails on ordinary prompts, so nothing was "
+                f"published: {error}"
+            ) from None
         if signature == "shift":
             agrees = not np.isnan(outputs["worst_risk"]).any()
         else:
@@ -105,7 +112,9 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
     archive.write_out(str(folder), verbose=False)
 
     (folder / "assets.extra").mkdir()
-    (folder / "assets.extra" / CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n")
+    (folder / "assets.extra" / CARD_FILE).write_text(
+        card.model_dump_json(indent=2) + "\n", encoding="utf-8"
+    )
     servable = Servable(folder, allow_xla=xla)
     _verify(servable, learner, _write_warmup(folder, _sample_requests(tasks), servable), xla)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from iclaudit.attacks.engine import Step, bind, take
 from iclaudit.attacks.fewest_rows import fewest_rows
-from iclaudit.attacks.problem import Problem, from_cells, pose
+from iclaudit.attacks.problem import Point, Problem, from_cells, pose
 from iclaudit.attacks.search import home_in, search
 from iclaudit.config.base import (
     DEFAULT_ATTACK_STEPS,
@@ -23,10 +23,8 @@ from iclaudit.shift.worst_case import MAX_RADIUS, WorstCase, default_method
 from iclaudit.support.graphs import as_graph
 from iclaudit.tasks.gaussian import GaussianTasks
 from iclaudit.tasks.prompts import Prompts
+from iclaudit_serving.options import MAX_RADII, MAX_ROWS, MAX_SAMPLES, MAX_STEPS
 
-MAX_STEPS = 10_000
-MAX_SHIFT_BATCH = 64
-MAX_SHIFT_SAMPLES = 2**20
 _LARGEST = 1e30
 
 Outputs = dict[str, tf.Tensor]
@@ -49,6 +47,16 @@ def _padded(step: Step) -> Step:
         return take(outputs, tf.range(count))
 
     return run
+
+
+def _edit(problem: Problem, point: Point) -> Outputs:
+    x_adv, y_adv = from_cells(checks.finite_answer("the edit", point.cells))
+    return {
+        "x_adv": x_adv,
+        "y_adv": y_adv,
+        "prediction": checks.finite_answer("prediction", point.prediction),
+        "clean_prediction": problem.clean_prediction,
+    }
 
 
 class Signatures:
@@ -83,7 +91,7 @@ class Signatures:
             ]
 
         kind, one, zero = tf.constant(["label"]), tf.constant([1]), tf.constant([0])
-        every_row, unbounded = tf.constant([checks.MAX_ROWS]), tf.constant([math.inf])
+        every_row, unbounded = tf.constant([MAX_ROWS]), tf.constant([math.inf])
         near, effort = tf.constant([DEFAULT_TOLERANCE]), tf.constant([DEFAULT_ATTACK_STEPS])
         climbs = tf.constant([DEFAULT_SHIFT_STEPS])
         draws = tf.constant([DEFAULT_SHIFT_SAMPLES // (4 if prefers_xla(self._learner) else 1)])
@@ -94,7 +102,7 @@ class Signatures:
         worst_shift: Callable[..., Outputs] = as_graph(self._shift)
 
         def predict(x: Any, y: Any, query: Any) -> Outputs:
-            return {"prediction": self._forward(*self._prompts(x, y, query)[:3])}
+            return {"prediction": self._predict(self._prompts(x, y, query))}
 
         def attack(
             x: Any,
@@ -144,8 +152,11 @@ class Signatures:
         }
 
     def _prompts(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> Prompts:
-        max_rows = row_limit(self._learner) or checks.MAX_ROWS
+        max_rows = row_limit(self._learner) or MAX_ROWS
         return checks.prompts(x, y, query, self._tasks.dimension, max_rows)
+
+    def _predict(self, prompts: Prompts) -> tf.Tensor:
+        return checks.finite_answer("prediction", self._forward(*prompts[:3]))
 
     def _pose(
         self,
@@ -170,7 +181,9 @@ class Signatures:
                 checks.per_row("seed", seed, batch),
             ]
         )
-        clean = self._forward(*prompts[:3])
+        steps = checks.within_work_limit(steps, tf.shape(prompts.x)[1])
+        with tf.control_dependencies([steps]):
+            clean = self._predict(prompts)
         problem = pose(
             prompts, clean, target, kind=kind, k=k, bound=bound, tolerance=tolerance, seed=seed
         )
@@ -179,38 +192,23 @@ class Signatures:
     def _attack(self, problem: Problem, steps: tf.Tensor) -> Outputs:
         found = search(self._engine, problem, problem.clean, steps)
         best = home_in(self._engine, problem, found.best)
-        x_adv, y_adv = from_cells(best.cells)
-        return {
-            "x_adv": x_adv,
-            "y_adv": y_adv,
-            "prediction": best.prediction,
-            "clean_prediction": problem.clean_prediction,
-            "hijacked": problem.hijacked(best.prediction),
-        }
+        return _edit(problem, best) | {"hijacked": problem.hijacked(best.prediction)}
 
     def _robustness(self, problem: Problem, steps: tf.Tensor) -> Outputs:
         fewest = fewest_rows(self._engine, problem, steps)
-        x_adv, y_adv = from_cells(fewest.point.cells)
-        return {
-            "rows_needed": fewest.rows,
-            "exact": fewest.exact,
-            "x_adv": x_adv,
-            "y_adv": y_adv,
-            "prediction": fewest.point.prediction,
-            "clean_prediction": problem.clean_prediction,
-        }
+        return _edit(problem, fewest.point) | {"rows_needed": fewest.rows, "exact": fewest.exact}
 
     def _shift(
         self, radius: tf.Tensor, seed: tf.Tensor, steps: tf.Tensor, samples: tf.Tensor
     ) -> Outputs:
         radius = checks.per_row("radius", radius, tf.size(radius))
-        batch = checks.batch_size("radius", radius, MAX_SHIFT_BATCH)
+        batch = checks.batch_size("radius", radius, MAX_RADII)
         rows = tf.tuple(
             [
                 checks.number("radius", radius, batch, 0, MAX_RADIUS),
                 checks.per_row("seed", seed, batch),
                 checks.number("steps", steps, batch, 0, MAX_STEPS),
-                checks.number("samples", samples, batch, 1, MAX_SHIFT_SAMPLES),
+                checks.number("samples", samples, batch, 1, MAX_SAMPLES),
             ]
         )
         with tf.init_scope():

@@ -1,0 +1,121 @@
+"""What a request to one of iclaudit's exports costs, judged from its shapes and the export's card.
+
+Nothing is known of the cost of any other SavedModel.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from iclaudit_serving.errors import invalid
+from iclaudit_serving.options import MAX_RADII, MAX_ROWS, MAX_SAMPLES, MAX_STEPS, MAX_WORK
+from iclaudit_serving.tensors import Array
+
+CARD_FILE = Path("assets.extra", "card.json")
+_TOKENS_A_ROW = {"gpt2": 2, "rows": 1}
+_SHIFT_BLOCK = 256  # The prompts that a shift scores at a time.
+
+
+class Cost(NamedTuple):
+    items: int  # The prompts or radii, which may be answered apart.
+    work: int  # Prompts × rows × steps.
+    bytes_each: int  # An estimate, on the high side, of the memory that one of them takes.
+    most_at_once: int  # How many the graph itself takes in one run.
+
+
+def is_search(inputs: Mapping[str, Any]) -> bool:
+    return "steps" in inputs
+
+
+def _per_row(inputs: Mapping[str, Array], name: str, count: int, most: int) -> Array:
+    # The graph refuses a value that is out of range, and says so better.
+    return np.broadcast_to(inputs.get(name, 1), count).clip(0, most).astype(np.int64)
+
+
+def _check_options(inputs: Mapping[str, Array], count: int) -> None:
+    """The graph may start on the whole batch before it notices."""
+    for name, value in inputs.items():
+        if name not in ("x", "y", "query") and value.shape not in ((1,), (count,)):
+            raise invalid(f"{name} needs one value, or one a row, not the shape {value.shape}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSize:
+    kind: str
+    features: int
+    length: int
+    max_rows: int
+    layers: int
+    width: int
+    heads: int
+
+    @classmethod
+    def of(cls, learner: Mapping[str, Any], task: Mapping[str, Any]) -> Self:
+        kind, length = str(learner["kind"]), int(task["length"])
+        max_rows = int(learner["max_rows"] or length) if kind in _TOKENS_A_ROW else MAX_ROWS
+        sizes = (learner.get(name) for name in ("layers", "width", "heads"))
+        layers, width, heads = (size if isinstance(size, int) else 0 for size in sizes)
+        return cls(kind, int(task["dimension"]), length, max_rows, layers, width, heads)
+
+    @classmethod
+    def read(cls, version: Path) -> Self | None:
+        try:
+            card = json.loads((version / CARD_FILE).read_bytes())
+            return cls.of(card["architecture"], card["task"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+
+    def _model_floats(self, rows: int, gradients: bool) -> int:
+        columns = self.features + 1
+        if self.kind == "solver":
+            systems = columns**2 * self.heads * (2 * columns if gradients else 8)
+            layer = systems + rows * (4 * columns**2 + self.heads * (4 * self.width + 16))
+            return layer * (self.layers + 1) if gradients else layer
+        if self.layers:  # A transformer. A plug-in with layers is taken for one, too.
+            tokens = _TOKENS_A_ROW.get(self.kind, 2) * rows + 1
+            layer = tokens * (36 * self.width + 3 * max(self.heads, 1) * tokens)
+            return layer * self.layers if gradients else layer * 2 // 3
+        if self.kind == "trimmed" or ":" in self.kind:
+            return 4 * rows * rows + 1024 * (rows + columns**2)
+        return 4 * rows * self.heads + 16 * self.width * (rows + columns)
+
+    def prompt_bytes(self, rows: int, *, gradients: bool) -> int:
+        """The factors count the copies that are alive at once."""
+        cells, gram = rows * (self.features + 1), (self.features + 1) ** 2
+        copies = (60 * cells + 16 * gram) if gradients else (24 * cells + 12 * gram)
+        return 4 * (copies + self._model_floats(rows, gradients))
+
+    def cost(self, inputs: Mapping[str, Array]) -> Cost | None:
+        """None for inputs so misshapen that the graph will refuse them before any work."""
+        if "radius" in inputs:
+            return self._shift_cost(inputs)
+        x, y, query = (np.shape(inputs.get(name, 0)) for name in ("x", "y", "query"))
+        if len(x) != 3 or (x[2], y, query) != (self.features, x[:2], (x[0], self.features)):
+            return None
+        count, rows = x[:2]
+        if not (count and 1 <= rows <= self.max_rows):
+            return None
+        _check_options(inputs, count)
+        work = rows * _per_row(inputs, "steps", count, MAX_STEPS)
+        size = self.prompt_bytes(rows, gradients=is_search(inputs))
+        return Cost(count, int(work.sum()), size, MAX_WORK // max(int(work.max()), 1))
+
+    def _shift_cost(self, inputs: Mapping[str, Array]) -> Cost | None:
+        count = inputs["radius"].size
+        if inputs["radius"].ndim != 1 or not 1 <= count <= MAX_RADII:
+            return None
+        _check_options(inputs, count)
+        steps = _per_row(inputs, "steps", count, MAX_STEPS)
+        samples = _per_row(inputs, "samples", count, MAX_SAMPLES)
+        climbers = 64 if self.features <= 8 else 256  # The prompts in one step of the ascent.
+        blocks = int(samples.max()) // _SHIFT_BLOCK
+        peak = max(
+            climbers * self.prompt_bytes(self.length, gradients=True),
+            2 * _SHIFT_BLOCK * self.prompt_bytes(self.length, gradients=False),
+            0 if self.layers else 24 * blocks * self.features**2,  # A float64 matrix a block.
+        )
+        return Cost(count, self.length * int(np.sum(climbers * steps + 2 * samples)), peak, 1)

@@ -1,0 +1,198 @@
+"""The embedded server under expensive requests. Endless ones stand in, so that nothing is timed."""
+
+import contextlib
+import itertools
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from iclaudit_serving import Client, ServingError
+from iclaudit_serving.calls import Call, Lane, Places
+from iclaudit_serving.servable import Servable
+from support import wait_until
+from toy_serving import (
+    ENDLESS,
+    Code,
+    code_of,
+    connected,
+    counted,
+    in_process,
+    request,
+    write_models,
+)
+
+QUEUE = 4
+PATIENT = {"timeout": 100}
+
+
+@pytest.fixture(scope="module")
+def root(shared):
+    return shared("toy_models", write_models)
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with in_process(
+        model_name="toy",
+        model_base_path=f"{root}/searcher",
+        monitoring_config_file=f"{root}/monitoring.config",
+        max_queue_length=QUEUE,
+        max_running_searches=1,
+        max_search_bytes=2 * 10**6,
+        rest_api_timeout_in_ms=600_000,
+    ) as running:
+        yield running
+
+
+def prompts(count=1, rows=3):
+    y = np.arange(count * rows, dtype=np.float32).reshape(count, rows) % 5
+    x, query = np.zeros((count, rows, 2), np.float32), np.ones((count, 2), np.float32)
+    return {"x": x, "y": y, "query": query}
+
+
+def predict(**inputs):
+    return request({"signature_name": "predict"}, **prompts() | inputs)
+
+
+def attack(steps, **inputs):
+    return request({"signature_name": "attack"}, steps=np.int32(steps), **prompts() | inputs)
+
+
+def search_code(server, timeout):
+    return code_of(server.stub.Predict, attack([1]), timeout=timeout)
+
+
+def test_a_prediction_passes_a_full_queue_of_searches_and_cancelling_empties_it(server):
+    calls = [server.stub.Predict.future(attack([ENDLESS]))]
+    for _ in range(QUEUE - 1):
+        server.stub.Predict(predict(), **PATIENT)  # So that they do not all arrive at once.
+        calls.append(server.stub.Predict.future(attack([ENDLESS])))
+    calls.append(server.stub.Predict.future(attack([ENDLESS])))
+    refused = wait_until(lambda: [call for call in calls if call.done()])
+    assert {call.code() for call in refused} == {Code.RESOURCE_EXHAUSTED}
+    assert server.stub.Predict(predict(), **PATIENT).outputs["prediction"].float_val == [6]
+
+    before = counted(server, "request_count", status="CANCELLED")
+    cancelled = sum(call.cancel() for call in calls)
+    wait_until(lambda: counted(server, "request_count", status="CANCELLED") == before + cancelled)
+    assert search_code(server, 100) == Code.OK
+
+
+@contextlib.contextmanager
+def over_grpc(server):
+    with connected(type(server)(address=server.address)) as other:
+        yield other.stub.Predict.future(attack([ENDLESS]))
+
+
+@contextlib.contextmanager
+def over_rest(server):
+    inputs = {name: value.tolist() for name, value in prompts().items()} | {"steps": [ENDLESS]}
+    body = json.dumps({"signature_name": "attack", "inputs": inputs})
+    with contextlib.closing(HTTPConnection(server.url.removeprefix("http://"))) as rest:
+        yield rest.request("POST", "/v1/models/toy:predict", body)
+
+
+@pytest.mark.parametrize("endless_attack", [over_grpc, over_rest])
+def test_a_client_that_goes_away_stops_its_search(server, endless_attack):
+    with endless_attack(server) as _call:
+        wait_until(lambda: search_code(server, 0.3) == Code.DEADLINE_EXCEEDED)
+    assert search_code(server, 100) == Code.OK
+
+
+def test_stopping_a_run_at_any_moment_never_harms_the_next(root):
+    servable, steps = Servable(root / "searcher" / "1", runs=1), np.int32([ENDLESS])
+    for looks in range(4):
+        abandoned = iter([False] * looks)
+        call = Call(is_abandoned=lambda abandoned=abandoned: next(abandoned, True))
+        with pytest.raises(ServingError, match="cancelled"):
+            servable.run("attack", prompts() | {"steps": steps}, call=call)
+        late = iter([False])  # The stop races with the end of a short run.
+        with contextlib.suppress(ServingError):
+            call = Call(is_abandoned=lambda late=late: next(late, True))
+            servable.run("predict", prompts(), call=call)
+        assert servable.run("attack", prompts() | {"steps": steps * 0})["prediction"] == [6]
+
+
+def test_long_runs_leave_a_thread_for_a_short_one(root):
+    count, done, started = os.cpu_count() + 1, threading.Event(), set()
+    servable = Servable(root / "searcher" / "1", runs=count + 1)
+
+    def endless(index):
+        looks = itertools.count()
+
+        def is_abandoned():
+            if next(looks) > 1:  # The first look comes before the run.
+                started.add(index)
+            return done.is_set()
+
+        with pytest.raises(ServingError):
+            inputs = prompts() | {"steps": np.int32([ENDLESS])}
+            servable.run("attack", inputs, call=Call(is_abandoned=is_abandoned))
+
+    with ThreadPoolExecutor(count + 1) as pool:
+        runs = pool.map(endless, range(count))
+        try:
+            wait_until(lambda: len(started) == count)
+            assert pool.submit(servable.run, "predict", prompts()).result(100)["prediction"] == [6]
+        finally:
+            done.set()
+        list(runs)
+
+
+def test_a_large_request_is_run_in_parts_and_answered_in_order(server):
+    asked = prompts(4096, 100)
+    asked["query"][:, 0] = np.arange(4096)
+    answer = server.stub.Predict(attack([1], **asked), **PATIENT).outputs
+    assert 1 < max(answer["batch"].int_val) < 4096
+    expected = (asked["y"] ** 2).sum(axis=1) + np.arange(4096)
+    np.testing.assert_array_equal(tf.make_ndarray(answer["prediction"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "words"),
+    [
+        (attack([ENDLESS], **prompts(2000)), Code.RESOURCE_EXHAUSTED, "is 59,994,000, and"),
+        (attack([ENDLESS], **prompts(1, 4000)), Code.RESOURCE_EXHAUSTED, "--max_search_bytes"),
+        (attack([ENDLESS] * 2, **prompts(3)), Code.INVALID_ARGUMENT, "steps needs one value"),
+        (predict(y=np.float32([[1e30] * 3])), Code.INVALID_ARGUMENT, "prediction is not finite"),
+    ],
+    ids=["work", "memory", "shape", "overflow"],
+)
+def test_what_cannot_be_answered_is_refused(server, message, code, words):
+    call = server.stub.Predict.future(message, **PATIENT)
+    assert call.code() == code
+    assert words in call.details()
+
+
+def test_the_client_keeps_each_request_within_the_limit_on_work(server):
+    with Client(server.address, "toy") as client:
+        answer = client.call("attack", **prompts(100, 200), steps=10_000)
+    assert answer["batch"].tolist() == [25] * 100
+
+
+def test_a_queue_is_limited_in_bytes_as_well_as_in_length():
+    places = Places(10, "searches", capacity=100)
+    with places.held(60), places.held(40), pytest.raises(ServingError, match="2 searches"):
+        places.held(1).__enter__()
+    with places.held(500):  # One alone is always taken.
+        pass
+
+
+def test_a_lane_keeps_to_its_memory():
+    lane, entered = Lane(width=3, capacity=100), threading.Event()
+
+    def third():
+        with lane.turn(Call(), 1):
+            entered.set()
+
+    with lane.turn(Call(), 60):
+        with lane.turn(Call(), 40):
+            threading.Thread(target=third).start()
+            assert not entered.wait(0.2)
+        assert entered.wait(60)
