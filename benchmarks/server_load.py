@@ -1,111 +1,156 @@
-"""The embedded server on loopback: its overhead, then two minutes of load while versions appear.
+"""The embedded server under expensive requests, on loopback. It needs Linux.
 
-Usage: server_load.py RUN_DIR, for a finished `quick` or `smoke` run.
+RUN_DIR is a finished `quick` run. The default parts take under two minutes.
 """
 
+import argparse
 import shutil
-import subprocess
-import sys
+import signal
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
-import psutil
 
-import iclaudit
-from iclaudit_serving import Client
-from iclaudit_serving.servable import Servable
+from served import (
+    connection,
+    hopeless,
+    launch,
+    mebibytes,
+    peak_mebibytes,
+    prompts,
+    request,
+    serving,
+)
+from server_soak import soak
 
-SECONDS, CLIENTS = 120, 16
-PROMPTS = iclaudit.sample_prompts(iclaudit.GaussianTasks(5, 15), 64)
-X, Y, QUERY = (field.numpy() for field in PROMPTS[:3])
+CLIENTS, LOAD_SECONDS = 16, 25
+ONE_PROMPT = request("predict", **prompts(1))
 
 
-def medians(calls, repeats):
-    """Times the calls in turn, so that a drifting machine treats them alike."""
-    seconds = np.zeros((repeats + 1, len(calls)))
-    for turn, index in np.ndindex(seconds.shape):
+def milliseconds(server, seconds):
+    times, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
         started = time.perf_counter()
-        calls[index]()
-        seconds[turn, index] = time.perf_counter() - started
-    return np.median(seconds[1:], axis=0)
+        server.ask(ONE_PROMPT, timeout=60)
+        times.append(1e3 * (time.perf_counter() - started))
+        time.sleep(0.01)
+    return times
 
 
-def overhead(client, version):
-    local, one = Servable(version), {"x": X[:1], "y": Y[:1], "query": QUERY[:1]}
-    inside, served = medians(
-        [lambda: local.run("predict", one), lambda: client.predict(**one)], 500
-    )
-    print(f"predict: {1e3 * inside:.2f} ms in process, {1e3 * served:.2f} ms served")
-    many = {"x": X, "y": Y, "query": QUERY, "target": np.float32([3]), "steps": np.int32([100])}
-    every = many | {
-        "kind": np.array([b"label"], object),
-        "rows": np.int32([1]),
-        "seed": np.int32([0]),
-    }
-    every |= {"bound": np.float32([np.inf]), "tolerance": np.float32([0.1])}
-    inside, served = medians([lambda: local.run("attack", every), lambda: client.attack(**many)], 7)
-    print(f"attack: served at {inside / served:.0%} of the throughput in process", flush=True)
+def latency(server):
+    """Half the clients see their attacks through. The others cancel theirs within 3 s."""
+    idle, done = np.median(milliseconds(server, 4)), threading.Event()
 
+    def attacker(index):
+        random, cancels, ends = np.random.default_rng(index), index % 2, []
+        message = hopeless(256, 10_000) if cancels else hopeless(32, 600)
+        with connection(server.address) as ask:
+            while not done.is_set():
+                call = ask.future(message, timeout=2 * LOAD_SECONDS)
+                patience = time.monotonic() + (random.uniform(0.1, 3) if cancels else np.inf)
+                while not (call.done() or time.monotonic() > patience or done.wait(0.05)):
+                    pass
+                call.cancel()
+                ends.append(call.code().name)
+        return ends
 
-def load(address, process, base, learner):
-    expected = {rows: learner(X[:, :rows], Y[:, :rows], QUERY).numpy() for rows in range(1, 16)}
-    end = time.monotonic() + SECONDS
-
-    def ask(seed):
-        generator, count = np.random.default_rng(seed), 0
-        with Client(address, "default") as client:
-            while time.monotonic() < end:
-                batch, rows = generator.integers(1, 65), generator.integers(1, 16)
-                answer = client.predict(X[:batch, :rows], Y[:batch, :rows], QUERY[:batch])
-                np.testing.assert_allclose(answer, expected[rows][:batch], atol=1e-4)
-                count += 1
-        return count
-
-    flaws = {
-        2: lambda folder: None,
-        3: lambda folder: shutil.rmtree(folder / "variables"),
-        4: lambda folder: (folder / "saved_model.pb").write_bytes(b"corrupt"),
-    }
     with ThreadPoolExecutor(CLIENTS) as pool:
-        counts, memory = pool.map(ask, range(CLIENTS)), []
-        for tick in range(12):
-            if tick in flaws:
-                flaws[tick](shutil.copytree(base / "1", base / "draft"))
-                (base / "draft").rename(base / str(tick))
-            time.sleep(SECONDS / 12)
-            memory.append(process.memory_info().rss // 2**20)
-        print(f"{sum(counts):,} requests, all answered rightly. MiB every 10 s: {memory}")
+        attackers = pool.map(attacker, range(CLIENTS))
+        try:
+            times = milliseconds(server, LOAD_SECONDS)
+        finally:
+            done.set()
+        names, counts = np.unique(np.concatenate(list(attackers)), return_counts=True)
+    median, tail = np.percentile(times, [50, 99])
+    print(f"latency: predict takes {idle:.1f} ms at the median when idle")
+    print(f"  beside {CLIENTS} attacking clients: median {median:.1f} ms, p99 {tail:.1f} ms,")
+    print(f"  longest {max(times):.1f} ms, of {len(times)}")
+    print("  the attacks ended", ", ".join(f"{n}: {c}" for n, c in zip(names, counts, strict=True)))
 
 
-def main(run):
-    with tempfile.TemporaryDirectory() as folder:
-        base = Path(folder)
-        shutil.copytree(Path(run, "export", "gpt2", "1"), base / "1")
-        command = [
-            sys.executable,
-            "-m",
-            "iclaudit",
-            "serve",
-            "--port=0",
-            f"--model_base_path={base}",
-        ]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                address = server.stdout.readline().split()[-1]
-                with Client(address, "default") as client:
-                    overhead(client, base / "1")
-                load(
-                    address,
-                    psutil.Process(server.pid),
-                    base,
-                    iclaudit.load(Path(run, "models", "gpt2")),
-                )
-            finally:
-                server.terminate()
+def seconds_until_idle(process):
+    """Until the start of the first 0.3 s in which the server uses a tenth of a core or less."""
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < 30:
+        before = sum(process.cpu_times()[:2])
+        time.sleep(0.3)
+        if sum(process.cpu_times()[:2]) - before <= 0.03:
+            break
+    return waited
+
+
+def cancel(server):
+    long_requests = {
+        "attack": hopeless(256, 10_000),
+        "robustness": hopeless(256, 10_000, "robustness"),
+        "shift": request("shift", radius=[1.0], steps=[10_000]),
+    }
+    for name, message in long_requests.items():
+        call = server.ask.future(message, timeout=60)
+        time.sleep(1.5)
+        assert call.cancel()
+        print(f"cancel: idle within {seconds_until_idle(server.process):.1f} s of one {name}")
+    with connection(server.address) as ask:
+        calls = [ask.future(long_requests["attack"], timeout=60) for _ in range(64)]
+        time.sleep(1.5)
+        server.ask(ONE_PROMPT, timeout=60)
+        assert not any(call.done() for call in calls)
+    print(f"  and {seconds_until_idle(server.process):.1f} s of a client that left 64 attacks")
+
+
+def memory(server):
+    before = mebibytes(server.process)
+    largest = [hopeless(4096, 20), hopeless(4096, 20), request("predict", **prompts(4096))]
+    for call in [server.ask.future(message, timeout=600) for message in largest]:
+        call.result()
+    print(f"memory: {before} MiB before two attacks and a predict on 4,096 prompts each,")
+    print(f"  {peak_mebibytes(server.process)} at the peak, {mebibytes(server.process)} after")
+    too_much, started = hopeless(4096, 10_000), time.perf_counter()
+    assert server.ask.future(too_much, timeout=60).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    print(f"  one beyond the limit is refused in {1e3 * (time.perf_counter() - started):.0f} ms")
+
+
+def terminate(process, moment):
+    started = time.monotonic()
+    process.send_signal(signal.SIGTERM)
+    code = process.wait(60)
+    print(f"sigterm: {moment}, exit code {code} after {time.monotonic() - started:.1f} s")
+
+
+def sigterm(server, base):
+    """Ends the server, in the middle of attacks and of a rollout. Then ends some that start."""
+    calls = [server.ask.future(hopeless(256, 10_000), timeout=60) for _ in range(CLIENTS)]
+    shutil.copytree(base / "1", base / "draft").rename(base / "2")
+    time.sleep(2)
+    terminate(server.process, "busy and loading a version")
+    assert all(call.code() != grpc.StatusCode.OK for call in calls)
+    for seconds in (1, 4, 8):
+        with launch(base) as process:
+            time.sleep(seconds)
+            terminate(process, f"{seconds} s after the start")
+
+
+def main():
+    parts = {"latency": latency, "cancel": cancel, "memory": memory, "sigterm": sigterm}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))
+    parser.add_argument("--soak_seconds", type=int, default=0, help="Then a mixed soak, this long.")
+    arguments = parser.parse_args()
+    if arguments.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            base = shutil.copytree(arguments.run / "export/gpt2/1", Path(folder, "1")).parent
+            with serving(base) as server:
+                for name, part in parts.items():
+                    if name in arguments.parts:
+                        part(server, base) if part is sigterm else part(server)
+    if arguments.soak_seconds:
+        soak(arguments.run, arguments.soak_seconds)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
