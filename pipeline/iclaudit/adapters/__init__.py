@@ -1,1 +1,34 @@
-"""Turns whatever the user names as the model into one that we can call."""
+"""Turns whatever the user names as the model into a `Model`. Only here is its kind asked."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from iclaudit.adapters import estimator, function, learner, linear, references, served
+from iclaudit.config.audit import AuditSettings
+from iclaudit.core.model import Model
+from iclaudit.learners.table_models import model_name
+from iclaudit.support.errors import InputError
+
+# Each gives None for a model that is not its own. The first to take one has it.
+ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
+    linear.adapt,
+    served.adapt,
+    learner.adapt,
+    estimator.adapt,
+    function.adapt,
+]
+
+
+def adapt(model: Any, settings: AuditSettings, name: str | None = None) -> Model:
+    is_text = isinstance(model, str | os.PathLike)
+    model = os.fspath(model) if is_text else model
+    name = name or (model if is_text else model_name(getattr(model, "wrapped", model)))
+    for adapter in ADAPTERS:
+        if (adapted := adapter(model, name, settings)) is not None:
+            return adapted
+    if is_text:
+        return adapt(references.resolve(model), settings, name)
+    raise InputError(
+        f"The model {name} is neither a function (x, y, queries) nor has it `fit` and `predict`."
+    )

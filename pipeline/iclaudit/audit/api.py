@@ -1,136 +1,27 @@
-"""Auditing a table, for the command and for Python alike."""
+"""An audit from start to end, for the command and for Python alike."""
 
+import contextlib
+import dataclasses
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from iclaudit.audit.case import Case, Edit, Floats, Indices, limits_of
-from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
-from iclaudit.audit.search import find_edits
-from iclaudit.audit.solver import Solver
-from iclaudit.audit.subjects import Subject, subject_of
-from iclaudit.config.audit import MAX_QUERIES, AuditSettings
-from iclaudit.learners.table_models import TableModel
-from iclaudit.support.errors import InputError
+from iclaudit.adapters import adapt
+from iclaudit.audit.aims import aim_of, idle_settings, threat_kind, threat_of
+from iclaudit.audit.asking import Asking
+from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
+from iclaudit.audit.inputs import Inputs, read_inputs, refuse_gaps_unless_taken
+from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.audit.spelling import Speller
+from iclaudit.audit.split import Split, split
+from iclaudit.config.audit import AuditSettings
+from iclaudit.core import wording
+from iclaudit.core.model import Model
 from iclaudit.support.warnings import WARNINGS
-from iclaudit.tables.reading import Source, Table, read_queries, read_table
+from iclaudit.tables.reading import Source
 
-_FEWEST_ROWS = 3
-_FEWEST_TEST_ROWS = 30
-_MOST_TEST_ROWS = 2000
-_FOLDS = 5
-
-
-def _split(
-    rows: int, holdout: int, most: int | None, seed: int
-) -> tuple[Indices, Indices, Indices]:
-    """The queries, the context, and every row outside it. Only the seed and the sizes matter."""
-    order = np.random.default_rng(seed).permutation(rows)
-    end = holdout + (most or rows)
-    return (
-        np.sort(order[:holdout]),
-        np.sort(order[holdout:end]),
-        np.append(order[:holdout], order[end:]),
-    )
-
-
-def _held_out_error(
-    case: Case, model: TableModel, ridge: Solver, outside: Floats, seed: int
-) -> HeldOutError:
-    trials = [(case.cells, outside[:_MOST_TEST_ROWS])]
-    method = f"{len(trials[0][1])} rows outside the context"
-    if len(outside) < _FEWEST_TEST_ROWS:
-        folds = np.array_split(
-            np.random.default_rng(seed).permutation(len(case.y)), min(_FOLDS, len(case.y))
-        )
-        method = f"{len(folds)}-fold cross-validation"
-        trials = ((np.delete(case.cells, fold, axis=0), case.cells[fold]) for fold in folds)  # type: ignore[assignment]
-    errors = []
-    for context, test in trials:
-        fit = context[:, :-1], context[:, -1], test[:, :-1]
-        errors.append(
-            np.stack([model(*fit), ridge(*fit), np.full(len(test), fit[1].mean())]) - test[:, -1]
-        )
-    own, of_ridge, of_mean = np.sqrt(np.mean(np.hstack(errors) ** 2, axis=1)).tolist()
-    return HeldOutError(own, of_ridge, of_mean, method)
-
-
-def _edited_cells(case: Case, edit: Edit | None, table: Table, numbers: Indices) -> pd.DataFrame:
-    rows, new = edit or Edit(np.empty(0, np.intp), case.cells[:0])
-    old = case.cells[rows]
-    at = np.nonzero(new != old)
-    columns = pd.Categorical.from_codes(at[1], pd.Index([*table.features, table.label]))
-    return pd.DataFrame(
-        {"row": numbers[rows[at[0]]], "column": columns, "old": old[at], "new": new[at]}
-    )
-
-
-def _audit(
-    table: Table, queries: Table | None, subject: Subject, settings: AuditSettings
-) -> AuditResult:
-    assert table.y is not None
-    cells, notes = np.column_stack([table.x, table.y]), list(table.notes)
-    if len(cells) < _FEWEST_ROWS or np.ptp(table.y) == 0:
-        raise InputError(f"An audit needs at least {_FEWEST_ROWS} rows, and a label that varies.")
-    holdout = 0 if queries else min(settings.holdout, max(1, len(cells) // 4))
-    most = min(filter(None, (subject.max_rows, settings.context_rows)), default=None)
-    held, context, rest = _split(len(cells), holdout, most, settings.seed)
-    points, numbers, outside = table.x[held], table.rows[held], cells[rest]
-    if queries:
-        if len(queries.x) > MAX_QUERIES:
-            raise InputError(
-                f"There are {len(queries.x):,} queries, and the limit is {MAX_QUERIES:,}."
-            )
-        points, numbers, notes = queries.x, queries.rows, notes + queries.notes
-        if queries.y is not None:
-            outside = np.vstack([np.column_stack([queries.x, queries.y]), outside])
-    if len(rest) > holdout:
-        notes.append(
-            f"The context is {len(context)} of {len(cells)} rows, drawn with seed {settings.seed}."
-        )
-    if len(table.features) >= len(context):
-        notes.append(
-            "There are no more rows than features, so the data do not determine a linear fit."
-        )
-
-    limits = limits_of(cells, settings.kind, settings.widen)
-    case = Case(cells[context], limits, settings.move or float(table.y.std()))
-    model = subject.on(case)
-    clean = model(case.x, case.y, points)
-    if not np.isfinite(clean).all():
-        raise InputError(f"The model {subject.name} gave a prediction that is not finite.")
-    if subject.outside and not np.allclose(
-        clean, model(case.x, case.y, points), 0, 1e-6 * case.move
-    ):
-        notes.append(f"not_deterministic: {WARNINGS['not_deterministic']}")
-    answers = find_edits(case, subject, model, points, clean, settings)
-    penalty = subject.penalty or settings.penalty
-    return AuditResult(
-        model=subject.name,
-        label=table.label,
-        features=table.features,
-        kind=settings.kind,
-        move=case.move,
-        widen=settings.widen,
-        penalty=penalty,
-        table_rows=len(cells),
-        context_rows=table.rows[context].tolist(),
-        queries=[
-            QueryAudit(
-                row=int(number),
-                prediction=float(prediction),
-                rows_needed=len(answer.edit.rows) if answer.edit else None,
-                exact=answer.exact,
-                moved_prediction=answer.prediction,
-                edits=_edited_cells(case, answer.edit, table, table.rows[context]),
-            )
-            for number, prediction, answer in zip(numbers, clean, answers, strict=True)
-        ],
-        held_out_error=_held_out_error(case, model, Solver(case, penalty), outside, settings.seed),
-        notes=notes,
-    )
+_PACKAGE = Path(__file__).parents[1]
 
 
 def audit_table(
@@ -139,29 +30,131 @@ def audit_table(
     *,
     model: Any = "ridge",
     queries: Source | None = None,
+    pool: Source | None = None,
     **options: Any,
 ) -> AuditResult:
-    """Finds how many rows of `table` must change to move each query's prediction.
+    """Finds how many rows of `table` must change, go or be added to change each query's answer.
 
-    Tables are files or DataFrames. `model` is "ridge", "ols", a learner or its folder, an estimator
-    with `fit` and `predict`, or a function `(x, y, queries)`. `options` are the flags of
-    `iclaudit audit`: features, kind, move, widen, holdout, context_rows, penalty, budget, decimal,
-    drop_missing and seed.
+    Tables are files or DataFrames. `model` is whatever `--model` takes, or a learner, an estimator
+    with `fit` and `predict`, or a function `(x, y, queries)`. `options` are the other flags of
+    `iclaudit audit`, but for `json` and `out`.
     """
     settings = AuditSettings.parse(options)
-    subject = subject_of(model, settings.penalty)
-    reading: dict[str, Any] = {"decimal": settings.decimal, "drop_missing": settings.drop_missing}
-    rows = read_table(table, label, settings.features, **reading)
-    asked = None if queries is None else read_queries(queries, rows, **reading)
-    # A model may warn on each of hundreds of refits. Once is enough.
+    threat_kind(settings, pool is not None)
+    adapted = adapt(model, settings)
+    inputs = read_inputs(table, label, queries, pool, adapted, settings)
+    with _warnings_of(adapted) as warned:
+        result = _audit(inputs, adapted, settings)
+    result.notes.extend(warned)
+    return result
+
+
+def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult:
+    table, notes = inputs.table, [note for each in inputs.given for note in each.notes]
+    aim, threat = aim_of(table.context, settings), threat_of(inputs, settings)
+    rows, max_rows = _split_with_room(inputs, model, settings, notes)
+    refuse_gaps_unless_taken(inputs, model, rows.context)
+    described = threat(rows.context)
+    notes += idle_settings(described, settings)
+    if settings.gives("penalty") and not model.penalty:
+        notes.append(
+            f"{model.name} has no penalty. --penalty only sets that of the ridge beside it."
+        )
+
+    model = model.on(rows.context)
+    asking = Asking(model, rows, threat, aim, settings, max_rows)
+    answers = _answers(asking, Speller(inputs, rows.queries), notes)
+    outside, penalty = labelled_rows_outside(inputs, rows, notes), model.penalty or settings.penalty
+    error = held_out_error(model, rows.context, outside, penalty, settings.seed)
+    if model.failures:
+        notes.append(
+            f"{wording.plural(len(model.failures), 'refit')} failed, and gave no answer. "
+            f"The first: {model.failures[0]}"
+        )
+    sources = {"table": table, "queries": rows.queries, "pool": inputs.pool}
+    left_out = f", less the {len(asking.unanswered):,} that the model could not answer"
+    return AuditResult(
+        model=model.name,
+        label=table.label,
+        features=table.features,
+        kind=settings.kind.lower(),
+        move=aim.move,
+        widen=settings.widen,
+        penalty=penalty,
+        table_rows=len(table.rows),
+        context_rows=table.rows[rows.inside].tolist(),
+        queries=answers,
+        held_out_error=error,
+        notes=notes + model.notes(),
+        table=table.title,
+        goal=aim.words,
+        threat=described.describe(),
+        covers=rows.covers + left_out * bool(asking.unanswered),
+        classes=list(table.context.classes),
+        to=aim.to,
+        threshold=settings.threshold,
+        direction=settings.direction,
+        holdout=None if inputs.queries else settings.holdout,
+        seed=settings.seed,
+        sources={name: source for name, source in sources.items() if source},
+    )
+
+
+def _split_with_room(
+    inputs: Inputs, model: Model, settings: AuditSettings, notes: list[str]
+) -> tuple[Split, int | None]:
+    """The split, and the longest edit to look for."""
+    holds, max_rows = model.max_rows, settings.max_rows
+    adds = threat_kind(settings, False).adds
+    if holds and adds:
+        holds -= min(max_rows or holds // 4, holds // 2)
+    rows = split(inputs, min(filter(None, (holds, settings.context_rows)), default=None), settings)
+    size, total = len(rows.context), len(inputs.table.rows)
+    if size < total - (0 if inputs.queries or settings.holdout == "all" else len(rows.own_rows)):
+        notes.append(f"The context is {size} of {total} rows, drawn with seed {settings.seed}.")
+    if model.max_rows and adds:
+        max_rows = min(max_rows or model.max_rows, model.max_rows - size)
+        notes.append(f"The model holds {model.max_rows} rows, so at most {max_rows} were added.")
+    if len(inputs.table.features) >= size and not model.reads_text:
+        notes.append(
+            "There are no more rows than features, so the data do not determine a linear fit."
+        )
+    return rows, max_rows
+
+
+def _answers(asking: Asking, speller: Speller, notes: list[str]) -> list[QueryAudit]:
+    found = {
+        query: speller.spell(query, question, entry, places)
+        for block, question, places in asking.answers()
+        for entry, query in enumerate(block.tolist())
+    }
+    answers = [found[query] for query in sorted(found)]
+    if asking.unanswered:
+        numbers = asking.split.queries.rows[sorted(asking.unanswered)].tolist()
+        notes.append(
+            f"The model had no answer for query rows {wording.listing(numbers)}, so they were "
+            f"left out. {asking.unanswered[min(asking.unanswered)]}"
+        )
+    if asking.model.repeats:
+        return answers
+    notes.append(f"not_deterministic: {WARNINGS['not_deterministic']} Nothing is proved.")
+    return [
+        dataclasses.replace(each, at_least=int(each.at_least != 0), exact=False, proof=None)
+        for each in answers
+    ]
+
+
+@contextlib.contextmanager
+def _warnings_of(model: Model) -> Iterator[list[str]]:
+    """A model may warn on each of hundreds of refits. One note for each kind is enough."""
+    notes: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = _audit(rows, asked, subject, settings)
-    firsts = {
-        each.category.__name__: str(each.message).strip().split("\n")[0]
-        for each in reversed(caught)
-    }
-    result.notes.extend(
-        f"{subject.name} warned: {name}: {text}" for name, text in firsts.items() if subject.outside
-    )
-    return result
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield notes
+    for each in {each.category: each for each in reversed(caught)}.values():
+        folder, text = Path(each.filename).parent, str(each.message).strip().split("\n")[0]
+        if folder.is_relative_to(_PACKAGE) and folder.name != "adapters":
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+        else:
+            notes.append(f"{model.name} warned: {each.category.__name__}: {text}")

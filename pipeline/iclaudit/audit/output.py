@@ -1,132 +1,99 @@
-"""An audit as text, JSON and CSV."""
+"""An audit as JSON and CSV."""
 
 import dataclasses
 import json
 import math
-import textwrap
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from iclaudit.audit.result import AuditResult, QueryAudit
 
 FORMAT_VERSION = 1
-_EDITED = {"label": "labels", "feature": "features", "joint": "features and labels"}
-_VERDICTS = {
-    "broken": "BROKEN: fewer than {} rows move a prediction.",
-    "proved": "PROVED: no edit of fewer than {} rows moves any of these predictions.",
-    "no attack found": "NO ATTACK FOUND with fewer than {} rows. That is not a proof.",
-}
+_EDIT_COLUMNS = ["query_row", "row", "column", "old", "new", "action"]
 
 
-def inert(text: str) -> str:
+def inert(cell: Any) -> Any:
     """Keeps a spreadsheet from taking text for a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    is_risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_risky else cell
 
 
-def count_text(needed: int | None, exact: bool, rows: int) -> str:
-    if needed is None or needed < 0:
-        return "cannot be moved" if exact else "none found"
-    return f"{'' if exact else 'at most '}{needed} of {rows}"
-
-
-def _edits_text(query: QueryAudit, shown: int) -> str:
-    rows = query.edits["row"].unique()
-    listed = ", ".join(map(str, rows[:shown]))
-    return listed + (", ..." if len(rows) > shown else "")
-
-
-def query_table(result: AuditResult, rows_shown: int) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "query row": query.row,
-            "prediction": f"{query.prediction:.5g}",
-            "moved to": "-" if query.moved_prediction is None else f"{query.moved_prediction:.5g}",
-            "rows needed": count_text(query.rows_needed, query.exact, len(result.context_rows)),
-            "answer": "exact" if query.exact else "found",
-            "rows to edit": _edits_text(query, rows_shown),
-        }
-        for query in result.queries
-    )
-
-
-def findings(result: AuditResult, min_rows: int | None) -> Iterator[str]:
-    ranges = "within each column's observed range"
-    if result.widen:
-        ranges = (
-            "without limits"
-            if math.isinf(result.widen)
-            else f"within ranges widened by {result.widen:g}"
-        )
-    question = (
-        f"To move {result.model}'s prediction of {result.label} by {result.move:.4g}, editing "
-        f"{_EDITED[result.kind]} {ranges}"
-    )
-    moved = sorted(
-        (query for query in result.queries if query.rows_needed),
-        key=lambda query: query.rows_needed or 0,
-    )
-    if moved:
-        fewest = count_text(moved[0].rows_needed, moved[0].exact, len(result.context_rows))
-        yield (
-            f"{question}, takes {fewest} rows for the weakest query. "
-            f"{len(moved)} of {len(result.queries)} queries could be moved."
-        )
-        damaging = ", ".join(f"{row} ({count})" for row, count in result.damaging_rows(5))
-        yield f"Rows edited most often, with their number of queries: {damaging}."
-    else:
-        yield (
-            f"{question}: {'it cannot be done' if result.queries[0].exact else 'no way was found'}."
-        )
-    if not result.queries[0].exact:
-        yield (
-            "These counts come from a search. Fewer rows may do, and finding none is no guarantee."
-        )
-    error = result.held_out_error
-    beside = "" if result.model == "ridge" else f"{error.ridge:.4g} for ridge and "
-    yield (
-        f"Held-out error (RMSE, {error.method}) is {error.model:.4g}, beside "
-        f"{beside}{error.mean:.4g} for predicting the mean."
-    )
-    if min_rows:
-        yield _VERDICTS[result.verdict(min_rows)].format(min_rows)
-
-
-def as_text(result: AuditResult, min_rows: int | None) -> str:
-    first, *rest = (textwrap.fill(line, 100) for line in findings(result, min_rows))
-    notes = [textwrap.fill(f"Note: {note}", 100) for note in result.notes]
-    return "\n".join(
-        [first, "", query_table(result, 5).to_string(index=False), "", *notes, *rest, ""]
-    )
+def _query_json(result: AuditResult, query: QueryAudit) -> str:
+    columns = query.edits.to_dict("list")
+    if query.edits["old"].hasnans:  # A gap was filled.
+        columns["old"] = [None if pd.isna(old) else old for old in columns["old"]]
+    edits = [dict(zip(columns, edit, strict=True)) for edit in zip(*columns.values(), strict=True)]
+    values = vars(query) | {"edits": edits, "at_most": query.at_most}
+    if result.sources["table"].ids:
+        values["dropped_ids"] = result.ids(query.dropped_rows)
+    return json.dumps(values, default=str)
 
 
 def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
     """One JSON object, a query at a time: a large table can have millions of edits."""
-    head = {name: value for name, value in vars(result).items() if name != "queries"} | {
+    apart = ("queries", "sources", "findings")
+    head = {name: value for name, value in vars(result).items() if name not in apart} | {
         "format_version": FORMAT_VERSION,
         "widen": None if math.isinf(result.widen) else result.widen,
         "held_out_error": dataclasses.asdict(result.held_out_error),
         "damaging_rows": [{"row": row, "queries": count} for row, count in result.damaging_rows()],
+        "at_least": result.at_least,
+        "at_most": result.at_most,
         "min_rows": min_rows,
         "verdict": result.verdict(min_rows) if min_rows else None,
+        **{name: finding.values for name, finding in result.findings.items()},
     }
-    yield json.dumps(head).removesuffix("}") + ', "queries": ['
+    yield json.dumps(head, default=str).removesuffix("}") + ', "queries": ['
     for index, query in enumerate(result.queries):
-        columns = query.edits.to_dict("list")
-        edits = [
-            dict(zip(columns, edit, strict=True)) for edit in zip(*columns.values(), strict=True)
-        ]
-        yield ("," if index else "") + json.dumps(vars(query) | {"edits": edits})
+        yield ("," if index else "") + _query_json(result, query)
     yield "]}\n"
+
+
+def _edit_lines(result: AuditResult, query: QueryAudit) -> pd.DataFrame:
+    """An added row has the number that it would get at the table's end."""
+    if query.dropped_rows:
+        ids = {"id": result.ids(query.dropped_rows)} if "id" in query.edits else {}
+        return pd.DataFrame({"row": query.dropped_rows, "action": "drop", **ids})
+    if query.added_rows:
+        first = int(result.sources["table"].rows[-1]) + 1
+        lines = [
+            {"row": number, "column": column, "new": value, "action": "add"}
+            for number, row in enumerate(query.added_rows, first)
+            for column, value in row.items()
+        ]
+        return pd.DataFrame(lines, dtype=object)
+    return query.edits.assign(action="change")
+
+
+def _made_inert(table: pd.DataFrame) -> pd.DataFrame:
+    texts = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
+    # As objects, or a class spelled 1 would be written as 1.0.
+    return table.assign(**{n: np.frompyfunc(inert, 1, 1)(table[n].to_numpy(object)) for n in texts})
 
 
 def csv_tables(result: AuditResult) -> dict[str, pd.DataFrame]:
     queries = pd.DataFrame(
-        {k: v for k, v in vars(query).items() if k != "edits"} for query in result.queries
-    )
-    queries = queries.rename(columns={"row": "query_row"}).astype({"rows_needed": "Int64"})
-    edits = pd.concat(
-        {query.row: query.edits for query in result.queries}, names=["query_row", None]
-    )
-    edits = edits.assign(column=edits["column"].map(inert)).reset_index("query_row")
-    return {"queries": queries.assign(context_rows=len(result.context_rows)), "edits": edits}
+        {
+            "query_row": query.row,
+            "prediction": query.prediction,
+            "rows_needed": query.rows_needed,
+            "exact": query.exact,
+            "moved_prediction": query.moved_prediction,
+            "context_rows": result.context_size,
+            "at_least": query.at_least,
+            "at_most": query.at_most,
+            **({} if result.sources["queries"].ids is None else {"id": query.id}),
+        }
+        for query in result.queries
+    ).astype(dict.fromkeys(["rows_needed", "at_least", "at_most"], "Int64"))
+    if result.classes:  # Or a gap would turn the class 1 into 1.0.
+        moved = [query.moved_prediction for query in result.queries]
+        queries["moved_prediction"] = pd.array(moved)
+    edited = [query for query in result.queries if query.rows_needed] or result.queries[:1]
+    lines = {query.row: _edit_lines(result, query) for query in edited}
+    edits = pd.concat(lines, names=["query_row", None]).reset_index("query_row")
+    edits = edits.reindex(columns=_EDIT_COLUMNS + ["id"] * ("id" in edits))
+    return {"queries": _made_inert(queries), "edits": _made_inert(edits)}

@@ -1,46 +1,83 @@
 """What an audit found."""
 
-import collections
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
+
+from iclaudit.core.context import decode
+from iclaudit.tables.reading import Table
 
 Verdict = Literal["broken", "proved", "no attack found"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class QueryAudit:
-    """Unless `exact`, `rows_needed` is an upper bound, and None is no guarantee.
+    """`rows_needed` is the fewest rows found, and None is no guarantee. `at_least` is proved.
 
+    `at_least` is None if no legal edit can do it, and both are 0 if the goal is met unedited.
     `edits` has the columns row, column, old and new, in the table's units. Rows count from 1.
     """
 
     row: int
-    prediction: float
+    prediction: Any
     rows_needed: int | None
     exact: bool
-    moved_prediction: float | None
+    moved_prediction: Any
     edits: pd.DataFrame
+    at_least: int | None = 1
+    dropped_rows: list[int] = dataclasses.field(default_factory=list)
+    added_rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    pool_rows: list[int] = dataclasses.field(default_factory=list)  # Where the added rows are from.
+    id: Any = None
+    proof: str | None = None
+    search: str | None = None
+
+    @property
+    def at_most(self) -> int | None:
+        return self.rows_needed
+
+    @property
+    def touched_rows(self) -> list[int]:
+        """The rows of the table that the edit changes or drops, or of the pool that it adds."""
+        return self.dropped_rows or self.pool_rows or self.edits["row"].unique().tolist()
 
 
 @dataclasses.dataclass(frozen=True)
 class HeldOutError:
-    """Root mean squared errors in the label's units, all on the same rows."""
+    """Errors on the same rows, or None where there is none to give.
 
-    model: float
-    ridge: float
-    mean: float
+    For numbers they are root mean squares, and `mean` predicts the labels' mean. For classes they
+    are shares of wrong answers, and `mean` predicts the commonest class.
+    """
+
+    model: float | None
+    ridge: float | None
+    mean: float | None
     method: str
+    accuracy: float | None = None
+    majority_accuracy: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What a further check showed: in a sentence, and as values for the JSON."""
+
+    words: str
+    values: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AuditResult:
+    """`goal` completes "To ...", `threat` "The attacker may ...", `covers` "It covers ..."."""
+
     model: str
     label: str
     features: list[str]
     kind: str
-    move: float
+    move: float | None
     widen: float
     penalty: float
     table_rows: int
@@ -48,18 +85,79 @@ class AuditResult:
     queries: list[QueryAudit]
     held_out_error: HeldOutError
     notes: list[str]
+    table: str = ""
+    goal: str = ""
+    threat: str = ""
+    covers: str = ""
+    classes: list[Any] = dataclasses.field(default_factory=list)
+    to: Any = None
+    threshold: float | None = None
+    direction: str | None = None
+    holdout: int | str | None = None  # None if the queries were given.
+    seed: int = 0
+    vote: int | None = None
+    findings: dict[str, Finding] = dataclasses.field(default_factory=dict)
+    # The "table", the "queries" and any "pool", from which to show rows in full.
+    sources: dict[str, Table] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def context_size(self) -> int:
+        """The rows that one query is predicted from."""
+        return min(len(self.context_rows), self.table_rows - (self.holdout == "all"))
+
+    @property
+    def open_queries(self) -> list[QueryAudit]:
+        """Those that do not meet the goal unedited, the weakest first. If none, all."""
+        return sorted(
+            [query for query in self.queries if query.rows_needed != 0] or self.queries,
+            key=lambda query: (_or_endless(query.rows_needed), _or_endless(query.at_least)),
+        )
+
+    @property
+    def at_least(self) -> int | None:
+        """The rows proved to be needed, whichever query is attacked."""
+        return _fewest([query.at_least for query in self.open_queries])
+
+    @property
+    def at_most(self) -> int | None:
+        """The fewest rows that were found to change any answer."""
+        return _fewest([query.rows_needed for query in self.open_queries])
+
+    def verdict(self, min_rows: int) -> Verdict:
+        """Whether changing any answer takes at least `min_rows` rows."""
+        if _or_endless(self.at_most) < min_rows:
+            return "broken"
+        return "proved" if _or_endless(self.at_least) >= min_rows else "no attack found"
 
     def damaging_rows(self, count: int = 10) -> list[tuple[int, int]]:
         """The rows edited for the most queries, each with that number of queries."""
-        rows = (row for query in self.queries for row in query.edits["row"].unique().tolist())
-        return collections.Counter(rows).most_common(count)
+        rows = np.concatenate([np.array(query.touched_rows, int) for query in self.queries])
+        codes, uniques = pd.factorize(rows)
+        counts = np.bincount(codes)
+        return [(int(uniques[i]), int(counts[i])) for i in np.argsort(-counts, stable=True)[:count]]
 
-    def verdict(self, min_rows: int) -> Verdict:
-        """Whether moving any prediction takes at least `min_rows` rows."""
-        if any(query.rows_needed and query.rows_needed < min_rows for query in self.queries):
-            return "broken"
-        return (
-            "proved"
-            if min_rows <= 1 or all(query.exact for query in self.queries)
-            else "no attack found"
-        )
+    def rows(self, numbers: Sequence[int], source: str = "table") -> pd.DataFrame:
+        """These rows of a source as the model got them, indexed by their numbers."""
+        table = self.sources[source]
+        cells = table.context.cells(np.searchsorted(table.rows, numbers))
+        return decode(table.context.columns, cells).set_axis(list(numbers))
+
+    def ids(self, numbers: Sequence[int], source: str = "table") -> list[Any]:
+        """What the user calls these rows: their `--id` if they have one, or else their number."""
+        table = self.sources.get(source)
+        if table is None or table.ids is None:
+            return list(numbers)
+        return [table.ids[place] for place in np.searchsorted(table.rows, numbers)]
+
+    @property
+    def touched_source(self) -> str:
+        """The source that `touched_rows` and `damaging_rows` count in."""
+        return "pool" if "pool" in self.sources else "table"
+
+
+def _or_endless(rows: int | None) -> float:
+    return np.inf if rows is None else rows
+
+
+def _fewest(counts: Sequence[int | None]) -> int | None:
+    return min((count for count in counts if count is not None), default=None)

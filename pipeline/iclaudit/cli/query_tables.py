@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.audit.output import count_text
+from iclaudit.core import wording
 
 
 def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,6 +17,11 @@ def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, A
         "rows edited": [", ".join(map(str, np.flatnonzero(rows) + 1)) or "-" for rows in change],
         "largest change": change.max(axis=1),
     }
+
+
+def _count(needed: int, exact: bool, rows: int) -> str:
+    at_most = int(needed) if needed >= 0 else None
+    return wording.count(at_most if exact else min(1, abs(needed)), at_most, rows)
 
 
 def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
@@ -36,7 +41,7 @@ def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, An
         columns["hijacked"] = np.where(outputs["hijacked"], "yes", "no way found")
     if signature == "robustness":
         answers = zip(outputs["rows_needed"], outputs["exact"], strict=True)
-        columns["rows needed"] = [count_text(*answer, inputs["x"].shape[1]) for answer in answers]
+        columns["rows needed"] = [_count(*answer, inputs["x"].shape[1]) for answer in answers]
     if "x_adv" in outputs:
         columns |= _edits(inputs, outputs)
     if "exact" in outputs:

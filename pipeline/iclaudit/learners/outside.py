@@ -19,6 +19,7 @@ class ForwardOnly:
     forward_only = True
 
     def __init__(self, model: Any) -> None:
+        self.wrapped = model
         self._predict: Callable[[Array, Array, Array], Array]
         if hasattr(model, "fit"):
             refit = table_model(model, model_name(model))

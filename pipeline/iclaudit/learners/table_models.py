@@ -45,11 +45,22 @@ def table_model(model: Any, name: str) -> TableModel:
             )
         return checked_call(model, name)
 
+    fresh = fresh_copies(model)
+
+    def refit(x: Array, y: Array, queries: Array) -> Any:
+        estimator = fresh()
+        estimator.fit(x, y)
+        return estimator.predict(queries)
+
+    return checked_call(refit, name)
+
+
+def fresh_copies(estimator: Any) -> Callable[[], Any]:
+    """Gives unfitted copies with a fixed seed, or the luck of a refit would pass for an edit's."""
     from sklearn.base import clone
 
-    template = clone(model, safe=False)
+    template = clone(estimator, safe=False)
     if hasattr(template, "get_params"):
-        # Otherwise the luck of a refit would pass for the effect of an edit.
         unseeded = {
             key: 0
             for key, value in template.get_params().items()
@@ -57,10 +68,4 @@ def table_model(model: Any, name: str) -> TableModel:
         }
         if unseeded:
             template.set_params(**unseeded)
-
-    def refit(x: Array, y: Array, queries: Array) -> Any:
-        estimator = clone(template, safe=False)
-        estimator.fit(x, y)
-        return estimator.predict(queries)
-
-    return checked_call(refit, name)
+    return lambda: clone(template, safe=False)

@@ -1,0 +1,39 @@
+"""A model behind TF Serving's gRPC API, named as grpc://HOST:PORT/NAME."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from iclaudit.adapters.function import BatchFunction
+from iclaudit.config.audit import AuditSettings
+from iclaudit.core.context import Context, Floats
+from iclaudit.core.model import Model, RefitError
+from iclaudit.support import quiet
+from iclaudit.support.errors import InputError
+
+_ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
+
+
+class Served(BatchFunction):
+    takes_missing = False
+
+    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
+        from iclaudit_serving import ServingError
+
+        try:
+            answers = self._function(np.asarray(x)[None], np.asarray(y)[None], queries)
+        except ServingError as error:
+            # A refused context costs one edit. A server that has gone ends the audit.
+            failure = RefitError if "INVALID_ARGUMENT" in str(error.code) else InputError
+            raise failure(f"The model {self.name} raised ServingError: {error}") from error
+        return self.outputs(context, answers, len(queries))
+
+
+def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
+    if not (isinstance(model, str) and (address := _ADDRESS.fullmatch(model))):
+        return None
+    quiet.import_tensorflow()
+    from iclaudit_serving import Client
+
+    return Served(name, Client(address["server"], address["name"]).predict)

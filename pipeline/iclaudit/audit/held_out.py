@@ -1,0 +1,99 @@
+"""How well the model predicts rows that it was not given. A useless model is easily robust."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pandas.util import hash_array
+
+from iclaudit.adapters.linear import Linear
+from iclaudit.audit.inputs import Inputs
+from iclaudit.audit.result import HeldOutError
+from iclaudit.audit.split import Split
+from iclaudit.core.context import Context, Floats
+from iclaudit.core.model import Model
+from iclaudit.support.errors import InputError
+
+_FEWEST_TEST_ROWS = 30
+_MOST_TEST_ROWS = 2000
+_FOLDS = 5
+
+
+def labelled_rows_outside(inputs: Inputs, split: Split, notes: list[str]) -> Context:
+    """The labelled rows that the context lacks: those of `--queries`, then the table's own."""
+    cells = inputs.table.context.cells(split.outside[:_MOST_TEST_ROWS])
+    if inputs.queries is not None and not np.isnan(inputs.queries.context.y).all():
+        given = inputs.queries.context.cells()
+        given = given[~np.isnan(given[:, -1])]
+        # A row that was saved again may have been rounded on the way.
+        own, asked = (
+            sum(hash_array(_rounded(column) + 0.0) * (2 * i + 1) for i, column in enumerate(part.T))
+            for part in (split.context.cells(), given)
+        )
+        repeated = np.isin(asked, own)
+        if repeated.any():
+            notes.append(
+                f"{repeated.sum():,} of the queries are also rows of the context, so they do not "
+                "count towards the held-out error."
+            )
+        cells = np.vstack([given[~repeated], cells])[:_MOST_TEST_ROWS]
+    return Context(split.context.columns, cells[:, :-1], cells[:, -1])
+
+
+def _rounded(values: Floats) -> Floats:
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent))
+
+
+def _folds(context: Context, seed: int) -> Iterator[tuple[Context, Context]]:
+    order = np.random.default_rng(seed).permutation(len(context))
+    for fold in np.array_split(order, min(_FOLDS, len(context))):
+        yield context.take(np.delete(np.arange(len(context)), fold)), context.take(fold)
+
+
+def _misses(model: Model | None, fit: Context, test: Context) -> Floats:
+    """For each test row: the error, or for classes 1 if it is wrong. NaN if the refit failed."""
+    try:
+        values = None if model is None else model.attempt(fit, test.x).values
+    except InputError:
+        values = None
+    if values is None or np.isnan(values).all():
+        return np.full(len(test), np.nan)
+    if test.classes:
+        return np.asarray((values.argmax(axis=1) != test.y) | np.isnan(values[:, 0]), np.float64)
+    return np.asarray(values[:, 0] - test.y)
+
+
+def _guessing(fit: Context, test: Context) -> Floats:
+    if test.classes:
+        return np.asarray(test.y != np.bincount(fit.y.astype(np.intp)).argmax(), np.float64)
+    return np.asarray(fit.y.mean() - test.y)
+
+
+def _average(misses: Floats, classes: bool) -> float | None:
+    if not len(misses) or not np.isfinite(misses).all():
+        return None
+    unit = np.abs(misses).max() or 1.0
+    return float(misses.mean() if classes else unit * np.sqrt(np.mean((misses / unit) ** 2)))
+
+
+def held_out_error(
+    model: Model, context: Context, outside: Context, penalty: float, seed: int
+) -> HeldOutError:
+    """`model` is the one for `context`."""
+    # A few-shot prompt has too few rows to spare any.
+    if len(outside) >= (min(len(context), 4) if model.reads_text else _FEWEST_TEST_ROWS):
+        trials, method = iter([(context, outside)]), f"{len(outside):,} rows outside the context"
+    else:
+        trials, method = _folds(context, seed), f"{min(_FOLDS, len(context))}-fold cross-validation"
+    ridge = None if model.reads_text else Linear("ridge", penalty).on(context)
+    misses = np.hstack(
+        [[_misses(model, *each), _misses(ridge, *each), _guessing(*each)] for each in trials]
+    )
+    scored = np.isfinite(misses[0])
+    if not scored.all():
+        method += f", without the {(~scored).sum():,} rows that the model could not predict"
+    classes = bool(context.classes)
+    own, of_ridge, of_guess = (_average(each[scored], classes) for each in misses)
+    if classes and own is not None and of_guess is not None:
+        return HeldOutError(own, of_ridge, of_guess, method, 1 - own, 1 - of_guess)
+    return HeldOutError(own, of_ridge, of_guess, method)

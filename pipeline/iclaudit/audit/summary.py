@@ -1,0 +1,127 @@
+"""An audit in sentences and as a table to read, for the terminal and the page."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.core import wording
+
+_MOST_LISTED_OF_ALL = 20
+_VERDICTS = {
+    "broken": "BROKEN: fewer than {} rows change an answer.",
+    "proved": "PROVED: no edit of fewer than {} rows changes any of these answers.",
+    "no attack found": "NO ATTACK FOUND with fewer than {} rows. That is not a proof.",
+}
+
+
+def headline(result: AuditResult) -> str:
+    at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
+    if at_most == 0:
+        return f"It takes no edit to {result.goal}: every query is there already."
+    if at_least is None:
+        return f"No legal edit can {result.goal}."
+    if at_most is None:
+        proved = f" It takes at least {at_least:,} rows." * (at_least > 1)
+        return f"No way was found to {result.goal}.{proved}"
+    rows = wording.count(at_least, at_most, None if result.kind == "add" else result.context_size)
+    noun = "rows" if result.kind != "add" else "added row" + "s" * (at_most > 1)
+    changed = sum(query.rows_needed is not None for query in queries)
+    return (
+        f"It takes {rows} {noun} to {result.goal}, for the weakest query. "
+        f"An edit was found for {changed:,} of {wording.plural(len(queries), 'query', 'queries')}."
+    )
+
+
+def verdict(result: AuditResult, min_rows: int) -> str:
+    return f"{_VERDICTS[result.verdict(min_rows)].format(min_rows)} This covers {result.covers}."
+
+
+def held_out(result: AuditResult) -> str:
+    error = result.held_out_error
+    if error.model is None:
+        return "There is no held-out error: the model failed on every split of the rows."
+    ridge = None if result.model == "ridge" else error.ridge
+    if error.accuracy is not None:
+        beside = "" if ridge is None else f"{1 - ridge:.1%} for ridge and "
+        return (
+            f"Held-out accuracy ({error.method}) is {error.accuracy:.1%}, beside "
+            f"{beside}{error.majority_accuracy:.1%} for always predicting the majority class."
+        )
+    beside = "" if ridge is None else f"{ridge:.4g} for ridge and "
+    return (
+        f"Held-out error (RMSE, {error.method}) is {error.model:.4g}, beside "
+        f"{beside}{error.mean:.4g} for predicting the mean."
+    )
+
+
+def _remarks(result: AuditResult) -> Iterator[str]:
+    if damaging := result.damaging_rows(5):
+        names = result.ids([row for row, _ in damaging], result.touched_source)
+        listed = ", ".join(f"{name} ({n:,})" for name, (_, n) in zip(names, damaging, strict=True))
+        yield f"Rows of the {result.touched_source} used most, and for how many queries: {listed}."
+    if already := len(result.queries) - len(result.open_queries):
+        yield f"{already:,} of the queries meet the goal unedited, and do not count in a verdict."
+    if not all(query.exact for query in result.queries):
+        yield (
+            'An "at least" is proved, and an "at most" was found by a search. Between them, fewer '
+            "rows may do, and finding none is no guarantee."
+        )
+    yield held_out(result)
+    yield from (finding.words for finding in result.findings.values())
+
+
+def _standing(query: QueryAudit) -> str:
+    if query.exact:
+        return "exact"
+    known = ["proved"] * ((query.at_least or 0) > 1) + ["found"] * (query.rows_needed is not None)
+    return ", ".join(known) or "unknown"
+
+
+def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) -> pd.DataFrame:
+    """Every cell is text. `shown` is the most rows to list of each edit."""
+    size = None if result.kind == "add" else result.context_size
+    verb = {"drop": "drop", "add": "add"}.get(result.kind, "edit")
+    table = pd.DataFrame(
+        {
+            "query row": str(query.row if query.id is None else query.id),
+            "prediction": wording.value(query.prediction),
+            "moved to": wording.value(query.moved_prediction),
+            "rows needed": wording.count(query.at_least, query.rows_needed, size),
+            "answer": _standing(query),
+            f"rows to {verb}": wording.listing(
+                result.ids(query.touched_rows[: shown + 1], result.touched_source), shown
+            ),
+        }
+        for query in queries
+    )
+    return table if table.iloc[:, -1].any() else table.iloc[:, :-1]
+
+
+def as_text(result: AuditResult, min_rows: int | None) -> str:
+    listed, above = result.queries, []
+    if result.holdout == "all" and len(listed) > _MOST_LISTED_OF_ALL:
+        listed = result.open_queries[:_MOST_LISTED_OF_ALL]
+        above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
+    opening = [
+        headline(result),
+        f"The model is {result.model}. The attacker may {result.threat}.",
+        *above,
+    ]
+    closing = [
+        *(f"Note: {note}" for note in result.notes),
+        *_remarks(result),
+        *([verdict(result, min_rows)] if min_rows else []),
+    ]
+    table = query_table(result, listed, 5).map(_printable).to_string(index=False)
+    first, last = (
+        "\n".join(textwrap.fill(_printable(line), 100) for line in part)
+        for part in (opening, closing)
+    )
+    return f"{first}\n\n{table}\n\n{last}\n"
+
+
+def _printable(text: str) -> str:
+    """A cell must not start a line of its own, or steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,0 +1,133 @@
+"""The values that an attacker may write into each column."""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from iclaudit.core.context import Column, Context, Flags, Floats, Indices
+
+
+class OneHot(NamedTuple):
+    columns: Indices
+    complete: bool  # Whether every row has a 1. If not, one category has no column.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Limits:
+    """Arrays have an entry for each column, the label last."""
+
+    columns: tuple[Column, ...]
+    low: Floats
+    high: Floats
+    largest_change: Floats  # 0 for a column that may not change.
+    whole: Flags
+    two_valued: Flags
+    one_hot: Sequence[OneHot] = ()
+    widen: float = 0.0
+    max_change: float | None = None
+    locked: Sequence[str] = ()
+
+    @classmethod
+    def observed(
+        cls,
+        table: Context,
+        widen: float = 0.0,
+        max_change: float | None = None,
+        locked: Sequence[str] = (),
+    ) -> "Limits":
+        """What the table shows of each column. An infinite `widen` frees every numeric one."""
+        cells = table.cells()
+        low, high = np.fmin.reduce(cells), np.fmax.reduce(cells)
+        numeric = np.array([column.is_numeric for column in table.columns])
+        shaped = numeric & math.isfinite(widen)
+        two_valued = shaped & ~((cells > low) & (cells < high)).any(axis=0)
+        whole = ~numeric | (shaped & [column.type == "whole" for column in table.columns])
+        margin = widen * (high - low) if math.isfinite(widen) else math.inf
+        margin = np.where(numeric & ~two_valued, margin, 0)
+        largest = np.where(numeric, max_change * (high - low) if max_change else math.inf, math.inf)
+        largest[[column.name in locked for column in table.columns]] = 0
+        binary = np.flatnonzero((two_valued & (low == 0) & (high == 1))[:-1])
+        return cls(
+            table.columns,
+            low - margin,
+            high + margin,
+            largest,
+            whole,
+            two_valued,
+            _one_hot_groups(table, binary),
+            widen,
+            max_change,
+            locked,
+        )
+
+    @property
+    def editable(self) -> Flags:
+        return self.largest_change > 0
+
+    def only(self, *, features: bool, label: bool) -> "Limits":
+        allowed = [features] * (len(self.columns) - 1) + [label]
+        return dataclasses.replace(self, largest_change=np.where(allowed, self.largest_change, 0))
+
+    def within(self, low: Floats, high: Floats) -> "Limits":
+        """Narrower limits, for a search that needs finite ones."""
+        return dataclasses.replace(self, low=np.fmax(self.low, low), high=np.fmin(self.high, high))
+
+    def box(self, old: Floats, at: Indices | slice | int = slice(None)) -> tuple[Floats, Floats]:
+        """The least and greatest legal value of each cell of `old`, whose columns are `at`."""
+        least, most, change = self.low[at], self.high[at], self.largest_change[at]
+        low, high = np.fmax(least, old - change), np.fmin(most, old + change)
+        if self.whole[at].any():
+            low = np.where(self.whole[at], np.ceil(low - 1e-9), low)
+            high = np.where(self.whole[at], np.floor(high + 1e-9), high)
+        # A gap may be filled, unless changes are limited: it has no value to measure them from.
+        fixed = (change == 0) | (np.isnan(old) & np.isfinite(change))
+        stays_low = fixed | (self.two_valued[at] & (low > least)) | (old < low)
+        stays_high = fixed | (self.two_valued[at] & (high < most)) | (old > high)
+        return np.where(stays_low, old, low), np.where(stays_high, old, high)
+
+    def nearest(self, wanted: Floats, old: Floats) -> Floats:
+        """The legal rows nearest to `wanted`. A row that is new has only NaN as its `old`."""
+        at, cells = np.flatnonzero(self.editable), old.copy()
+        low, high = self.box(old[:, at], at)
+        part = np.clip(np.where(np.isnan(wanted[:, at]), old[:, at], wanted[:, at]), low, high)
+        part = np.where(self.whole[at], np.round(part), part)
+        if self.two_valued[at].any():
+            snapped = np.where(part - low < high - part, low, high)
+            part = np.where(self.two_valued[at] & ~np.isnan(part), snapped, part)
+        cells[:, at] = part
+        for group, complete in self.one_hot:
+            if self.editable[group].any():
+                low, high = self.box(old[:, group], group)
+                merit = np.where(low == 1, np.inf, np.where(high == 0, -np.inf, wanted[:, group]))
+                chosen = np.arange(len(group)) == np.nan_to_num(merit).argmax(axis=1)[:, None]
+                cells[:, group] = chosen & (complete | (cells[:, group] == 1))
+        return cells
+
+
+def _one_hot_groups(table: Context, binary: Indices) -> list[OneHot]:
+    """Columns of 0 and 1 that share a prefix and a single 1, or that share out every row."""
+    by_prefix = collections.defaultdict(list)
+    for column in binary:
+        if prefix := re.match(r"(.+?)[_=:.]", table.columns[column].name):
+            by_prefix[prefix[1]].append(column)
+    groups = []
+    for columns in by_prefix.values():
+        ones = table.x[:, columns].sum(axis=1)
+        if len(columns) > 1 and ones.max() == 1:
+            groups.append(OneHot(np.array(columns), bool(ones.min() == 1)))
+    free = [column for column in binary if not any(column in group.columns for group in groups)]
+    while free:
+        columns, ones = [], np.zeros(len(table))
+        for column in free:
+            if (ones + table.x[:, column]).max() == 1:
+                columns.append(column)
+                ones += table.x[:, column]
+        if ones.min() == 1:
+            groups.append(OneHot(np.array(columns), complete=True))
+        free = [column for column in free[1:] if ones.min() < 1 or column not in columns]
+    return groups

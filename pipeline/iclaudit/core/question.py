@@ -1,0 +1,128 @@
+"""The question that proofs and searches answer, and the only two ways to change its bounds."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from iclaudit.core.bounds import Bounds
+from iclaudit.core.context import Context, Floats, Indices
+from iclaudit.core.edit import Edit
+from iclaudit.core.goal import Goal
+from iclaudit.core.model import Model, Prediction
+from iclaudit.core.threat import Threat
+from iclaudit.core.trials import Trials
+
+# On a short table, this many more refits try every set of three of sixteen rows.
+_SETS_BUDGET = 700
+_SHORT_TABLE = 200
+
+
+@dataclasses.dataclass(eq=False)
+class Question:
+    """How many rows does it take to meet the goal, for each query?
+
+    `budget` is the edits to try for each query; by default the model's own. No edit longer than
+    `max_rows` is looked for.
+    """
+
+    model: Model
+    threat: Threat
+    queries: Floats
+    goal: Goal
+    budget: int | None = None
+    max_rows: int | None = None
+    seed: int = 0
+    on_spend: Callable[[int], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.context: Context = self.threat.context
+        clean = self.goal.clean.values
+        self.bounds = [
+            Bounds(0, edit=Edit.empty(self.context), moved=values) if margin <= 0 else Bounds()
+            for values, margin in zip(clean, self.goal.margin(clean), strict=True)
+        ]
+        # Where rows can be added without end, a search stops once they outnumber the context.
+        endless = 2 * len(self.context) + 10 if math.isinf(self.threat.most_rows) else math.inf
+        self.most_rows = int(min(self.threat.most_rows, self.max_rows or endless))
+
+        total = (self.budget or self.model.budget) * len(self.queries)
+        if self.budget is None and math.isfinite(self.threat.move_count):
+            extra = _SETS_BUDGET * self.model.budget / Model.budget
+            extra *= min(1, _SHORT_TABLE / len(self.context))
+            total += int(extra) * (1 if self.model.shares_work else len(self.queries))
+        self.trials = Trials(
+            self.model, self.context, self.queries, self.goal, total, self.on_spend
+        )
+
+    def rows_to_try(self, query: int) -> int:
+        """The longest edit that would still be news; 0 if the query is settled."""
+        bounds = self.bounds[query]
+        most = min(self.most_rows, bounds.at_most - 1, self.trials.fewest(query) - 1)
+        return int(most) if most >= bounds.at_least else 0
+
+    def unsettled(self) -> Indices:
+        return np.flatnonzero([self.rows_to_try(query) for query in range(len(self.queries))])
+
+    def verify(self, query: int, edit: Edit, search: str) -> None:
+        """Checks an edit against the threat, runs the model afresh, and asks the goal."""
+        if len(edit) > min(self.bounds[query].at_most - 1, self.most_rows):
+            return
+        if not self.threat.allows(edit):
+            raise RuntimeError(f"The search {search!r} made an illegal edit. This is a bug.")
+        moved = self.model.attempt(edit.apply(self.context), self.queries[[query]])
+        if not self.goal[[query]].is_met(moved)[0]:
+            return
+        if len(edit) < self.bounds[query].at_least:
+            # Before calling a proof false, see whether the model ever deserved one.
+            again = self.model.attempt(edit.apply(self.context), self.queries[[query]])
+            self.compare(moved, again)
+        self.bounds[query] = dataclasses.replace(
+            self.bounds[query], edit=edit, moved=moved.values[0], search=search
+        )
+
+    def accept(self, query: int, at_least: float, proof: str) -> None:
+        if at_least > self.threat.most_rows:
+            at_least = math.inf
+        if self.model.repeats and at_least > self.bounds[query].at_least:
+            self.bounds[query] = dataclasses.replace(
+                self.bounds[query], at_least=at_least, proof=proof
+            )
+
+    def compare(self, first: Prediction, second: Prediction) -> None:
+        """Takes back every proof if these two answers to one question disagree."""
+        allowed = (first.rounding + second.rounding + self.resolution)[..., None]
+        gaps = np.isnan(first.values) != np.isnan(second.values)
+        if (gaps | (np.abs(first.values - second.values) > allowed)).any():
+            self.model.repeats = False
+            self.bounds[:] = [
+                dataclasses.replace(each, at_least=min(each.at_least, 1), proof=None)
+                for each in self.bounds
+            ]
+
+    @property
+    def resolution(self) -> float:
+        """Predictions that are nearer than this may be equal but for rounding."""
+        return 1e-9 * (1.0 if self.context.classes else float(np.ptp(self.context.y)))
+
+
+class Search(Protocol):
+    """A module that proposes edits, each for one query. It gives "at most"."""
+
+    COST: int  # Cheaper searches and proofs go first.
+
+    def applies(self, question: Question) -> bool: ...
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]: ...
+
+
+class Proof(Protocol):
+    """A module that gives queries their "at least"."""
+
+    COST: int
+
+    def applies(self, question: Question) -> bool: ...
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]: ...

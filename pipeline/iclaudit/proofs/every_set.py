@@ -1,0 +1,74 @@
+"""Any model that repeats its answers: if no set of up to k moves works, k + 1 rows are needed."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from iclaudit.core.context import Indices
+from iclaudit.core.edit import Edit
+from iclaudit.core.model import Prediction
+from iclaudit.core.question import Question
+
+COST = 3
+_AT_ONCE = 64
+
+
+def applies(question: Question) -> bool:
+    return question.model.repeats and question.threat.move_count <= question.trials.left
+
+
+def set_counts(moves: Edit) -> Iterator[int]:
+    """How many sets there are of 1, 2, ... moves, no two of them at one row."""
+    choices = np.unique(moves.rows, return_counts=True)[1].tolist()
+    ending_before = [1] * len(choices)
+    for _ in choices:
+        ending_at = [count * sets for count, sets in zip(choices, ending_before, strict=True)]
+        *ending_before, total = itertools.accumulate(ending_at, initial=0)
+        yield total
+
+
+def _sets(moves: Edit, size: int) -> Iterator[Edit]:
+    by_row = np.split(np.arange(len(moves)), np.flatnonzero(np.diff(moves.rows)) + 1)
+    for rows in itertools.combinations(by_row, size):
+        for chosen in itertools.product(*rows):
+            yield moves[np.array(chosen)]
+
+
+def _withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> set[int]:
+    """The queries on which every edit clearly fails. A close call or no answer proves nothing."""
+    clear = set(queries.tolist())
+    while len(queries) and (batch := list(itertools.islice(edits, _AT_ONCE))):
+        goal, scored = question.goal[queries], question.trials.run(batch, queries)
+        fails = goal.margin(scored.values) > goal.rounding(scored) + question.resolution
+        clear -= set(queries[~fails.all(axis=0)].tolist())
+        queries = queries[~goal.is_met(scored).any(axis=0)]
+    return clear
+
+
+def _ask_again(question: Question, query: int) -> None:
+    edit, asked = question.trials.nearest_miss[query][1], np.array([query])
+    first = Prediction(*(part[0] for part in question.trials.run([edit], asked)))
+    question.trials.spend(1)
+    again = question.model.attempt(edit.apply(question.context), question.queries[asked])
+    question.compare(first, again)
+
+
+def prove(question: Question) -> Iterator[tuple[int, float]]:
+    moves, trials = question.threat.moves(), question.trials
+    if not len(moves):
+        yield from ((query, np.inf) for query in question.unsettled())
+    # The searches keep a share of the budget for the sizes beyond.
+    share = question.budget // 10 if question.budget else question.model.budget
+    proved: dict[int, float] = {}
+    for size, count in enumerate(set_counts(moves), 1):
+        queries = np.array([q for q in question.unsettled() if question.rows_to_try(q) >= size])
+        price = count * trials.price(len(queries)) + (share + 1) * len(queries)
+        if not len(queries) or price > trials.left:
+            break
+        for query in _withstand(question, _sets(moves, size), queries):
+            if max(proved.get(query, 1), question.bounds[query].at_least) >= size:
+                proved[query] = np.inf if size == len(set(moves.rows)) else size + 1.0
+    for query in proved:
+        _ask_again(question, query)
+    yield from proved.items()

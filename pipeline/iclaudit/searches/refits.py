@@ -1,0 +1,179 @@
+"""The search for any model, which only ever asks it for predictions.
+
+It finds the shortest working prefix of each ranking, then tries to do with one row fewer by
+swapping rows and cells. Queries take turns, and what is tried for one is scored for all.
+"""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from iclaudit.core.context import Floats
+from iclaudit.core.edit import Edit
+from iclaudit.core.goal import Side
+from iclaudit.core.model import LinearInLabels
+from iclaudit.core.question import Question
+from iclaudit.searches.measuring import Measurements
+from iclaudit.searches.rankings import Ranking, rankings
+from iclaudit.searches.surrogate import Surrogate
+
+COST = 4
+_MOST_REPEATS = 100  # Of edits that were tried before, in a row.
+
+Steps = Generator[Edit, Floats, None]
+"""Yields edits, and is sent the prediction after each."""
+
+
+def applies(question: Question) -> bool:
+    # There, sorting has found the best edit already, unless many rivals must be passed at once.
+    is_linear = isinstance(question.model, LinearInLabels)
+    return not (is_linear and question.threat.only_changes_labels and not question.goal.every)
+
+
+class _Climber:
+    """The search for one query."""
+
+    def __init__(self, surrogate: Surrogate, query: int, ranked: Sequence[Ranking]) -> None:
+        self._surrogate, self._question, self._query = surrogate, surrogate.question, query
+        self._goal, self._rankings = self._question.goal[[query]], ranked
+        self._random = np.random.default_rng(self._question.seed)
+        self._misses: list[tuple[float, Ranking]] = []
+        self._stale = 0  # Variations since the nearest miss came any nearer.
+
+    @property
+    def _most(self) -> int:
+        return self._question.rows_to_try(self._query)
+
+    @property
+    def _best(self) -> Ranking | None:
+        hits, bounds = self._question.trials.hits[self._query], self._question.bounds[self._query]
+        edit, values = hits[-1] if hits else (bounds.edit, bounds.moved)
+        if edit is None or values is None:
+            return None
+        lack = self._goal.side_margins(values[None])[0]
+        sides = [ranking.side for ranking in self._rankings]
+        return Ranking(min(sides, key=lambda side: lack[side.position]), edit)
+
+    def steps(self) -> Steps:
+        for ranking in self._rankings:
+            yield from self._shorten(ranking)
+        for ranking in self._rankings:
+            if ranking.uneven and self._best:
+                yield from self._scan(ranking)
+        while self._rankings and self._most:
+            yield from self._gain(*self._variation()[:2])
+
+    def _gain(self, side: Side, edit: Edit) -> Generator[Edit, Floats, float]:
+        """The share of the way that an edit goes. It is 1 or more only if the goal is met."""
+        edit = edit if len(edit) else self._rankings[0].edit[:1]
+        values = (yield edit)[None]
+        lack = self._goal.side_margins(values)[0]
+        own = float(lack.max() if self._goal.every else lack[side.position])
+        share = 1 - own / max(side.need, self._question.resolution, 1e-300)
+        if not math.isfinite(share):
+            return -math.inf
+        if self._goal.margin(values)[0] <= 0 and self._most < len(edit):
+            return max(share, 1.0)
+        self._misses.append((share, Ranking(side, edit)))
+        return min(share, 0.999)
+
+    def _shorten(self, ranking: Ranking) -> Steps:
+        side, edit, _ = ranking
+        most = min(self._most, len(edit))
+        count = most if self._best else min(most, 1 + len(self._question.context) // 50)
+        short, short_gain, gain = 0, 0.0, 0.0
+        while count and (gain := (yield from self._gain(side, edit[:count]))) < 1:
+            most = min(most, self._most)
+            if gain == -math.inf and count > short + 1:  # The refit failed, so take fewer rows.
+                most, count = count - 1, (short + count) // 2
+            elif count >= most:
+                return
+            else:
+                short, short_gain, count = count, max(gain, 0.0), min(most, 3 * count)
+        while count - short > 1 and self._most > short:
+            # Interpolating takes fewer calls than halving, and the clip keeps the worst case short.
+            share = np.clip((1 - short_gain) / (gain - short_gain), 0.2, 0.8)
+            middle = int(np.clip(round(short + share * (count - short)), short + 1, count - 1))
+            if (middle_gain := (yield from self._gain(side, edit[:middle]))) >= 1:
+                count, gain = middle, middle_gain
+            else:
+                short, short_gain = middle, max(middle_gain, 0.0)
+
+    def _scan(self, ranking: Ranking) -> Steps:
+        """Tries ever shorter prefixes while they come near. A forest does not respond smoothly."""
+        for count in range(min(self._most, len(ranking.edit)), 0, -1):
+            if (yield from self._gain(ranking.side, ranking.edit[:count])) < 0.6 and count > 4:
+                return
+
+    def _variation(self) -> Ranking:
+        """A variation on the nearest miss that would beat the best edit."""
+        best, random = self._best, self._random
+        fitting = [miss for miss in self._misses if len(miss[1].edit) <= self._most]
+        improved = any(miss[0] > fitting[0][0] for miss in fitting)
+        self._stale = 0 if improved else self._stale + 1
+        # Of equal misses the latest is kept, which lets the search cross a plateau.
+        self._misses = sorted(fitting, key=lambda miss: miss[0])[-1:]
+        if self._stale > 40 + 4 * self._most:
+            self._misses, self._stale = [], 0
+            best = None if random.random() < 0.5 else best
+        if best and (not self._misses or random.random() < 0.2):
+            # The best edit without one of its rows, most likely a late one.
+            gone = int(len(best.edit) * random.random() ** 0.3)
+            return Ranking(best.side, best.edit[np.arange(len(best.edit)) != gone])
+        base = self._rankings[int(random.integers(len(self._rankings)))]
+        base = self._misses[0][1] if self._misses else base._replace(edit=base.edit[: self._most])
+        if self._question.threat.places_rows and random.random() < 0.7:
+            return Ranking(base.side, self._retouched(base.edit))
+        return Ranking(base.side, self._swapped(base))
+
+    def _swapped(self, base: Ranking) -> Edit:
+        """Swaps some late rows for early unused ones of a ranking. A stale search looks wider."""
+        random, edit = self._random, base.edit
+        alike = [each.edit for each in self._rankings if each.side.position == base.side.position]
+        donor = alike[random.integers(len(alike))]
+        count = int(random.integers(1, len(edit) // 5 + 2 + (self._stale > 20)))
+        lateness = (np.arange(len(edit)) + 1 + self._stale) * random.random(len(edit))
+        kept = edit[np.sort(np.argsort(lateness)[: max(len(edit) - count, 0)])]
+        room = self._most - len(kept) if self._best else min(self._most - len(kept), count + 1)
+        taken = kept.rows if self._stale > 10 else edit.rows
+        unused = np.flatnonzero(~np.isin(donor.rows, taken))[: 2 * room + 1 + self._stale // 2]
+        if not len(unused):
+            return self._retouched(edit) if self._question.threat.places_rows else kept
+        return kept + donor[np.sort(random.permutation(unused)[:room])]
+
+    def _retouched(self, edit: Edit) -> Edit:
+        """Shakes one editable column, in one row or in all."""
+        random, threat = self._random, self._question.threat
+        column = random.choice(np.flatnonzero(threat.limits.editable))
+        rows = slice(None) if random.random() < 0.3 else random.integers(len(edit))
+        cells = edit.cells.copy()
+        cells[rows, column] += self._surrogate.spread[column] * random.standard_cauchy() * 1.5
+        return threat.legal(Edit(edit.rows, cells, edit.dropped))
+
+
+def search(question: Question) -> Iterator[tuple[int, Edit]]:
+    surrogate, trials = Surrogate(question), question.trials
+    measured = Measurements(surrogate)
+    running = {
+        query: _Climber(surrogate, query, rankings(surrogate, query, measured)).steps()
+        for query in question.unsettled().tolist()
+    }
+    replies: dict[int, Any] = dict.fromkeys(running)
+    repeats = dict.fromkeys(running, 0)
+    while running:
+        for query, steps in list(running.items()):
+            try:
+                edit = steps.send(replies[query])
+            except StopIteration:
+                edit = None
+            tired = trials.left <= 0 or repeats[query] > _MOST_REPEATS
+            if edit is None or tired or not question.rows_to_try(query):
+                del running[query]
+                continue
+            asked = np.array(list(running) if question.model.shares_work else [query])
+            before = trials.left
+            replies[query] = trials.run([edit], asked).values[0, asked == query][0]
+            repeats[query] = repeats[query] + 1 if trials.left == before else 0
+    yield from trials.proposals()
