@@ -197,3 +197,9 @@ def test_a_model_may_start_from_one_of_another_length(run, capsys):
     assert names(run(models=models) / "export" / "b") == ["1"]
     run("--set=models.b.task.length=9", models=models, code=2)
     assert "at most 8 rows, and this task has 9" in capsys.readouterr().err
+
+
+def test_predicting_zero_has_a_clean_error_of_one_at_any_scale(run):
+    task = {"dimension": 3, "length": 8, "covariance": [0.01] * 3}
+    folder = run(task=task, models={"zero": {"learner": {"kind": "ridge", "penalty": 1e9}}})
+    assert pd.read_csv(folder / "results" / "train.csv").clean_error[0] == pytest.approx(1)

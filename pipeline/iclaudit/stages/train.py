@@ -33,7 +33,7 @@ def job_for(config: Config, model: Model) -> Job:
         "prompt_seed": config.seed,
     }
     inputs = {"parent": job_for(config, model.parent)} if model.parent else {}
-    return Job(f"train/{model.name}", f"{__name__}:run", 1, settings, inputs, sources)
+    return Job(f"train/{model.name}", f"{__name__}:run", 2, settings, inputs, sources)
 
 
 def _starting_point(context: Context) -> Any:
@@ -60,7 +60,6 @@ def run(context: Context) -> dict[str, Any]:
     from iclaudit.learners import storage
     from iclaudit.learners.base import check_fits, predict
     from iclaudit.report import tensorboard
-    from iclaudit.support import statistics
     from iclaudit.tasks.prompts import sample_prompts
     from iclaudit.training import evaluation
     from iclaudit.training.loop import Trainer
@@ -84,7 +83,7 @@ def run(context: Context) -> dict[str, Any]:
 
     storage.save(learner, context.output / "models" / settings["model"])
     card = storage.card_of(learner)
-    error = statistics.mean_square((predict(learner, prompts) - prompts.truth) / dimension**0.5)
+    error = evaluation.clean_error(predict(learner, prompts), prompts.truth)
     adversary = training.adversary if training else None
     row = identity(context) | {
         "learner": card.architecture.kind,
