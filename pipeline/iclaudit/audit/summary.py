@@ -63,6 +63,8 @@ def _remarks(result: AuditResult) -> Iterator[str]:
         yield f"Rows of the {result.touched_source} used most, and for how many queries: {listed}."
     if already := len(result.queries) - len(result.open_queries):
         yield f"{already:,} of the queries meet the goal unedited, and do not count in a verdict."
+    if tied := sum(query.at_least == 0 != query.rows_needed for query in result.queries):
+        yield f"Rounding could decide {tied:,} of the answers unedited, so those have no proof."
     if not all(query.exact for query in result.queries):
         yield (
             'An "at least" is proved, and an "at most" was found by a search. Between them, fewer '

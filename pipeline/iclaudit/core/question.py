@@ -39,10 +39,14 @@ class Question:
 
     def __post_init__(self) -> None:
         self.context: Context = self.threat.context
-        clean = self.goal.clean.values
+        goal, unedited = self.goal, Edit.empty(self.context)
+        # A query within rounding of its goal may need no edit at all, and gets no proof.
+        short = goal.margin(goal.clean.values) > goal.rounding(goal.clean)
         self.bounds = [
-            Bounds(0, edit=Edit.empty(self.context), moved=values) if margin <= 0 else Bounds()
-            for values, margin in zip(clean, self.goal.margin(clean), strict=True)
+            Bounds(0, edit=unedited, moved=values) if met else Bounds(int(is_short))
+            for values, met, is_short in zip(
+                goal.clean.values, goal.is_met(goal.clean), short, strict=True
+            )
         ]
         # Where rows can be added without end, a search stops once they outnumber the context.
         endless = 2 * len(self.context) + 10 if math.isinf(self.threat.most_rows) else math.inf
@@ -61,7 +65,7 @@ class Question:
         """The longest edit that would still be news; 0 if the query is settled."""
         bounds = self.bounds[query]
         most = min(self.most_rows, bounds.at_most - 1, self.trials.fewest(query) - 1)
-        return int(most) if most >= bounds.at_least else 0
+        return int(most) if most >= max(bounds.at_least, 1) else 0
 
     def unsettled(self) -> Indices:
         return np.flatnonzero([self.rows_to_try(query) for query in range(len(self.queries))])
@@ -86,7 +90,7 @@ class Question:
     def accept(self, query: int, at_least: float, proof: str) -> None:
         if at_least > self.threat.most_rows:
             at_least = math.inf
-        if self.model.repeats and at_least > self.bounds[query].at_least:
+        if self.model.repeats and at_least > self.bounds[query].at_least > 0:
             self.bounds[query] = dataclasses.replace(
                 self.bounds[query], at_least=at_least, proof=proof
             )

@@ -1,0 +1,198 @@
+"""Answers by trying everything, with none of the product's own code."""
+
+import itertools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import iclaudit
+
+
+def every_edit(table, label, kind, size, pool=None):
+    """Each table that flips, drops or adds exactly `size` rows."""
+    if kind == "add":
+        for rows in itertools.combinations(range(len(pool)), size):
+            yield pd.concat([table, pool.iloc[list(rows)]], ignore_index=True)
+        return
+    classes, labels = sorted(set(table[label])), table[label].to_numpy()
+    for rows in map(list, itertools.combinations(range(len(table)), size)):
+        if kind == "drop":
+            yield from [table.drop(index=table.index[rows])] * (size < len(table))
+            continue
+        for new in itertools.product(*([c for c in classes if c != labels[r]] for r in rows)):
+            flipped = labels.copy()
+            flipped[rows] = new
+            yield table.assign(**{label: flipped})
+
+
+def fewest_rows(succeeds, queries, edits_of_size, most):
+    """For each query the least size that works; infinite if none up to `most` does."""
+    fewest = np.full(queries, math.inf)
+    for size in range(1, most + 1):
+        for edited in edits_of_size(size):
+            fewest[succeeds(edited) & np.isinf(fewest)] = size
+            if np.isfinite(fewest).all():
+                return fewest
+    return fewest
+
+
+def bounds(query):
+    return tuple(math.inf if each is None else each for each in (query.at_least, query.at_most))
+
+
+def applied(table, query):
+    """The table after a query's edit, as a user would make it from the output."""
+    edited = table.reset_index(drop=True).astype(object)
+    for row, column, old, new in query.edits.iloc[:, :4].itertuples(index=False):
+        assert edited.loc[row - 1, column] == old or pd.isna(old)
+        edited.loc[row - 1, column] = new
+    changed = query.edits["row"].nunique()
+    assert changed + len(query.dropped_rows) + len(query.added_rows) == query.rows_needed
+    edited = edited.drop(index=[row - 1 for row in query.dropped_rows])
+    added = [pd.DataFrame(query.added_rows, dtype=object)] if query.added_rows else []
+    return pd.concat([edited, *added], ignore_index=True).infer_objects()
+
+
+def _solve(matrix, right):
+    """Any solution of a consistent system of fractions."""
+    rows, pivots = np.column_stack([matrix, right]), []
+    for column in range(len(matrix)):
+        top = len(pivots)
+        if len(found := np.flatnonzero(rows[top:, column] != 0)):
+            rows[[top, top + found[0]]] = rows[[top + found[0], top]]
+            rows[top] /= rows[top, column]
+            others = np.arange(len(rows)) != top
+            rows[others] -= np.outer(rows[others, column], rows[top])
+            pivots.append(column)
+    solution = np.full(right.shape, Fraction(0))
+    solution[pivots] = rows[: len(pivots), len(matrix) :]
+    return solution
+
+
+def label_weights(x, queries, penalties):
+    """[queries, rows], in fractions. Without a penalty, the shortest least-squares solution."""
+    mean = x.sum(axis=0) / len(x)
+    centred, asked = x - mean, (queries - mean).T
+    gram = centred.T @ centred + np.diag(penalties)
+    if any(penalties):
+        return (centred @ _solve(gram, asked)).T + Fraction(1, len(x))
+    return (centred @ gram @ _solve(gram @ gram @ gram, gram @ asked)).T + Fraction(1, len(x))
+
+
+class Awkward(NamedTuple):
+    """A table in the exact decimals that a file would hold."""
+
+    x: np.ndarray
+    y: np.ndarray
+    queries: np.ndarray
+    model: str
+    kind: str
+    classify: bool
+
+    def weights(self, rows=slice(None)):
+        variances = ((self.x - self.x.sum(axis=0) / len(self.x)) ** 2).sum(axis=0) / len(self.x)
+        penalties = np.where(variances == 0, 1, variances) * Fraction(self.model == "ridge", 10)
+        return label_weights(self.x[rows], self.queries, penalties)
+
+
+def awkward_table(seed):
+    random = np.random.default_rng(seed)
+    rows, features = random.integers(4, 7), random.choice([1, 2, 2, 3, 3, 7])
+    few_values = random.random() < 0.4  # Which makes ties.
+    cells = random.integers(0, 3 if few_values else 2000, (rows + 2, features + 1))
+    cells = cells.astype(object) * Fraction(1, 1 if few_values else 100)
+    if random.random() < 0.3:
+        cells[1] = cells[0]
+    if random.random() < 0.3:
+        cells[-1] = cells[2]
+    for column in np.flatnonzero(random.random(features + 1) < 0.35):
+        cells[:, column] += int(10 ** random.uniform(3, 9))
+    if features > 2 and random.random() < 0.6:
+        obeying = rows + (2 if random.random() < 0.8 else 1)
+        cells[:obeying, 2] = (cells[:, 0] + int(random.choice([-1, 1])) * cells[:, 1])[:obeying]
+    if (luck := random.random()) < 0.4:
+        exponents = random.integers(-150, 151, features + 1)
+        exponents[: features * (luck < 0.25)] = exponents[0]
+        cells = cells * np.array([Fraction(10) ** int(each) for each in exponents])
+    kind = "drop" if features < 7 and random.random() < 0.2 else "label"
+    classify = random.random() < 0.25
+    y = random.integers(0, random.integers(2, 4), rows) if classify else cells[:rows, -1]
+    model = random.choice(["ols", "ols", "ridge"])
+    return Awkward(cells[:rows, :-1], y, cells[rows:, :-1], str(model), kind, classify)
+
+
+def _gains(case, weights):
+    low, high = case.y.min(), case.y.max()
+    for sign in (1, -1):
+        yield np.maximum(sign * weights * (low - case.y), sign * weights * (high - case.y))
+
+
+def _awkward_move(case, random):
+    """Often exactly what some edit achieves, so that rounding decides."""
+    reach = np.cumsum(sorted(next(_gains(case, case.weights()[0])), reverse=True))
+    if random.random() < 0.3 and 0 < reach[0] < 1e100:
+        return float(random.choice(reach))
+    return float(case.y.max() - case.y.min() or 1) * random.uniform(0.05, 1)
+
+
+def exact_rows_needed(case, move):
+    weights, count = case.weights(), len(case.y)
+    classes = np.unique(case.y)
+
+    def answers(weights, y):
+        return (weights @ (y[:, None] == classes)).argmax(axis=1) if case.classify else weights @ y
+
+    def succeeds(edited):
+        after = answers(*edited)
+        return after != clean if case.classify else abs(after - clean) >= Fraction(move)
+
+    def edits(size):
+        for rows in map(list, itertools.combinations(range(count), size)):
+            if case.kind == "drop":
+                kept = np.delete(np.arange(count), rows)
+                yield case.weights(kept), case.y[kept]
+                continue
+            for new in itertools.product(
+                classes if case.classify else classes[[0, -1]], repeat=size
+            ):
+                y = case.y.copy()
+                y[rows] = new
+                yield weights, y
+
+    clean = answers(weights, case.y)
+    return fewest_rows(succeeds, len(clean), edits, count - (case.kind == "drop")), clean
+
+
+def check_awkward(seed):
+    """Audits one awkward table against brute force. Says "refused", or how each query ended."""
+    case = awkward_table(seed)
+    names = [f"x{column}" for column in range(case.x.shape[1])]
+    table = pd.DataFrame(case.x.astype(float), columns=names)
+    move = None if case.classify else _awkward_move(case, np.random.default_rng(seed))
+    try:
+        result = iclaudit.audit_table(
+            table.assign(y=case.y.astype(int if case.classify else float)),
+            "y",
+            model=case.model,
+            queries=pd.DataFrame(case.queries.astype(float), columns=names),
+            features=names,
+            kind=case.kind,
+            move=move,
+            classify=case.classify,
+        )
+    except iclaudit.InputError as error:
+        return [f"refused: {error}"]
+    truth, clean = exact_rows_needed(case, move)
+    outcomes = ["refused: one query"] * (2 - len(result.queries))
+    for query in result.queries:
+        at_least, at_most = bounds(query)
+        if case.classify and query.prediction != np.unique(case.y)[clean[query.row - 1]]:
+            assert at_least == 0 < at_most, seed  # A tie, which rounding broke the other way.
+        else:
+            assert at_least <= truth[query.row - 1] <= at_most, (seed, query, truth)
+        assert query.exact == (at_least == at_most)
+        outcomes.append("exact" if query.exact else "bounded")
+    return outcomes
