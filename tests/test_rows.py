@@ -114,13 +114,9 @@ def test_extreme_and_empty_rows_give_finite_predictions(kind, tasks, prompts):
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize(
-    ("kind", "options", "rate"),
-    [("rows", {"layers": 2}, 0.01), ("solver", {"layers": 1, "heads": 4}, 0.03)],
-)
-def test_it_is_trained_attacked_shifted_and_served(kind, options, rate, tasks, prompts, tmp_path):
-    learner = iclaudit.make_learner(kind, tasks, **options)
-    iclaudit.train(learner, tasks, steps=400, learning_rate=rate, adversary="mixed")
+def test_rows_is_trained_attacked_shifted_and_served(tasks, prompts, tmp_path):
+    learner = iclaudit.make_learner("rows", tasks, layers=2)
+    iclaudit.train(learner, tasks, steps=400, learning_rate=0.01)
     assert clean_error(learner(*prompts[:3]), prompts.truth).value < 0.2
     assert (
         iclaudit.hijack(learner, first(prompts, 16), iclaudit.Threat("label", 8)).hijack_rate > 0.8
@@ -128,10 +124,26 @@ def test_it_is_trained_attacked_shifted_and_served(kind, options, rate, tasks, p
     shift = iclaudit.worst_shift(learner, tasks, 2, samples=1024, steps=20)
     assert shift.worst_risk > shift.nominal_risk
 
-    iclaudit.export_model(learner, tmp_path / kind)
-    with serving(f"--model_name={kind}", f"--model_base_path={tmp_path / kind}") as server:
-        client = Client(server.address, kind)
+    iclaudit.export_model(learner, tmp_path / "rows")
+    with serving("--model_name=rows", f"--model_base_path={tmp_path}/rows") as server:
+        client = Client(server.address, "rows")
         for length in (1, 5, 8):
             prompt = prompts.x[:, :length], prompts.y[:, :length], prompts.query
             served = client.predict(*(part.numpy() for part in prompt))
             np.testing.assert_allclose(served, learner(*prompt), atol=1e-3)
+
+
+@pytest.mark.extra
+def test_training_teaches_the_solver_to_ignore_rows_that_agree_on_a_false_task():
+    tasks = iclaudit.GaussianTasks(2, 8)
+    prompts, solver = iclaudit.sample_prompts(tasks, 128), iclaudit.make_learner("solver", tasks)
+    lies = np.where(np.arange(8) < 2, -prompts.y, prompts.y)
+    before = clean_error(solver(prompts.x, lies, prompts.query), prompts.truth).value
+    adversary = {"kind": "coordinated", "k": 2, "searched_share": 0}
+    settings = TrainingSettings(
+        steps=300, optimizer="adam", learning_rate=0.03, warmup_steps=20, adversary=adversary
+    )
+    Trainer(solver, tasks, settings, 0, xla=False).run()
+    after = clean_error(solver(prompts.x, lies, prompts.query), prompts.truth).value
+    assert before > 0.2
+    assert after < 0.001

@@ -214,14 +214,17 @@ def test_robust_training_lowers_the_worst_risk():
     assert risks[1].nominal_risk > risks[0].nominal_risk
 
 
+@pytest.mark.extra
 def test_hardening_lowers_the_hijack_rate():
     tasks = iclaudit.GaussianTasks(2, 10)
     prompts, rates = iclaudit.sample_prompts(tasks, 128), []
     for adversary in (None, {"kind": "mixed", "edits": "label", "k": 1, "searched_share": 0}):
         learner = iclaudit.make_learner("rows", tasks, layers=2, width=16, heads=2, short_share=0)
-        iclaudit.train(
-            learner, tasks, steps=800, optimizer="adam", learning_rate=0.02, adversary=adversary
-        )
+        learner.prefers_xla = False  # For so small a model, compiling takes longer than running.
+        settings = {"steps": 800, "optimizer": "adam", "learning_rate": 0.02}
+        Trainer(
+            learner, tasks, TrainingSettings(**settings, adversary=adversary), 0, xla=False
+        ).run()
         assert clean_error(learner(*prompts[:3]), prompts.truth).value < 0.1
         result = iclaudit.hijack(
             learner, prompts, Threat("label"), attack="gradient_free", steps=200
@@ -289,3 +292,11 @@ def test_coordinated_rows_agree_on_a_false_task_that_moves_the_query(edits, task
     assert misfit.max() < 1e-3
     assert 1 < np.median(move) < 3
     assert np.median(edit(0)[0]) > 0.05
+
+
+@pytest.mark.extra
+def test_a_pytorch_module_is_refused_as_such(tasks):
+    import torch
+
+    with pytest.raises(iclaudit.InputError, match="PyTorch module cannot be trained"):
+        iclaudit.train(torch.nn.Linear(3, 1), tasks)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from iclaudit.adapters.as_learner import is_torch_module
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
+from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_bar
 from iclaudit.tasks.family import Family
 from iclaudit.tasks.prompts import TaskFamily, sample_prompts
@@ -28,6 +30,10 @@ def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any
 
     `settings` are the keys of a config's `training`, such as `steps` and `adversary`.
     """
+    if is_torch_module(learner):
+        raise InputError(
+            "A PyTorch module cannot be trained here. Train it yourself, and pass it to `hijack`."
+        )
     parsed = TrainingSettings.parse(settings)
     trainer = Trainer(learner, tasks, parsed, seed)
     with progress_bar("Training", parsed.steps // trainer.steps_per_call) as advance:
