@@ -6,6 +6,7 @@ import json
 import shutil
 import signal
 import subprocess
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
@@ -21,8 +22,9 @@ from tensorflow_serving.apis import (
 )
 
 from iclaudit.cli import main as cli
+from iclaudit_serving import Client, ServingError
 from iclaudit_serving import server as embedded_server
-from support import ICLAUDIT, free_port, serving, wait_until
+from support import ICLAUDIT, STORED, free_port, serving, wait_until
 from toy_serving import (
     Code,
     code_of,
@@ -173,3 +175,21 @@ def test_sigterm_ends_a_server_that_never_finishes_loading(root, tmp_path):
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+@pytest.mark.extra
+def test_an_export_of_the_first_release_answers_as_that_release_served_it(tmp_path):
+    with tarfile.open(STORED / "v1" / "export.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    calls = json.loads((STORED / "v1" / "export-answers.json").read_text())
+    with (
+        in_process(model_base_path=str(tmp_path)) as server,
+        Client(server.address, "default") as client,
+    ):
+        for signature, call in calls.items():
+            answer = client.call(signature, **call["inputs"])
+            assert answer.keys() == call["outputs"].keys()
+            for name, value in call["outputs"].items():
+                np.testing.assert_allclose(answer[name], value, 1e-3, 1e-3, err_msg=name)
+        with pytest.raises(ServingError, match="too large for the model"):
+            client.predict(np.ones((1, 8, 3)), np.full((1, 8), 1e30), np.full((1, 3), 1e30))
