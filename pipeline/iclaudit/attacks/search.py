@@ -139,6 +139,3 @@ def undo_overshoot(engine: Engine, problem: Problem, point: Point) -> Point:
 
     overshot = problem.direction * (point.prediction - problem.target) > 0
     return update(overshot & ~problem.settled(point.prediction), point, bisect, problem)
-
-
-home_in = undo_overshoot  # The name that export/ imports.

@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from iclaudit.adapters.as_learner import as_learner
 from iclaudit.config.card import CARD_FILE
 from iclaudit.config.components import TaskSettings
 from iclaudit.export import repository
 from iclaudit.export.signatures import Signatures
-from iclaudit.learners.base import Learner, is_graph
+from iclaudit.learners.base import Learner, is_exportable
 from iclaudit.learners.storage import card_of
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.gaussian import GaussianTasks
@@ -100,7 +101,7 @@ def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool
 
 
 def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None:
-    if not is_graph(learner):
+    if not is_exportable(learner):
         raise InputError("Only a learner made of TensorFlow ops can be exported.")
     card = card_of(learner)
     tasks = _gaussian_tasks(card.task)
@@ -122,5 +123,5 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
 def export_model(learner: Learner, base_path: str | os.PathLike[str], *, xla: bool = False) -> Path:
     """Publishes the learner as the next version under `base_path`, and returns that folder."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_saved_model(learner, Path(scratch, "model"), xla)
+        write_saved_model(as_learner(learner), Path(scratch, "model"), xla)
         return repository.publish(Path(scratch, "model"), Path(base_path))

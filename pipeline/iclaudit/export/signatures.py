@@ -9,7 +9,7 @@ import tensorflow as tf
 from iclaudit.attacks.engine import Step, bind, take
 from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.problem import Point, Problem, from_cells, pose
-from iclaudit.attacks.search import home_in, search
+from iclaudit.attacks.search import search, undo_overshoot
 from iclaudit.config.base import (
     DEFAULT_ATTACK_STEPS,
     DEFAULT_SHIFT_SAMPLES,
@@ -191,7 +191,7 @@ class Signatures:
 
     def _attack(self, problem: Problem, steps: tf.Tensor) -> Outputs:
         found = search(self._engine, problem, problem.clean, steps)
-        best = home_in(self._engine, problem, found.best)
+        best = undo_overshoot(self._engine, problem, found.best)
         return _edit(problem, best) | {"hijacked": problem.hijacked(best.prediction)}
 
     def _robustness(self, problem: Problem, steps: tf.Tensor) -> Outputs:

@@ -63,9 +63,6 @@ def is_exportable(learner: Learner) -> bool:
     return _has(learner, "exportable")
 
 
-is_graph = is_exportable  # The name that export/ imports.
-
-
 def prefers_xla(learner: Learner) -> bool:
     """Whether compiling repays its cost. For solvers and single layers it does not."""
     return bool(getattr(learner, "prefers_xla", False))
