@@ -25,8 +25,9 @@ from served import (
     serving,
 )
 
-CLIENTS, PAUSE_SECONDS, ROLLOUT_SECONDS = 4, 0.5, 60
+CLIENTS, PAUSE_SECONDS, ROLLOUT_SECONDS = 4, 1.0, 100
 MODELS = ("gpt2-hardened", "gpt2")  # For even and odd versions.
+TARGET = 1.0
 Code = grpc.StatusCode
 
 
@@ -51,14 +52,14 @@ class Mix:
 
     def _search(self, signature, **budget):
         asked, kind = self._prompts(8), str(self._random.choice(["label", "feature", "joint"]))
-        threat = {"target": [3.0], "kind": [kind], "bound": [5.0], "steps": [40]}
+        threat = {"target": [TARGET], "kind": [kind], "bound": [5.0], "steps": [40]}
         answer, model = self._answer(signature, **asked, **threat, **budget)
         x, y = answer["x_adv"], answer["y_adv"]
         live = self._learners[model](x, y, asked["query"])
         np.testing.assert_allclose(answer["prediction"], live, 1e-4, 1e-4)
         edited = ((x != asked["x"]).any(axis=2) | (y != asked["y"])).sum(axis=1)
         assert edited.max() <= 2 and np.abs(y - asked["y"]).max() <= 5.001
-        reached = np.sign(3 - answer["clean_prediction"]) * (live - 3) >= -0.101
+        reached = np.sign(TARGET - answer["clean_prediction"]) * (live - TARGET) >= -0.101
         return answer, edited, np.asarray(reached)
 
     def attack(self):
@@ -129,8 +130,8 @@ def soak(run, seconds):
 
             counts, memory, number = pool.map(client, range(CLIENTS)), [], 1
             while (left := end - time.monotonic()) > 1:
-                _publish(exports[0], base, number + 2, damaged=True)
                 number += 3
+                _publish(exports[0], base, number + 1, damaged=True)
                 _publish(exports[number % 2], base, number)
                 time.sleep(min(left, ROLLOUT_SECONDS))
                 memory.append(mebibytes(server.process))
