@@ -4,6 +4,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+LANGUAGE = ["openai>=2", "torch>=2.6", "transformers>=5"]
+
 setup(
     name="iclaudit",
     version="0.1.0",
@@ -51,8 +53,11 @@ setup(
         "text": ["keras-hub>=0.32", "keras<3.16", "huggingface-hub", "safetensors"],
         "cluster": ["ray>=2.40"],
         "torch": ["torch>=2.6", "transformers>=5"],
+        "language": LANGUAGE,
         "dev": [
+            *LANGUAGE,
             "build",
+            "gguf",
             "import-linter",
             "mypy",
             "psutil",
