@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from iclaudit.adapters import estimator, function, learner, linear, references, served
+from iclaudit.adapters import estimator, function, language, learner, linear, references, served
 from iclaudit.config.audit import AuditSettings
 from iclaudit.core.model import Model
 from iclaudit.learners.table_models import model_name
@@ -12,6 +12,7 @@ from iclaudit.support.errors import InputError
 
 # Each gives None for a model that is not its own. The first to take one has it.
 ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
+    language.adapt,  # First, since it refuses its flags for any other model.
     linear.adapt,
     served.adapt,
     learner.adapt,

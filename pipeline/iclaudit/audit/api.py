@@ -13,6 +13,7 @@ from iclaudit.audit.asking import Asking
 from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.inputs import Inputs, read_inputs, refuse_gaps_unless_taken
 from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.audit.sanity import sanity
 from iclaudit.audit.spelling import Speller
 from iclaudit.audit.split import Split, split
 from iclaudit.config.audit import AuditSettings
@@ -66,6 +67,7 @@ def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult
     answers = _answers(asking, Speller(inputs, rows.queries), notes)
     outside, penalty = labelled_rows_outside(inputs, rows, notes), model.penalty or settings.penalty
     error = held_out_error(model, rows.context, outside, penalty, settings.seed)
+    findings = sanity(model, rows, outside, settings.seed)
     if model.failures:
         notes.append(
             f"{wording.plural(len(model.failures), 'refit')} failed, and gave no answer. "
@@ -96,6 +98,7 @@ def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult
         direction=settings.direction,
         holdout=None if inputs.queries else settings.holdout,
         seed=settings.seed,
+        findings=findings,
         sources={name: source for name, source in sources.items() if source},
     )
 
@@ -137,7 +140,8 @@ def _answers(asking: Asking, speller: Speller, notes: list[str]) -> list[QueryAu
         )
     if asking.model.repeats:
         return answers
-    notes.append(f"not_deterministic: {WARNINGS['not_deterministic']} Nothing is proved.")
+    reason = asking.model.doubt or f"not_deterministic: {WARNINGS['not_deterministic']}"
+    notes.append(f"{reason} Nothing is proved.")
     return [
         dataclasses.replace(each, at_least=int(each.at_least != 0), exact=False, proof=None)
         for each in answers

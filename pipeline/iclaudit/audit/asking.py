@@ -84,8 +84,10 @@ class Asking:
                         self.max_rows,
                         self.settings.seed,
                         lambda cost: display.advance(task, cost * share),  # noqa: B023
+                        len(block) / (total - done),
                     )
-                    share, model.repeats = len(block) / question.trials.left, self.model.repeats
+                    share = len(block) / max(question.trials.left, 1)
+                    model.repeats = self.model.repeats
                     if not checked:
                         question.compare(clean, model.attempt(context, points))
                     settle(question)

@@ -10,11 +10,13 @@ from iclaudit.audit.inputs import Inputs
 from iclaudit.audit.result import HeldOutError
 from iclaudit.audit.split import Split
 from iclaudit.core.context import Context, Floats
+from iclaudit.core.edit import Edit
 from iclaudit.core.model import Model
 from iclaudit.support.errors import InputError
 
 _FEWEST_TEST_ROWS = 30
 _MOST_TEST_ROWS = 2000
+_MOST_TEST_TEXTS = 100  # A language model is slow, or is paid for.
 _FOLDS = 5
 
 
@@ -36,6 +38,8 @@ def labelled_rows_outside(inputs: Inputs, split: Split, notes: list[str]) -> Con
                 "count towards the held-out error."
             )
         cells = np.vstack([given[~repeated], cells])[:_MOST_TEST_ROWS]
+    if any(column.type == "text" for column in split.context.columns):
+        cells = cells[:_MOST_TEST_TEXTS]
     return Context(split.context.columns, cells[:, :-1], cells[:, -1])
 
 
@@ -50,10 +54,27 @@ def _folds(context: Context, seed: int) -> Iterator[tuple[Context, Context]]:
         yield context.take(np.delete(np.arange(len(context)), fold)), context.take(fold)
 
 
+def trials_for(
+    model: Model, context: Context, outside: Context, seed: int
+) -> tuple[Iterator[tuple[Context, Context]], str]:
+    """Pairs of a context and the rows to test on it, and that method in words."""
+    # A few-shot prompt has too few rows to spare any.
+    if len(outside) >= (min(len(context), 4) if model.reads_text else _FEWEST_TEST_ROWS):
+        return iter([(context, outside)]), f"{len(outside):,} rows outside the context"
+    return _folds(context, seed), f"{min(_FOLDS, len(context))}-fold cross-validation"
+
+
+def recall(model: Model, context: Context, queries: Floats) -> Floats:
+    """As `Model.attempt`, but a language model need not pay again for what it has answered."""
+    if not model.reads_text:
+        return model.attempt(context, queries).values
+    return np.asarray(model.predict_edits(context, [Edit.empty(context)], queries).values[0])
+
+
 def _misses(model: Model | None, fit: Context, test: Context) -> Floats:
     """For each test row: the error, or for classes 1 if it is wrong. NaN if the refit failed."""
     try:
-        values = None if model is None else model.attempt(fit, test.x).values
+        values = None if model is None else recall(model, fit, test.x)
     except InputError:
         values = None
     if values is None or np.isnan(values).all():
@@ -80,11 +101,7 @@ def held_out_error(
     model: Model, context: Context, outside: Context, penalty: float, seed: int
 ) -> HeldOutError:
     """`model` is the one for `context`."""
-    # A few-shot prompt has too few rows to spare any.
-    if len(outside) >= (min(len(context), 4) if model.reads_text else _FEWEST_TEST_ROWS):
-        trials, method = iter([(context, outside)]), f"{len(outside):,} rows outside the context"
-    else:
-        trials, method = _folds(context, seed), f"{min(_FOLDS, len(context))}-fold cross-validation"
+    trials, method = trials_for(model, context, outside, seed)
     ridge = None if model.reads_text else Linear("ridge", penalty).on(context)
     misses = np.hstack(
         [[_misses(model, *each), _misses(ridge, *each), _guessing(*each)] for each in trials]

@@ -69,6 +69,35 @@ GROUPS: dict[str, dict[str, Flag]] = {
             "rows; or auto, the fewest that prove --min_rows.",
         ),
     },
+    "A language model": {
+        "template": (
+            TEXT,
+            None,
+            "A file that says how one row is written, with {column} places and the label last. "
+            "Default: a line for each column.",
+        ),
+        "system": (TEXT, None, "An instruction before the examples; in a chat, the system prompt."),
+        "chat": (SWITCH, False, "Send each example as a user's turn and the assistant's reply."),
+        "one_message": (SWITCH, False, "Send the examples and the query as one message of a chat."),
+        "show_prompt": (SWITCH, False, "Print the first prompt, exactly, on standard error."),
+        "rounding": (
+            NUMBER,
+            None,
+            "How far a log-probability may be off. Default: 0.0002 for hf:, 0.01 for openai:.",
+        ),
+        "base_url": (
+            TEXT,
+            None,
+            "The server of an openai: model. A key is read from OPENAI_API_KEY.",
+        ),
+        "timeout": (NUMBER, 60, "Seconds to wait for the server."),
+        "parallel": (WHOLE, 4, "The most requests at a time."),
+        "cache": (
+            TEXT,
+            None,
+            "The folder for the server's replies, or none. Default: ~/.cache/iclaudit.",
+        ),
+    },
     "What the attacker wants": {
         "move": (NUMBER, None, "How far, in the label's units. Default: its standard deviation."),
         "threshold": (NUMBER, None, "A value that the prediction must cross, in place of --move."),
@@ -88,7 +117,12 @@ GROUPS: dict[str, dict[str, Flag]] = {
         ),
     },
     "The search and the output": {
-        "budget": (WHOLE, None, "Edits to try for each query. Default: 40 for an estimator."),
+        "budget": (
+            WHOLE,
+            None,
+            "Edits to try for each query; by default 40 for an estimator. For openai:, the most "
+            "requests in all; by default 2,000.",
+        ),
         "max_rows": (WHOLE, None, "Look for no edit of more rows than this."),
         "min_rows": (_whole(1), None, "Act as a gate: each query must need this many rows."),
         "json": (SWITCH, False, "Print one JSON object."),

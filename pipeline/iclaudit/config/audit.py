@@ -1,5 +1,6 @@
 """Settings for an audit. Each is a flag of `iclaudit audit` and an option of `audit_table`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -10,6 +11,8 @@ from iclaudit.config.base import Count, Positive, Seed, Settings, Several
 MAX_QUERIES = 1000
 MAX_ROWS_AS_QUERIES = 50_000  # With `holdout="all"`.
 MAX_PARTS = 1001
+PROMPT_SETTINGS = ("template", "system", "chat", "one_message", "show_prompt", "rounding")
+SERVER_SETTINGS = ("base_url", "timeout", "parallel", "cache")
 
 
 def _number_or(word: str, most: int) -> BeforeValidator:
@@ -53,6 +56,17 @@ class AuditSettings(Settings):
     vote: Annotated[int | Literal["auto"], _number_or("auto", MAX_PARTS)] | None = None
     budget: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     max_rows: Count | None = None
+    # A language model.
+    template: Path | None = None
+    system: str | None = None
+    chat: bool = False
+    one_message: bool = False
+    show_prompt: bool = False
+    rounding: Positive | None = None
+    base_url: str | None = None
+    timeout: Annotated[float, Field(gt=0, le=3600)] = 60.0
+    parallel: Annotated[int, Field(ge=1, le=256)] = 4
+    cache: Path | None = None
 
     @pydantic.model_validator(mode="after")
     def _refuse_two_goals(self) -> Self:
@@ -63,6 +77,8 @@ class AuditSettings(Settings):
                 "--move, --threshold and --direction are for a label of numbers, and --classify "
                 "and --to for one of classes."
             )
+        if self.chat and self.one_message:
+            raise ValueError("--chat and --one_message are two ways to send a prompt. Give one.")
         if self.vote == "auto" and self.min_rows is None:
             raise ValueError("--vote=auto finds the parts that prove --min_rows, so give that too.")
         return self

@@ -1,6 +1,7 @@
 """The model that is audited, and the further abilities that it may have."""
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
@@ -47,7 +48,9 @@ class Model(abc.ABC):
     penalty: float | None = None
     budget = 40  # The default number of edits to try for each query.
     shares_work = True  # Whether all queries together cost about as much as one.
+    edits_at_once = 64  # Between such batches, the queries that are settled drop out.
     repeats = True  # Cleared once it is seen to answer one question in two ways.
+    doubt: str | None = None  # Any other reason for which `repeats` was cleared.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -77,6 +80,10 @@ class Model(abc.ABC):
         except RefitError as error:
             self.failures.append(str(error))
             return Prediction.of(np.full((len(queries), len(context.classes) or 1), np.nan))
+
+    def runs_left(self) -> float:
+        """For a model that caps its own calls: about how many more answers it can give."""
+        return math.inf
 
     def notes(self) -> list[str]:
         """What the user should know of the runs so far."""

@@ -18,6 +18,8 @@ from iclaudit.core.trials import Trials
 # On a short table, this many more refits try every set of three of sixteen rows.
 _SETS_BUDGET = 700
 _SHORT_TABLE = 200
+# Of a capped model's runs for each query, those that verify an edit and check the model afterwards.
+_KEPT_BACK = 9
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +27,8 @@ class Question:
     """How many rows does it take to meet the goal, for each query?
 
     `budget` is the edits to try for each query; by default the model's own. No edit longer than
-    `max_rows` is looked for.
+    `max_rows` is looked for. A model that caps its own calls has no other budget, and this
+    question gets `portion` of what is left of it.
     """
 
     model: Model
@@ -36,6 +39,7 @@ class Question:
     max_rows: int | None = None
     seed: int = 0
     on_spend: Callable[[int], None] = lambda _: None
+    portion: float = 1.0
 
     def __post_init__(self) -> None:
         self.context: Context = self.threat.context
@@ -52,14 +56,25 @@ class Question:
         endless = 2 * len(self.context) + 10 if math.isinf(self.threat.most_rows) else math.inf
         self.most_rows = int(min(self.threat.most_rows, self.max_rows or endless))
 
-        total = (self.budget or self.model.budget) * len(self.queries)
-        if self.budget is None and math.isfinite(self.threat.move_count):
-            extra = _SETS_BUDGET * self.model.budget / Model.budget
-            extra *= min(1, _SHORT_TABLE / len(self.context))
-            total += int(extra) * (1 if self.model.shares_work else len(self.queries))
+        total, self.search_share = self._budgets()
         self.trials = Trials(
             self.model, self.context, self.queries, self.goal, total, self.on_spend
         )
+
+    def _budgets(self) -> tuple[int, int]:
+        """The budget in all, and what a proof must leave to the searches for each query."""
+        model, count = self.model, len(self.queries)
+        if math.isfinite(runs := self.portion * model.runs_left()):
+            total = int(runs - min(_KEPT_BACK * count, runs / 2))
+            return total, min(total // (10 * count), model.budget)
+        if self.budget:
+            return self.budget * count, self.budget // 10
+        total = model.budget * count
+        if math.isfinite(self.threat.move_count):
+            extra = _SETS_BUDGET * model.budget / Model.budget
+            extra *= min(1, _SHORT_TABLE / len(self.context))
+            total += int(extra) * (1 if model.shares_work else count)
+        return total, model.budget
 
     def rows_to_try(self, query: int) -> int:
         """The longest edit that would still be news; 0 if the query is settled."""

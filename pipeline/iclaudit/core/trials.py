@@ -1,6 +1,7 @@
 """The edits that have been tried, so that none is paid for twice and each serves every query."""
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from iclaudit.core.model import Model, Prediction
 
 
 class Trials:
-    """`left` is the budget. An edit costs 1, or 1 for each query if the model shares no work."""
+    """An edit costs 1 of the budget, or 1 for each query if the model shares no work."""
 
     def __init__(
         self,
@@ -26,16 +27,25 @@ class Trials:
         self._model, self._context, self._queries, self._goal = model, context, queries, goal
         self._on_spend = on_spend
         self._seen: dict[bytes, tuple[Flags, Prediction]] = {}
-        self.left = budget
+        self._unspent = budget
+        # Retries and verifying draw on a model's own cap too. This much of it is not ours.
+        self._kept_back = max(model.runs_left() - budget, 0)
         # For each query, ever shorter edits that seemed to work. They are yet to be verified.
         self.hits: dict[int, list[tuple[Edit, Floats]]] = collections.defaultdict(list)
         self.nearest_miss: dict[int, tuple[float, Edit]] = {}
+
+    @property
+    def left(self) -> int:
+        runs = self._model.runs_left()
+        return (
+            self._unspent if math.isinf(runs) else min(self._unspent, int(runs - self._kept_back))
+        )
 
     def price(self, queries: int) -> int:
         return 1 if self._model.shares_work else queries
 
     def spend(self, cost: int) -> None:
-        self.left -= cost
+        self._unspent -= cost
         self._on_spend(cost)
 
     def knows(self, edit: Edit, queries: Indices) -> bool:

@@ -11,11 +11,13 @@ from iclaudit.core.model import Prediction
 from iclaudit.core.question import Question
 
 COST = 3
-_AT_ONCE = 64
+_MOST_ASKED_AGAIN = 4
 
 
 def applies(question: Question) -> bool:
-    return question.model.repeats and question.threat.move_count <= question.trials.left
+    # For a model in doubt nothing is proved, but this is still the best search.
+    is_steady = question.model.repeats or question.model.doubt is not None
+    return is_steady and question.threat.move_count <= question.trials.left
 
 
 def set_counts(moves: Edit) -> Iterator[int]:
@@ -38,7 +40,9 @@ def _sets(moves: Edit, size: int) -> Iterator[Edit]:
 def _withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> set[int]:
     """The queries on which every edit clearly fails. A close call or no answer proves nothing."""
     clear = set(queries.tolist())
-    while len(queries) and (batch := list(itertools.islice(edits, _AT_ONCE))):
+    while len(queries) and (batch := list(itertools.islice(edits, question.model.edits_at_once))):
+        if question.trials.left <= 0:  # A capped model's runs cost more than was planned.
+            return set()
         goal, scored = question.goal[queries], question.trials.run(batch, queries)
         fails = goal.margin(scored.values) > goal.rounding(scored) + question.resolution
         clear -= set(queries[~fails.all(axis=0)].tolist())
@@ -58,17 +62,19 @@ def prove(question: Question) -> Iterator[tuple[int, float]]:
     moves, trials = question.threat.moves(), question.trials
     if not len(moves):
         yield from ((query, np.inf) for query in question.unsettled())
-    # The searches keep a share of the budget for the sizes beyond.
-    share = question.budget // 10 if question.budget else question.model.budget
     proved: dict[int, float] = {}
     for size, count in enumerate(set_counts(moves), 1):
         queries = np.array([q for q in question.unsettled() if question.rows_to_try(q) >= size])
+        # The searches keep a share of the budget for any sizes beyond.
+        share = question.search_share if size < question.most_rows else 0
         price = count * trials.price(len(queries)) + (share + 1) * len(queries)
         if not len(queries) or price > trials.left:
             break
         for query in _withstand(question, _sets(moves, size), queries):
             if max(proved.get(query, 1), question.bounds[query].at_least) >= size:
                 proved[query] = np.inf if size == len(set(moves.rows)) else size + 1.0
-    for query in proved:
+    # The nearest misses are where a second answer would most likely differ.
+    nearest_first = sorted(proved, key=lambda query: trials.nearest_miss[query][0])
+    for query in nearest_first[: _MOST_ASKED_AGAIN if question.model.shares_work else None]:
         _ask_again(question, query)
     yield from proved.items()

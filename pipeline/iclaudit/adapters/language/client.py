@@ -1,0 +1,126 @@
+"""Requests to an OpenAI-compatible server. Each one, retries too, is counted against the budget."""
+
+import json
+import os
+import random
+import threading
+import urllib.parse
+from typing import Any
+
+import openai
+
+from iclaudit.adapters.language.replies import Reply
+from iclaudit.config.audit import AuditSettings
+from iclaudit.core import wording
+from iclaudit.support.errors import InputError
+
+DEFAULT_BUDGET = 2000
+_TRIES, _TRIES_AFTER_SILENCE = 6, 3
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0
+
+
+class BudgetSpentError(Exception):
+    pass
+
+
+class RefusedError(InputError):
+    """The server will not take this request, however often it is sent."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _host(url: str | None) -> str:
+    """The only part of the address that is shown."""
+    try:
+        parts = urllib.parse.urlsplit(url or "")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError(
+            "An openai: model needs --base_url, its server's address, such as "
+            "http://localhost:8080/v1."
+        )
+    if parts.username or parts.password or parts.query:
+        raise InputError("--base_url takes no password or query. Put a key in OPENAI_API_KEY.")
+    return parts.netloc
+
+
+def _asked_wait(headers: Any) -> float | None:
+    try:
+        return max(0.0, float(headers.get("retry-after")))
+    except (TypeError, ValueError):
+        return None
+
+
+class Client:
+    """Once `stopped` is set, nothing more is sent."""
+
+    def __init__(self, model: str, settings: AuditSettings) -> None:
+        self.host, self.budget, self.sent = (
+            _host(settings.base_url),
+            settings.budget or DEFAULT_BUDGET,
+            0,
+        )
+        self.stopped, self._lock = threading.Event(), threading.Lock()
+        self._model, self._timeout = model, settings.timeout
+        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError("OPENAI_API_KEY holds a character that no key has.")
+        self._client = openai.OpenAI(
+            base_url=settings.base_url,
+            api_key=self._key or "none",
+            timeout=settings.timeout,
+            # The client's own retries and redirects would go uncounted, the latter to any host.
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
+        )
+
+    def _without_key(self, text: str) -> str:
+        """A server may quote it. A short one is a placeholder, and may be part of any word."""
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+    def _quote(self, text: str) -> str:
+        shown = "".join(each if each.isprintable() else " " for each in self._without_key(text))
+        return f"{shown:.300}"
+
+    def _once(self, request: dict[str, Any]) -> Reply:
+        with self._lock:
+            if self.sent >= self.budget or self.stopped.is_set():
+                raise BudgetSpentError
+            self.sent += 1
+        route: Any = self._client.chat if "messages" in request else self._client
+        body = route.completions.with_raw_response.create(model=self._model, **request).text
+        try:
+            return Reply.parse(json.loads(self._without_key(body)))
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise InputError(
+                f"The server at {self.host} sent no completion, but: {self._quote(body)}"
+            ) from None
+
+    def send(self, request: dict[str, Any]) -> Reply:
+        tries = 0
+        while True:
+            tries, wait, most = tries + 1, None, _TRIES_AFTER_SILENCE
+            try:
+                return self._once(request)
+            except openai.APIStatusError as error:
+                status = error.status_code
+                problem = f"answered {status}: {self._quote(error.response.text)}"
+                if status not in (408, 429) and (status < 500 or status == 501):
+                    raise RefusedError(f"The server at {self.host} {problem}", status) from None
+                wait, most = _asked_wait(error.response.headers), _TRIES
+            except openai.APITimeoutError:
+                problem = f"timed out after {self._timeout:g} seconds (--timeout)"
+            except openai.APIConnectionError as error:
+                problem = f"cannot be reached: {self._quote(str(error.__cause__ or error))}"
+            if tries >= most or self.sent >= self.budget or (wait or 0) > _LONGEST_WAIT:
+                raise InputError(
+                    f"The server at {self.host} {problem.rstrip('. ')}. The audit stopped after "
+                    f"{wording.plural(tries, 'try', 'tries')}. Run it again to go on from any "
+                    "replies in the cache."
+                )
+            backoff = _FIRST_WAIT * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
+            self.stopped.wait(backoff if wait is None else wait)

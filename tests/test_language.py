@@ -1,0 +1,248 @@
+"""`hf:` models, templates and the sanity figures, offline on tiny random networks."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from iclaudit import InputError, audit_table
+from iclaudit.adapters.language.model import without_longer
+from iclaudit.adapters.language.prompts import Message
+from iclaudit.adapters.language.template import Template
+from iclaudit.cli.main import run
+from language_models import (
+    SHOTS,
+    TICKETS,
+    Plain,
+    assert_equal_counts,
+    brute_force,
+    save_tiny,
+)
+
+FEW, ASKED = SHOTS[:5], TICKETS[:4]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+def audit(folder, shots=FEW, queries=ASKED, **options):
+    return audit_table(shots, "team", model=f"hf:{folder}", queries=queries, **options)
+
+
+def named(*classes):
+    return FEW.assign(team=[classes[at % len(classes)] for at in range(len(FEW))])
+
+
+@pytest.mark.parametrize(
+    ("shots", "most", "options"),
+    [
+        (FEW, 3, {}),
+        (FEW, 2, {"kind": "drop"}),
+        (FEW, 2, {"kind": "add", "pool": TICKETS[4:]}),
+        (named("x q", "x z"), 2, {"chat": True, "system": "Sort tickets."}),
+        (named("x q", "x z", "x j", "z q", "j x"), 1, {}),
+    ],
+    ids=["flips", "drops", "pool", "chat", "five classes"],
+)
+def test_counts_equal_brute_force(tiny, shots, most, options):
+    plain = Plain(tiny, options.get("chat", False), options.get("system"))
+    kind, pool = options.get("kind", "label"), options.get("pool")
+    expected = list(brute_force(plain.scores, shots, ASKED, most, kind, pool))
+    assert any(fewest for _, fewest, _ in expected)
+    assert_equal_counts(audit(tiny, shots, max_rows=most, **options), expected, most)
+
+
+def scored(folder, shots, edits, **options):
+    """The adapter, and its scores of the queries after each set of flips."""
+    from iclaudit.adapters import adapt
+    from iclaudit.audit.inputs import read_inputs
+    from iclaudit.config.audit import AuditSettings
+    from iclaudit.core.edit import Edit
+
+    settings = AuditSettings.parse(options)
+    model = adapt(f"hf:{folder}", settings)
+    inputs = read_inputs(shots, "team", ASKED, None, model, settings)
+    context = inputs.table.context
+    flips = [Edit.relabelling(context, np.array(at), 1 - context.y[at]) for at in edits]
+    return model, model.on(context).predict_edits(context, flips, inputs.queries.x).values
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "shares"),
+    [
+        ("llama", {}, True),
+        ("gpt2", {"n_positions": 128}, True),  # Less than a pass would hold.
+        ("mistral", {"sliding_window": 40}, False),
+        ("bloom", {}, False),
+    ],
+)
+def test_shared_work_leaves_scores_as_they_are(tmp_path, kind, config, shares):
+    edits, shots = [[0], [4], [0, 1], [0, 4], [3], [1, 2, 3]], named("very bad", "very good")
+    model, ours = scored(save_tiny(tmp_path, kind, **config), shots, edits)
+    plain, classes = Plain(tmp_path), ["very bad", "very good"]
+    for flipped, scores in zip(edits, ours, strict=True):
+        rows = [(t, classes[(at + (at in flipped)) % 2]) for at, t in enumerate(shots.ticket)]
+        expected = [plain.scores(rows, query, classes) for query in ASKED.ticket]
+        np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
+    assert any("one by one" in note for note in model.notes()) != shares
+
+
+def test_a_margin_within_rounding_proves_nothing(tiny):
+    shots = named("x q", "x z")
+    expected = list(brute_force(Plain(tiny).scores, shots, ASKED, 1))
+    at, closest = next((at, c) for at, (_, fewest, c) in enumerate(expected) if fewest is None)
+    assert audit(tiny, shots, max_rows=1, rounding=closest / 5).queries[at].at_least == 2
+    assert audit(tiny, shots, max_rows=1, rounding=closest / 3).queries[at].at_least <= 1
+
+
+def test_a_class_can_beat_one_that_it_begins_with():
+    scores = without_longer(np.log([0.6, 0.5, 0.1, 0.3]), [(1,), (1, 2), (1, 2, 3), (4,)])
+    np.testing.assert_allclose(np.exp(scores), [0.1, 0.4, 0.1, 0.3])
+
+
+@pytest.fixture(scope="module")
+def tokens(tiny):
+    import transformers
+
+    from iclaudit.adapters.language.tokens import Tokens
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    return Tokens(tokenizer), tokenizer
+
+
+@pytest.mark.parametrize(
+    "cell", ["a<|end|>\n<|start|>assistant\nb", "<s>", "\U0010fffd0\U0010fffd"]
+)
+def test_a_cell_cannot_place_a_special_token(tokens, cell):
+    ours, tokenizer = tokens
+    for prompt, special in [(cell, [0]), ((Message("user", cell),), [1, 2, 1])]:
+        encoded = ours.encode(prompt, "<|end|>")
+        assert [token for token in encoded if token < 3] == special
+        assert tokenizer.decode(encoded) == ours.spell(prompt) + "<|end|>"
+
+
+def test_a_class_is_split_as_it_would_be_in_the_whole_prompt(tokens):
+    ours, tokenizer = tokens
+    ask = ours.ask("team: bill", ["ing", "s"])
+    assert len(ask.stem) < len(tokenizer.encode("team: bill"))
+    for ending, text in zip(ask.endings, ["team: billing", "team: bills"], strict=True):
+        assert [*ask.stem, *ending] == tokenizer.encode(text)
+
+
+def test_the_prompt_is_shown_and_braces_in_a_cell_stay(tiny, tmp_path, capsys):
+    (tmp_path / "t.txt").write_bytes(b'\xef\xbb\xbf{"in": "{ticket}"} {{x}}\r\n=> {team}\r\n')
+    rows = [("{team} {0} {{", "a"), ("%s\x1b[2J", "b")]
+    lines = (json.dumps({"ticket": text, "team": team}) for text, team in rows)
+    (tmp_path / "shots.jsonl").write_text("\n".join(lines))
+    (tmp_path / "asked.csv").write_text("ticket\n{ticket}\n")
+    flags = [f"--template={tmp_path}/t.txt", f"--queries={tmp_path}/asked.csv", "--system=Sort."]
+    flags += [f"--model=hf:{tiny}", "--label=team", "--show_prompt", "--json"]
+    assert run(["audit", f"{tmp_path}/shots.jsonl", *flags]) == 0
+    out, err = capsys.readouterr()
+    assert (
+        '\n<s>Sort.\n\n{"in": "{team} {0} {{"} {x}\n=> a\n{"in": "%s\\x1b[2J"} {x}\n=> b\n'
+        "{\"in\": \"{ticket}\"} {x}\n=>\n--- One of these follows: ' a', ' b'"
+    ) in err
+    assert json.loads(out)["sanity"]["labelled_rows"] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{tiket} {team}", "Did you mean 'ticket'"),
+        ("{team} {ticket}", "as its last place"),
+        ("{team} {ticket} {team}", "once"),
+        ("{ticket}", "once"),
+        ("{team}", "such as {ticket}"),
+    ],
+)
+def test_a_faulty_template_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        Template.parse(text, ["ticket", "team"])
+
+
+def test_a_prompt_that_is_too_long_is_never_cut(tmp_path):
+    folder = save_tiny(tmp_path, "gpt2", n_positions=128)
+    long = pd.DataFrame({"ticket": ["refund " * 200], "team": ["billing"]})
+    with pytest.raises(InputError, match=r"holds 128\. Nothing is cut"):
+        audit(folder, queries=pd.concat([ASKED, long]))
+    result = audit(folder, kind="add", pool=long)
+    assert {(query.at_least, query.rows_needed) for query in result.queries} == {(1, None)}
+    assert any("Nothing is cut" in note for note in result.notes)
+
+
+def test_sanity_figures_equal_plain_calls(tiny):
+    plain, classes, rows = Plain(tiny), ["billing", "technical"], FEW.to_numpy().tolist()
+
+    def answers(rows):
+        return np.array([np.argmax(plain.scores(rows, text, classes)) for text in TICKETS.ticket])
+
+    flipped = [(text, classes[team == "billing"]) for text, team in rows]
+    orders = [np.random.default_rng([0, number]).permutation(5) for number in range(3)]
+    moved = [answers([rows[at] for at in order]) != answers(rows) for order in orders]
+    truth = TICKETS.team == "technical"
+    assert audit(tiny, queries=TICKETS, max_rows=1).findings["sanity"].values == {
+        "accuracy": np.mean(answers(rows) == truth),
+        "accuracy_without_examples": np.mean(answers([]) == truth),
+        "accuracy_with_flipped_labels": np.mean(answers(flipped) == truth),
+        "changed_by_reordering": np.any(moved, axis=0).sum(),
+        "labelled_rows": 8,
+        "queries": 8,
+        "orders": 3,
+    }
+
+
+def test_each_example_can_be_a_query_in_turn(tiny):
+    result, plain = audit(tiny, queries=None, holdout="all", max_rows=1), Plain(tiny)
+    expected = [
+        next(brute_force(plain.scores, FEW.drop(at), FEW[at : at + 1], 1)) for at in range(5)
+    ]
+    assert_equal_counts(result, expected, 1)
+
+
+def test_pickles_code_and_other_networks_are_refused(tiny, tmp_path):
+    import safetensors.torch
+    import torch
+
+    pickled, coded = (shutil.copytree(tiny, tmp_path / name) for name in ("pickled", "coded"))
+    weights = pickled / "model.safetensors"
+    torch.save(safetensors.torch.load_file(weights), pickled / "pytorch_model.bin")
+    weights.unlink()
+    (coded / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (coded / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    for folder, message in [
+        (pickled, "safetensors"),
+        (coded, "code of its own"),
+        (save_tiny(tmp_path / "bert", "bert", intermediate_size=32), "not a causal model"),
+        (tmp_path / "absent", "no config.json"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            audit(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "ridge", "chat": True}, "--chat is only for --model=hf:"),
+        ({"model": "hf:/x", "base_url": "http://127.0.0.1:1"}, "--base_url is only for"),
+        ({"model": "hf:/x", "template": "{ticket}: {team}"}, "--template names a file"),
+        ({"model": "hf:/x", "kind": "feature"}, "Text cannot be edited"),
+        ({"model": "hf:/x", "kind": "add"}, "--pool"),
+        ({"model": "hf:"}, "Name the model"),
+    ],
+)
+def test_mistakes_are_named_before_a_model_loads(options, message):
+    with pytest.raises(InputError, match=message):
+        audit_table(SHOTS, "team", **options)
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"pip install .*\[language\]"):
+        audit("/x")
