@@ -66,6 +66,22 @@ def test_rows_and_shifts_match_the_closed_forms_and_the_module_is_left_alone(tas
     assert module.size.requires_grad
 
 
+def test_an_audit_uses_a_modules_gradients(tasks):
+    rows = np.random.default_rng(0).normal(size=(10, 3))
+    table = pd.DataFrame(rows, columns=list("abc")).assign(y=rows.sum(axis=1))
+    module, differentiated = gradient_step(), []
+    module.register_forward_hook(lambda _, __, output: differentiated.append(output.requires_grad))
+    (theirs,) = iclaudit.audit_table(
+        table, "y", model=module, holdout=1, move=1, max_change=0.2
+    ).queries
+    assert theirs.rows_needed > 1
+    assert any(differentiated)
+    assert module.training
+    step = iclaudit.make_learner("gradient_step", tasks, size=9 / 12)
+    (ours,) = iclaudit.audit_table(table, "y", model=step, holdout=1, move=0.01).queries
+    assert theirs.prediction == pytest.approx(ours.prediction, abs=1e-4)
+
+
 def test_a_modules_own_error_is_named(prompts):
     module = gradient_step()
     module.forward = lambda x, y, query: y

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from iclaudit.adapters import references, served
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
@@ -22,8 +22,6 @@ from iclaudit.learners.table_models import model_name, table_model
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.graphs import as_graph
-
-_SERVED = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 
 
 def is_torch_module(model: Any) -> bool:
@@ -62,27 +60,11 @@ def _named(name: str) -> Any:
         return _solver(name.lower())
     if Path(name).is_dir():
         return storage.load(name)
-    if served := _SERVED.fullmatch(name):
+    if address := served.ADDRESS.fullmatch(name):
         from iclaudit_serving import Client
 
-        return ForwardOnly(Client(served["server"], served["name"]).predict)
-    if not plugins.is_reference(name):
-        raise InputError(
-            f"{name!r} is not a model. Give ols, ridge, a model's folder, module:factory or "
-            "grpc://HOST:PORT/NAME."
-        )
-    named = plugins.resolve(name)
-    is_model = hasattr(named, "fit") or hasattr(named, "forward")
-    if not callable(named) or (is_model and not inspect.isclass(named)):
-        return named
-    try:
-        inspect.signature(named).bind()
-    except TypeError:
-        return named
-    try:
-        return named()
-    except Exception as error:
-        raise InputError(f"The model {name} raised {type(error).__name__}: {error}") from error
+        return ForwardOnly(Client(address["server"], address["name"]).predict)
+    return references.resolve(name)
 
 
 @functools.cache

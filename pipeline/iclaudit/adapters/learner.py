@@ -70,17 +70,23 @@ class ScaledLearner(Model):
         return Prediction.of(self._numbers(context, queries)[:, None])
 
     def _numbers(self, context: Context, queries: Floats) -> Floats:
+        from iclaudit.support.graphs import python_errors
+
         cells = self.to_learner(context.cells()).astype(np.float32)
         points = self.to_learner(np.pad(queries, ((0, 0), (0, 1))))[:, :-1].astype(np.float32)
         answers = []
         for part in np.array_split(points, -(-len(points) // _QUERIES_AT_ONCE)):
             tiled = np.tile(cells, (len(part), 1, 1))
             try:
-                answers.append(np.reshape(self._forward(tiled[..., :-1], tiled[..., -1], part), -1))
+                with python_errors():
+                    answer = self._forward(tiled[..., :-1], tiled[..., -1], part)
+            except InputError as error:  # It names the model already.
+                raise RefitError(str(error)) from error
             except Exception as error:
                 raise RefitError(
                     f"The model {self.name} raised {type(error).__name__}: {error!s:.400}"
                 ) from error
+            answers.append(np.reshape(answer, -1))
         return np.asarray(self._centre + self._spread * np.concatenate(answers, dtype=np.float64))
 
     def predict_edits(self, context: Context, edits: Any, queries: Floats) -> Prediction:
@@ -98,11 +104,12 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     if not (
         card_of(model)
         or _is_a(model, "keras", "Layer")
+        or _is_a(model, "torch.nn", "Module")
         or _is_a(model, "tensorflow", "Module")
         or _is_a(model, "tensorflow.types.experimental", "PolymorphicFunction")
     ):
         return None
     quiet.import_tensorflow()
-    from iclaudit.learners.storage import load
+    from iclaudit.adapters.as_learner import as_learner
 
-    return ScaledLearner(name, load(model) if isinstance(model, str) else model)
+    return ScaledLearner(name, as_learner(model))

@@ -12,7 +12,7 @@ from iclaudit.core.model import Model, RefitError
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
-_ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
+ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 
 
 class Served(BatchFunction):
@@ -31,7 +31,7 @@ class Served(BatchFunction):
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
-    if not (isinstance(model, str) and (address := _ADDRESS.fullmatch(model))):
+    if not (isinstance(model, str) and (address := ADDRESS.fullmatch(model))):
         return None
     quiet.import_tensorflow()
     from iclaudit_serving import Client
