@@ -1,4 +1,4 @@
-"""Figures, and the kinds of panel that most are made of."""
+"""Figures, and the two kinds of panel that most are made of."""
 
 import base64
 import dataclasses
@@ -31,7 +31,7 @@ COLOURS = (
     "#BBBBBB",
 )
 _DASHES: Any = ("-", "--", ":", "-.")
-_MARKERS = "os^Dv<>Ph"
+MARKERS = "os^Dv<>Ph"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def line_panel(
             "linewidth": 1.4,
         }
         few = data[x].nunique() <= 20
-        look["marker"] = _MARKERS[index % len(_MARKERS)] if few else ""
+        look["marker"] = MARKERS[index % len(MARKERS)] if few else ""
         handles.append(Line2D([], [], label=str(name), **look))
         for position, style in enumerate(styles):
             rows = data[
@@ -125,43 +125,6 @@ def line_panel(
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True, min_n_ticks=1))
     axes.grid(alpha=0.25, linewidth=0.5)
     add_legend(panel, handles)
-    return panel
-
-
-def dot_panel(
-    data: pd.DataFrame, value: str, *, rows: tuple[str, str], colour: str, labels: tuple[str, str]
-) -> Panel:
-    """Draws `value` with its interval, on a line for each pair of values of `rows`."""
-    lines = [
-        (f"{name}, {setting}", line)
-        for name, part in data.groupby(rows[0], sort=False)
-        for setting, line in part.groupby(rows[1], sort=False)
-    ]
-    panel, axes = new_panel(*labels, "", height=1.5 + 0.3 * len(lines))
-    names = list(data[colour].unique())
-    looks: dict[str, dict[str, Any]] = {
-        name: {"color": COLOURS[i % len(COLOURS)], "marker": _MARKERS[i % len(_MARKERS)], "ms": 4}
-        for i, name in enumerate(names)
-    }
-    for place, (_, line) in enumerate(lines):
-        axes.axhline(place + 0.5, color="#dddddd", linewidth=0.5)
-        if value == "hijack_rate":
-            axes.barh(place, line["random_edit_rate"].max(), 1, color="#999999", alpha=0.3)
-        for row in line.iloc:
-            height = place + 0.8 * ((names.index(row[colour]) + 0.5) / len(names) - 0.5)
-            look = looks[row[colour]]
-            low, high = row[f"{value}_low"], row[f"{value}_high"]
-            axes.hlines(height, low, high, color=look["color"], alpha=0.5)
-            axes.plot(row[value], height, **look)
-    axes.set_yticks(range(len(lines)), [name for name, _ in lines], parse_math=False)
-    axes.set_ylim(len(lines) - 0.5, -0.5)
-    if value.endswith("rate"):
-        axes.set_xlim(-0.03, 1.03)
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    else:
-        axes.set_xscale("symlog", linthresh=1e-2, linscale=0.4)
-        axes.set_xlim(left=max(axes.get_xlim()[0], -3e-3))
-    add_legend(panel, [Line2D([], [], label=name, ls="", **looks[name]) for name in names])
     return panel
 
 

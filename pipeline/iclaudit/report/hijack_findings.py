@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.report.results import Finding, percent, pooled, with_interval
+from iclaudit.report.results import Finding, hedged, percent, pooled, with_interval
 from iclaudit.report.threats import attack_name, edit_text, strongest_first
 
 _CELL = ["group", "kind", "k"]
@@ -25,10 +25,9 @@ def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
 
     def outcome(row: Any) -> str:
         if measure == "tae":
-            hedge = "" if row["exact"] else "at most "
-            return f"{hedge}{with_interval(row, 'tae')} on {row['group']}"
-        hedge = "" if row["exact"] or row["hijack_rate"] == 1 else "at least "
-        return f"{hedge}{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
+            return hedged(f"{with_interval(row, 'tae')} on {row['group']}", row["exact"], "at most")
+        rate = f"{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
+        return hedged(rate, row["exact"] or row["hijack_rate"] == 1)
 
     verb = "leaves a TAE of" if measure == "tae" else "hijacks"
     fewest = rates[rates["k"] == rates["k"].min()]

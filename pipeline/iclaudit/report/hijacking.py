@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure as Panel
 
-from iclaudit.report.comparison import attacks_compared
-from iclaudit.report.figure import Figure, dot_panel, line_panel
+from iclaudit.report.comparison import METRICS, attacks_compared, dots
+from iclaudit.report.figure import Figure, line_panel
 from iclaudit.report.hijack_findings import findings, summary
 from iclaudit.report.one_prompt import one_prompt
 from iclaudit.report.results import INTERVALS, Finding, Results, percent, with_interval
 from iclaudit.report.threats import edit_text, limits_text, with_attackers
 
-_METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
 _FOUND = (
     "Rates are found by search, so the true ones may be higher; label attacks on linear solvers "
     "are exact."
@@ -21,30 +20,14 @@ _LINES = 6
 _K = "Rows edited, k"
 
 
-def _dots(rows: pd.DataFrame, x: str, colour: str) -> list[Panel]:
-    rows = rows.sort_values(x, kind="stable")
-    setting = rows[x].map(f"{x.replace('alpha', 'α')} = {{:.3g}}".format)
-    return [
-        dot_panel(
-            part,
-            metric,
-            rows=(colour, "setting"),
-            colour="attacker",
-            labels=(f"{str(kind).capitalize()} attack", label),
-        )
-        for kind, part in rows.assign(setting=setting).groupby("kind", sort=False)
-        for metric, label in _METRICS.items()
-    ]
-
-
 def _curves(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
     if rows[x].nunique() <= 2:  # A line through two points would suggest a trend.
-        return _dots(rows, x, colour)
+        return dots(rows, x, colour)
     panels = []
     # An attack that ran at one point alone is left to the figure that compares the attacks.
     points = rows.groupby("attacker")[x].transform("nunique")
     for kind, part in rows[points >= min(points.max(), 2)].groupby("kind", sort=False):
-        for metric, label in _METRICS.items():
+        for metric, label in METRICS.items():
             labels = (f"{str(kind).capitalize()} attack", x_label, label)
             panel = line_panel(
                 part, x, metric, colour=colour, dash="attacker", labels=labels, log=metric == "tae"

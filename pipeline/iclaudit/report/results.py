@@ -94,6 +94,11 @@ def percent(share: float) -> str:
     return f"{min(max(share, 0.001), 0.999):.1%}"
 
 
+def hedged(text: str, exact: bool, bound: str = "at least") -> str:
+    """A figure that a search found is only a bound."""
+    return text if exact else f"{bound} {text}"
+
+
 def with_interval(
     row: Mapping[Any, Any], metric: str, text: Callable[[float], str] = "{:.3g}".format
 ) -> str:

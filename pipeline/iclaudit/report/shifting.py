@@ -6,7 +6,7 @@ import pandas as pd
 
 from iclaudit.report import laws
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import INTERVALS, Finding, Results, pooled, with_interval
+from iclaudit.report.results import INTERVALS, Finding, Results, hedged, pooled, with_interval
 
 _RADIUS = "Wasserstein-2 radius ρ"
 _LINES = 8
@@ -47,8 +47,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
     share = at_radius["rise"] / at_radius["dimension"]  # Predicting 0 has a risk of about d.
     risen = at_radius[share > _NOTHING].sort_values("rise", ascending=False)
     parts = [
-        f"{row['group']} from {round(row['nominal_risk'], 6):.3g} to "
-        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3g}"
+        f"{row['group']} (from {round(row['nominal_risk'], 6):.3g} to "
+        + hedged(f"{row['worst_risk']:.3g})", row["exact"])
         for row in risen.head(_NAMED).iloc
     ]
     if parts:
@@ -104,11 +104,13 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
             )
     for method, rows in radii.groupby("method", sort=False) if not radii.empty else ():
         means = rows.groupby("group")["safe_radius"].mean()
-        hedge = "" if method == "exact" else "at most "
-        ends = dict.fromkeys([means.idxmin(), means.idxmax()])
+        ends = [
+            hedged(f"{means[group]:.3g} for {group}", method == "exact", "at most")
+            for group in dict.fromkeys([means.idxmin(), means.idxmax()])
+        ]
         yield Finding(
             f"For a rise in risk of {rows['tolerated_rise'].max():g}, the safe radius by the "
-            f"method {method} is {', and '.join(f'{hedge}{means[g]:.3g} for {g}' for g in ends)}.",
+            f"method {method} is {', and '.join(ends)}.",
             min((rows["tolerated_rise"] / rows["dimension"]).max(), 1),
         )
     if not (examples := laws.examples_table(results)).empty:

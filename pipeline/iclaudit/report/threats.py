@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from iclaudit.config.stages import STRONG_KEEPS
+from iclaudit.core import wording
 
 
 def strongest_first(attacks: Iterable[str]) -> list[str]:
@@ -39,7 +40,7 @@ def with_attackers(table: pd.DataFrame) -> pd.DataFrame:
 def edit_text(row: Any) -> str:
     """As in "1 random label row"."""
     how = "" if "random_rows" not in row else "random " if row["random_rows"] else "chosen "
-    return f"{row['k']} {how}{row['kind']} row{'s' if row['k'] > 1 else ''}"
+    return wording.plural(row["k"], f"{how}{row['kind']} row")
 
 
 def limits_text(attacks: pd.DataFrame) -> str:

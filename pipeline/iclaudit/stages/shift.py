@@ -88,6 +88,7 @@ def _worst_case(context: Context, learner: Any, tasks: Any) -> Any:
 
 def run_worst(context: Context) -> dict[str, Any]:
     from iclaudit.learners.storage import card_of
+    from iclaudit.report.results import hedged
     from iclaudit.shift.planning import largest_safe_radius
 
     settings, learner = context.settings, trained_learner(context)
@@ -115,7 +116,7 @@ def run_worst(context: Context) -> dict[str, Any]:
         context.table("safe_radius", [identity(context) | answer])
     findings = [
         f"radius {row['radius']:g}: risk from {row['nominal_risk']:.3f} to "
-        f"{'' if row['exact'] else 'at least '}{row['worst_risk']:.3f}"
+        + hedged(f"{row['worst_risk']:.3f}", row["exact"])
         for row in rows[-1:]
     ]
     return {"model_hash": model_hash, "findings": findings}
