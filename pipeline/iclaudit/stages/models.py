@@ -9,6 +9,7 @@ from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Model
 from iclaudit.runs.job import Context
+from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def stored_learner(folder: Path, *, shared: bool) -> "Learner":
     """`shared` models of one shape take turns in one object, so that it is compiled only once."""
     from iclaudit.learners import storage
 
+    quiet.make_gpus_exact()
     # The card's task sized the weights. A model that starts from another may have a new task.
     card = read_card(folder)
     # A plug-in may have state that is not stored, and that only its seed brings back.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from iclaudit.config.run import Config
 from iclaudit.runs.job import Context, Job
+from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
 _EMBEDDINGS = "embeddings.npz"
@@ -44,6 +45,7 @@ def run_embed(context: Context) -> None:
 
     from iclaudit.tasks import sentences
 
+    quiet.make_gpus_exact()
     settings = context.settings
     texts, labels = sentences.balanced_sample(
         Path(settings["path"]), settings["sentences"], settings["seed"]
@@ -59,6 +61,7 @@ def run_head(context: Context) -> None:
     from iclaudit.tasks.episodes import split_episodes
     from iclaudit.training.early_stopping import train_head
 
+    quiet.make_gpus_exact()
     settings, seed = context.settings, context.settings["seed"]
     with np.load(context.inputs["embeddings"] / _EMBEDDINGS, allow_pickle=False) as archive:
         splits = split_episodes(

@@ -11,7 +11,7 @@ from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages.models import describe, identity, stored_learner, task_of
-from iclaudit.support import plugins
+from iclaudit.support import plugins, quiet
 from iclaudit.support.errors import InputError
 
 _EVALUATION_PROMPTS = 4096
@@ -64,6 +64,7 @@ def run(context: Context) -> dict[str, Any]:
     from iclaudit.training import evaluation
     from iclaudit.training.loop import Trainer
 
+    quiet.make_gpus_exact()
     settings, tasks, learner = context.settings, task_of(context), _starting_point(context)
     prompts = sample_prompts(tasks, _EVALUATION_PROMPTS, settings["prompt_seed"])
     _, length, dimension = prompts.x.shape
