@@ -1,4 +1,4 @@
-"""`make demo`: audit a table, run a study, and attack a served model over gRPC."""
+"""`make demo`: audit two tables, run a study, and attack a served model over gRPC."""
 
 import subprocess
 import sys
@@ -13,16 +13,16 @@ def step(title, *arguments):
         sys.exit(code)
 
 
+def table(name):
+    path = Path(__file__).with_name(name)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def main(config="quick"):
-    table = Path(__file__).with_name("diabetes.csv")
-    table = table.relative_to(Path.cwd()) if table.is_relative_to(Path.cwd()) else table
-    step(
-        "Audit ridge regression on a real table",
-        "audit",
-        str(table),
-        "--label=progression",
-        "--holdout=5",
-    )
+    labels = ["--label=progression", "--holdout=5"]
+    step("How many wrong labels move a prediction?", "audit", table("diabetes.csv"), *labels)
+    drops = ["--label=sex", "--missing=NA", "--drop_missing", "--kind=drop", "--holdout=5"]
+    step("How many rows must go missing to change a class?", "audit", table("penguins.csv"), *drops)
 
     run = Path("runs", config)
     step("Train, hijack, harden, shift and export", "run", f"--config={config}")
