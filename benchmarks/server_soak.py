@@ -138,5 +138,5 @@ def soak(run, seconds):
             total = sum(counts, collections.Counter())
             latest = server.ask(request("predict", **prompts(1))).model_spec.version.value
             print(f"soak: {total.total():,} requests in {seconds} s, none wrong: {dict(total)}")
-            print(f"  {len(memory)} rollouts, up to version {number}; version {latest} serves")
+            print(f"  {len(memory)} versions published, up to {number}; version {latest} serves")
             print(f"  MiB after each: {memory}; at the peak, {peak_mebibytes(server.process)}")
