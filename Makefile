@@ -35,5 +35,5 @@ bench: .venv/extras
 	@touch $@
 
 .venv/extras: .venv/dev
-	$(INSTALL) ".[text,cluster,torch,language]"
+	$(INSTALL) ".[text,cluster,torch,language,tabular]"
 	@touch $@

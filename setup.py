@@ -54,6 +54,7 @@ setup(
         "cluster": ["ray>=2.40"],
         "torch": ["torch>=2.6", "transformers>=5"],
         "language": LANGUAGE,
+        "tabular": ["tabicl>=2.2", "tabpfn>=9.2"],
         "dev": [
             *LANGUAGE,
             "build",

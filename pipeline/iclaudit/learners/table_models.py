@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from iclaudit.learners.pretrained import SharedWeights
 from iclaudit.support.errors import InputError
 
 Array = NDArray[Any]
@@ -45,14 +46,21 @@ def table_model(model: Any, name: str) -> TableModel:
             )
         return checked_call(model, name)
 
-    fresh = fresh_copies(model)
+    refit = refitter(model)
+    return checked_call(lambda x, y, queries: refit(x, y).predict(queries), name)
 
-    def refit(x: Array, y: Array, queries: Array) -> Any:
-        estimator = fresh()
-        estimator.fit(x, y)
-        return estimator.predict(queries)
 
-    return checked_call(refit, name)
+def refitter(estimator: Any) -> Callable[[Any, Any], Any]:
+    """Gives a fresh copy fitted to `(x, y)`."""
+    fresh, weights = fresh_copies(estimator), SharedWeights()
+
+    def refit(x: Any, y: Any) -> Any:
+        fitted = fresh()
+        with weights.in_use():
+            fitted.fit(x, y)
+        return fitted
+
+    return refit
 
 
 def fresh_copies(estimator: Any) -> Callable[[], Any]:
