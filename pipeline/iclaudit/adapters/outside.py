@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,12 @@ import pandas as pd
 
 from iclaudit.core.context import Column, Context, Floats, decode
 from iclaudit.core.design import Design
+from iclaudit.core.edit import Edit
 from iclaudit.core.model import Model, Prediction, RefitError
 from iclaudit.support.errors import InputError
+
+# In float32, an answer depends a little on the other queries that it is computed with.
+_BATCH_ROUNDING = 1e-5
 
 Form = Callable[[Context, Floats], Any]
 """Maps coded features to what a model is given. It must copy: a model may scale in place."""
@@ -50,6 +54,7 @@ class Outside(Model):
         super().__init__(name)
         self._form: Form | None = None
         self._notes: list[str] = []
+        self._single_precision = False
 
     @abc.abstractmethod
     def forms(self, context: Context) -> list[Form]:
@@ -88,6 +93,16 @@ class Outside(Model):
         assert self._form is not None
         return Prediction.of(self._predict(self._form, context, queries))
 
+    def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
+        values, rounding = super().predict_edits(context, edits, queries)
+        unit = 1.0 if context.classes else np.abs(context.y).max()
+        return Prediction(values, rounding + _BATCH_ROUNDING * unit * self._single_precision)
+
+    def numbers(self, answers: Any) -> Floats:
+        answers = np.asarray(answers)
+        self._single_precision |= answers.dtype == np.float32
+        return np.asarray(answers, np.float64)
+
     def _predict(self, form: Form, context: Context, queries: Floats) -> Floats:
         y = np.array(context.label.decode(context.y) if context.classes else context.y)
         with self._blamed():
@@ -113,7 +128,7 @@ class Outside(Model):
                 f"The model {self.name} gave {len(answers)} predictions for {count} queries."
             )
         if not context.classes:
-            return np.asarray(answers, np.float64)[:, None]
+            return self.numbers(answers)[:, None]
         positions = {value: position for position, value in enumerate(context.classes)}
         for answer in answers.tolist():
             if answer not in positions:

@@ -84,9 +84,10 @@ def _misses(model: Model | None, fit: Context, test: Context) -> Floats:
     return np.asarray(values[:, 0] - test.y)
 
 
-def _guessing(fit: Context, test: Context) -> Floats:
+def _guessing(context: Context, fit: Context, test: Context) -> Floats:
     if test.classes:
-        return np.asarray(test.y != np.bincount(fit.y.astype(np.intp)).argmax(), np.float64)
+        # Each fold's own majority would do worse where classes are even, and flatter the model.
+        return np.asarray(test.y != np.bincount(context.y.astype(np.intp)).argmax(), np.float64)
     return np.asarray(fit.y.mean() - test.y)
 
 
@@ -104,7 +105,10 @@ def held_out_error(
     trials, method = trials_for(model, context, outside, seed)
     ridge = None if model.reads_text else Linear("ridge", penalty).on(context)
     misses = np.hstack(
-        [[_misses(model, *each), _misses(ridge, *each), _guessing(*each)] for each in trials]
+        [
+            [_misses(model, *each), _misses(ridge, *each), _guessing(context, *each)]
+            for each in trials
+        ]
     )
     scored = np.isfinite(misses[0])
     if not scored.all():

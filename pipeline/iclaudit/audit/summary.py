@@ -67,8 +67,8 @@ def _remarks(result: AuditResult) -> Iterator[str]:
         yield f"Rounding could decide {tied:,} of the answers unedited, so those have no proof."
     if not all(query.exact for query in result.queries):
         yield (
-            'An "at least" is proved, and an "at most" was found by a search. Between them, fewer '
-            "rows may do, and finding none is no guarantee."
+            "Where an answer is not exact, its upper count was found by a search, and its lower "
+            "count, if it has one, is proved. Finding no edit is no guarantee."
         )
     yield held_out(result)
     yield from (finding.words for finding in result.findings.values())
@@ -77,8 +77,9 @@ def _remarks(result: AuditResult) -> Iterator[str]:
 def _standing(query: QueryAudit) -> str:
     if query.exact:
         return "exact"
-    known = ["proved"] * ((query.at_least or 0) > 1) + ["found"] * (query.rows_needed is not None)
-    return ", ".join(known) or "unknown"
+    if (query.at_least or 0) > 1:
+        return "proved" if query.rows_needed is None else "range"
+    return "unknown" if query.rows_needed is None else "found"
 
 
 def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) -> pd.DataFrame:

@@ -17,6 +17,7 @@ class Ranking(NamedTuple):
     side: Side
     edit: Edit
     uneven: bool = False  # Whether a shorter prefix may work where a longer one does not.
+    dilutes: bool = False  # Whether its later rows undo its first.
 
 
 def _ranked(moves: Edit, merit: Floats, helps: Flags) -> Edit:
@@ -80,7 +81,7 @@ def rankings(surrogate: Surrogate, query: int, measured: Measurements) -> list[R
     for push in surrogate.pushes(query):
         if threat.places_rows:
             found.append(Ranking(push.side, growing.place(push, push.question.most_rows)))
-            found.append(Ranking(push.side, _copies_of_query(push)))
+            found.append(Ranking(push.side, _copies_of_query(push), dilutes=not threat.adds))
         if len(moves := threat.moves_for(push.side, push.limits)):
             found += _among_moves(push, moves, measured)
     return [ranking for ranking in found if len(ranking.edit)]

@@ -80,9 +80,10 @@ class _Climber:
         return min(share, 0.999)
 
     def _shorten(self, ranking: Ranking) -> Steps:
-        side, edit, _ = ranking
+        side, edit = ranking.side, ranking.edit
         most = min(self._most, len(edit))
-        count = most if self._best else min(most, 1 + len(self._question.context) // 50)
+        few = min(most, 1 + len(self._question.context) // 50)
+        count = most if self._best and not ranking.dilutes else few
         short, short_gain, gain = 0, 0.0, 0.0
         while count and (gain := (yield from self._gain(side, edit[:count]))) < 1:
             most = min(most, self._most)
