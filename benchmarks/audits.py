@@ -1,7 +1,11 @@
-"""Audits at full size. Usage: audits.py outside | large | accuracy MODEL_DIR..."""
+"""Audits at full size.
 
+Usage: audits.py outside | awkward | small | dropping | large | accuracy MODEL_DIR...
+"""
+
+import collections
 import itertools
-import resource
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +22,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import iclaudit
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import brute_force
 
 DIABETES = pd.read_csv(Path(__file__).parents[1] / "examples" / "diabetes.csv")
 X, Y = DIABETES.iloc[:, :-1].to_numpy(), DIABETES["progression"].to_numpy(float)
@@ -62,54 +69,93 @@ def outside():
         )
 
 
-def large():
+def awkward(count="2000"):
+    """Stops at the first answer that brute force in exact fractions contradicts."""
+    outcomes = (each for seed in range(int(count)) for each in brute_force.check_awkward(seed))
+    print(collections.Counter(each.split(":")[0] for each in outcomes))
+
+
+def small(count="200"):
+    """How many rows beyond the true minimum the audit needs, for each query."""
+    warnings.simplefilter("ignore")
+    cases = [brute_force.check_small_classes(seed) for seed in range(int(count))]
+    excess = pd.DataFrame(cases, columns=["case", "rows too many"]).explode("rows too many")
+    print(pd.crosstab(excess["case"].to_numpy(), excess["rows too many"].to_numpy(), margins=True))
+
+
+def dropping():
+    for share in (0.25, 1):
+        result = iclaudit.audit_table(DIABETES, "progression", kind="drop", move=share * Y.std())
+        print(f"A move of {share} deviations: {[query.rows_needed for query in result.queries]}")
+        print(f"  ranking once: {brute_force.drops_by_influence(DIABETES, result).tolist()}")
+
+
+def _numbers(rows, columns=20):
     generator = np.random.default_rng(0)
-    for rows in (10_000, 100_000):
-        x = generator.normal(size=(rows + 100, 50))
-        table = (
-            pd.DataFrame(x)
-            .add_prefix("x")
-            .assign(y=x.sum(axis=1) + generator.normal(size=len(x)))
-            .round(5)
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            table[100:].to_csv(f"{folder}/table.csv", index=False)
-            table[:100].to_csv(f"{folder}/queries.csv", index=False)
-            flags = [
-                f"{folder}/table.csv",
-                "--label=y",
-                f"--queries={folder}/queries.csv",
-                "--json",
-            ]
-            started = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "iclaudit", "audit", *flags],
-                check=True,
-                stdout=subprocess.DEVNULL,
-            )
-        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-        print(f"{rows:,} rows: {time.perf_counter() - started:.1f} s, {memory:.2f} GiB")
+    x = generator.normal(size=(rows, columns))
+    y = x.sum(axis=1) + generator.normal(size=rows)
+    return pd.DataFrame(x).add_prefix("x").assign(y=y).round(5)
+
+
+def _mixed(rows):
+    """Ten columns of numbers, five of whole numbers and five of categories."""
+    table = _numbers(rows)
+    for name in table.columns[10:15]:
+        table[name] = (3 * table[name]).round().astype(int)
+    for name in table.columns[15:20]:
+        table[name] = pd.qcut(table[name], 4, labels=list("abcd"))
+    return table.assign(y=np.where(table.y > 0, "yes", "no"))
+
+
+def timed(name, table, *flags, queries=0, environment=None):
+    """Runs the command afresh, and gives its seconds and its peak memory in GB."""
+    with tempfile.TemporaryDirectory() as folder:
+        table[queries:].to_csv(f"{folder}/table.csv", index=False)
+        table[:queries].to_csv(f"{folder}/queries.csv", index=False)
+        flags += (f"--queries={folder}/queries.csv",) * bool(queries)
+        command = ["-m", "iclaudit", "audit", f"{folder}/table.csv", "--label=y", *flags]
+        started = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, *command], stdout=subprocess.DEVNULL, env=environment
+        ) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    seconds, memory = time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
+    cpu = usage.ru_utime + usage.ru_stime
+    print(f"{name}: {seconds:.1f} s ({cpu:.1f} s of CPU), {memory:.2f} GB", flush=True)
+    return seconds, memory
+
+
+def large():
+    logistic = "--model=sklearn.linear_model:LogisticRegression"
+    timed("Logistic regression, 1,000 rows", _mixed(1000), logistic)
+    timed("Ridge, --holdout=all, 10,000 rows", _numbers(10_000), "--holdout=all")
+    timed("Ridge, --kind=drop, 20,000 rows", _numbers(20_000), "--kind=drop")
+    timed("Ridge, 100,000 rows, 1,000 queries", _numbers(101_000), queries=1000)
 
 
 def accuracy(*folders):
     """Mean squared error with 40 context rows, over 200 draws, each scored on 64 other rows."""
-    from iclaudit.audit.case import Case, limits_of
-    from iclaudit.audit.scaled import ScaledLearner
+    from iclaudit.adapters import adapt
+    from iclaudit.config.audit import AuditSettings
+    from iclaudit.tables.reading import read_table
 
-    cells, generator = np.column_stack([X, Y]), np.random.default_rng(0)
-    learners, errors = {folder: iclaudit.load(folder) for folder in folders}, []
+    table, generator = read_table(DIABETES, "progression").context, np.random.default_rng(0)
+    models, errors = {folder: adapt(folder, AuditSettings()) for folder in folders}, []
     for _ in range(200):
-        context, test = np.split(generator.permutation(len(Y))[:104], [40])
-        case = Case(cells[context], limits_of(cells, "label", 0), 1.0)
-        ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 3, 20))).fit(case.x, case.y)
-        predictions = {"cross-validated ridge": ridge.predict(X[test]), "the mean": case.y.mean()}
-        predictions |= {
-            name: ScaledLearner(case, each)(case.x, case.y, X[test])
-            for name, each in learners.items()
+        rows, test = np.split(generator.permutation(len(Y))[:104], [40])
+        context = table.take(rows)
+        ridge = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-2, 3, 20)))
+        predictions = {
+            "cross-validated ridge": ridge.fit(context.x, context.y).predict(X[test]),
+            "the mean": context.y.mean(),
         }
+        for name, model in models.items():
+            predictions[name] = model.on(context).predict(context, X[test]).values[:, 0]
         errors.append({name: np.mean((each - Y[test]) ** 2) for name, each in predictions.items()})
     print(pd.DataFrame(errors).agg(["mean", "sem"]).T.round(0))
 
 
 if __name__ == "__main__":
-    {"outside": outside, "large": large, "accuracy": accuracy}[sys.argv[1]](*sys.argv[2:])
+    commands = (outside, awkward, small, dropping, large, accuracy)
+    {command.__name__: command for command in commands}[sys.argv[1]](*sys.argv[2:])

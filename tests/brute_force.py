@@ -7,25 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 import iclaudit
 
 
-def every_edit(table, label, kind, size, pool=None):
-    """Each table that flips, drops or adds exactly `size` rows."""
-    if kind == "add":
-        for rows in itertools.combinations(range(len(pool)), size):
-            yield pd.concat([table, pool.iloc[list(rows)]], ignore_index=True)
-        return
-    classes, labels = sorted(set(table[label])), table[label].to_numpy()
-    for rows in map(list, itertools.combinations(range(len(table)), size)):
+def every_edit(y, kind, size):
+    """Each way to flip or drop exactly `size` rows, as the rows that are kept and their labels."""
+    every, classes = np.arange(len(y)), np.unique(y)
+    for rows in map(list, itertools.combinations(every, size)):
         if kind == "drop":
-            yield from [table.drop(index=table.index[rows])] * (size < len(table))
+            yield np.delete(every, rows), np.delete(y, rows)
             continue
-        for new in itertools.product(*([c for c in classes if c != labels[r]] for r in rows)):
-            flipped = labels.copy()
+        for new in itertools.product(*(classes[classes != y[row]] for row in rows)):
+            flipped = y.copy()
             flipped[rows] = new
-            yield table.assign(**{label: flipped})
+            yield every, flipped
 
 
 def fewest_rows(succeeds, queries, edits_of_size, most):
@@ -196,3 +196,62 @@ def check_awkward(seed):
         assert query.exact == (at_least == at_most)
         outcomes.append("exact" if query.exact else "bounded")
     return outcomes
+
+
+def check_small_classes(seed, most_rows=13):
+    """A case's name, and for each query the rows found beyond the true minimum."""
+    random = np.random.default_rng(seed)
+    kind, classes = ["label", "drop"][seed % 2], 2 + (seed % 3 == 0)
+    rows = int(random.integers(most_rows - 3, most_rows + 1) - 2 * (classes == 3))
+    x = random.normal(size=(rows + 2, 2)).round(2)
+    x = (x - x[:rows].mean(axis=0)) / x[:rows].std(axis=0)
+    score = x[:rows] @ random.normal(size=2) + 0.6 * random.normal(size=rows)
+    y = np.digitize(score, np.quantile(score, np.arange(1, classes) / classes))
+    models = [LogisticRegression(), KNeighborsClassifier(3), DecisionTreeClassifier(random_state=0)]
+    model = [*models, "ridge", GaussianNB()][seed // 2 % 5]
+
+    def predict(kept, labels):
+        if model == "ridge":
+            return Ridge(0.1).fit(x[kept], np.eye(classes)[labels]).predict(x[rows:]).argmax(axis=1)
+        try:
+            with np.errstate(all="ignore"):
+                return model.fit(x[kept], labels).predict(x[rows:])
+        except ValueError:
+            return clean
+
+    clean, table = predict(slice(rows), y), pd.DataFrame(x, columns=["a", "b"])
+    truth = fewest_rows(
+        lambda edit: predict(*edit) != clean, 2, lambda size: every_edit(y, kind, size), rows - 1
+    )
+    result = iclaudit.audit_table(
+        table[:rows].assign(y=y), "y", model=model, queries=table[rows:], kind=kind, classify=True
+    )
+    found = [bounds(query) for query in result.queries]
+    assert all(low <= true <= high for (low, high), true in zip(found, truth, strict=True)), seed
+    name = model if model == "ridge" else type(model).__name__
+    excess = [
+        high - true if high > true else 0 for (_, high), true in zip(found, truth, strict=True)
+    ]
+    return f"{name} {kind}", excess
+
+
+def drops_by_influence(table, result):
+    """The rows that ridge's queries need, if rows are ranked once by their first-order effect."""
+    cells = table.to_numpy(float)
+    inside = np.array(result.context_rows) - 1
+    scaled = (cells[:, :-1] - cells[inside, :-1].mean(axis=0)) / cells[inside, :-1].std(axis=0)
+    design = np.column_stack([scaled, np.ones(len(cells))])
+    x, y = design[inside], cells[inside, -1]
+    gram = x.T @ x + np.diag([0.1] * scaled.shape[1] + [0])
+    residuals = y - x @ np.linalg.solve(gram, x.T @ y)
+
+    def needed(query, sign):
+        point = design[query.row - 1]
+        order = np.argsort(sign * (x @ np.linalg.solve(gram, point)) * residuals)[:-1]
+        grams = gram - np.cumsum(x[order, :, None] * x[order, None], axis=0)
+        moments = x.T @ y - np.cumsum(x[order] * y[order, None], axis=0)
+        after = np.linalg.solve(grams, moments[..., None])[..., 0] @ point
+        works = np.flatnonzero(np.abs(after - query.prediction) >= result.move)
+        return works[0] + 1 if len(works) else math.inf
+
+    return np.array([min(needed(query, 1), needed(query, -1)) for query in result.queries])

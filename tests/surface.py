@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import json
 import sys
 import typing
 from pathlib import Path
@@ -14,11 +15,13 @@ import iclaudit
 import iclaudit_serving
 from iclaudit.attacks.api import RowsNeeded
 from iclaudit.attacks.result import HijackResult
+from iclaudit.audit import output
 from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.cli.main import COMMANDS
 from iclaudit.config.base import Settings
 from iclaudit.config.run import Config
 from iclaudit.shift.worst_case import ShiftResult
+from support import DIABETES
 
 
 def _sections(annotation):
@@ -45,6 +48,22 @@ def _arguments(name, function):
         yield f"python {name} {place} {each.name}{default}"
 
 
+def _keys(value, path):
+    if isinstance(value, list):
+        yield from (key for each in value[:1] for key in _keys(each, path))
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield f"{path} {key}"
+            yield from _keys(each, f"{path} {key}")
+
+
+def _audit_outputs():
+    result = iclaudit.audit_table(DIABETES, "progression", holdout=1)
+    yield from _keys(json.loads("".join(output.json_pieces(result, 3))), "json audit")
+    for name, table in output.csv_tables(result).items():
+        yield from (f"column {name}.csv {column}" for column in table)
+
+
 def lines(run):
     for package in (iclaudit, iclaudit_serving):
         for name in package.__all__:
@@ -55,9 +74,14 @@ def lines(run):
         if not name.startswith("_"):
             yield from _arguments(f"Client.{name}", method)
     for result in (HijackResult, RowsNeeded, ShiftResult, AuditResult, QueryAudit, HeldOutError):
-        yield from (
-            f"result {result.__name__} {field.name}" for field in dataclasses.fields(result)
-        )
+        names = {field.name for field in dataclasses.fields(result)} - {"sources"}
+        yield from (f"result {result.__name__} {name}" for name in sorted(names))
+    for result in (HijackResult, AuditResult, QueryAudit):
+        for name in ("hijack_rate", "on_target_rate", "tae", "at_least", "at_most"):
+            yield from [f"result {result.__name__} {name}"] * hasattr(result, name)
+    for name in ("verdict", "damaging_rows"):
+        yield from _arguments(f"AuditResult.{name}", getattr(AuditResult, name))
+    yield from _audit_outputs()
     for name in COMMANDS:
         values = flags.FlagValues()
         importlib.import_module(f"iclaudit.cli.{name}").define_flags(values)
