@@ -1,19 +1,17 @@
-"""Forcing one of several classes on a linear fit, as an integer program.
-
-The class must pass every rival at once, and a flip that hurts one rival may help another.
-"""
+"""Forcing one of several classes on a linear fit, by the integer program of `core.forcing`."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from iclaudit.core.edit import Edit
+from iclaudit.core.forcing import Forcing
 from iclaudit.core.model import LinearInLabels
 from iclaudit.core.question import Question
 
 COST = 2
-_MOST_MOVES = 20_000
-_MOST_NODES = 200
+_FEW_FLIPS = 1000
+_MOST_FLIPS = 20_000
 
 
 def applies(question: Question) -> bool:
@@ -21,32 +19,22 @@ def applies(question: Question) -> bool:
         isinstance(question.model, LinearInLabels)
         and question.goal.every
         and question.threat.only_changes_labels
-        and question.threat.move_count <= _MOST_MOVES
     )
 
 
 def search(question: Question) -> Iterator[tuple[int, Edit]]:
-    from scipy import optimize, sparse
-
     assert isinstance(question.model, LinearInLabels)
-    fit, moves = question.model.linear_fit(question.context), question.threat.moves()
-    points, ones = fit.locate(question.queries)[0], np.ones(len(moves))
-    by_row = sparse.csr_array((ones, (moves.rows, np.arange(len(moves)))))
-    old, new = question.context.y[moves.rows], moves.cells[:, -1]
+    context, fit = question.context, question.model.linear_fit(question.context)
+    points, errors = fit.locate(question.queries)
     for query in question.unsettled():
-        weights, sides = fit.label_weights(points[query])[moves.rows], question.goal.sides(query)
-        unit = np.abs(weights).max()  # The solver's tolerances are absolute.
-        gains = [weights * (side.of(new) - side.of(old)) / unit for side in sides]
-        needs = [(side.need + 8 * side.rounding) / unit + 1e-5 for side in sides]
-        solution = optimize.milp(
-            ones,
-            integrality=ones,
-            bounds=optimize.Bounds(0, 1),
-            constraints=[
-                optimize.LinearConstraint(gains, lb=needs),
-                optimize.LinearConstraint(by_row, ub=1),
-            ],
-            options={"node_limit": _MOST_NODES},
-        )
-        if solution.x is not None:
-            yield query, moves[solution.x > 0.5]
+        pulls, sides = fit.label_weights(points[query]), question.goal.sides(query)
+        forcing = Forcing(context.y, pulls, errors[query], sides)
+        flips = context.y[:, None] != np.arange(len(context.classes))
+        wanted = _FEW_FLIPS + 2 * len(context.classes) * question.bounds[query].at_least
+        if flips.sum() > (count := int(min(wanted, _MOST_FLIPS))):
+            gains = np.where(flips, forcing.blend()[0], -np.inf).ravel()
+            flips = np.zeros_like(flips)
+            flips.flat[np.argpartition(gains, -count)[-count:]] = True
+        if (chosen := forcing.solve(flips, generous=False).x) is not None:
+            rows, labels = (each[chosen > 0.5] for each in np.nonzero(flips))
+            yield query, Edit.relabelling(context, rows, labels.astype(np.float64))

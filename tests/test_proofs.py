@@ -1,0 +1,172 @@
+"""The proofs for linear fits. benchmarks/proofs.py runs the same cases by the thousand."""
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import iclaudit
+from iclaudit.adapters.linear import Linear
+from iclaudit.core.context import Column, Context
+from iclaudit.core.forcing import Forcing
+from iclaudit.core.goal import Goal
+from iclaudit.core.limits import Limits
+from iclaudit.core.model import Prediction
+from iclaudit.core.question import Question
+from iclaudit.core.threats import THREATS
+from iclaudit.proofs.linear_rows.base import Base
+from iclaudit.proofs.linear_rows.certificate import Certificate
+from iclaudit.proofs.linear_rows.crowding import Crowding
+from iclaudit.proofs.linear_rows.region import Block, Region
+from proof_cases import FAMILIES, checked_cases, proved
+
+
+def linear_table(rows, width, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(rows, width))
+    return pd.DataFrame(x).add_prefix("x").assign(y=x.sum(axis=1) + random.normal(size=rows))
+
+
+def ask(table, kind, move, penalty=0.0, widen=0.0, locked=(), max_change=None):
+    """The first row is the query."""
+    cells = table.to_numpy(float)
+    whole = Context(tuple(map(Column, table.columns)), cells[:, :-1], cells[:, -1])
+    context, limits = whole.take(slice(1, None)), Limits.observed(whole, widen, max_change, locked)
+    model = Linear("linear", penalty).on(context)
+    goal = Goal.move(model.predict(context, whole.x[:1]), move, "up")
+    return Question(model, THREATS[kind](context, limits), whole.x[:1], goal)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_proof_exceeds_brute_force_and_many_meet_it(family):
+    results = list(checked_cases(family, 20))
+    assert sum(at_least == truth > 1 for at_least, truth in results) >= 4
+
+
+@pytest.mark.parametrize("kind", ["drop", "add", "feature", "joint"])
+def test_an_audit_proves_most_of_what_it_finds(kind):
+    move = 0.3 if kind == "drop" else 1.2
+    result = iclaudit.audit_table(linear_table(120, 2), "y", kind=kind, move=move, holdout=1)
+    query = result.queries[0]
+    assert query.at_least >= max(2, 0.7 * query.rows_needed)
+
+
+def test_added_rows_move_a_mean_by_the_known_amount():
+    """k labels at the top of the range move the mean of n by k / (n + k) of the way there."""
+    table = pd.DataFrame({"x": 1.0, "y": [0.0, *[0.0, 1.0] * 20]})
+    for move, rows in [(0.0999, 10), (0.1001, 11), (0.2499, 40)]:
+        assert proved(ask(table, "add", move, penalty=0.1), "linear_rows") == rows
+
+
+def test_small_changes_are_proved_beyond_what_dropping_allows():
+    table = linear_table(60, 2)
+    assert proved(ask(table, "drop", 2.0), "linear_rows") < 60
+    assert proved(ask(table, "feature", 2.0, max_change=0.01), "linear_rows") == math.inf
+
+
+def test_a_rare_category_spoils_only_its_own_queries():
+    table = linear_table(100, 2)
+    plain = proved(ask(table, "drop", 0.4), "linear_rows")
+    table.insert(0, "rare", table.index.isin([5, 6]) * 1.0)
+    assert proved(ask(table, "drop", 0.4), "linear_rows") >= 0.7 * plain > 4
+    table.loc[0, "rare"] = 1.0
+    assert proved(ask(table, "drop", 100.0), "linear_rows") == 2
+
+
+def test_nothing_is_proved_where_a_new_row_would_decide_an_unseen_direction():
+    table = linear_table(50, 2)
+    table.insert(0, "sum", table.x0 + table.x1)
+    assert proved(ask(table, "add", 2.0), "linear_rows") > 3
+    table.loc[0, "sum"] += 0.5
+    assert proved(ask(table, "add", 2.0), "linear_rows") == 1
+
+
+@pytest.mark.parametrize("lock", [(), ("x1",)])
+def test_one_unbounded_row_reaches_the_closed_form_and_no_further(lock):
+    table, low, high = linear_table(30, 3), 0.0, 100.0
+    for _ in range(30):
+        move = (low + high) / 2
+        holds = proved(ask(table, "feature", move, 0.1, math.inf, lock), "free_row") == 2
+        low, high = (low, move) if holds else (move, high)
+    options = {"kind": "feature", "widen": math.inf, "lock": lock, "direction": "up", "max_rows": 1}
+    short, far = (
+        iclaudit.audit_table(table[1:], "y", queries=table[:1], move=move, **options).queries[0]
+        for move in (low * (1 - 1e-5), high)
+    )
+    assert (short.rows_needed, far.at_least) == (1, 2)
+
+
+def test_forcing_a_class_is_exact_where_single_rivals_understate_it():
+    random = np.random.default_rng(0)
+    table = linear_table(150, 3).assign(y=random.choice(list("abcd"), 150, p=[0.3, 0.3, 0.3, 0.1]))
+    queries = iclaudit.audit_table(table, "y", to="d", holdout=8).queries
+    assert all(query.exact for query in queries)
+    assert "class_flips" in {query.proof for query in queries}
+
+
+def test_a_blend_of_rivals_is_as_strong_as_the_linear_program():
+    labels, pulls = np.repeat([0.0, 1.0, 2.0], [20, 20, 2]), np.full(42, 1 / 42)
+    clean = Prediction.of(np.array([[20, 20, 2]]) / 42)
+    gains, need = Forcing(labels, pulls, 0.0, Goal.change_class(clean, 2).sides(0)).blend()
+    # Each flip gains 2 on one rival and 1 on the other, and both lead by 18.
+    assert need / gains.max() == pytest.approx(12, rel=0.01)
+
+
+def test_shares_hold_for_every_set_of_rows():
+    random = np.random.default_rng(0)
+    points = np.linalg.qr(random.standard_t(3, size=(11, 3)))[0]
+    crowding, weights = Crowding(points), random.random(11)
+    for rows in (1, 2, 4):
+        shares = crowding.leverage + crowding.neighbours(weights, rows) / weights
+        base, rate = crowding._tangent(3)
+        for share in (shares[:, None], base + rate * rows, crowding.even_share(rows)):
+            sets = (points / np.sqrt(share))[list(itertools.combinations(range(11), rows))]
+            assert np.linalg.norm(sets, 2, axis=(1, 2)).max() <= 1 + 1e-9
+
+
+def test_the_share_on_a_long_table_is_near_what_some_rows_hold():
+    points = np.linalg.qr(np.random.default_rng(0).normal(size=(3000, 6)))[0]
+    held = np.sort(points[:, 0] ** 2)[-240:].sum()
+    assert held < Crowding(points).even_share(240) < 1.4 * held
+
+
+def test_a_region_is_searched_exactly():
+    random = np.random.default_rng(0)
+    radius = random.random((40, 8)) * [1, 1, 0, 0, 0, 0, 0, 1]
+    middle = random.normal(size=(40, 8)) * [1, 1, 0, 0, 0, 0, 1, 1]
+    region = Region(middle, radius, [Block(np.arange(2, 6), np.eye(4))], np.zeros(6, bool))
+    pair, whiten = random.normal(size=(8, 2)), random.normal(size=(7, 3))
+    curve, slope = random.normal(size=(2, 40)) * 3
+    cells = middle + radius * np.clip(random.uniform(-3, 3, (3000, 40, 8)), -1, 1)
+    cells[..., 2:6] = np.eye(4)[random.integers(4, size=(3000, 40))]
+
+    def value(cells):
+        a, b = np.moveaxis(cells @ pair, -1, 0)
+        return a**2 + curve * b**2 + slope * b
+
+    best = region.highest(pair, curve, slope)
+    assert (value(best) >= value(cells) - 1e-9).all()
+    assert (np.abs(best - middle) <= radius + 1e-12)[:, [0, 1, 6, 7]].all()
+    lengths = ((cells[..., :-1] @ whiten) ** 2).sum(axis=-1)
+    assert (lengths <= region.farthest(np.zeros(3), whiten) + 1e-9).all()
+
+
+@pytest.mark.parametrize("kind", ["drop", "add", "joint"])
+def test_the_certificate_knows_its_own_gradient(kind):
+    question = ask(linear_table(30, 2), kind, 1.0, max_change=0.2)
+    design = question.model.linear_fit(question.context).design
+    region = None if kind == "drop" else Region.of(question.threat, design)
+    base = Base(question, region, np.ones(29, bool))
+    certificate = Certificate(base, base, 0, question.goal.sides(0)[0])
+    some = np.full(len(certificate.sites.count), 0.3)
+    sites = dataclasses.replace(certificate.sites, share=some * (kind != "add"), new_share=some)
+    at = certificate.start() + 0.3
+    slopes = [
+        (certificate.bound(at + step, sites, 3)[0] - certificate.bound(at - step, sites, 3)[0])
+        / 2e-6
+        for step in 1e-6 * np.eye(len(at))
+    ]
+    assert certificate.bound(at, sites, 3)[1] == pytest.approx(slopes, abs=1e-6)
