@@ -40,7 +40,7 @@ setup(
         "pydantic>=2.10,<3",
         "PyYAML>=6",
         "rich>=13",
-        "scikit-learn>=1.5",
+        "scikit-learn>=1.6",
         "scipy>=1.13",
         "setuptools",  # TensorFlow Probability imports distutils, which Python 3.12 dropped.
         "tensorboard>=2.22",

@@ -102,7 +102,7 @@ def test_the_band_is_drawn_at_the_shares_that_were_found_and_proved(diabetes, sc
 def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
     table = loans()
     threat = {"kind": "add", "pool": table} if kind == "pool" else {"kind": kind}
-    result = iclaudit.audit_table(table, "结果", id="客户", budget=20, **threat)
+    result = iclaudit.audit_table(table, "结果", id="客户", holdout=1, budget=20, **threat)
     weakest = result.open_queries[0]
     asked, (head, *lines) = tables_under(audit_page(result, None), "The weakest query")
     columns = ["结果", "収入", "शहर"]

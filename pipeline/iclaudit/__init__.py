@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from iclaudit.attacks.api import hijack, rows_needed
     from iclaudit.attacks.threat import Threat
     from iclaudit.audit.api import audit_table
+    from iclaudit.defences.estimator import Vote
     from iclaudit.export.saved_model import export_model
     from iclaudit.learners.outside import ForwardOnly
     from iclaudit.learners.storage import load, save
@@ -29,6 +30,7 @@ __all__ = [
     "SparseTasks",
     "Threat",
     "TreeTasks",
+    "Vote",
     "audit_table",
     "examples_needed",
     "export_model",
@@ -48,6 +50,7 @@ _HOMES = {
     "attacks.api": ("hijack", "rows_needed"),
     "attacks.threat": ("Threat",),
     "audit.api": ("audit_table",),
+    "defences.estimator": ("Vote",),
     "support.errors": ("InputError",),
     "export.saved_model": ("export_model",),
     "learners.outside": ("ForwardOnly",),

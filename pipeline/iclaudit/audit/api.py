@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +13,21 @@ from iclaudit.audit.aims import aim_of, idle_settings, threat_kind, threat_of
 from iclaudit.audit.asking import Asking
 from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.inputs import Inputs, read_inputs, refuse_gaps_unless_taken
-from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.audit.sanity import sanity
 from iclaudit.audit.spelling import Speller
 from iclaudit.audit.split import Split, split
+from iclaudit.audit.voting import Sizing, voting_finding
 from iclaudit.config.audit import AuditSettings
 from iclaudit.core import wording
 from iclaudit.core.model import Model
+from iclaudit.defences.voting import Voting
+from iclaudit.support.errors import InputError
 from iclaudit.support.warnings import WARNINGS
 from iclaudit.tables.reading import Source
 
 _PACKAGE = Path(__file__).parents[1]
+_QUERIES_WORTH_OF_ADVICE = 10
 
 
 def audit_table(
@@ -45,9 +50,48 @@ def audit_table(
     adapted = adapt(model, settings)
     inputs = read_inputs(table, label, queries, pool, adapted, settings)
     with _warnings_of(adapted) as warned:
-        result = _audit(inputs, adapted, settings)
+        result = _audit_with_votes(inputs, adapted, settings)
     result.notes.extend(warned)
     return result
+
+
+def _audit_with_votes(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult:
+    """Audits the model or a vote of it, and says what a vote costs or would prove."""
+    member, parts = (model.member, model.parts) if isinstance(model, Voting) else (model, None)
+    if parts and settings.vote not in (None, parts):
+        raise InputError(f"The model is a vote of {parts} parts already. Leave out --vote.")
+    sizing, min_rows = None, settings.min_rows
+    if settings.vote == "auto":
+        assert min_rows is not None
+        sizing = _sizing(inputs, member, settings, math.inf)
+        sizing.find(min_rows)
+        model = sizing.model(sizing.best)
+    elif settings.vote:
+        model = Voting(member, settings.vote)
+    result = _audit(inputs, model, settings)
+    if isinstance(model, Voting):
+        result = dataclasses.replace(result, vote=model.parts)
+    # A model that does not repeat itself has no proof to gain, and a goal already met no defence.
+    repeats = not any(note.endswith("Nothing is proved.") for note in result.notes)
+    min_rows = min_rows if repeats and result.at_most != 0 else None
+    if sizing or result.vote or (min_rows and result.verdict(min_rows) != "proved"):
+        # Advice that was not asked for costs about as many refits as the search did.
+        queries = min(len(result.queries), _QUERIES_WORTH_OF_ADVICE)
+        refits = min((settings.budget or member.budget) * queries, member.runs_left() / 2 / queries)
+        sizing = sizing or _sizing(inputs, member, settings, refits)
+        result.findings["voting"] = voting_finding(sizing, result, min_rows)
+    return result
+
+
+def _sizing(inputs: Inputs, member: Model, settings: AuditSettings, refits: float) -> Sizing:
+    rows = split(inputs, settings.context_rows, settings)
+    aim, threat = aim_of(inputs.table.context, settings), threat_of(inputs, settings)
+    outside, penalty = labelled_rows_outside(inputs, rows, []), member.penalty or settings.penalty
+
+    def error_of(model: Model) -> HeldOutError:
+        return held_out_error(model, rows.context, outside, penalty, settings.seed)
+
+    return Sizing(member, Asking(member, rows, threat, aim, settings, None), error_of, refits)
 
 
 def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult:

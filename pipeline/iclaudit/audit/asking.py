@@ -30,6 +30,7 @@ class Asking:
     aim: Aim
     settings: AuditSettings
     max_rows: int | None
+    settle: Callable[[Question], None] = settle
 
     def __post_init__(self) -> None:
         self.unanswered: dict[int, str] = {}
@@ -90,7 +91,7 @@ class Asking:
                     model.repeats = self.model.repeats
                     if not checked:
                         question.compare(clean, model.attempt(context, points))
-                    settle(question)
+                    self.settle(question)
                     checked, self.model.repeats = True, model.repeats
                     yield block[answered], question, places
                 done += len(block)

@@ -48,6 +48,10 @@ class Trials:
         self._unspent -= cost
         self._on_spend(cost)
 
+    def stop(self) -> None:
+        """Gives up what is left of the budget."""
+        self._unspent = 0
+
     def knows(self, edit: Edit, queries: Indices) -> bool:
         return (seen := self._seen.get(edit.key())) is not None and bool(seen[0][queries].all())
 

@@ -5,8 +5,8 @@ The browser draws them as inline SVG, so their text has every glyph and keeps it
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,32 @@ class Axis:
 
 def points(x: Floats, y: Floats) -> str:
     return " ".join(dict.fromkeys(f"{a:g},{b:g}" for a, b in zip(x, y, strict=True)))
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    parts: int
+    at_least: int | None
+    error: str
+
+
+class Price:
+    """The held-out error of votes of several sizes. `sizes` is the voting finding's."""
+
+    def __init__(self, sizes: Sequence[Mapping[str, Any]], as_share: bool) -> None:
+        errors = [size["held_out_error"] for size in sizes]
+        most = max(size["parts"] for size in sizes)
+        # The axis starts at 0, so that a small price looks small.
+        self.x = Axis(0, 1.08 * most + 0.5)
+        self.y = Axis(0, 1.2 * max(errors) or 0.01, upright=True)
+        self.y_ticks = self.y.ticks(".1%" if as_share else ",.10g")
+        x, y = self.x.place(np.array([s["parts"] for s in sizes])), self.y.place(np.array(errors))
+        self.line, form = points(x, y), ".1%" if as_share else ".4g"
+        self.dots = [
+            Dot(a, b, size["parts"], size["at_least"], format(size["held_out_error"], form))
+            for a, b, size in zip(x.tolist(), y.tolist(), sizes, strict=True)
+        ]
 
 
 class Band:

@@ -8,7 +8,7 @@ from iclaudit.audit import summary
 from iclaudit.audit.result import AuditResult
 from iclaudit.core import wording
 from iclaudit.report import audit_rows
-from iclaudit.report.audit_charts import Band
+from iclaudit.report.audit_charts import Band, Price
 from iclaudit.report.audit_rows import Cell, Rows
 
 _MOST_LISTED_QUERIES = 100
@@ -92,6 +92,12 @@ def _is_no_better_than_guessing(result: AuditResult) -> bool:
     return error.model is not None and error.mean is not None and error.model >= error.mean
 
 
+def _price(result: AuditResult) -> Price | None:
+    sizes = result.findings["voting"].values["sizes"] if "voting" in result.findings else []
+    measured = [size for size in sizes if size["held_out_error"] is not None]
+    return Price(measured, bool(result.classes)) if len(measured) > 1 else None
+
+
 def audit_page(result: AuditResult, min_rows: int | None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -112,6 +118,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         verdict=result.verdict(min_rows) if min_rows else None,
         opening=_opening(result),
         band=Band(result.open_queries, min_rows),
+        price=_price(result),
         weakest=weakest,
         weakest_row=audit_rows.table_rows(result, [weakest.row], "queries"),
         edited=audit_rows.edited_rows(result, weakest),

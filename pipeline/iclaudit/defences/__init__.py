@@ -1,0 +1,1 @@
+"""Models that are built to come with a proof."""
