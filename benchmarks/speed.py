@@ -1,7 +1,7 @@
 """`make bench`: both sides in turn, each in a fresh process, on an otherwise idle machine.
 
 Writes runs/bench.json. A ratio above 1 means that iclaudit is faster. Name some of the groups
-(steps, targets) to run only those.
+(steps, targets, few_shot) to run only those.
 """
 
 import json
@@ -95,14 +95,24 @@ def targets():
     )
 
 
+def few_shot():
+    theirs, ours = (run("few_shot", side) for side in ("baseline", "ours"))
+    if theirs["counts"] != ours["counts"]:
+        sys.exit("The audit's counts differ from those of the brute force.")
+    yield "audit_few_shot", [theirs["seconds"]], [ours["seconds"]], {"sides": [theirs, ours]}
+
+
+GROUPS = {"steps": steps, "targets": targets, "few_shot": few_shot}
+
+
 def main(*groups):
     report = (
         json.loads(OUTPUT.read_text())
         if groups and OUTPUT.exists()
         else {"ratios": {}, "details": {}}
     )
-    for group in groups or ("steps", "targets"):
-        for name, theirs, ours, notes in {"steps": steps, "targets": targets}[group]():
+    for group in groups or GROUPS:
+        for name, theirs, ours, notes in GROUPS[group]():
             ratio = report["ratios"][name] = statistics.median(theirs) / statistics.median(ours)
             spread = [min(theirs) / max(ours), max(theirs) / min(ours)]
             report["details"][name] = {"baseline": theirs, "ours": ours, "spread": spread, **notes}
