@@ -18,7 +18,8 @@ from iclaudit.cli.main import run
 from language_models import SHOTS, TICKETS, assert_equal_counts, brute_force, chat_messages
 from support import ROOT
 
-FEW, ASKED = SHOTS[:5], TICKETS[:4]
+# Four examples of one class and one of the other, so that one flip is seldom enough.
+FEW, ASKED = SHOTS.iloc[[0, 1, 2, 5, 7]].reset_index(drop=True), TICKETS[:4]
 KEY = "sk-made-up-for-this-test"
 
 
@@ -37,7 +38,7 @@ def scores(rows, query, classes):
 
 
 class Mock(http.server.ThreadingHTTPServer):
-    """A token is a word. `fault` may change a listing, or return a status or "drop" in its place."""
+    """A token is a word. `fault` may change a listing, or return a status or "drop"."""
 
     def __init__(self, classes, fault, logprobs, completes):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -311,22 +312,12 @@ def test_nothing_is_sent_on_a_mistake(serve):
 
 def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys):
     mock = serve(lambda _, listing: listing.update({KEY: -20.0}))
-    shots = FEW.assign(ticket=FEW.ticket + ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"])
+    endings = ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"]
+    shots = FEW.assign(ticket=FEW.ticket + endings)
     shots.to_csv(tmp_path / "shots.csv", index=False)
     flags = ["--model=openai:m", f"--base_url={mock.url}", f"--out={tmp_path}/out", "--show_prompt"]
-    assert (
-        run(
-            [
-                "audit",
-                f"{tmp_path}/shots.csv",
-                "--label=team",
-                "--holdout=all",
-                "--max_rows=1",
-                *flags,
-            ]
-        )
-        == 0
-    )
+    flags += ["--label=team", "--holdout=all", "--max_rows=1"]
+    assert run(["audit", f"{tmp_path}/shots.csv", *flags]) == 0
     sent = " ".join(request["prompt"] for request in mock.requests)
     assert not re.search(r"<\|im_end|</s>|\[INST]|<end_of", sent)
     assert "a<b" in sent

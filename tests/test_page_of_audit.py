@@ -101,14 +101,15 @@ def test_the_band_is_drawn_at_the_shares_that_were_found_and_proved(diabetes, sc
 @pytest.mark.parametrize("kind", ["label", "joint", "drop", "add", "pool"])
 def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
     table = loans()
-    threat = {"kind": "add", "pool": table} if kind == "pool" else {"kind": kind}
+    pool = table.assign(结果=table["结果"].map({"批准": "مرفوض", "مرفوض": "批准"}))
+    threat = {"kind": "add", "pool": pool} if kind == "pool" else {"kind": kind}
     result = iclaudit.audit_table(table, "结果", id="客户", holdout=1, budget=20, **threat)
     weakest = result.open_queries[0]
     asked, (head, *lines) = tables_under(audit_page(result, None), "The weakest query")
     columns = ["结果", "収入", "शहर"]
 
-    def line(number):
-        row = table.loc[number - 1]
+    def line(number, source=table):
+        row = source.loc[number - 1]
         return [f"{row['客户']} (row {number})", *(str(row[name]) for name in columns)]
 
     assert asked[1] == line(weakest.row)
@@ -117,7 +118,8 @@ def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
         assert sum(int(each[0].split()[0]) for each in lines) == weakest.rows_needed
         assert lines[0][1] == weakest.added_rows[0]["结果"]
         return
-    expected = {number: line(number) for number in weakest.touched_rows}
+    expected = {n: line(n, threat.get("pool", table)) for n in weakest.touched_rows}
+    assert expected
     for edit in weakest.edits.itertuples():
         new = f"{edit.new:g}" if edit.column == "収入" else edit.new
         expected[edit.row][1 + columns.index(edit.column)] += f" → {new}"

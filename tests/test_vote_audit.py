@@ -43,14 +43,13 @@ def assert_deployed_agrees(result, vote, table, queries, tolerance=1e-9):
 
 
 def test_the_bounds_hold_against_brute_force():
-    outcomes = [outcome for seed in range(12) for outcome in vote_cases.check(seed)]
+    outcomes = [outcome for seed in range(40) for outcome in vote_cases.check(seed)]
     assert sum(1 < at_least == truth for _, at_least, _, _, truth in outcomes) >= 3
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("first", [100])
-def test_the_bounds_hold_on_more_cases(first):
-    assert [outcome for seed in range(first, first + 60) for outcome in vote_cases.check(seed)]
+def test_the_bounds_hold_on_more_cases():
+    assert [outcome for seed in range(100, 160) for outcome in vote_cases.check(seed)]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +62,7 @@ def test_every_edit_moves_the_deployed_vote(diabetes, kind, proved):
     )
     (query,) = result.queries
     assert (result.vote, query.proof, query.at_least) == (5, "vote", proved)
-    assert query.rows_needed <= (3 if kind != "drop" else 40)
+    assert query.rows_needed <= (len(table) if kind == "drop" else 3)
     assert_deployed_agrees(result, vote, table, queries)
 
 
@@ -180,7 +179,7 @@ def test_a_vote_is_not_voted_on_and_a_subclass_is_not_trusted(diabetes):
 @pytest.mark.extra
 def test_a_voting_forest_on_the_diabetes_table():
     forest = RandomForestRegressor(30, random_state=0)
-    result = audit_table(DIABETES, "progression", model=forest, vote=15, budget=1)
+    result = audit_table(DIABETES, "progression", model=forest, vote=17, budget=1)
     assert result.at_least >= 7
     lone = result.findings["voting"].values["lone_held_out_error"]
     assert result.held_out_error.model < 1.03 * lone

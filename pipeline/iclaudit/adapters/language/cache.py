@@ -24,7 +24,7 @@ class Cache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "iclaudit")
         self._path = (folder or default).expanduser() / f"replies-{digest(*owner)[:16]}.sqlite"
         self._lock = threading.Lock()
-        if str(folder).lower() == "none":
+        if folder and str(folder).lower() == "none":
             self._path = Path(":memory:")
         with contextlib.suppress(OSError):  # Connecting says what is wrong.
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -59,11 +59,8 @@ class Client:
     """Once `stopped` is set, nothing more is sent."""
 
     def __init__(self, model: str, settings: AuditSettings) -> None:
-        self.host, self.budget, self.sent = (
-            _host(settings.base_url),
-            settings.budget or DEFAULT_BUDGET,
-            0,
-        )
+        self.host, self.budget = _host(settings.base_url), settings.budget or DEFAULT_BUDGET
+        self.sent, self._has_answered = 0, False
         self.stopped, self._lock = threading.Event(), threading.Lock()
         self._model, self._timeout = model, settings.timeout
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
@@ -105,7 +102,8 @@ class Client:
         while True:
             tries, wait, most = tries + 1, None, _TRIES_AFTER_SILENCE
             try:
-                return self._once(request)
+                reply, self._has_answered = self._once(request), True
+                return reply
             except openai.APIStatusError as error:
                 status = error.status_code
                 problem = f"answered {status}: {self._quote(error.response.text)}"
@@ -116,7 +114,9 @@ class Client:
                 problem = f"timed out after {self._timeout:g} seconds (--timeout)"
             except openai.APIConnectionError as error:
                 problem = f"cannot be reached: {self._quote(str(error.__cause__ or error))}"
-            if tries >= most or self.sent >= self.budget or (wait or 0) > _LONGEST_WAIT:
+            # If the budget ends on a passing fault, what it has bought so far still stands.
+            never_answered = self.sent >= self.budget and not self._has_answered
+            if tries >= most or never_answered or (wait or 0) > _LONGEST_WAIT:
                 raise InputError(
                     f"The server at {self.host} {problem.rstrip('. ')}. The audit stopped after "
                     f"{wording.plural(tries, 'try', 'tries')}. Run it again to go on from any "
