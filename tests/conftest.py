@@ -6,7 +6,10 @@ import filelock
 import pytest
 
 import iclaudit
+from iclaudit.support import quiet
 from support import STORED, command
+
+quiet.collect_garbage_seldom()
 
 
 @pytest.fixture(scope="session")

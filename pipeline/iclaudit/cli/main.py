@@ -16,6 +16,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from iclaudit.support import quiet
 from iclaudit.support.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    quiet.collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As on standard error: a cp1252 console has no ρ, and a table may hold any character.
         sys.stdout.reconfigure(errors="backslashreplace")

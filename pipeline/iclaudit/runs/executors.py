@@ -15,6 +15,7 @@ from typing import Protocol
 from iclaudit.config.stages import Resources
 from iclaudit.runs.job import Job
 from iclaudit.runs.worker import Outcome, environment, run_job
+from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
 # Each worker holds its own TensorFlow, of 1.5 GB or more.
@@ -33,6 +34,7 @@ class Executor(Protocol):
 
 def _prepare_worker(threads: int, log: Path) -> None:
     os.environ.update(environment(threads))
+    quiet.collect_garbage_seldom()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -11,6 +11,14 @@ import tensorflow as tf
 
 State = TypeVar("State", bound=tuple[Any, ...])
 
+# Our kernels are many and small. With these, a CPU compiles them in under half the time, and runs
+# them no slower.
+_CPU_XLA_FLAGS = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,"
+    "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_prefer_vector_width=512"
+)
+
 _raised_in_graphs: list[Exception] = []
 
 
@@ -28,6 +36,8 @@ def as_graph(
     function: Callable[..., Any], *, xla: bool = False, any_shape: bool = False
 ) -> Callable[..., Any]:
     """`tf.function` without AutoGraph. With `any_shape`, sizes that vary share a trace."""
+    if xla and not has_gpu():
+        os.environ.setdefault("XLA_FLAGS", _CPU_XLA_FLAGS)
     # TensorFlow counts traces for each code object, and would warn of the one for each learner.
     # A partial has none of its own.
     traced: Callable[..., Any] = tf.function(

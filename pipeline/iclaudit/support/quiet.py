@@ -1,6 +1,7 @@
 """Keeps TensorFlow's start-up noise off standard error, and its GPU arithmetic exact."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -32,6 +33,11 @@ def _stderr_discarded() -> Iterator[None]:
 def prepare_environment() -> None:
     for name, value in TENSORFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def collect_garbage_seldom() -> None:
+    """For processes of our own. Importing and tracing make millions of objects that live on."""
+    gc.set_threshold(100_000, 10, 10)
 
 
 def make_gpus_exact() -> None:

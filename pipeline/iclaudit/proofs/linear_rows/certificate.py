@@ -136,7 +136,7 @@ class Certificate:
         taken[order] = np.clip(rows + count - np.cumsum(count), 0, count)
         taken[value <= 0] = 0
         total, by_witness, by_tilt = self._constant(witness, tilt)
-        bound = (total + taken @ value) / (4 * tilt)
+        bound = float((total + taken @ value) / (4 * tilt))
         by_witness += 2 * (taken * miss) @ sites.point
         by_tilt -= 2 * (taken * (tilted + gain * lever)) @ sites.pull
         by_logit = 0.0

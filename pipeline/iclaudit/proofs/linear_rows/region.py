@@ -51,7 +51,7 @@ class Region:
                 corners = (ones - design.centre[columns]) / design.spread[columns]
                 blocks.append(Block(columns, corners))
                 low[:, columns] = high[:, columns] = 0
-        unbounded = ~np.isfinite(high - low).all(axis=0)
+        unbounded = np.asarray(~np.isfinite(high - low).all(axis=0))
         low[:, unbounded] = high[:, unbounded] = 0
         middle, radius = np.ones((len(low), width + 2)), np.zeros((len(low), width + 2))
         middle[:, :width], radius[:, :width] = (low + high) / 2, (high - low) / 2
@@ -88,7 +88,7 @@ class Region:
         The region's image in the plane of `a` and `b` is a convex polygon, and this is convex in
         `a`, so it is highest on an edge.
         """
-        moving = self.radius.any(axis=0)
+        moving = np.asarray(self.radius.any(axis=0))
         if not (moving.any() or self.blocks):
             return self.middle
         signs, shifts = self._outline(pair, moving)

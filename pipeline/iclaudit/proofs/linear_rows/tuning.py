@@ -70,8 +70,8 @@ class Tuner:
             return sites
         even = self._scores is None
         order = np.argsort(-sites.share if self._scores is None else -self._scores.value)
-        edges = np.linspace(0, 1, size) if even else np.geomspace(0.01, 1.01, size) - 0.01
-        edges = np.unique(np.maximum(edges * len(order), np.arange(size)).round().astype(np.intp))
+        shares = np.linspace(0, 1, size) if even else np.geomspace(0.01, 1.01, size) - 0.01
+        edges = np.unique(np.maximum(shares * len(order), np.arange(size)).round().astype(np.intp))
         chosen = np.append(order[(edges[:-1] + edges[1:]) // 2], sites.share.argmax())
         return sites.take(chosen, np.append(np.diff(edges), 1e-9))
 
