@@ -108,6 +108,10 @@ def train_to_target(seed, rate, steps, muon=False, give_up=float("inf"), save=No
     return {"seconds": float("inf"), "steps": done, "error": error}
 
 
+def train_seeds(seeds, **recipe):
+    return [train_to_target(seed, **recipe)["seconds"] for seed in seeds]
+
+
 def train_step(shape):
     shape = protocol.SHAPES[shape]
     return protocol.timed(training_step(Model(shape), shape, 1e-4), shape.calls)

@@ -18,6 +18,7 @@ from iclaudit.attacks.threat import targets
 from iclaudit.config.training import TrainingSettings
 from iclaudit.support.graphs import as_graph
 from iclaudit.training.loop import Trainer
+from iclaudit.training.reuse import trainer_for
 from iclaudit.training.schedules import batches
 
 
@@ -31,8 +32,19 @@ def train_to_target(seed, rate, steps):
     started, checking = time.perf_counter(), protocol.Stopwatch()
     tasks, model = build(protocol.SMALL, seed)
     result = {"seconds": float("inf"), "steps": steps}
+    settings = TrainingSettings(
+        steps=steps,
+        learning_rate=rate,
+        muon_momentum=protocol.MOMENTUM,
+        late_emphasis=protocol.LATE_EMPHASIS,
+        dimension_curriculum=protocol.CURRICULUM,
+    )
+    trainer = trainer_for(model, tasks, settings, seed)
     with checking:
-        prompts = iclaudit.sample_prompts(tasks, protocol.CHECK_PROMPTS, seed)
+        model, prompts = (
+            trainer.learner,
+            iclaudit.sample_prompts(tasks, protocol.CHECK_PROMPTS, seed),
+        )
         error = as_graph(
             lambda: tf.reduce_mean((model(*prompts[:3]) - prompts.truth) ** 2) / tasks.dimension
         )
@@ -47,16 +59,13 @@ def train_to_target(seed, rate, steps):
                 )
                 raise KeyboardInterrupt
 
-    settings = TrainingSettings(
-        steps=steps,
-        learning_rate=rate,
-        muon_momentum=protocol.MOMENTUM,
-        late_emphasis=protocol.LATE_EMPHASIS,
-        dimension_curriculum=protocol.CURRICULUM,
-    )
     with contextlib.suppress(KeyboardInterrupt):
-        Trainer(model, tasks, settings, seed).run(on_step=check)
+        trainer.run(on_step=check)
     return result
+
+
+def train_seeds(seeds, **recipe):
+    return [train_to_target(seed, **recipe)["seconds"] for seed in seeds]
 
 
 def train_step(shape):

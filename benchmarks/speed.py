@@ -1,38 +1,45 @@
 """`make bench`: both sides in turn, each in a fresh process, on an otherwise idle machine.
 
 Writes runs/bench.json. A ratio above 1 means that iclaudit is faster. Name some of the groups
-(steps, targets, few_shot) to run only those.
+(steps, targets, seeds, few_shot, audits) to run only those.
 """
 
+import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import protocol
+from iclaudit.runs.worker import environment
 from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
 
 # Each side decays its rate towards the end of a horizon a little beyond the steps that it needs.
 MUON = {"rate": 1.5e-2, "steps": 800}
 ADAM_RATES, ADAM_STEPS = (3e-3, 1e-3, 1e-2), 3500
+FIRST_RELEASE = "862dce3"
 OUTPUT = Path("runs", "bench.json")
 
 
-def run(side, name, **arguments):
+def run(side, name, variables=TENSORFLOW_ENVIRONMENT, **arguments):
     command = [sys.executable, Path(__file__).with_name(f"{side}.py"), name, json.dumps(arguments)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | TENSORFLOW_ENVIRONMENT
-    )
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode:
         sys.exit(done.stderr)
-    print(f"  {side} {name} {arguments}: {done.stdout.strip()}", file=sys.stderr)
+    print(f"  {side} {name} {arguments}: {done.stdout.strip():.300}", file=sys.stderr)
     return json.loads(done.stdout)
 
 
-def steps():
+def seconds(results):
+    return [each["seconds"] for each in results]
+
+
+def steps(_):
     # Either library's matrix kernels may suit the processor better.
     peak = max(run(side, "peak") for side in ("baseline", "ours"))
     for name, shape in protocol.SHAPES.items():
@@ -43,76 +50,104 @@ def steps():
     yield "attack_step_paper", theirs, ours, {}
 
 
-def targets():
-    seeds = range(protocol.REPEATS)
-    ours = [run("ours", "train_to_target", seed=seed, **MUON)["seconds"] for seed in seeds]
-    with tempfile.TemporaryDirectory() as folder:
-        best = float("inf")
-        for rate in ADAM_RATES:
-            trial = run(
-                "baseline",
-                "train_to_target",
-                seed=0,
-                rate=rate,
-                steps=ADAM_STEPS,
-                give_up=best,
-                save=folder,
-            )
-            best = min(best, trial["seconds"])
-        yield "train_to_target", [best], ours, {}
-        with_muon = run("baseline", "train_to_target", seed=0, muon=True, **MUON | {"steps": 900})
-        yield "train_to_target_same_method", [with_muon["seconds"]], ours, {}
+def _training(repeats, folder):
+    def train(side, seed, **recipe):
+        return run(side, "train_to_target", seed=seed, **recipe)["seconds"]
 
-        # Both sides attack the weights that the baseline has just trained.
-        subprocess.run(
-            [sys.executable, "-m", "iclaudit", "convert", folder, f"--out={folder}/converted"],
-            check=True,
-            stdout=sys.stderr,
-        )
-        run("ours", "write_prompts", folder=folder)
-        paper = {k: run("baseline", "attack_to_target", folder=folder, k=k) for k in (1, 3)}
-        newton = [
-            run("baseline", "attack_to_target", folder=folder, k=k, newton=paper[k]["rate"])
-            for k in paper
+    ours, trials = [train("ours", seed, **MUON) for seed in repeats], {}
+    for rate in ADAM_RATES:
+        best = min(trials.values(), default=math.inf)
+        trials[rate] = train("baseline", 0, rate=rate, steps=ADAM_STEPS, give_up=best, save=folder)
+    rate = min(trials, key=trials.get)
+    again = [train("baseline", seed, rate=rate, steps=ADAM_STEPS) for seed in repeats[1:]]
+    yield "train_to_target", [trials[rate], *again], ours, {"rate": rate}
+    with_muon = [train("baseline", seed, muon=True, **MUON | {"steps": 900}) for seed in repeats]
+    yield "train_to_target_same_method", with_muon, ours, {}
+
+
+def _attacking(repeats, folder):
+    """Both sides attack the weights that the baseline has just trained."""
+    convert = [sys.executable, "-m", "iclaudit", "convert", folder, f"--out={folder}/converted"]
+    subprocess.run(convert, check=True, stdout=sys.stderr)
+    run("ours", "write_prompts", folder=folder)
+    paper, newton, warm, cold = [], [], [], []
+    for _ in repeats:
+        by_k = {k: run("baseline", "attack_to_target", folder=folder, k=k) for k in (1, 3)}
+        goals = [(k, each["rate"]) for k, each in by_k.items()]
+        alike = [
+            run("baseline", "attack_to_target", folder=folder, k=k, newton=r) for k, r in goals
         ]
-        found = run(
-            "ours", "attack_to_target", folder=folder, goals=[(k, paper[k]["rate"]) for k in paper]
-        )
-    ours = [sum(pair) for pair in zip(*(each["seconds"] for each in found), strict=True)]
-    theirs = [sum(each["seconds"] for each in paper.values())]
-    yield "attack_to_target", theirs, ours, {"paper": paper, "ours_by_k": found}
-    yield (
-        "attack_to_target_with_compilation",
-        theirs,
-        [sum(each["first_call"] for each in found)],
-        {},
-    )
-    yield (
-        "attack_to_target_same_method",
-        [sum(each["seconds"] for each in newton)],
-        ours,
-        {"newton": newton},
-    )
+        found = run("ours", "attack_to_target", folder=folder, goals=goals)
+        paper.append(sum(seconds(by_k.values())))
+        newton.append(sum(seconds(alike)))
+        warm += map(sum, zip(*seconds(found), strict=True))
+        cold.append(sum(each["first_call"] for each in found))
+    yield "attack_to_target", paper, warm, {"paper": by_k, "ours_by_k": found}
+    yield "attack_to_target_with_compilation", paper, cold, {}
+    yield "attack_to_target_same_method", newton, warm, {"newton": alike}
 
 
-def few_shot():
-    theirs, ours = (run("few_shot", side) for side in ("baseline", "ours"))
-    if theirs["counts"] != ours["counts"]:
+def targets(repeats):
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _training(repeats, folder)
+        yield from _attacking(repeats, folder)
+
+
+def seeds(repeats):
+    """Each side has two processes of one thread, and each of those trains four seeds in turn."""
+    recipes = {
+        # A longer horizon than for one seed, so that every seed gets there.
+        "baseline": {"rate": ADAM_RATES[0], "steps": 4500},
+        "ours": MUON | {"steps": 900},
+    }
+
+    def eight(side):
+        def four(first):
+            share = list(range(first, 8, 2))
+            return sum(run(side, "train_seeds", environment(1), seeds=share, **recipes[side]))
+
+        with ThreadPoolExecutor(2) as pool:
+            return max(pool.map(four, (0, 1)))
+
+    yield "train_seeds", *([eight(side) for _ in repeats] for side in recipes), {}
+
+
+def few_shot(repeats):
+    theirs, ours = ([run("few_shot", side) for _ in repeats] for side in ("baseline", "ours"))
+    if theirs[0]["counts"] != ours[0]["counts"]:
         sys.exit("The audit's counts differ from those of the brute force.")
-    yield "audit_few_shot", [theirs["seconds"]], [ours["seconds"]], {"sides": [theirs, ours]}
+    yield "audit_few_shot", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
 
 
-GROUPS = {"steps": steps, "targets": targets, "few_shot": few_shot}
+def audits(repeats):
+    """Against the first release, which is taken from this clone's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "pipeline"])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for name in ("forest", "linear"):
+            theirs, ours = (
+                [run("releases", name, variables) for _ in repeats]
+                for variables in ({"PYTHONPATH": f"{folder}/pipeline"}, {})
+            )
+            if not theirs[0].pop("source").startswith(folder):
+                sys.exit("The baseline did not run the first release.")
+            del ours[0]["source"]
+            yield f"audit_{name}", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
 
 
-def main(*groups):
-    report = (
-        json.loads(OUTPUT.read_text())
-        if groups and OUTPUT.exists()
-        else {"ratios": {}, "details": {}}
-    )
-    for group in groups or GROUPS:
-        for name, theirs, ours, notes in GROUPS[group]():
+GROUPS = {group.__name__: group for group in (steps, targets, seeds, few_shot, audits)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*")
+    parser.add_argument("--repeats", type=int, default=protocol.REPEATS)
+    arguments = parser.parse_args()
+    report = {"ratios": {}, "details": {}}
+    if arguments.groups and OUTPUT.exists():
+        report = json.loads(OUTPUT.read_text())
+    for group in arguments.groups or GROUPS:
+        for name, theirs, ours, notes in GROUPS[group](range(arguments.repeats)):
             ratio = report["ratios"][name] = statistics.median(theirs) / statistics.median(ours)
             spread = [min(theirs) / max(ours), max(theirs) / min(ours)]
             report["details"][name] = {"baseline": theirs, "ours": ours, "spread": spread, **notes}
@@ -122,4 +157,4 @@ def main(*groups):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -10,10 +10,12 @@ from iclaudit import Threat
 from iclaudit.config.components import AdversarySettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners.base import predict
+from iclaudit.learners.storage import card_of
 from iclaudit.training.evaluation import clean_error, error_by_length
 from iclaudit.training.loop import Trainer
 from iclaudit.training.loss import chunk_size, loss_and_gradients
 from iclaudit.training.optimizer import Optimizer, suits_muon
+from iclaudit.training.reuse import trainer_for
 from iclaudit.training.schedules import WarmupDecay
 from support import edited_rows
 
@@ -83,6 +85,27 @@ def test_a_resumed_training_equals_an_unbroken_one(tasks, tmp_path, settings):
     assert seen[0] == 6 + resumed.steps_per_call
     assert resumed.losses == unbroken.losses
     assert all(map(np.array_equal, resumed.learner.get_weights(), unbroken.learner.get_weights()))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"adversary": {"kind": "paper", "steps": 1}}, {"shift_radius": 1}],
+    ids=["attacked", "robust"],
+)
+def test_a_shared_step_trains_as_one_of_its_own(tasks, settings):
+    settings = TrainingSettings.parse({"steps": 6, "warmup_steps": 2} | settings)
+
+    def trained(make, seed):
+        made = make(
+            iclaudit.make_learner("linear_attention", tasks, seed=seed), tasks, settings, seed
+        )
+        made.run()
+        return made
+
+    first, second, alone = trained(trainer_for, 1), trained(trainer_for, 2), trained(Trainer, 2)
+    assert second is first
+    assert second.losses == alone.losses
+    assert card_of(second.learner) == card_of(alone.learner)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tasks, tmp_path, caplog):

@@ -94,9 +94,12 @@ class Outside(Model):
         return Prediction.of(self._predict(self._form, context, queries))
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
-        values, rounding = super().predict_edits(context, edits, queries)
+        values, rounding = self.attempts(context, edits, queries)
         unit = 1.0 if context.classes else np.abs(context.y).max()
         return Prediction(values, rounding + _BATCH_ROUNDING * unit * self._single_precision)
+
+    def attempts(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
+        return super().predict_edits(context, edits, queries)
 
     def numbers(self, answers: Any) -> Floats:
         answers = np.asarray(answers)

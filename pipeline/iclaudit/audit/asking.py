@@ -66,6 +66,7 @@ class Asking:
     def answers(self) -> Iterator[tuple[Indices, Question, Indices]]:
         """Each block's queries, its settled question, and its context's places in the table."""
         total, checked = len(self.split.own_rows), False
+        threat = self.threat(self.split.context)
         with progress_display() as display:
             task, done, share = display.add_task("Searching", total=total), 0, 0.0
             for block, model, context, places in self._blocks():
@@ -78,7 +79,7 @@ class Asking:
                     clean = Prediction(clean.values[answered], clean.rounding[answered])
                     question = Question(
                         model,
-                        self.threat(context),
+                        threat if context is threat.context else self.threat(context),
                         points,
                         self.aim.goal(clean),
                         self._budget(model, context),

@@ -12,10 +12,11 @@ MAX_WIDTH = 5000
 
 def deviation(values: Floats) -> Floats:
     """Each column's standard deviation, without the squares that underflow near 1e-170."""
-    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    gaps = np.isnan(values).any()
+    low = (np.fmin if gaps else np.minimum).reduce(values)
+    high = (np.fmax if gaps else np.maximum).reduce(values)
     unit = np.ldexp(1.0, np.frexp(high - low)[1])
-    scaled = (values - low) / unit
-    return np.asarray(unit * (np.nanstd if np.isnan(scaled).any() else np.std)(scaled, axis=0))
+    return np.asarray(unit * (np.nanstd if gaps else np.std)((values - low) / unit, axis=0))
 
 
 class Design:

@@ -119,10 +119,12 @@ class Fit:
         error = gain * (4 * slip * np.linalg.norm(shift, axis=1) + doubt) / singular[-1]
         return np.where(breaks, error, 0.0)
 
-    def label_weights(self, point: Floats) -> Floats:
-        """The prediction at a query's coordinates is the sum of the labels times these."""
-        pull = self.basis @ point[:-1]
-        return np.asarray(self._scaled @ pull - self._mean @ pull + 1 / self.count)
+    def label_weights(self, points: Floats) -> Floats:
+        """The prediction at each query's coordinates is the sum of the labels times these."""
+        pull = points[..., :-1] @ self.basis.T
+        weights: Floats = pull @ self._scaled.T
+        weights += (1 / self.count - pull @ self._mean)[..., None]
+        return weights
 
     def predict(self, labels: Floats, queries: Floats) -> Prediction:
         """`labels` is [rows, outputs]."""

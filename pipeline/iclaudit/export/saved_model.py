@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
@@ -105,12 +104,17 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
         raise InputError("Only a learner made of TensorFlow ops can be exported.")
     card = card_of(learner)
     tasks = _gaussian_tasks(card.task)
-    # The archive finds the weights that the endpoints use. `track` would store each a second time.
-    archive = keras.export.ExportArchive()
-    # The first endpoint is also `serving_default`.
-    for name, endpoint in Signatures(learner, tasks, xla).endpoints().items():
-        archive.add_endpoint(name, endpoint.function, endpoint.inputs)
-    archive.write_out(str(folder), verbose=False)
+    endpoints = Signatures(learner, tasks, xla).endpoints()
+    functions = {
+        name: tf.function(endpoint.function, endpoint.inputs, autograph=False)
+        for name, endpoint in endpoints.items()
+    }
+    # Keras's archive would trace every endpoint once more, just to find the weights.
+    root, forward = tf.Module(), tf.function(lambda *prompt: learner(*prompt), autograph=False)
+    root.weights = list(forward.get_concrete_function(*endpoints["predict"].inputs).variables)
+    for name, function in functions.items():
+        setattr(root, name, function)
+    tf.saved_model.save(root, str(folder), functions | {"serving_default": functions["predict"]})
 
     (folder / "assets.extra").mkdir()
     (folder / "assets.extra" / CARD_FILE).write_text(

@@ -88,6 +88,10 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
 
 
 def write(report: Report, folder: Path) -> None:
+    for panel in (panel for figure in report.figures for panel in figure.panels):
+        # Each is drawn in three formats, and laying it out is most of that work.
+        panel.draw_without_rendering()
+        panel.set_layout_engine("none")
     board = report.tables["leaderboard"]
     tables = {("Leaderboard", report.leaderboard_caption): _readable(board)}
     page = render_page("iclaudit report", report.findings, report.warnings, tables, report.figures)

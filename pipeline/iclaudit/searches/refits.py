@@ -4,6 +4,8 @@ It finds the shortest working prefix of each ranking, then tries to do with one 
 swapping rows and cells. Queries take turns, and what is tried for one is scored for all.
 """
 
+import collections
+import contextlib
 import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from iclaudit.searches.surrogate import Surrogate
 
 COST = 4
 _MOST_REPEATS = 100  # Of edits that were tried before, in a row.
+_EDITS_TOGETHER = 16
 
 Steps = Generator[Edit, Floats, None]
 """Yields edits, and is sent the prediction after each."""
@@ -163,18 +166,22 @@ def search(question: Question) -> Iterator[tuple[int, Edit]]:
     }
     replies: dict[int, Any] = dict.fromkeys(running)
     repeats = dict.fromkeys(running, 0)
-    while running:
-        for query, steps in list(running.items()):
-            try:
-                edit = steps.send(replies[query])
-            except StopIteration:
-                edit = None
-            tired = trials.left <= 0 or repeats[query] > _MOST_REPEATS
-            if edit is None or tired or not question.rows_to_try(query):
-                del running[query]
-                continue
-            asked = np.array(list(running) if question.model.shares_work else [query])
-            before = trials.left
-            replies[query] = trials.run([edit], asked).values[0, asked == query][0]
-            repeats[query] = repeats[query] + 1 if trials.left == before else 0
+    # Edits that are tried together can be refitted side by side.
+    together = _EDITS_TOGETHER if question.model.shares_work else 1
+    turns = collections.deque(running)
+    while turns and trials.left > 0:
+        edits: dict[int, Edit] = {}
+        while turns and len(edits) < min(together, trials.left):
+            query = turns.popleft()
+            with contextlib.suppress(StopIteration):
+                edit = running[query].send(replies[query])
+                if repeats[query] <= _MOST_REPEATS and question.rows_to_try(query):
+                    edits[query] = edit
+        if edits:
+            asked = np.array([*edits, *(turns if question.model.shares_work else ())])
+            for query, edit in edits.items():
+                repeats[query] = repeats[query] + 1 if trials.knows(edit, asked) else 0
+            values = trials.run(list(edits.values()), asked).values
+            replies.update((query, values[place, place]) for place, query in enumerate(edits))
+            turns.extend(edits)
     yield from trials.proposals()

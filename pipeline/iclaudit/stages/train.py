@@ -62,7 +62,7 @@ def run(context: Context) -> dict[str, Any]:
     from iclaudit.report import tensorboard
     from iclaudit.tasks.prompts import sample_prompts
     from iclaudit.training import evaluation
-    from iclaudit.training.loop import Trainer
+    from iclaudit.training.reuse import trainer_for
 
     quiet.make_gpus_exact()
     settings, tasks, learner = context.settings, task_of(context), _starting_point(context)
@@ -71,7 +71,8 @@ def run(context: Context) -> dict[str, Any]:
     check_fits(learner, length, dimension)
     training = TrainingSettings.parse(settings["training"]) if settings["training"] else None
     if training:
-        trainer = Trainer(learner, tasks, training, settings["seed"])
+        trainer = trainer_for(learner, tasks, training, settings["seed"])
+        learner = trainer.learner
         with tensorboard.training_log(context.logs, training) as log:
 
             def on_step(losses: list[float]) -> None:

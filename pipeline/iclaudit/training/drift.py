@@ -19,6 +19,10 @@ class WorstDrift:
         self._form = FactorForm(ball.gaussian(dimension), radius)
         self.variables = [keras.Variable(part, trainable=False) for part in self._form.origin()]
 
+    def reset(self) -> None:
+        for variable, part in zip(self.variables, self._form.origin(), strict=True):
+            variable.assign(part)
+
     def _shifted(self, prompts: Prompts, offset: Offset) -> Prompts:
         mean, factor = self._form.distribution(offset)
         unknown = prompts.weights is None

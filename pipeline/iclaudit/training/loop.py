@@ -48,11 +48,10 @@ class Trainer:
             raise InputError("This learner has no weights to train. Leave out its training.")
         _, rows, features = sample_prompts(tasks, 1).x.shape
         check_fits(learner, rows, features)
-        self.learner, self.settings, self.seed = learner, settings, seed
+        self.learner, self.settings = learner, settings
         self.tasks, self._spare_rows = many_queries.with_spare_rows(learner, tasks, rows)
-        # Fine-tuning must not see again the batches that the learner was first trained on.
-        self._stream = seed + (len(storage.training_phases(learner)) << 31)
-        self.losses: list[float] = []
+        self._stream = tf.Variable(0, trainable=False, dtype=tf.int64)
+        self._begin(seed)
         self.optimizer = Optimizer(learner.trainable_weights, settings)
         self.variables = [*learner.weights, *self.optimizer.variables]
         self._adversary = settings.adversary.build() if settings.adversary else None
@@ -62,6 +61,19 @@ class Trainer:
             self.variables += self._drift.variables
         self.steps_per_call = _steps_per_call(learner, settings)
         self.take_steps = as_graph(self._steps, xla=xla)
+
+    def _begin(self, seed: int) -> None:
+        self.seed = seed
+        self.losses: list[float] = []
+        # Fine-tuning must not see again the batches that the learner was first trained on.
+        self._stream.assign(seed + (len(storage.training_phases(self.learner)) << 31))
+
+    def restart(self, seed: int) -> None:
+        """Forgets all but the learner's weights, and the compiled step."""
+        self._begin(seed)
+        self.optimizer.reset()
+        if self._drift:
+            self._drift.reset()
 
     def _steps(self, stack: Prompts) -> tf.Tensor:
         def advance(index: tf.Tensor, losses: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -97,9 +109,9 @@ class Trainer:
         """
         if folder:
             self.losses = checkpoints.restore(folder, self.variables)
-        done = len(self.losses)
+        done, stream = len(self.losses), int(self._stream)
         for stack in batches(
-            self.tasks, self.settings, self._stream, done, self.steps_per_call, self._spare_rows
+            self.tasks, self.settings, stream, done, self.steps_per_call, self._spare_rows
         ):
             for loss in self.take_steps(stack).numpy().tolist():
                 self.losses.append(loss)

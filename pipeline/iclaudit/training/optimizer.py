@@ -99,6 +99,10 @@ class Optimizer:
         }
         return [self.iterations, *(share for place in sorted(shares) for share in shares[place])]
 
+    def reset(self) -> None:
+        for variable in [self.iterations, *(v for stack in self._stacks for v in stack.state)]:
+            variable.assign(tf.zeros_like(variable))
+
     def apply(self, gradients: Sequence[tf.Tensor]) -> None:
         settings = self.settings
         stacked = [tf.stack([gradients[place] for place in stack.places]) for stack in self._stacks]

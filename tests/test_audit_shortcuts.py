@@ -1,0 +1,43 @@
+"""What makes an audit fast changes none of its answers."""
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import iclaudit
+from iclaudit.adapters import estimator
+from iclaudit.audit import output
+from iclaudit.core import pulls
+
+
+@pytest.mark.parametrize("draw", ["normal", "standard_cauchy", "few", "hidden"])
+@pytest.mark.parametrize("share", [0.001, 0.3, 1.5])
+def test_the_leading_gains_are_those_of_a_full_sort(draw, share):
+    random, places = np.random.default_rng(0), np.arange(20_000)
+    odd = {"few": random.integers(0, 3, 20_000) * 1.0, "hidden": np.where(places % 32, 1.0, 9.0)}
+    values = odd[draw] if draw in odd else np.abs(getattr(random, draw)(size=20_000))
+    top, totals = pulls.leading(values, share * values.sum())
+    assert np.array_equal(top, np.sort(values)[::-1][: len(top)])
+    assert np.array_equal(totals, np.cumsum(top))
+    assert totals[-1] >= share * values.sum() or len(top) == len(values)
+
+
+def test_refits_in_other_processes_give_the_same_audit(monkeypatch):
+    """Dropping the only row of a class makes a refit fail, which must be noted all the same."""
+    table = pd.DataFrame({"x": np.arange(12.0), "y": ["a"] * 11 + ["b"]})
+
+    def audit():
+        options = {"model": LogisticRegression(), "queries": table[9:], "kind": "drop"}
+        result = iclaudit.audit_table(table, "y", budget=20, **options)
+        return "".join(output.json_pieces(result, None))
+
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
+    here, sent, delayed = audit(), [], joblib.delayed
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
+    monkeypatch.setattr(joblib, "delayed", lambda call: sent.append(call) or delayed(call))
+    monkeypatch.setattr(estimator.Estimator, "_is_worth_sharing", lambda *_: True)
+    assert audit() == here
+    assert sent
+    assert "failed" in here
