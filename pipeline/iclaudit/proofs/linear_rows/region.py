@@ -41,7 +41,7 @@ class Region:
         else:
             old = np.full_like(context.x[:1], np.nan) if threat.adds else context.x
             low, high = limits.box(old, slice(-1))
-        moves = (low < high).any(axis=0)
+        moves = np.asarray((low < high).any(axis=0))
         groups = [(np.array([feature]), True) for feature in design.categories]
         blocks, low, high = [], design.standardise(low), design.standardise(high)
         for features, complete in [*groups, *limits.one_hot]:
