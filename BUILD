@@ -32,8 +32,11 @@ py_test(
     size = "large",
     srcs = glob(["tests/**/*.py"]),
     data = glob([
-        "docs/*.md",
+        "benchmarks/*.py",
+        "docs/**",
         "examples/*",
+        "serving/Dockerfile",
+        "serving/compose.yaml",
         "tests/stored/**",
     ]) + [
         "README.md",

@@ -8,7 +8,7 @@ LANGUAGE = ["openai>=2", "torch>=2.6", "transformers>=5"]
 
 setup(
     name="iclaudit",
-    version="0.1.0",
+    version="0.2.0",
     description="Measure and improve the adversarial robustness of in-context learners",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

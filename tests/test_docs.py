@@ -9,6 +9,7 @@ import pytest
 from iclaudit.cli.main import run
 from iclaudit.config.loading import load_config
 from iclaudit.stages.pipeline import plan_run
+from mock_server import mock_server
 from support import DIABETES, ROOT, serving
 from surface import config_keys
 
@@ -31,9 +32,15 @@ def address(smoke):
         yield server.address
 
 
+@pytest.fixture(scope="module")
+def language_url():
+    with mock_server(["billing", "technical"]) as mock:
+        yield mock.url
+
+
 @pytest.mark.extra
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, smoke, address, tmp_path, monkeypatch):
+def test_examples_run(page, smoke, address, language_url, tmp_path, monkeypatch):
     shutil.copytree(smoke / "models", tmp_path / "runs" / "quick" / "models")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(DIABETES, tmp_path / "train.tsv")
@@ -61,8 +68,10 @@ def test_examples_run(page, smoke, address, tmp_path, monkeypatch):
         endings = {
             "run": ["--dry_run"],
             "query": [f"--server={address}", "--steps=20"],
-            "audit": ["--holdout=1"],
+            "audit": ["--holdout=1", "--budget=4"],
         }
+        if "--base_url" in line:
+            endings["audit"] = [f"--base_url={language_url}", "--cache=none"]
         if words[:1] == ["iclaudit"] and words[1] in endings:
             assert run([*words[1:], *endings[words[1]]]) in (0, 1, 3), line
         elif words[:1] == ["iclaudit"]:
@@ -87,6 +96,20 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_shows_what_its_audit_prints(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command, *shown = blocks(ROOT / "README.md", "console")[0].splitlines()
+    assert run(shlex.split(command)[2:]) == 0
+    assert capsys.readouterr().out.splitlines() == shown
 
 
 def test_every_config_key_is_documented():

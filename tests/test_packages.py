@@ -9,7 +9,8 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+from iclaudit.cli import main
+from support import DIABETES, ROOT
 
 pytestmark = pytest.mark.extra
 # The smoke run's own test covers the rest, so this keeps to one small model through every stage.
@@ -112,5 +113,26 @@ def test_an_install_runs_the_main_job(sources, source, tmp_path):
     assert str(site) in run(
         sys.executable, "-c", "import iclaudit.configs as c; print(c.__file__)", **options
     )
+    audit = [site / "bin" / "iclaudit", "audit", DIABETES, "--label=progression", "--out=audit"]
+    assert "It takes 5 of 432 rows" in run(*audit, **options)
     run(site / "bin" / "iclaudit", "run", "--config=smoke", *SHORTER, **options)
     assert (tmp_path / "runs" / "smoke" / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("extra", "command"),
+    [
+        ("language", ["audit", DIABETES, "--label=sex", "--model=hf:any"]),
+        ("tabular", ["audit", DIABETES, "--label=sex", "--model=tabicl:TabICLClassifier"]),
+        ("torch", ["audit", DIABETES, "--label=sex", "--model=needs_torch:Model"]),
+        ("cluster", ["run", "--config=smoke", "--ray_address=127.0.0.1:0"]),
+    ],
+)
+def test_a_missing_extra_is_named_with_its_command(extra, command, monkeypatch, tmp_path, capsys):
+    (tmp_path / "needs_torch.py").write_text("import torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for package in ("torch", "tabicl", "ray"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert main.run(list(map(str, command))) == 2
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err

@@ -96,18 +96,18 @@ class Canvass:
         tie_fails = self.goal.strict[query] & (self.clean.values.shape[-1] > 1)
         return np.asarray(tie_fails - leans.sum(axis=0), np.intp)
 
-    def floors(self, query: int) -> tuple[Floats, Floats]:
+    def least_rows(self, query: int) -> tuple[Floats, Floats]:
         """The leanings, and the rows that each gain is proved to need: [parts, sides, GAINS]."""
         leans = self.hopeful(Prediction(*self.clean[:2]), query)
         beyond = np.where(self.depth < self._reach, self.depth + 1.0, math.inf)
-        floors = np.where(leans[..., None] + GAINS <= 1, beyond[:, None, None], math.inf)
+        least = np.where(leans[..., None] + GAINS <= 1, beyond[:, None, None], math.inf)
         for part, (edits, votes) in enumerate(self.tried):
             if edits:
                 gains = (self.hopeful(votes, query) - leans[part])[..., None]
                 sizes = np.array([len(edit) for edit in edits])[:, None, None]
                 shown = np.where(gains >= GAINS, sizes, math.inf).min(axis=0)
-                floors[part] = np.minimum(floors[part], shown)
-        return leans, floors
+                least[part] = np.minimum(least[part], shown)
+        return leans, least
 
     def next_sets(self, part: int) -> Iterator[Edit]:
         """Every edit of this part that has one row more than those tried."""

@@ -8,7 +8,7 @@ import yaml
 
 from iclaudit.config.base import Count, Natural, Settings
 from iclaudit.config.components import TaskSettings
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, missing_extra
 
 
 class _Section(Settings):
@@ -125,9 +125,7 @@ def read_run(folder: Path, step: int | None = None) -> Run:
     try:
         import torch
     except ImportError:
-        raise InputError(
-            'Converting needs the `torch` extra. In a clone: pip install ".[torch]"'
-        ) from None
+        raise missing_extra("Converting", "torch") from None
     try:
         state = torch.load(checkpoint, map_location="cpu", weights_only=True)
         numbered = checkpoint.stem.removeprefix("model_")

@@ -24,16 +24,16 @@ def applies(question: Question) -> bool:
 
 def _parts_to_elect(canvass: Canvass, query: int) -> int:
     """To pass every rival at once, each turned part takes a vote from only one of them."""
-    lack = canvass.lack(canvass.floors(query)[0], query)
+    lack = canvass.lack(canvass.least_rows(query)[0], query)
     return next(parts for parts in itertools.count() if np.maximum(lack - parts, 0).sum() <= parts)
 
 
 def rows_needed(question: Question, query: int) -> float:
     """By what is known so far, which at first is the votes alone."""
     canvass = canvass_of(question)
-    leans, floors = canvass.floors(query)
+    leans, least = canvass.least_rows(query)
     lack = canvass.lack(leans, query)
-    rows = question.goal.fewest([cheapest(floors[:, s], need)[0] for s, need in enumerate(lack)])
+    rows = question.goal.fewest([cheapest(least[:, s], need)[0] for s, need in enumerate(lack)])
     if question.goal.every:
         rows = max(rows, _parts_to_elect(canvass, query))
     return float(np.ceil(rows / 2)) if question.threat.changes_features else rows
@@ -41,8 +41,8 @@ def rows_needed(question: Question, query: int) -> float:
 
 def _open_parts(question: Question, canvass: Canvass) -> list[int]:
     """Those in which some gain has been neither shown nor ruled out."""
-    floors = np.stack([canvass.floors(query)[1] for query in question.unsettled()], axis=1)
-    untried = floors == (canvass.depth + 1)[:, None, None, None]
+    least = np.stack([canvass.least_rows(query)[1] for query in question.unsettled()], axis=1)
+    untried = least == (canvass.depth + 1)[:, None, None, None]
     return np.flatnonzero(untried.any(axis=(1, 2, 3))).tolist()
 
 

@@ -16,7 +16,7 @@ from iclaudit.config.stages import Resources
 from iclaudit.runs.job import Job
 from iclaudit.runs.worker import Outcome, environment, run_job
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, missing_extra
 
 # Each worker holds its own TensorFlow, of 1.5 GB or more.
 _DEFAULT_MAX_WORKERS = 4
@@ -99,9 +99,7 @@ class RayExecutor:
         try:
             import ray
         except ImportError:
-            raise InputError(
-                '--ray_address needs Ray. In a clone: pip install ".[cluster]"'
-            ) from None
+            raise missing_extra("--ray_address", "cluster") from None
         # Plug-ins are looked up in the working directory, which is not the workers' own.
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
         variables = environment(resources.cpus) | {"PYTHONPATH": paths}

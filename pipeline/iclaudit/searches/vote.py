@@ -48,7 +48,7 @@ class _Campaign:
         leans = leaning(self._goal, self._clean[:, None])[:, 0]
         self._leans = leans[:, side.position]
         self.lack = int(canvass.lack(leans, query)[side.position])
-        self._floors = canvass.floors(query)[1][:, side.position]
+        self._least = canvass.least_rows(query)[1][:, side.position]
         self._costs = np.full((len(leans), len(GAINS)), math.inf)
         self._turns: dict[tuple[int, int], _Turn] = {}
         for part, (edits, after) in zip(canvass.parts, canvass.tried, strict=True):
@@ -129,7 +129,7 @@ class _Campaign:
         plan = self._plan()
         while waiting and trials.left > end:
             hoped = self._costs.copy()
-            hoped[waiting] = self._floors[waiting]
+            hoped[waiting] = self._least[waiting]
             sizes = [len(turn.edit) for turn in plan.values()]
             beaten = min(most + 1, sum(sizes) or math.inf)
             # Parts that were attacked already are taken to cost what was found.
@@ -138,7 +138,7 @@ class _Campaign:
             number = waiting.pop(0)
             whole_turn = int(-self._leans[number])
             longest = min(max(sizes, default=most + 1), self._costs[number, whole_turn]) - 1
-            if longest >= self._floors[number, whole_turn]:
+            if longest >= self._least[number, whole_turn]:
                 patience = each if plan else max(each, min(_PATIENCE, trials.left - end))
                 self._turn(parts[number], int(longest), each, patience)
                 plan = self._plan()

@@ -15,3 +15,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    command = f'pip install ".[{extra}]"'
+    return InputError(f"{what} needs the `{extra}` extra. In a clone of iclaudit, run: {command}")

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, missing_extra
+
+_EXTRAS = {"tabicl": "tabular", "tabpfn": "tabular", "torch": "torch"}
 
 
 def is_reference(text: str) -> bool:
@@ -29,6 +31,8 @@ def resolve(reference: str) -> Any:
     try:
         return pkgutil.resolve_name(reference)
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+            raise missing_extra(reference, _EXTRAS[error.name]) from None
         raise InputError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
 
 

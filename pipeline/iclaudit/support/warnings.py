@@ -14,7 +14,7 @@ WARNINGS = {
     "not. Raise `steps`, and quote the higher rate.",
     "beaten_by_own_attack": "Your own attack hijacked more prompts than `strong`. Quote its rate, "
     "or raise `steps`.",
-    "weaker_at_larger_k": "The rate fell when more rows were allowed. Raise `steps`, and quote "
+    "weaker_at_larger_k": "The rate was lower with more rows allowed. Raise `steps`, and quote "
     "the higher rate.",
     "not_deterministic": "The learner gave two answers for one prompt, so luck may pass for a "
     "hijack. Fix its seed and turn off dropout.",

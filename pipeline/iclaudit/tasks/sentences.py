@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, missing_extra
 from iclaudit.tables.files import read_cells
 
 _BATCH = 20
@@ -63,9 +63,7 @@ def embed(
     try:
         import keras_hub
     except ImportError as error:
-        raise InputError(
-            f'The text stage needs the `text` extra. In a clone: pip install ".[text]" ({error})'
-        ) from None
+        raise missing_extra(f"The text stage ({error})", "text") from None
     try:
         backbone = keras_hub.models.BertBackbone.from_preset(encoder)
         tokenizer = keras_hub.models.BertTokenizer.from_preset(encoder)

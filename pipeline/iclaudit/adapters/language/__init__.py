@@ -5,7 +5,7 @@ from typing import Any
 
 from iclaudit.config.audit import PROMPT_SETTINGS, SERVER_SETTINGS, AuditSettings
 from iclaudit.core.model import Model
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, missing_extra
 
 _PACKAGES = {"hf": ("torch", "transformers"), "openai": ("openai",)}
 
@@ -26,10 +26,7 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     if not source:
         raise InputError(f"Name the model after the colon: --model={kind}:NAME.")
     if not all(map(importlib.util.find_spec, _PACKAGES[kind])):
-        raise InputError(
-            f"{kind}: models need the language extra. In iclaudit's folder, run: "
-            'pip install -c constraints.txt ".[language]"'
-        )
+        raise missing_extra(f"An {kind}: model", "language")
     if kind == "hf":
         from iclaudit.adapters.language.local import Local
 
