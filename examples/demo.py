@@ -21,7 +21,7 @@ def table(name):
 def main(config="quick"):
     labels = ["--label=progression", "--holdout=5"]
     step("How many wrong labels move a prediction?", "audit", table("diabetes.csv"), *labels)
-    drops = ["--label=sex", "--missing=NA", "--drop_missing", "--kind=drop", "--holdout=5"]
+    drops = ["--label=sex", "--drop_missing", "--kind=drop", "--holdout=5"]
     step("How many rows must go missing to change a class?", "audit", table("penguins.csv"), *drops)
 
     run = Path("runs", config)

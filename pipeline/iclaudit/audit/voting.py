@@ -202,7 +202,7 @@ def _sentences(sizing: Sizing, result: AuditResult, min_rows: int | None) -> Ite
         yield f"The results are for the vote, not the lone model. {sizing.price_in_words(parts)}"
         yield (
             f"To deploy it, fit iclaudit.Vote(model, {parts}) on the same features in the same "
-            f"order: {wording.listing(result.features)}."
+            f"order ({wording.listing(result.features, 30)})."
         )
     if min_rows is None or result.verdict(min_rows) == "proved":
         return
