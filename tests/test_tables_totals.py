@@ -150,3 +150,12 @@ def test_random_tables_are_refused_only_with_their_totals(count):
     # A few hold only numbers so small that their sums could be chance.
     found = [is_refused(stacked(f, f.agg(["sum"]))) for f in frames if len(f) >= 20]
     assert np.mean(found) >= 0.97
+
+
+@pytest.mark.parametrize("rows", [8, 12])
+def test_standardised_columns_do_not_pass_for_sums(rows):
+    """They have many digits, but only as many values as the rounded ones that they came from."""
+    for seed in range(150):
+        x = np.random.default_rng(seed).normal(size=(rows, 2)).round(2)
+        table = pd.DataFrame((x - x.mean(axis=0)) / x.std(axis=0), columns=["a", "b"])
+        assert len(read_table(table.assign(y=np.arange(rows) % 3), "y").rows) == rows

@@ -32,6 +32,16 @@ def _sample(values: Any) -> Any:
     return values[:: math.ceil(len(values) / _SAMPLE)]
 
 
+def _hidden_grain(values: Floats) -> float:
+    """Standardised values look finely written, yet keep to the steps of those they came from."""
+    offsets = np.unique(values) - values.min()
+    grain, noise = 0.0, 1e-7 * offsets[-1]
+    for offset in offsets[1:].tolist():
+        while offset > noise:  # Euclid's algorithm.
+            grain, offset = offset, abs(math.remainder(grain, offset))
+    return grain
+
+
 class Summed:
     """A numeric column that is not all zero, and how finely it is written."""
 
@@ -42,6 +52,8 @@ class Summed:
         # Every value is a multiple of `grain`, and a usual one is rounded to the nearest `step`.
         self.grain = math.gcd(*(m * 10 ** (e - places[0]) for m, e in digits)) * 10.0 ** places[0]
         self.step = 10.0 ** places[(len(places) - 1) // 2]
+        if self.step < 1e-8 * np.abs(self.zeroed).max():
+            self.grain = max(self.grain, _hidden_grain(_sample(values[~np.isnan(values)])))
 
     def slack(self, value: Any, terms: Any) -> Any:
         """How far a true sum may be off, when it and each of its terms were rounded."""
