@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from concurrent.futures import Future
 
 import pandas as pd
@@ -14,7 +15,7 @@ from iclaudit.runs.job import Job
 from iclaudit.runs.store import Store
 from iclaudit.runs.worker import run_job
 from iclaudit.stages import pipeline, train
-from iclaudit.training import evaluation
+from iclaudit.training import evaluation, loop
 from support import STORED, results_of
 
 CONFIG = {
@@ -203,3 +204,22 @@ def test_predicting_zero_has_a_clean_error_of_one_at_any_scale(run):
     task = {"dimension": 3, "length": 8, "covariance": [0.01] * 3}
     folder = run(task=task, models={"zero": {"learner": {"kind": "ridge", "penalty": 1e9}}})
     assert pd.read_csv(folder / "results" / "train.csv").clean_error[0] == pytest.approx(1)
+
+
+def test_a_run_of_the_first_release_keeps_its_training(tmp_path, monkeypatch):
+    """It has one finished model, and a second that was stopped after 10 of its 20 steps."""
+    shutil.unpack_archive(STORED / "v1" / "run.tar.xz", tmp_path, filter="data")
+    folder, first_steps, batches = tmp_path / "run", [], loop.batches
+    old = iclaudit.load(next(folder.glob("jobs/train/lsa.*/models/lsa")))
+    monkeypatch.setattr(pipeline, "LocalExecutor", InProcess)
+    monkeypatch.setattr(loop, "batches", lambda *a: first_steps.append(a[3]) or batches(*a))
+    command = ["run", f"--config={folder}/config.yaml", "--stages=train"]
+
+    assert cli.run(command) == 0
+    assert first_steps == [10]
+    assert iclaudit.load(folder / "models" / "lsa").card == old.card
+    curves = pd.read_csv(folder / "results" / "training_curve.csv")
+    assert curves.groupby("model").size().to_dict() == {"lsa": 20, "tuned": 20}
+
+    assert cli.run([*command, "--force"]) == 0
+    assert first_steps == [10, 0, 0]

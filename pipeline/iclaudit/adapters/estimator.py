@@ -45,7 +45,8 @@ class Estimator(outside.Outside):
             kind = getattr(estimator, "_estimator_type", None)
         self.classifies, self._regresses = kind == "classifier", kind == "regressor"
         settings = estimator.get_params().values() if _is_stock(estimator) else ()
-        parts = [part for part in settings if hasattr(part, "fit") or callable(part)]
+        code = (part for part in settings if hasattr(part, "fit") or callable(part))
+        parts = [part for part in code if not isinstance(part, type)]  # A dtype is no code.
         self._takes_arrays = _is_stock(estimator) and not parts
         # A user's own code may keep state, or hold a GPU, so it stays in this process.
         self._can_travel = all(map(_is_stock, [estimator, *parts]))

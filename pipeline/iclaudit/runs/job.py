@@ -28,6 +28,7 @@ class Job:
     settings: Mapping[str, Any]
     inputs: Mapping[str, "Job"] = dataclasses.field(default_factory=dict)
     sources: Sequence[str] = ()  # Hashes of the plug-ins and files that it reads.
+    earlier: "Job | None" = None  # The same work in an earlier release, which may be taken over.
 
     @functools.cached_property
     def key(self) -> str:
@@ -74,6 +75,7 @@ class Context:
     scratch: Path  # Survives a crash, so checkpoints go here.
     logs: Path  # Watched by TensorBoard while the job runs.
     stop_file: Path
+    earlier: Path | None = None  # The whole output of the job's `earlier`, if there is one.
     _reported: float = 0.0
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:

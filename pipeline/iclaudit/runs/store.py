@@ -72,6 +72,17 @@ class Store:
     def forget(self, job: Job) -> None:
         (self.output(job) / RECORD_FILE).unlink(missing_ok=True)
         shutil.rmtree(self.scratch(job), ignore_errors=True)
+        if job.earlier:
+            self.forget(job.earlier)
+
+    def inherit(self, job: Job) -> Path | None:
+        """Takes over an earlier release's checkpoints, and returns its output if it finished."""
+        if job.earlier is None:
+            return None
+        for folder in filter(Path.is_dir, self.scratch(job.earlier).glob("checkpoints")):
+            if not (self.scratch(job) / folder.name).exists():
+                folder.rename(self.scratch(job) / folder.name)
+        return self.output(job.earlier) if read_record(self.output(job.earlier)) else None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -92,6 +92,7 @@ def _run(job: Job, store: Store) -> None:
         scratch=store.scratch(job),
         logs=store.root / logs,
         stop_file=store.stop_file,
+        earlier=store.inherit(job),
     )
     for leftover in (context.output, context.logs):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -1,6 +1,7 @@
 """The train stage: one job for each model, whether or not it has weights to train."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,13 +34,19 @@ def job_for(config: Config, model: Model) -> Job:
         "prompt_seed": config.seed,
     }
     inputs = {"parent": job_for(config, model.parent)} if model.parent else {}
-    return Job(f"train/{model.name}", f"{__name__}:run", 2, settings, inputs, sources)
+    name, function = f"train/{model.name}", f"{__name__}:run"
+    # Version 2 scores a model in another way, but trains it as version 1 did.
+    older_inputs = {role: job.earlier for role, job in inputs.items() if job.earlier}
+    earlier = Job(name, function, 1, settings, older_inputs, sources)
+    return Job(name, function, 2, settings, inputs, sources, earlier)
 
 
 def _starting_point(context: Context) -> Any:
     from iclaudit.adapters.as_learner import built, wraps_torch
 
     settings = context.settings
+    if context.earlier:
+        return stored_learner(context.earlier / "models" / settings["model"], shared=False)
     if settings["parent"]:
         origin = context.inputs["parent"] / "models" / settings["parent"]
         learner = stored_learner(origin, shared=False)
@@ -70,7 +77,13 @@ def run(context: Context) -> dict[str, Any]:
     _, length, dimension = prompts.x.shape
     check_fits(learner, length, dimension)
     training = TrainingSettings.parse(settings["training"]) if settings["training"] else None
-    if training:
+    if training and context.earlier:
+        # Its losses, which its first log has too, still hold. The other tables are written anew.
+        shutil.copytree(context.earlier / "results", context.output / "results")
+        context.logs.mkdir(parents=True)
+        for log in sorted(context.earlier.glob("tensorboard/train/*/events.*"))[:1]:
+            shutil.copy(log, context.logs)
+    elif training:
         trainer = trainer_for(learner, tasks, training, settings["seed"])
         learner = trainer.learner
         with tensorboard.training_log(context.logs, training) as log:
