@@ -81,8 +81,8 @@ def run(context: Context) -> dict[str, Any]:
         # Its losses, which its first log has too, still hold. The other tables are written anew.
         shutil.copytree(context.earlier / "results", context.output / "results")
         context.logs.mkdir(parents=True)
-        for log in sorted(context.earlier.glob("tensorboard/train/*/events.*"))[:1]:
-            shutil.copy(log, context.logs)
+        for events in sorted(context.earlier.glob("tensorboard/train/*/events.*"))[:1]:
+            shutil.copy(events, context.logs)
     elif training:
         trainer = trainer_for(learner, tasks, training, settings["seed"])
         learner = trainer.learner
