@@ -17,11 +17,8 @@ models:
   long:
     start_from: dense
     task: {sparsity: 1, length: 20}
-    training: {steps: 5000}
-  gpt2:
-    start_from: long
-    task: {sparsity: 1, length: 5}
-    training: {steps: 2500, batch_size: 64, learning_rate: 0.002, decay_share: 0.8, late_emphasis: 2}
+    training: {steps: 12000}
+  gpt2: {start_from: long, task: {length: 5}}
   lasso: {learner: lasso}
   ols: {learner: ols}
 
