@@ -121,7 +121,7 @@ def test_rows_is_trained_attacked_shifted_and_served(tasks, prompts, tmp_path):
     assert (
         iclaudit.hijack(learner, first(prompts, 16), iclaudit.Threat("label", 8)).hijack_rate > 0.8
     )
-    shift = iclaudit.worst_shift(learner, tasks, 2, samples=1024, steps=20)
+    shift = iclaudit.worst_shift(learner, tasks, 2, samples=1024)
     assert shift.worst_risk > shift.nominal_risk
 
     iclaudit.export_model(learner, tmp_path / "rows")

@@ -112,6 +112,7 @@ class Estimator(outside.Outside):
             own = np.column_stack([-own / 2, own / 2]) if own.ndim == 1 else own
         elif hasattr(fitted, "predict_proba"):
             own = np.log(self.numbers(fitted.predict_proba(queries)) + _LEAST_PROBABILITY)
+            self._score_unit = 0.1 / _LEAST_PROBABILITY  # The logarithm magnifies rounding near 0.
         else:
             return None
         if own.shape != (len(queries), len(known)) or not np.isfinite(own).all():

@@ -54,7 +54,7 @@ class Outside(Model):
         super().__init__(name)
         self._form: Form | None = None
         self._notes: list[str] = []
-        self._single_precision = False
+        self._single_precision, self._score_unit = False, 1.0
 
     @abc.abstractmethod
     def forms(self, context: Context) -> list[Form]:
@@ -95,7 +95,7 @@ class Outside(Model):
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         values, rounding = self.attempts(context, edits, queries)
-        unit = 1.0 if context.classes else np.abs(context.y).max()
+        unit = self._score_unit if context.classes else np.abs(context.y).max()
         return Prediction(values, rounding + _BATCH_ROUNDING * unit * self._single_precision)
 
     def attempts(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
