@@ -56,8 +56,10 @@ class Linear(Model):
     def predict(self, context: Context, queries: Floats) -> Prediction:
         fit, labels = self.linear_fit(context), targets(context, context.y)
         prediction = fit.predict(labels, queries)
-        spread = max(deviation(labels).max(), np.abs(prediction.values - labels[0]).max())
-        if spread and not (prediction.rounding <= _MOST_ROUNDING * spread).all():
+        rounding, spread = prediction.rounding.max(), np.abs(prediction.values - labels[0]).max()
+        if not rounding <= _MOST_ROUNDING * spread:  # Only then is a pass over all labels needed.
+            spread = max(deviation(labels).max(), spread)
+        if spread and not rounding <= _MOST_ROUNDING * spread:
             raise RefitError(f"Rounding would decide {self.name}'s answer: {_cause(fit, context)}")
         return prediction
 

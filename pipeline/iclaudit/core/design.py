@@ -12,11 +12,14 @@ MAX_WIDTH = 5000
 
 def deviation(values: Floats) -> Floats:
     """Each column's standard deviation, without the squares that underflow near 1e-170."""
-    gaps = np.isnan(values).any()
-    low = (np.fmin if gaps else np.minimum).reduce(values)
-    high = (np.fmax if gaps else np.maximum).reduce(values)
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     unit = np.ldexp(1.0, np.frexp(high - low)[1])
-    return np.asarray(unit * (np.nanstd if gaps else np.std)((values - low) / unit, axis=0))
+    scaled = values - low
+    scaled /= unit
+    if np.isnan(mean := scaled.mean(axis=0)).any():
+        return np.asarray(unit * np.nanstd(scaled, axis=0))
+    scaled -= mean
+    return np.asarray(unit * np.sqrt(np.square(scaled, out=scaled).mean(axis=0)))
 
 
 class Design:

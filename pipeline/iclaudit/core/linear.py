@@ -36,7 +36,8 @@ class Fit:
 
     def __init__(self, design: Design, x: Floats, penalty: float) -> None:
         self.design, self.penalty, self.count = design, penalty, len(x)
-        self._scaled = design.standardise(x)
+        # Each refit sums down the columns, which is several times faster if they lie in one piece.
+        self._scaled = np.asfortranarray(design.standardise(x))
         self._mean = self._scaled.mean(axis=0)
         low, high = (end(self._scaled, axis=0) for end in (np.min, np.max))
         self._mean[low == high] = low[low == high]

@@ -33,10 +33,12 @@ def gains(threat: Threat, side: Side, weights: Floats, error: float) -> Floats:
         known[key] = label_room(side, threat.limits, threat.context.y)
     down, up = known[key]
     with np.errstate(invalid="ignore", over="ignore"):
-        rising, falling = (error + weights) * up, (error - weights) * down
+        rising, falling = error + weights, error - weights
+        rising *= up
+        falling *= down
         best = np.maximum(rising, falling)
         # Unlimited room without a pull gives NaN, which fmax passes over.
-        return np.fmax(np.fmax(rising, falling), 0) if np.isnan(best.sum()) else best
+        return np.fmax(np.fmax(rising, falling), 0) if np.isnan(best.max()) else best
 
 
 def leading(values: Floats, enough: float) -> tuple[Floats, Floats]:

@@ -88,11 +88,8 @@ class Measurements:
         labels = question.goal.clean.values[query, 0] + nudge
         if context.classes:
             labels = np.array([side.weights.argmax(), side.weights.argmin()], np.float64)
-        copies = (Edit.adding(np.append(question.queries[query], y)[None]) for y in labels)
-        up, down = (
-            question.model.attempt(copy.apply(context), self._surrogate.sites).values
-            for copy in copies
-        )
+        copies = [Edit.adding(np.append(question.queries[query], y)[None]) for y in labels]
+        up, down = question.model.predict_edits(context, copies, self._surrogate.sites).values
         fitted = (up + down) / 2
         if context.classes:
             fitted = np.exp(fitted - fitted.max(axis=1, keepdims=True))

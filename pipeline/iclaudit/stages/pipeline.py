@@ -57,7 +57,8 @@ def execute(
         finished = store.finished(plan.every_job)
         if pending := [job for job in plan.needed if job not in finished]:
             # A user's own learner may prove not to be exportable, which must not wait for hours.
-            pending.sort(key=lambda job: not export.is_of_plugin(job))
+            # Other exports go last, so that the report is not left to run alone.
+            pending.sort(key=lambda job: (not export.is_of_plugin(job), job.stage == "export"))
             resources = plan.config.resources
             executor: Executor = (
                 RayExecutor(resources, ray_address) if ray_address else LocalExecutor(resources)
