@@ -1,7 +1,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# The tests run in two processes, whose idle OpenMP and BLAS threads would spin on each other's core.
+# Tests run in two processes, whose idle OpenMP and BLAS threads would spin on each other's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import filelock

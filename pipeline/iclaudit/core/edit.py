@@ -13,6 +13,7 @@ class Edit:
     """Each entry names a row of the context, or with -1, -2, ... a row to add at its end.
 
     `cells` holds each entry's new features and label; for a dropped row, its old ones.
+    Nothing is ever changed in place.
     """
 
     rows: Indices
@@ -39,6 +40,8 @@ class Edit:
         return len(self.rows)
 
     def __getitem__(self, entries: Indices | Flags | slice) -> "Edit":
+        if isinstance(entries, np.ndarray) and entries.dtype == bool and entries.all():
+            return self
         return Edit(self.rows[entries], self.cells[entries], self.dropped[entries])
 
     def __add__(self, other: "Edit") -> "Edit":
@@ -69,7 +72,8 @@ class Edit:
 
     def apply(self, context: Context) -> Context:
         """The edited context. It shares `x` if no feature changes, so a model may keep its work."""
-        rows, cells = self.rows[self.changed], self.cells[self.changed]
+        changes = self[self.changed]
+        rows, cells = changes.rows, changes.cells
         x, y = context.x, context.y.copy()
         y[rows] = cells[:, -1]
         if differ(x[rows], cells[:, :-1]).any():
@@ -85,5 +89,6 @@ class Edit:
 def differ(old: Floats, new: Floats) -> Flags:
     """Which cells differ. A missing value equals a missing value."""
     unequal: Flags = old != new
-    unequal[unequal] = ~(np.isnan(old[unequal]) & np.isnan(new[unequal]))
+    if (missing := np.isnan(old)).any():
+        unequal &= ~(missing & np.isnan(new))
     return unequal

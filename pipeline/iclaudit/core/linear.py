@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from iclaudit.core.context import Context, Floats
-from iclaudit.core.design import Design, deviation
+from iclaudit.core.design import Design
 from iclaudit.core.model import Prediction
 
 _EPSILON = np.finfo(float).eps
@@ -133,10 +133,12 @@ class Fit:
         mean = labels[0] + (labels - labels[0]).mean(axis=0)
         centred = labels - mean
         moment = self._scaled.T @ centred - np.outer(self._mean, centred.sum(axis=0))
-        size = self.count**0.5 * deviation(labels).max()
+        largest = max(labels.max(), -labels.min())
+        centred /= largest or 1.0  # Squares of the labels themselves could overflow or vanish.
+        size = largest * np.einsum("ro,ro->o", centred, centred).max() ** 0.5
         reach = 2 + self.count**0.5 * np.linalg.norm(points, axis=1)
         rounding = error * size if size else np.zeros(len(points))
-        rounding += 2 * reach * np.spacing(np.abs(labels).max())
+        rounding += 2 * reach * np.spacing(largest)
         return Prediction(mean + points[:, :-1] @ (self.basis.T @ moment), rounding)
 
     def without(self, row: int) -> "Fit | None":

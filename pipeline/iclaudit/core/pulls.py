@@ -14,14 +14,18 @@ from iclaudit.core.threat import Threat, label_room
 _FEW_ENOUGH_TO_SORT, _STRIDE = 4096, 32
 _ROOMS: weakref.WeakKeyDictionary[Threat, dict[bytes, tuple[Floats, Floats]]]
 _ROOMS = weakref.WeakKeyDictionary()
+_PULLS: weakref.WeakKeyDictionary[Question, tuple[Floats, Floats]] = weakref.WeakKeyDictionary()
 
 
 def label_pulls(question: Question) -> Iterator[tuple[int, Floats, float]]:
     """Each unsettled query, the labels' weights in its prediction, and how far those may be out."""
     assert isinstance(question.model, LinearInLabels)
-    fit, queries = question.model.linear_fit(question.context), question.unsettled()
-    points, errors = fit.locate(question.queries[queries])
-    return zip(queries.tolist(), fit.label_weights(points), errors.tolist(), strict=True)
+    if question not in _PULLS:
+        fit = question.model.linear_fit(question.context)
+        points, errors = fit.locate(question.queries)
+        _PULLS[question] = fit.label_weights(points), errors
+    weights, errors = _PULLS[question]
+    return ((each, weights[each], float(errors[each])) for each in question.unsettled().tolist())
 
 
 def gains(threat: Threat, side: Side, weights: Floats, error: float) -> Floats:

@@ -59,7 +59,7 @@ class Threat(abc.ABC):
     def allows(self, edit: Edit) -> bool:
         legal = self.legal(edit)
         return (
-            0 < len(edit) == len(legal) == len(np.unique(edit.rows)) <= self.most_rows
+            0 < len(edit) == len(legal) == len(set(edit.rows.tolist())) <= self.most_rows
             and np.array_equal(edit.dropped, legal.dropped)
             and not differ(edit.cells, legal.cells).any()
             and not np.isinf(edit.cells).any()

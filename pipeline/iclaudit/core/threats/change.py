@@ -30,7 +30,7 @@ class _Change(Threat):
         edit = edit[edit.changed]
         old = self.context.cells(edit.rows)
         cells = self.limits.nearest(edit.cells, old)
-        return Edit.of(edit.rows, cells)[np.flatnonzero(differ(old, cells).any(axis=1))]
+        return Edit.of(edit.rows, cells)[np.asarray(differ(old, cells).any(axis=1))]
 
     def describe(self) -> str:
         parts = ["features"] * self.changes_features + ["label"] * self.changes_labels
