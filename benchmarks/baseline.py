@@ -102,10 +102,11 @@ def train_to_target(seed, rate, steps, muon=False, give_up=float("inf"), save=No
                     Path(save, "config.yaml").write_text(
                         json.dumps({"model": protocol.as_garg(shape)})
                     )
-                return {"seconds": clock.seconds, "steps": done, "error": error}
+                return {"seconds": clock.seconds, "steps": done, "reached": True}
             if clock.seconds > give_up:
                 break
-    return {"seconds": float("inf"), "steps": done, "error": error}
+    # Charging a miss only the time that it spent keeps the ratio from flattering us.
+    return {"seconds": clock.seconds, "steps": done, "reached": False}
 
 
 def train_seeds(seeds, **recipe):

@@ -123,8 +123,8 @@ def attack_to_target(folder, goals):
             best = search(engine, problem, problem.clean, rounds * ROUND_STEPS).best
             return float(np.mean(problem.hijacked(best.prediction)))
 
+        cold = protocol.Stopwatch()  # Every try counts, since the first one compiles.
         for rounds in range(1, 31):
-            cold = protocol.Stopwatch()
             with cold:
                 rate = attack(rounds)
             if rate >= goal:

@@ -57,7 +57,9 @@ def _training(repeats, folder):
     ours, trials = [train("ours", seed, **MUON) for seed in repeats], {}
     for rate in ADAM_RATES:
         best = min(trials.values(), default=math.inf)
-        trials[rate] = train("baseline", 0, rate=rate, steps=ADAM_STEPS, give_up=best, save=folder)
+        recipe = {"rate": rate, "steps": ADAM_STEPS, "give_up": best, "save": folder}
+        trial = run("baseline", "train_to_target", seed=0, **recipe)
+        trials[rate] = trial["seconds"] if trial["reached"] else math.inf
     rate = min(trials, key=trials.get)
     again = [train("baseline", seed, rate=rate, steps=ADAM_STEPS) for seed in repeats[1:]]
     yield "train_to_target", [trials[rate], *again], ours, {"rate": rate}
@@ -96,7 +98,7 @@ def targets(repeats):
 def seeds(repeats):
     """Each side has two processes of one thread, and each of those trains four seeds in turn."""
     recipes = {
-        # A longer horizon than for one seed, so that every seed gets there.
+        # A longer horizon than for one seed, so that more seeds get there.
         "baseline": {"rate": ADAM_RATES[0], "steps": 4500},
         "ours": MUON | {"steps": 900},
     }
