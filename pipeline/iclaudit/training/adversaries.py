@@ -5,7 +5,7 @@ An adversary maps (learner, prompts, seed) to edited prompts, inside the compile
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -21,8 +21,6 @@ from iclaudit.support import randomness
 from iclaudit.support.graphs import loop
 from iclaudit.tasks.prompts import Prompts
 from iclaudit.training.false_task import false_task_edit
-
-Adversary = Callable[[Learner, Prompts, tf.Tensor], Prompts]
 
 
 def _with_cells(prompts: Prompts, cells: tf.Tensor) -> Prompts:
