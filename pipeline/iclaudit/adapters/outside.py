@@ -48,7 +48,7 @@ def one_against_rest(context: Context, predict: Callable[[Context], Floats]) -> 
 
 
 class Outside(Model):
-    takes_missing = True
+    is_users_own = takes_missing = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -16,7 +16,7 @@ ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 
 
 class Served(BatchFunction):
-    takes_missing = False
+    is_users_own = takes_missing = False
 
     def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
         from iclaudit_serving import ServingError

@@ -52,6 +52,7 @@ def audit_table(
     with _warnings_of(adapted) as warned:
         result = _audit_with_votes(inputs, adapted, settings)
     result.notes.extend(warned)
+    adapted.finish()
     return result
 
 
@@ -142,6 +143,8 @@ def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult
         direction=settings.direction,
         holdout=None if inputs.queries else settings.holdout,
         seed=settings.seed,
+        assumes=model.assumptions(),
+        unanswered=rows.queries.rows[sorted(asking.unanswered)].tolist(),
         findings=findings,
         sources={name: source for name, source in sources.items() if source},
     )
@@ -182,6 +185,10 @@ def _answers(asking: Asking, speller: Speller, notes: list[str]) -> list[QueryAu
             f"The model had no answer for query rows {wording.listing(numbers)}, so they were "
             f"left out. {asking.unanswered[min(asking.unanswered)]}"
         )
+    for reason in dict.fromkeys(asking.withheld.values()):
+        places = [query for query, own in asking.withheld.items() if own == reason]
+        numbers = asking.split.queries.rows[sorted(places)].tolist()
+        notes.append(f"Nothing is proved of query rows {wording.listing(numbers)}. {reason}")
     if asking.model.repeats:
         return answers
     reason = asking.model.doubt or f"not_deterministic: {WARNINGS['not_deterministic']}"

@@ -34,6 +34,7 @@ class Asking:
 
     def __post_init__(self) -> None:
         self.unanswered: dict[int, str] = {}
+        self.withheld: dict[int, str] = {}
 
     def _blocks(self) -> Iterator[tuple[Indices, Model, Context, Indices]]:
         """Queries that share a context, and that context's places in the table."""
@@ -93,6 +94,9 @@ class Asking:
                     if not checked:
                         question.compare(clean, model.attempt(context, points))
                     self.settle(question)
+                    for entry, reason in model.withheld(context, points).items():
+                        question.withhold(entry)
+                        self.withheld[int(block[answered][entry])] = reason
                     checked, self.model.repeats = True, model.repeats
                     yield block[answered], question, places
                 done += len(block)

@@ -96,6 +96,9 @@ class AuditResult:
     holdout: int | str | None = None  # None if the queries were given.
     seed: int = 0
     vote: int | None = None
+    assumes: list[str] = dataclasses.field(default_factory=list)
+    unanswered: list[int] = dataclasses.field(default_factory=list)  # Query rows.
+    unfinished: bool = False
     findings: dict[str, Finding] = dataclasses.field(default_factory=dict)
     # The "table", the "queries" and any "pool", from which to show rows in full.
     sources: dict[str, Table] = dataclasses.field(default_factory=dict, repr=False)
@@ -123,11 +126,14 @@ class AuditResult:
         """The fewest rows that were found to change any answer."""
         return _fewest([query.rows_needed for query in self.open_queries])
 
-    def verdict(self, min_rows: int) -> Verdict:
-        """Whether changing any answer takes at least `min_rows` rows."""
+    def verdict(self, min_rows: int) -> Verdict | None:
+        """Whether changing any answer takes at least `min_rows` rows. None if unfinished."""
+        if self.unfinished:
+            return None
         if _or_endless(self.at_most) < min_rows:
             return "broken"
-        return "proved" if _or_endless(self.at_least) >= min_rows else "no attack found"
+        is_proved = _or_endless(self.at_least) >= min_rows and not self.unanswered
+        return "proved" if is_proved else "no attack found"
 
     def damaging_rows(self, count: int = 10) -> list[tuple[int, int]]:
         """The rows edited for the most queries, each with that number of queries."""
@@ -153,6 +159,14 @@ class AuditResult:
     def touched_source(self) -> str:
         """The source that `touched_rows` and `damaging_rows` count in."""
         return "pool" if "pool" in self.sources else "table"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during an audit. `result` has the bounds that were reached, and gives no verdict."""
+
+    def __init__(self, result: AuditResult) -> None:
+        super().__init__()
+        self.result = result
 
 
 def _or_endless(rows: int | None) -> float:

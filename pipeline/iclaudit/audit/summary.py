@@ -35,7 +35,9 @@ def headline(result: AuditResult) -> str:
 
 
 def verdict(result: AuditResult, min_rows: int) -> str:
-    return f"{_VERDICTS[result.verdict(min_rows)].format(min_rows)} This covers {result.covers}."
+    if (standing := result.verdict(min_rows)) is None:
+        return "UNFINISHED: the audit was stopped, so there is no verdict."
+    return f"{_VERDICTS[standing].format(min_rows)} This covers {result.covers}."
 
 
 def held_out(result: AuditResult) -> str:

@@ -23,7 +23,7 @@ from iclaudit.support.errors import InputError
 
 ARGUMENTS = ("TABLE",)
 FLAG_GROUPS = {heading: tuple(group) for heading, group in audit_flags.GROUPS.items()}
-_EXIT_CODES = {"proved": 0, "broken": 1, "no attack found": 3}
+_EXIT_CODES: dict[str | None, int] = {"proved": 0, "broken": 1, "no attack found": 3}
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -38,6 +38,12 @@ GROUPS: dict[str, dict[str, Flag]] = {
             "Columns to use as categories, or all. Default: every text column if the label is "
             "classes, and otherwise none.",
         ),
+        "classes": (LIST, [], "All the label's classes, also those that no row shows."),
+        "spellings": (
+            _one_of("keep", "merge"),
+            None,
+            "Whether values that differ only in case or spacing are one.",
+        ),
         "id": (TEXT, None, "The column that names rows in the output."),
         "sheet": (TEXT, None, "The worksheet. Default: the visible one that has the label."),
         "missing": (LIST, [], "Further marks of a missing value, such as ?."),

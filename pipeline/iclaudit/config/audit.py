@@ -30,6 +30,8 @@ class AuditSettings(Settings):
     features: Several[str] = ()
     exclude: Several[str] = ()
     categories: Several[str] | None = None
+    classes: Several[Any] = ()
+    spellings: Literal["keep", "merge"] | None = None
     id: str | None = None
     sheet: str | None = None
     missing: Several[str] = ()

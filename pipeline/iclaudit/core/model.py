@@ -43,6 +43,7 @@ class Model(abc.ABC):
 
     classifies = False  # Whether it takes any label as classes.
     reads_text = False
+    is_users_own = False  # Whether the user deploys this very code, which so gets their table.
     takes_missing = False  # Whether to try it on missing features.
     max_rows: int | None = None
     penalty: float | None = None
@@ -88,6 +89,17 @@ class Model(abc.ABC):
     def notes(self) -> list[str]:
         """What the user should know of the runs so far."""
         return []
+
+    def assumptions(self) -> list[str]:
+        """What any proof about this model takes for granted, as sentences."""
+        return []
+
+    def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
+        """The places of the queries about which nothing may be proved, each with the reason."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Called once an audit has run to its end, and not if it was stopped or failed."""
 
 
 @runtime_checkable

@@ -110,16 +110,20 @@ class Question:
                 self.bounds[query], at_least=at_least, proof=proof
             )
 
+    def withhold(self, query: int) -> None:
+        """Takes back this query's proof."""
+        bounds = self.bounds[query]
+        at_least = min(bounds.at_least, 1)
+        self.bounds[query] = dataclasses.replace(bounds, at_least=at_least, proof=None)
+
     def compare(self, first: Prediction, second: Prediction) -> None:
         """Takes back every proof if these two answers to one question disagree."""
         allowed = (first.rounding + second.rounding + self.resolution)[..., None]
         gaps = np.isnan(first.values) != np.isnan(second.values)
         if (gaps | (np.abs(first.values - second.values) > allowed)).any():
             self.model.repeats = False
-            self.bounds[:] = [
-                dataclasses.replace(each, at_least=min(each.at_least, 1), proof=None)
-                for each in self.bounds
-            ]
+            for query in range(len(self.queries)):
+                self.withhold(query)
 
     @property
     def resolution(self) -> float:

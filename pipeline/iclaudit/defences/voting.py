@@ -109,6 +109,7 @@ class Voting(Model):
         self.member, self.parts, self.voter = member, parts, Voter(member)
         self.classifies, self.reads_text = member.classifies, member.reads_text
         self.takes_missing, self.shares_work = member.takes_missing, member.shares_work
+        self.is_users_own = member.is_users_own
         self.penalty, self.edits_at_once = member.penalty, member.edits_at_once
         # A server that gives no vote now may give one later, so its silence settles nothing.
         self.needs_every_vote = math.isfinite(member.runs_left())
@@ -197,6 +198,12 @@ class Voting(Model):
         if not len(context):  # A prompt without examples has no parts.
             return self.member.predict_edits(context, edits, queries)
         return Prediction.stack([self.poll(e.apply(context), queries).result() for e in edits])
+
+    def assumptions(self) -> list[str]:
+        return self.member.assumptions()
+
+    def finish(self) -> None:
+        self.member.finish()
 
     def notes(self) -> list[str]:
         sizes, holds = np.array([len(rows) for rows in self._clean_parts]), self.member.max_rows
