@@ -30,6 +30,9 @@ class Table:
     ids: list[Any] | None
     title: str
     notes: list[str]
+    rows_in_file: int = 0  # Data rows, with those that were dropped.
+    # Columns that a guess of ours left out, with their positions among the would-be features.
+    left_out: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def x(self) -> Floats:
@@ -105,7 +108,7 @@ def _table(grid: Grid, read: Sequence[Read], kept: Flags, id: str | None) -> Tab
         if len(set(ids)) < len(ids) or None in ids:
             grid.notes.append(f"{grid.title}: column {id!r} does not give each row its own name.")
     context = Context(columns, np.column_stack(values[:-1]), np.array(values[-1]))
-    return Table(context, rows + 1, ids, grid.title, grid.notes)
+    return Table(context, rows + 1, ids, grid.title, grid.notes, len(grid))
 
 
 def _candidates(
@@ -165,7 +168,9 @@ def read_table(
     read.append(labels)
     needed = [labels] if keep_missing and not drop_missing else read
     kept = _kept_rows(grid, read, needed, drop_missing)
-    return _table(grid, [_settled(column, values[kept]) for column, values in read], kept, id)
+    table = _table(grid, [_settled(column, values[kept]) for column, values in read], kept, id)
+    left_out = {name: at for at, name in enumerate(names) if name not in table.features}
+    return dataclasses.replace(table, left_out=left_out)
 
 
 def _is_column(grid: Grid, name: str) -> bool:
