@@ -1,11 +1,33 @@
-"""The error for mistakes that a user can mend."""
+"""The error for mistakes that a user can mend, and messages that fit on a screen."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_QUOTED = re.compile(r"""(?<![\w\\])(['"])(?:\\.|(?!\1).)*+\1""")
+_LONGEST_QUOTE = 240
+_LONGEST_MESSAGE = 2000
+
+
+def shorten(text: str, most: int = 60) -> str:
+    """`text`, or its two ends if it has more than `most` characters."""
+    if len(text) <= most:
+        return text
+    end = most // 3
+    return f"{text[: most - end - 3]}...{text[-end:]}"
+
+
+def readable(message: str) -> str:
+    """Shortens the cells that a message quotes, and then the message if it is still too long."""
+    message = _QUOTED.sub(lambda quote: shorten(quote[0], _LONGEST_QUOTE), message)
+    return shorten(message, _LONGEST_MESSAGE)
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and, where there is one, the remedy."""
+
+    def __str__(self) -> str:
+        return readable(super().__str__())
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -14,7 +36,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+    listed = ", ".join(map(shorten, choices[:30]))
+    return f"Choose from: {listed}{', ...' if len(choices) > 30 else ''}."
 
 
 def missing_extra(what: str, extra: str) -> InputError:
