@@ -29,6 +29,8 @@ class Job:
     inputs: Mapping[str, "Job"] = dataclasses.field(default_factory=dict)
     sources: Sequence[str] = ()  # Hashes of the plug-ins and files that it reads.
     earlier: "Job | None" = None  # The same work in an earlier release, which may be taken over.
+    # Added to its rows of results/. They are not in the key.
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:

@@ -3,10 +3,12 @@
 import contextlib
 import csv
 import filecmp
+import itertools
 import logging
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -127,7 +129,7 @@ class Store:
     def publish(self, finished: Sequence[Job], in_use: Collection[Path] = ()) -> None:
         """Makes the views show these jobs, and no other job's results but the folders `in_use`."""
         outputs = [self.output(job) for job in finished]
-        tables = gather_tables(outputs)
+        tables = gather_tables(outputs, [job.columns for job in finished])
         for table, rows in tables.items():
             with self._replacing(self.root / "results" / f"{table}.csv") as draft:
                 write_rows(draft, rows)
@@ -163,11 +165,14 @@ def _is_shown(name: Path) -> bool:
     return name.parts[0] in ("results", *_VIEWS) or name.parts[0].endswith(".html")
 
 
-def gather_tables(outputs: Iterable[Path]) -> dict[str, list[dict[str, str]]]:
-    """Joins the jobs' rows of each table, in the order of the jobs."""
-    tables: dict[str, list[dict[str, str]]] = {}
-    for output in outputs:
+def gather_tables(
+    outputs: Iterable[Path], columns: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, list[dict[str, Any]]]:
+    """Joins the jobs' rows of each table, in the order of the jobs, each with its `columns`."""
+    tables: dict[str, list[dict[str, Any]]] = {}
+    for output, added in zip(outputs, itertools.chain(columns, itertools.repeat({})), strict=False):
         for path in sorted(output.glob("results/*.csv")):
             with path.open(encoding="utf-8", newline="") as file:
-                tables.setdefault(path.stem, []).extend(csv.DictReader(file))
+                rows = ({**row, **added} for row in csv.DictReader(file))
+                tables.setdefault(path.stem, []).extend(rows)
     return tables
