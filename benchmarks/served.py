@@ -1,6 +1,7 @@
 """What the server's benchmarks share: a server on loopback, and plain requests to it."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -31,11 +32,15 @@ def connection(address):
 
 @contextlib.contextmanager
 def serving(base, *flags):
-    with launch(base, *flags) as process:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        rest_port = probe.getsockname()[1]
+    with launch(base, f"--rest_api_port={rest_port}", *flags) as process:
         try:
             address = process.stdout.readline().split()[3]
             with connection(address) as ask:
-                yield SimpleNamespace(process=process, address=address, ask=ask)
+                yield SimpleNamespace(
+                    process=process, address=address, ask=ask, rest_port=rest_port
+                )
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

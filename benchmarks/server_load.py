@@ -1,11 +1,13 @@
 """The embedded server under expensive requests, on loopback. It needs Linux.
 
-RUN_DIR is a finished `quick` run. The default parts take under two minutes.
+RUN_DIR is a finished `quick` run. The default parts take under three minutes.
 """
 
 import argparse
+import select
 import shutil
 import signal
+import socket
 import tempfile
 import threading
 import time
@@ -28,6 +30,7 @@ from served import (
 from server_soak import soak
 
 CLIENTS, LOAD_SECONDS = 16, 25
+UPLOADS = 64
 ONE_PROMPT = request("predict", **prompts(1))
 
 
@@ -70,6 +73,36 @@ def latency(server):
     print(f"  beside {CLIENTS} attacking clients: median {median:.1f} ms, p99 {tail:.1f} ms,")
     print(f"  longest {max(times):.1f} ms, of {len(times)}")
     print("  the attacks ended", ", ".join(f"{n}: {c}" for n, c in zip(names, counts, strict=True)))
+
+
+def uploads(server):
+    """Each slow client sends a byte every 0.2 s, of a body that it never completes."""
+    idle, done = milliseconds(server, 10), threading.Event()
+    head = b"POST /v1/models/default:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\n"
+    clients = [socket.create_connection(("127.0.0.1", server.rest_port)) for _ in range(UPLOADS)]
+
+    def trickle():
+        piece = head
+        while not done.is_set():
+            for client in clients:
+                client.sendall(piece)
+                time.sleep(0.2 / UPLOADS)
+            piece = b" "
+
+    with ThreadPoolExecutor(1) as pool:
+        trickling = pool.submit(trickle)
+        try:
+            time.sleep(1)
+            times = milliseconds(server, 15)
+        finally:
+            done.set()
+        trickling.result()
+    assert not select.select(clients, [], [], 0)[0], "An upload ended before the measurement did."
+    for client in clients:
+        client.close()
+    for name, each in (("alone", idle), (f"beside {UPLOADS} slow uploads", times)):
+        median, tail = np.percentile(each, [50, 99])
+        print(f"uploads: predict {name}: median {median:.1f} ms, p99 {tail:.1f} ms, of {len(each)}")
 
 
 def seconds_until_idle(process):
@@ -135,7 +168,7 @@ def sigterm(server, base):
 
 
 def main():
-    parts = {"latency": latency, "cancel": cancel, "memory": memory, "sigterm": sigterm}
+    parts = {part.__name__: part for part in (latency, uploads, cancel, memory, sigterm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("--parts", nargs="*", choices=parts, default=list(parts))

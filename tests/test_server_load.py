@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import select
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -22,6 +24,7 @@ from toy_serving import (
     code_of,
     connected,
     counted,
+    http,
     in_process,
     request,
     write_models,
@@ -103,6 +106,68 @@ def test_a_client_that_goes_away_stops_its_search(server, endless_attack):
     with endless_attack(server) as _call:
         wait_until(lambda: search_code(server, 0.3) == Code.DEADLINE_EXCEEDED)
     assert search_code(server, 100) == Code.OK
+
+
+@contextlib.contextmanager
+def uploading(server, start):
+    host, port = server.url.removeprefix("http://").split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as client:
+        client.sendall(b"POST /v1/models/toy:predict HTTP/1.1\r\nHost: a\r\n" + start)
+        yield client
+
+
+def rest_prediction():
+    inputs = {name: value.tolist() for name, value in prompts().items()}
+    return json.dumps({"signature_name": "predict", "inputs": inputs}).encode()
+
+
+def test_slow_uploads_hold_no_place_for_work(server):
+    body = rest_prediction()
+    start = b"Content-Length: %d\r\n\r\n" % len(body) + body[:5]
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(uploading(server, start)) for _ in range(64)]
+        assert http(server, "/v1/models/toy:predict", body)[0] == 200
+        assert server.stub.Predict(predict(), **PATIENT).outputs["prediction"].float_val == [6]
+        for client in clients:
+            client.sendall(body[5:])
+            assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_large_uploads_are_limited_in_number_and_leave_room_for_small_ones(server):
+    padded = rest_prediction() + b" " * (2**20 + 2**17)
+    start = b"Content-Length: %d\r\n\r\n" % (len(padded) + 1) + padded
+    before = counted(server, "request_count", status="RESOURCE_EXHAUSTED")
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(uploading(server, start)) for _ in range(QUEUE + 1)]
+        wait_until(lambda: counted(server, "request_count", status="RESOURCE_EXHAUSTED") > before)
+        assert http(server, "/v1/models/toy:predict", rest_prediction())[0] == 200
+        statuses = []
+        for client in clients:
+            client.sendall(b" ")
+            statuses.append(int(client.recv(12)[-3:]))
+    assert sorted(statuses) == [200] * QUEUE + [429]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"X-Slow: ",
+        b"Content-Length: 100000\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\nfffff\r\n",
+    ],
+    ids=["headers", "body", "chunks"],
+)
+def test_an_upload_that_trickles_meets_its_deadline(root, start):
+    options = {"model_name": "toy", "model_base_path": f"{root}/searcher"}
+    with in_process(rest_api_timeout_in_ms=300, **options) as hasty:
+        with uploading(hasty, start) as client:
+
+            def is_answered():
+                return select.select([client], [], [], 0)[0] or not client.send(b" ")
+
+            wait_until(is_answered, 30)
+            assert client.recv(12) == b"HTTP/1.1 408"
+        assert http(hasty, "/v1/models/toy")[0] == 200
 
 
 def test_stopping_a_run_at_any_moment_never_harms_the_next(root):

@@ -222,6 +222,8 @@ def test_both_rest_formats(server, route, body, answer):
         ("toy:predict", {"signature_name": "pair", "inputs": {"x": [1]}}, 400),
         ("toy:predict", {"signature_name": "pair", "inputs": {"x": [1], "count": [1.0]}}, 400),
         ("toy:predict", {"signature_name": "other", "inputs": [1]}, 400),
+        ("toy:predict", {"signature_name": "\ud800", "inputs": [1]}, 400),
+        ("toy:predict", {"instances": [{"\ud800": 1}]}, 400),
         ("toy:predict", {"instances": [{"x": 1, "extra": 2}]}, 400),
         ("toy:predict", {"signature_name": "__saved_model_init_op", "inputs": {}}, 400),
         ("toy:predict", {"signature_name": "__saved_model_init_op", "instances": [{}]}, 400),

@@ -10,7 +10,8 @@ class ServingError(Exception):
     """A refused or failed request, with its gRPC status in `code`."""
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
+        encoded = message.encode(errors="backslashreplace")  # JSON can spell a lone surrogate.
+        super().__init__(encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
         self.code = code
 
 

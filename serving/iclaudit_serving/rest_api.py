@@ -15,7 +15,7 @@ from werkzeug import Request, Response
 from iclaudit_serving import rest_json
 from iclaudit_serving.calls import Call
 from iclaudit_serving.errors import Code, ServingError, invalid
-from iclaudit_serving.rest_http import HAS_HUNG_UP, read_json
+from iclaudit_serving.rest_http import HAS_HUNG_UP, LateUploadError, parse_json, receive
 from iclaudit_serving.servable import DEFAULT_SIGNATURE
 from iclaudit_serving.service import Service
 
@@ -45,18 +45,20 @@ def _as_json(message: Any) -> dict[str, Any]:
 
 def _predict(service: Service, spec: ModelSpec, request: Request) -> dict[str, Any]:
     options = service.options
+    # An upload goes at its client's pace, so it must not hold a place for work.
+    sent = receive(request, options.max_message_bytes, service.large_uploads)
     call = Call(
         time.monotonic() + options.rest_api_timeout_in_ms / 1e3,
         request.environ[HAS_HUNG_UP],
     )
     with service.runner.admitted(spec.name, call) as admission:
-        body = read_json(request, options.max_message_bytes)
+        body = parse_json(sent, request.content_encoding or "", options.max_message_bytes)
         if not isinstance(body, dict) or not isinstance(body.get("signature_name", ""), str):
             raise invalid("The body must be an object, and its signature_name a string.")
         _, servable = service.repository.find(spec)
         signature, as_rows = body.get("signature_name") or DEFAULT_SIGNATURE, "instances" in body
         inputs = rest_json.read_inputs(body, servable.signature(signature))
-        del body  # It is many times the size of the inputs, and a search may wait long.
+        del sent, body  # They are many times the size of the inputs, and a search may wait long.
         outputs = service.runner.run(admission, servable, signature, inputs)
         return rest_json.write_outputs(outputs, as_rows)
 
@@ -96,6 +98,8 @@ def rest_application(service: Service, metrics_path: str | None) -> Any:
             )
         try:
             answer, status = _answer(service, request), 200
+        except LateUploadError as error:
+            answer, status = {"error": str(error)}, 408
         except ServingError as error:
             answer, status = {"error": str(error)}, _HTTP_STATUS.get(error.code, 500)
         return Response(json.dumps(answer), status, content_type="application/json")

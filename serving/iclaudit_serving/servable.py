@@ -83,7 +83,7 @@ class Servable:
         self._session = InterruptibleSession(session, self._outputs, runs)
 
     def signature(self, name: str) -> SignatureDef:
-        if name not in self.signatures:
+        if name not in list(self.signatures):  # The map itself fails on a lone surrogate.
             raise ServingError(
                 Code.FAILED_PRECONDITION, f'Serving signature key "{name}" not found.'
             )

@@ -8,7 +8,7 @@ from tensorflow_serving.apis import get_model_status_pb2 as status_pb2
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from iclaudit_serving import tensors
-from iclaudit_serving.calls import Call
+from iclaudit_serving.calls import Call, Places
 from iclaudit_serving.errors import Code, invalid
 from iclaudit_serving.metrics import Metrics
 from iclaudit_serving.options import Options
@@ -22,6 +22,7 @@ class Service:
         self.repository, self.options = repository, options
         self.metrics = Metrics()
         self.runner = Runner(options, self.metrics)
+        self.large_uploads = Places(options.max_queue_length, "large uploads")
 
     def counted(
         self, model_name: str, api: str, entrypoint: str

@@ -27,7 +27,7 @@ _FLAGS: dict[str, tuple[str, int | None, int | None]] = {
     "host": ("The address to listen on. There is no TLS and no authentication.", None, None),
     "port": ("The gRPC port; 0 picks a free one.", 0, 65535),
     "rest_api_port": ("The REST port; 0 for none.", 0, 65535),
-    "rest_api_timeout_in_ms": ("The deadline of a REST request.", 1, None),
+    "rest_api_timeout_in_ms": ("The time for a REST upload, and again for its answer.", 1, None),
     "model_name": ("The name to serve --model_base_path under.", None, None),
     "model_base_path": ("A folder of numbered versions.", None, None),
     "model_config_file": (
