@@ -59,6 +59,14 @@ def test_a_mistake_gets_one_line_and_exit_code_2(arguments, message, tmp_path, m
     assert (tmp_path / "config.yaml").read_text() == "mine: 1"
 
 
+def test_convert_leaves_weights_that_it_did_not_write(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("iclaudit.learners.garg_files.read_run", lambda *_: None)
+    (tmp_path / "model.weights.h5").write_text("mine")
+    assert run(["convert", ".", f"--out={tmp_path}"]) == 2
+    assert "model.weights.h5 is in the way" in capsys.readouterr().err
+    assert (tmp_path / "model.weights.h5").read_text() == "mine"
+
+
 def test_flags_can_come_from_a_file(tmp_path, capsys):
     (tmp_path / "flags").write_text(f"--config=smoke\n--stages=train\n--workdir={tmp_path}\n")
     assert run(["run", f"--flagfile={tmp_path / 'flags'}", "--dry_run"]) == 0

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from concurrent.futures import Future
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -70,6 +71,40 @@ def names(folder):
 def stamps(folder):
     records = (json.loads(path.read_text()) for path in folder.rglob("record.json"))
     return {record["name"]: record["stamp"] for record in records}
+
+
+@pytest.mark.parametrize(
+    "mine", ["config.yaml", "report.html", "results/train.csv", "export/models.config", "jobs/a.sh"]
+)
+@pytest.mark.parametrize("jobs", ["jobs", "jobs/unfinished", "jobs/train/a.0123456789abcdef"])
+def test_a_folder_with_a_file_in_the_way_is_refused_untouched(run, tmp_path, capsys, mine, jobs):
+    folder = tmp_path / "run"
+    (folder / jobs).mkdir(parents=True)
+    (folder / mine).parent.mkdir(exist_ok=True)
+    (folder / mine).write_text("mine")
+    before = set(folder.rglob("*"))
+    run(code=2)
+    assert f"{Path(mine)} is in the way" in capsys.readouterr().err
+    assert set(folder.rglob("*")) == before
+    assert (folder / mine).read_text() == "mine"
+
+
+def test_a_config_beside_the_users_own_jobs_is_no_run(run, tmp_path):
+    config = json.dumps({"task": CONFIG["task"], "models": {"a": CONFIG["models"]["a"]}})
+    mine = {"config.yaml": config, "jobs/train.sbatch": "#SBATCH", "results/train.csv": "mine"}
+    for name, text in mine.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cli.run(["run", "--config=config.yaml", "--stages=train"]) == 0
+    assert {name: (tmp_path / name).read_text() for name in mine} == mine
+    assert (tmp_path / "runs" / "config" / "results" / "train.csv").is_file()
+
+
+@pytest.mark.parametrize("lost", ["train", "unfinished"])
+def test_a_run_without_a_mark_is_known_by_a_finished_or_a_started_job(tmp_path, lost):
+    shutil.unpack_archive(STORED / "v1" / "run.tar.xz", tmp_path, filter="data")
+    shutil.rmtree(tmp_path / "run" / "jobs" / lost)
+    assert Store(tmp_path / "run").is_a_run()
 
 
 def test_forced_training_withdraws_all_that_was_made_from_the_old_models(run, capsys):

@@ -10,7 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, in_the_way
 
 ARGUMENTS = ("RUN_DIR",)
 
@@ -40,6 +40,8 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     quiet.import_tensorflow()
     from iclaudit.learners import garg, storage
 
+    if (weights := Path(values.out, storage.WEIGHTS_FILE)).exists():
+        raise in_the_way(weights, "--out")
     storage.save(garg.convert(run), values.out)
     shape, task = run.shape, run.task
     print(

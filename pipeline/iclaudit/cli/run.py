@@ -64,7 +64,7 @@ def main(values: flags.FlagValues) -> int:
 
     plan = pipeline.plan_run(load_config(values.config, values.set), values.stages)
     source = locate(values.config)
-    is_resolved_copy = source.name == "config.yaml" and (source.parent / "jobs").is_dir()
+    is_resolved_copy = source.name == "config.yaml" and Store(source.parent).is_a_run()
     workdir = Path(
         values.workdir or (source.parent if is_resolved_copy else Path("runs", source.stem))
     )

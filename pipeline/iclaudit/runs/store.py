@@ -18,7 +18,10 @@ from iclaudit.support.errors import InputError
 
 # Folders whose entries are copied from a job's output to the same place in the run's folder.
 _VIEWS = ("models", "attacks", "figures", "tensorboard")
-_OUTPUT_NAME = "*." + "[0-9a-f]" * 16  # Matches NAME.KEY.
+_WRITTEN = ("config.yaml", "report.html", "results", *_VIEWS, "export", "jobs")
+_KEY = "[0-9a-f]" * 16
+_OUTPUTS = f"*/**/*.{_KEY}"  # Matches STAGE/NAME.KEY.
+_MARK = "made-by-iclaudit"  # In jobs/, so that it goes when the run is deleted.
 
 
 class Store:
@@ -86,17 +89,34 @@ class Store:
                 folder.rename(self.scratch(job) / folder.name)
         return self.output(job.earlier) if read_record(self.output(job.earlier)) else None
 
+    def is_a_run(self) -> bool:
+        """The first two releases left no mark, so their runs are known by what they recorded."""
+        if (self.jobs / _MARK).is_file():
+            return True
+        records = map(read_record, self.jobs.glob(_OUTPUTS))
+        if any({"name", "settings", "inputs", "versions"} <= record.keys() for record in records):
+            return True
+        # One that finished no job has only its resolved config, and the traces of a start.
+        config = self.root / "config.yaml"
+        started = (self.jobs / "lock").is_file() or any(self.jobs.glob(f"unfinished/{_KEY}"))
+        return started and config.is_file() and config.read_bytes().startswith(b"format_version: 1")
+
+    def _claim(self) -> None:
+        if not self.is_a_run():
+            for place in (self.root / name for name in _WRITTEN):
+                for path in itertools.chain([place], place.rglob("*")):
+                    if path.is_file():
+                        raise InputError(
+                            f"{self.root} is not a run's folder, and its "
+                            f"{path.relative_to(self.root)} is in the way: it would be overwritten "
+                            "or mixed with the run's files. Choose another --workdir."
+                        )
+        self.jobs.mkdir(parents=True, exist_ok=True)
+        (self.jobs / _MARK).touch()
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        written = [
-            name for name in ("config.yaml", "results", *_VIEWS) if (self.root / name).exists()
-        ]
-        if written and not self.jobs.is_dir():
-            raise InputError(
-                f"{self.root} is not a run's folder, and its {written[0]} would be overwritten. "
-                "Choose another --workdir."
-            )
-        self.jobs.mkdir(parents=True, exist_ok=True)
+        self._claim()
         lock = filelock.FileLock(self.jobs / "lock", blocking=False)
         try:
             lock.acquire()
@@ -149,7 +169,7 @@ class Store:
 
     def _ever_shown(self, finished: Sequence[Job]) -> set[Path]:
         """The files of every job's output, whatever its settings, and logs that a stop left."""
-        outputs = (path for path in self.jobs.glob(f"*/**/{_OUTPUT_NAME}") if path.is_dir())
+        outputs = (path for path in self.jobs.glob(_OUTPUTS) if path.is_dir())
         shown = {name for output in outputs for name in files_in(output) if _is_shown(name)}
         for logs in (Path("tensorboard", job.name) for job in finished):
             shown.update(logs / name for name in files_in(self.root / logs))

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 _QUOTED = re.compile(r"""(?<![\w\\])(['"])(?:\\.|(?!\1).)*+\1""")
 _LONGEST_QUOTE = 240
@@ -38,6 +39,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     listed = ", ".join(map(shorten, choices[:30]))
     return f"Choose from: {listed}{', ...' if len(choices) > 30 else ''}."
+
+
+def in_the_way(path: Path, flag: str) -> InputError:
+    return InputError(
+        f"{path} is in the way, and is not as iclaudit wrote it. Move it, or choose another {flag}."
+    )
 
 
 def missing_extra(what: str, extra: str) -> InputError:
