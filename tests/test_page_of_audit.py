@@ -83,6 +83,27 @@ def test_it_claims_a_proof_only_where_there_is_one(diabetes, bounds, said, gate)
     assert f"The requirement {gate}" in opening
 
 
+def verdict_of(result, min_rows):
+    return text_of(audit_page(result, min_rows).split('<div class="box')[1].split("</div>")[0])
+
+
+@pytest.mark.parametrize("min_rows", [None, 2])
+def test_the_verdict_holds_what_the_proofs_assume(diabetes, min_rows):
+    result = dataclasses.replace(diabetes, assumes=["Text is not edited.", HOSTILE])
+    assert verdict_of(result, min_rows).endswith(f"Text is not edited.{HOSTILE}")
+
+
+@pytest.mark.parametrize(
+    ("gap", "said"),
+    [({"unanswered": [7, 9]}, "query rows 7, 9"), ({"unfinished": True}, "There is no verdict")],
+)
+def test_what_was_not_tested_is_not_called_proved(diabetes, gap, said):
+    result = dataclasses.replace(with_bounds(diabetes, [(None, None)]), assumes=[], **gap)
+    assert said in verdict_of(result, 2)
+    opening = text_of(audit_page(result, 2).split("<h2")[0])
+    assert "is proved" not in opening
+
+
 @pytest.mark.parametrize("scale", [1, 50])
 def test_the_band_is_drawn_at_the_shares_that_were_found_and_proved(diabetes, scale):
     bounds = [(1, 2 * scale), (2 * scale, 2 * scale), (3 * scale, 7 * scale), (5 * scale, None)]

@@ -13,6 +13,8 @@ from iclaudit.audit.result import AuditResult, QueryAudit
 
 FORMAT_VERSION = 1
 _EDIT_COLUMNS = ["query_row", "row", "column", "old", "new", "action"]
+# With every row as a query, all the edits together grow with the square of the table.
+MOST_EDIT_LINES_OF_ALL = 50_000
 
 
 def inert(cell: Any) -> Any:
@@ -34,7 +36,8 @@ def _query_json(result: AuditResult, query: QueryAudit) -> str:
 
 def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
     """One JSON object, a query at a time: a large table can have millions of edits."""
-    apart = ("queries", "sources", "findings")
+    apart = {"queries", "findings"}
+    apart |= {field.name for field in dataclasses.fields(result) if not field.repr}
     head = {name: value for name, value in vars(result).items() if name not in apart} | {
         "format_version": FORMAT_VERSION,
         "widen": None if math.isinf(result.widen) else result.widen,
@@ -58,7 +61,7 @@ def _edit_lines(result: AuditResult, query: QueryAudit) -> pd.DataFrame:
         ids = {"id": result.ids(query.dropped_rows)} if "id" in query.edits else {}
         return pd.DataFrame({"row": query.dropped_rows, "action": "drop", **ids})
     if query.added_rows:
-        first = int(result.sources["table"].rows[-1]) + 1
+        first = result.sources["table"].rows_in_file + 1
         lines = [
             {"row": number, "column": column, "new": value, "action": "add"}
             for number, row in enumerate(query.added_rows, first)
@@ -72,6 +75,30 @@ def _made_inert(table: pd.DataFrame) -> pd.DataFrame:
     texts = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     # As objects, or a class spelled 1 would be written as 1.0.
     return table.assign(**{n: np.frompyfunc(inert, 1, 1)(table[n].to_numpy(object)) for n in texts})
+
+
+def _listed_edits(result: AuditResult) -> list[QueryAudit]:
+    """The queries whose edits are in edits.csv, each whole, in the order of the input."""
+    edited = [query for query in result.queries if query.rows_needed]
+    if result.holdout != "all":
+        return edited
+    edited.sort(key=lambda query: query.rows_needed or 0)
+    width = len(result.features) + 1
+    lines = [len(q.edits) + len(q.dropped_rows) + width * len(q.added_rows) for q in edited]
+    fitting = int((np.cumsum(lines) <= MOST_EDIT_LINES_OF_ALL).sum())
+    return sorted(edited[: max(fitting, 1)], key=lambda query: query.row)
+
+
+def edits_left_out(result: AuditResult) -> str | None:
+    """Says so if edits.csv lacks some query's edit."""
+    listed = len(_listed_edits(result))
+    found = sum(bool(query.rows_needed) for query in result.queries)
+    if listed == found:
+        return None
+    return (
+        f"edits.csv has the edits of the weakest {listed:,} of {found:,} queries, since with "
+        f"--holdout=all it keeps to {MOST_EDIT_LINES_OF_ALL:,} lines. --json has them all."
+    )
 
 
 def csv_tables(result: AuditResult) -> dict[str, pd.DataFrame]:
@@ -92,7 +119,7 @@ def csv_tables(result: AuditResult) -> dict[str, pd.DataFrame]:
     if result.classes:  # Or a gap would turn the class 1 into 1.0.
         moved = [query.moved_prediction for query in result.queries]
         queries["moved_prediction"] = pd.array(moved)
-    edited = [query for query in result.queries if query.rows_needed] or result.queries[:1]
+    edited = _listed_edits(result) or result.queries[:1]
     lines = {query.row: _edit_lines(result, query) for query in edited}
     edits = pd.concat(lines, names=["query_row", None]).reset_index("query_row")
     edits = edits.reindex(columns=_EDIT_COLUMNS + ["id"] * ("id" in edits))

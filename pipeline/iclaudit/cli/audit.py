@@ -7,19 +7,25 @@ add to change a model's answer. A proof gives "at least", and a search gives "at
   iclaudit audit loans.csv --label=default --model=my_models:pipeline --kind=drop --min_rows=3
   iclaudit audit shots.csv --label=intent --queries=tickets.csv --model=hf:NAME
 
-With --min_rows, the exit code is 0 for proved, 1 for broken and 3 for no attack found.
+With --min_rows, the exit code is 0 for proved, 1 for broken and 3 for no attack found. Ctrl-C
+prints the bounds reached so far, and exits with 130.
 """
 
+import argparse
 import contextlib
 import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from iclaudit.cli import audit_flags
 from iclaudit.support.errors import InputError
+
+if TYPE_CHECKING:
+    from iclaudit.audit.result import AuditResult
+    from iclaudit.cli.audit_folder import AuditFolder
 
 ARGUMENTS = ("TABLE",)
 FLAG_GROUPS = {heading: tuple(group) for heading, group in audit_flags.GROUPS.items()}
@@ -37,39 +43,74 @@ def define_table_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("kind", "label", kinds, "What may be edited.", values, case_sensitive=False)
 
 
-def _prepare_folder(folder: Path, inputs: list[str | None]) -> None:
-    """Finds out before the search, not after it, that the results cannot be written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    written = {(folder / name).resolve() for name in ("queries.csv", "edits.csv")}
-    for path in filter(None, inputs):
-        if Path(path).resolve() in written:
-            raise InputError(f"--out would overwrite {path}. Choose another folder.")
+def on_bad_usage(arguments: Sequence[str]) -> None:
+    """Even a mistyped flag must not leave an earlier verdict in the folder of --out."""
+    from iclaudit.cli.audit_folder import AuditFolder
+
+    with contextlib.suppress(flags.Error, UnicodeError):
+        arguments = flags.FLAGS.read_flags_from_files(arguments)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", "-out", nargs="?")
+    known, others = parser.parse_known_args(arguments)
+    if not known.out:
+        return
+    folder = AuditFolder(Path(known.out), [word.split("=", 1)[-1] for word in others])
+    with contextlib.suppress(InputError, OSError):  # The flag is the mistake to tell of.
+        if folder.holds_an_audit():
+            with folder.claimed():
+                pass
 
 
-def main(values: flags.FlagValues, table: str) -> int:
-    from iclaudit.audit import output, summary
+def _audit(values: flags.FlagValues, table: str) -> "AuditResult":
     from iclaudit.audit.api import audit_table
+    from iclaudit.audit.result import Interrupted
 
     if not values.label:
         raise InputError("Say which column to predict, with --label=COLUMN.")
-    if values.out:
-        _prepare_folder(Path(values.out), [table, values.queries, values.pool])
     names = {name for name in values if values[name].present} - {"json", "out"}
     given: dict[str, Any] = {name: values[name].value for name in names}
-    # Whatever a user's model prints must not land among the results.
-    with contextlib.redirect_stdout(sys.stderr):
-        result = audit_table(table, **given)
-    if values.out:
-        from iclaudit.report.audit_page import audit_page
+    try:
+        return audit_table(table, **given)
+    except Interrupted as interruption:
+        if not interruption.result.queries:
+            raise
+        return interruption.result
 
-        page = Path(values.out, "audit.html")
-        for name, rows in output.csv_tables(result).items():
-            rows.to_csv(Path(values.out, f"{name}.csv"), index=False)
-        page.write_text(audit_page(result, values.min_rows), encoding="utf-8")
-        print(f"Wrote {page}, with queries.csv and edits.csv beside it.", file=sys.stderr)
-    if values.json:
-        sys.stdout.writelines(output.json_pieces(result, values.min_rows))
-    else:
-        sys.stdout.write(summary.as_text(result, values.min_rows))
+
+def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None) -> None:
+    from iclaudit.audit import output
+    from iclaudit.cli.audit_folder import PAGE
+    from iclaudit.report.audit_page import audit_page
+
+    tables = output.csv_tables(result)
+    texts = {f"{name}.csv": rows.to_csv(index=False) for name, rows in tables.items()}
+    folder.publish(texts | {PAGE: audit_page(result, min_rows)})
+    print(f"Wrote {folder.path / PAGE}, with queries.csv and edits.csv beside it.", file=sys.stderr)
+    if left_out := output.edits_left_out(result):
+        print(left_out, file=sys.stderr)
+
+
+def main(values: flags.FlagValues, table: str) -> int:
+    from iclaudit.cli.audit_folder import AuditFolder
+    from iclaudit.support.stopping import sigterm_ends_workers
+
+    inputs = [path for path in (table, values.queries, values.pool, values.template) if path]
+    folder = AuditFolder(Path(values.out), inputs) if values.out else None
+    results = sys.stdout
+    with (
+        sigterm_ends_workers(),
+        folder.claimed() if folder else contextlib.nullcontext(),
+        contextlib.redirect_stdout(sys.stderr),  # What a user's model prints is no result.
+    ):
+        from iclaudit.audit import output, summary
+
+        result = _audit(values, table)
+        if folder:
+            _publish(folder, result, values.min_rows)
+        if values.json:
+            results.writelines(output.json_pieces(result, values.min_rows))
+        else:
+            results.write(summary.as_text(result, values.min_rows))
+    if result.unfinished:
+        raise KeyboardInterrupt
     return _EXIT_CODES[result.verdict(values.min_rows)] if values.min_rows else 0

@@ -1,13 +1,12 @@
 """The `iclaudit` command. Each subcommand is a module with `define_flags` and `main`.
 
-Such a module may also have `ARGUMENTS`, the names of its positional arguments, and `FLAG_GROUPS`,
-from each heading of its help to the flags under it.
+Such a module may also have `ARGUMENTS`, the names of its positional arguments, `FLAG_GROUPS`,
+from each heading of its help to the flags under it, and `on_bad_usage`, which is given the
+arguments if they cannot be parsed.
 """
 
 import importlib
-import io
 import logging
-import os
 import re
 import sys
 import traceback
@@ -16,8 +15,9 @@ from importlib import metadata
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from iclaudit.cli import streams
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError, suggest
+from iclaudit.support.errors import InputError, readable, suggest
 
 if TYPE_CHECKING:
     from absl import flags
@@ -61,6 +61,32 @@ def _help(command: ModuleType, values: "flags.FlagValues") -> str:
     return "\n".join([*lines, "  --flagfile: Read more flags from a file, one on each line."])
 
 
+def _parse(
+    name: str, command: ModuleType, values: "flags.FlagValues", rest: Sequence[str]
+) -> list[str]:
+    """Fills in `values`, and returns the positional arguments."""
+    from absl import flags
+
+    try:
+        positional = values([name, *rest])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise InputError(
+            f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}"
+        ) from None
+    except (flags.Error, UnicodeError) as error:
+        raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
+    expected: Sequence[str] = getattr(command, "ARGUMENTS", ())
+    if len(positional) != len(expected):
+        usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
+        problem = (
+            f"Unexpected {positional[-1]!r}"
+            if len(positional) > len(expected)
+            else f"Missing {expected[-1]}"
+        )
+        raise InputError(f"{problem}. Usage: {usage}")
+    return positional
+
+
 def _dispatch(arguments: Sequence[str]) -> int:
     from absl import flags  # Here, so that even a broken installation ends with CRASH.
 
@@ -80,46 +106,37 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(_help(command, values))
         return 0
     try:
-        positional = values([name, *rest])[1:]
-    except flags.UnrecognizedFlagError as error:
-        raise InputError(
-            f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}"
-        ) from None
-    except (flags.Error, UnicodeError) as error:
-        raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
-    expected: Sequence[str] = getattr(command, "ARGUMENTS", ())
-    if len(positional) != len(expected):
-        usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
-        problem = (
-            f"Unexpected {positional[-1]!r}"
-            if len(positional) > len(expected)
-            else f"Missing {expected[-1]}"
-        )
-        raise InputError(f"{problem}. Usage: {usage}")
+        positional = _parse(name, command, values, rest)
+    except InputError:
+        if hasattr(command, "on_bad_usage"):
+            command.on_bad_usage(rest)
+        raise
     return int(command.main(values, *positional))
 
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code. A user's mistake gets one message."""
     try:
-        return _dispatch(arguments)
+        code = _dispatch(arguments)
+        sys.stdout.flush()
+        return code
     except KeyboardInterrupt:
+        print("iclaudit: Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader has gone, as with `| head`. Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # The reader has gone, as with `| head`.
     except (InputError, OSError) as error:
         named = isinstance(error, OSError) and error.filename
         message = f"Cannot use {error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
-        print(f"iclaudit: {message}", file=sys.stderr)
+        print(f"iclaudit: {readable(str(message))}", file=sys.stderr)
         return MISTAKE
     except BaseException:
         # Python's own code would be 1, and a user's model may call `sys.exit` with any.
-        traceback.print_exc()
         print(
+            *map(readable, traceback.format_exc().splitlines()),
             "iclaudit: This is a crash, not a result. Please report it as a bug, with the "
             "command and the traceback above.",
+            sep="\n",
             file=sys.stderr,
         )
         return CRASH
@@ -127,12 +144,10 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     quiet.collect_garbage_seldom()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # As on standard error: a cp1252 console has no ρ, and a table may hold any character.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    for package in ("iclaudit", "iclaudit_serving"):
-        logger = logging.getLogger(package)
-        logger.addHandler(logging.StreamHandler())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-    sys.exit(run(sys.argv[1:]))
+    with streams.separated():
+        for package in ("iclaudit", "iclaudit_serving"):
+            logger = logging.getLogger(package)
+            logger.addHandler(logging.StreamHandler())
+            logger.setLevel(logging.INFO)
+            logger.propagate = False
+        sys.exit(run(sys.argv[1:]))

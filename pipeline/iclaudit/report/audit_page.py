@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from iclaudit.audit import summary
+from iclaudit.audit import output, summary
 from iclaudit.audit.result import AuditResult
 from iclaudit.core import wording
 from iclaudit.report import audit_rows
@@ -35,6 +35,14 @@ def _opening(result: AuditResult) -> tuple[str, str]:
     """The result in one sentence, and then how sure it is."""
     at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
     cases = "the one case" if len(queries) == 1 else f"any of the {len(queries):,} cases"
+    if result.unfinished:
+        found = f" So far: {_deed(result, at_most)} is enough to {result.goal}." if at_most else ""
+        return "This audit is unfinished.", f"It was stopped before its end.{found}"
+    if result.unanswered and at_most is None:
+        return (
+            f"No way was found to {result.goal}, but not every case could be tested.",
+            f"A search did not change {cases} that the model answered.",
+        )
     if at_most == 0:
         return f"It takes no edit to {result.goal}.", "Every case tested is there already."
     if at_least is None:
@@ -124,6 +132,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         edited=audit_rows.edited_rows(result, weakest),
         damaging=audit_rows.damaging_rows(result),
         queries=_query_rows(result),
+        edits_left_out=output.edits_left_out(result),
         held_out=summary.held_out(result),
         guesses=_is_no_better_than_guessing(result),
     )

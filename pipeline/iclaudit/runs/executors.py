@@ -17,6 +17,7 @@ from iclaudit.runs.job import Job
 from iclaudit.runs.worker import Outcome, environment, run_job
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError, missing_extra
+from iclaudit.support.stopping import kill_descendants
 
 # Each worker holds its own TensorFlow, of 1.5 GB or more.
 _DEFAULT_MAX_WORKERS = 4
@@ -46,6 +47,7 @@ def _prepare_worker(threads: int, log: Path) -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         multiprocessing.connection.wait([parent.sentinel])
+        kill_descendants()
         os._exit(1)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
@@ -84,6 +86,7 @@ class LocalExecutor:
     def close(self) -> None:
         # Whatever they finished is on disk, and TensorFlow takes seconds to exit by itself.
         for worker in set(multiprocessing.active_children()) - self._others:
+            kill_descendants(worker.pid)  # A user's learner may have workers of its own.
             worker.kill()
         for pool in self._pools:
             pool.shutdown()
