@@ -4,7 +4,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-LANGUAGE = ["openai>=2", "torch>=2.6", "transformers>=5"]
+# Before 2.10, a checkpoint could run code despite `weights_only` (CVE-2026-24747).
+TORCH = ["torch>=2.10", "transformers>=5"]
+LANGUAGE = ["openai>=2", *TORCH]
 
 setup(
     name="iclaudit",
@@ -36,6 +38,7 @@ setup(
         "openpyxl>=3.1",
         "pandas>=3",
         "prometheus-client>=0.22",
+        "psutil>=5.9",
         "pyarrow>=15",
         "pydantic>=2.10,<3",
         "PyYAML>=6",
@@ -52,20 +55,23 @@ setup(
     extras_require={
         "text": ["keras-hub>=0.32", "keras<3.16", "huggingface-hub", "safetensors"],
         "cluster": ["ray>=2.40"],
-        "torch": ["torch>=2.6", "transformers>=5"],
+        "torch": TORCH,
         "language": LANGUAGE,
-        "tabular": ["tabicl>=2.2", "tabpfn>=9.2"],
+        "tabular": ["tabicl>=2.2", "tabpfn>=9.2", "torch>=2.10"],
         "dev": [
             *LANGUAGE,
             "build",
+            "catboost",
             "gguf",
             "import-linter",
+            "lightgbm",
             "mypy",
-            "psutil",
             "pytest",
             "pytest-xdist",
             "ruff",
             "types-PyYAML",
+            "xgboost-cpu; sys_platform != 'darwin'",
+            "xgboost; sys_platform == 'darwin'",
         ],
     },
 )
