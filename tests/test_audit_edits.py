@@ -172,7 +172,7 @@ def test_a_failed_refit_costs_only_its_edit_or_its_query():
     assert [query.row for query in result.queries] == [1, 2, 3]
     assert "no answer for query rows 4" in " ".join(result.notes)
     assert "failed, and gave no answer" in " ".join(result.notes)
-    assert "less the 1 that the model could not answer" in summary.verdict(result, 1)
+    assert "no proof: the model gave no answer for 1 query" in summary.verdict(result, 1)
 
 
 def test_a_model_gets_the_tables_own_names_types_and_gaps():
@@ -200,7 +200,7 @@ def test_categories_reach_a_model_that_takes_only_numbers():
     wide = pd.get_dummies(table.drop(columns="grade"), dtype=float)
     expected = model.fit(wide, table.grade).predict(wide[:5]).tolist()
     assert [query.prediction for query in result.queries] == expected
-    assert "a column of 0 and 1 for each value" in " ".join(result.notes)
+    assert "a column of 0 and 1 for each category" in " ".join(result.assumes)
 
 
 @pytest.mark.parametrize("kind", ["label", "drop", "add"])

@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. Every submodule is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from iclaudit.support import old_modules
+
 if TYPE_CHECKING:
     from iclaudit.attacks.api import hijack, rows_needed
     from iclaudit.attacks.threat import Threat
@@ -61,6 +63,8 @@ _HOMES = {
     "tasks.prompts": ("Prompts", "sample_prompts"),
     "training.api": ("make_learner", "train"),
 }
+
+old_modules.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -22,10 +22,12 @@ ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
 
 
 def adapt(model: Any, settings: AuditSettings, name: str | None = None) -> Model:
+    if isinstance(model, Model):
+        return model
     is_text = isinstance(model, str | os.PathLike)
     model = os.fspath(model) if is_text else model
     name = name or (model if is_text else model_name(getattr(model, "wrapped", model)))
-    if hasattr(model, "audited_as") and isinstance(own := model.audited_as(), Model):
+    if hasattr(model, "audited_as") and isinstance(own := model.audited_as(settings), Model):
         return own
     for adapter in ADAPTERS:
         if (adapted := adapter(model, name, settings)) is not None:

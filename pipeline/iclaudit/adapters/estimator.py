@@ -3,68 +3,122 @@
 import copy
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import joblib
 import numpy as np
 
-from iclaudit.adapters import outside
+from iclaudit.adapters import forms, positions
+from iclaudit.adapters.answers import blamed_on
+from iclaudit.adapters.fitted import Converting
+from iclaudit.adapters.outside import Outside, one_against_rest
 from iclaudit.config.audit import AuditSettings
+from iclaudit.core import wording
 from iclaudit.core.context import Context, Floats
 from iclaudit.core.edit import Edit
-from iclaudit.core.model import Model, Prediction
-from iclaudit.learners.table_models import refitter
+from iclaudit.core.model import Model, Prediction, RefitError
+from iclaudit.learners.table_models import Copies, kind_of, unset_seeds
+from iclaudit.support.errors import InputError
 
-# Added to a probability before its logarithm, so that votes of 0 still give finite scores.
-_LEAST_PROBABILITY = 1e-3
-_SMALLEST_LEAD = 1e-12
 # Refits go to other processes once they have taken this long here, and each takes a while.
-_SECONDS_BEFORE_SHARING, _SECONDS_WORTH_SHARING = 1.0, 0.025
-_MOST_PROCESSES, _MOST_SHARED_CELLS = 8, 5_000_000
+_SECONDS_BEFORE_SHARING = 1.0
+_SECONDS_WORTH_SHARING = 0.025
+_MOST_PROCESSES = 8
+_MOST_SHARED_CELLS = 5_000_000
 
 
 def _is_stock(part: Any) -> bool:
     return type(part).__module__.startswith("sklearn.")
 
 
-def _attempt_elsewhere(model: Model, context: Context, queries: Floats) -> Any:
-    """The answer and any failure. The model has given its warnings in the first process."""
-    model.failures = []
-    with warnings.catch_warnings(action="ignore"):
-        return model.attempt(context, queries), model.failures
+def _predict_elsewhere(model: Model, context: Context, queries: Floats) -> Prediction | None:
+    """None if it fails. The model has given its warnings in the first process."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return model.predict(context, queries)
+    except RefitError:
+        return None
 
 
-class Estimator(outside.Outside):
-    def __init__(self, name: str, estimator: Any) -> None:
-        super().__init__(name)
-        self._refit = refitter(estimator)
-        try:
-            kind = estimator.__sklearn_tags__().estimator_type
-        except AttributeError:
-            kind = getattr(estimator, "_estimator_type", None)
-        self.classifies, self._regresses = kind == "classifier", kind == "regressor"
-        settings = estimator.get_params().values() if _is_stock(estimator) else ()
-        code = (part for part in settings if hasattr(part, "fit") or callable(part))
-        parts = [part for part in code if not isinstance(part, type)]  # A dtype is no code.
-        self._takes_arrays = _is_stock(estimator) and not parts
+def _global_draws() -> tuple[bytes, int]:
+    """Changes whenever scikit-learn draws for a `random_state` of None."""
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2]
+
+
+class Estimator(Outside):
+    """With `probabilities`, a classifier's answer is that of its `predict_proba`."""
+
+    def __init__(
+        self, name: str, estimator: Any, rounding: float | None, probabilities: bool
+    ) -> None:
+        super().__init__(name, rounding)
+        self.estimator = estimator
+        self.classifies = kind_of(estimator) == "classifier"
+        self.gives_probabilities = self.classifies and probabilities
+        self._regresses = kind_of(estimator) == "regressor"
+        self._parts = list(positions.parts_of(estimator))
         # A user's own code may keep state, or hold a GPU, so it stays in this process.
-        self._can_travel = all(map(_is_stock, [estimator, *parts]))
-        self._refits, self._seconds, self._cpu_seconds = 0, 0.0, 0.0
+        self._can_travel = all(map(_is_stock, self._parts))
+        self._copies = Copies(estimator, seeded=False)
+        self._refits = 0
+        self._seconds = self._cpu_seconds = 0.0
 
-    def forms(self, context: Context) -> list[outside.Form]:
-        if any(column.values for column in context.features):
-            return [outside.as_frame, outside.as_categorical_frame, outside.as_array]
-        if self._takes_arrays:  # It computes the same from an array, and several times sooner.
-            return [outside.as_array, outside.as_frame]
-        return [outside.as_frame, outside.as_array]
+    def forms_to_try(self, context: Context) -> list[type[forms.Form]]:
+        if not context.has_only_numbers:
+            alone = [forms.Texts] if len(context.features) == 1 else []
+            return [forms.Form, *alone, forms.Categories, forms.Dummies]
+        is_double = all(column.dtype not in ("float32", "float16") for column in context.features)
+        if self._can_travel and len(self._parts) == 1 and is_double:
+            return [forms.Numbers, forms.Form]  # The same sums, and several times sooner.
+        return [forms.Form, forms.Numbers]
+
+    def on(self, context: Context) -> Model:
+        if self.form is None:
+            draws = _global_draws()
+            super().on(context)
+            if unset_seeds(self.estimator) and (
+                draws != _global_draws() or self._answers_differently(context)
+            ):
+                self._copies = Copies(self.estimator, seeded=True)
+        return self
+
+    def _answers_differently(self, context: Context) -> bool:
+        """For code with a generator of its own. Libraries draw from NumPy's, or fix their seed."""
+        assert self.form is not None
+        if self._can_travel:
+            return False
+        first, second = (self._outputs(self.form, context, context.x[:50]) for _ in range(2))
+        return not np.array_equal(first, second, equal_nan=True)
+
+    def takes_labels(self, context: Context) -> bool:
+        """False for a regressor on classes, which is fitted to each class's 0 and 1."""
+        return not (context.classes and self._regresses)
+
+    def _fit(self, form: forms.Form, context: Context) -> Any:
+        labels = np.array(context.label.decode(context.y))
+        return self._copies.fit(form(context.features, context.x), labels)
+
+    def answerer(self, form: forms.Form, context: Context) -> Callable[[Floats], Floats]:
+        if not self.takes_labels(context):
+            return lambda asked: one_against_rest(context, lambda c: self.answerer(form, c)(asked))
+        fitted = self._fit(form, context)
+        has_shares = self.gives_probabilities and hasattr(fitted, "predict_proba")
+        read = self.reader.probabilities if has_shares else self.reader.scores
+        return lambda asked: read(fitted, form(context.features, asked), context.classes)
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        wall, cpu = time.perf_counter(), time.process_time()
+        if self.gives_probabilities and not hasattr(self.estimator, "predict_proba"):
+            raise InputError(
+                f"With a classifier, --threshold and --move are on a probability, and {self.name} "
+                "has no `predict_proba`. Leave them out to audit the class."
+            )
+        started, cpu_started = time.perf_counter(), time.process_time()
         prediction = super().predict(context, queries)
         self._refits += 1
-        self._seconds += time.perf_counter() - wall
-        self._cpu_seconds += time.process_time() - cpu
+        self._seconds += time.perf_counter() - started
+        self._cpu_seconds += time.process_time() - cpu_started
         return prediction
 
     def _is_worth_sharing(self, context: Context) -> bool:
@@ -78,51 +132,54 @@ class Estimator(outside.Outside):
         processes = min(joblib.cpu_count(), _MOST_PROCESSES)
         if not (self._can_travel and min(processes, len(edits)) > 1):
             return super().attempts(context, edits, queries)
+        # Unlike joblib's own, these carry `sklearn.set_config` to the workers.
+        from sklearn.utils.parallel import Parallel, delayed
+
         answers: list[Prediction] = []
         while len(answers) < len(edits) and not self._is_worth_sharing(context):
             answers.append(self.attempt(edits[len(answers)].apply(context), queries))
-        rest, send = edits[len(answers) :], joblib.delayed(_attempt_elsewhere)
-        calls = (send(copy.copy(self), edit.apply(context), queries) for edit in rest)
-        for answer, failures in joblib.Parallel(processes, max_nbytes=None)(calls) if rest else ():
-            answers.append(answer)
-            self.failures += failures
+        if rest := edits[len(answers) :]:
+            send = delayed(_predict_elsewhere)
+            calls = (send(copy.copy(self), edit.apply(context), queries) for edit in rest)
+            for edit, answer in zip(rest, Parallel(processes, max_nbytes=None)(calls), strict=True):
+                # A failure may be the worker's own, so only one in this process counts.
+                answers.append(answer or self.attempt(edit.apply(context), queries))
         return Prediction.stack(answers)
 
-    def _predict(self, form: outside.Form, context: Context, queries: Floats) -> Floats:
-        if context.classes and self._regresses:
-            return outside.one_against_rest(context, lambda c: self._predict(form, c, queries))
-        return super()._predict(form, context, queries)
+    def picks_by_position(self, context: Context) -> bool:
+        has_own_code = any(map(positions.is_own_code, self._parts))
+        return positions.names_positions(self.estimator) or (
+            has_own_code and self.heeds_order(context)
+        )
 
-    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
-        fitted = self._refit(x, y)
-        answers = self.outputs(context, fitted.predict(queries.copy()), len(queries))
-        if not context.classes or (scores := self._scores(context, fitted, queries)) is None:
-            return answers
-        # Scores only steer. Where they tie, or disagree with `predict`, its class takes the lead.
-        rows, chosen = np.arange(len(scores)), answers.argmax(axis=1)
-        top = scores.max(axis=1)
-        lead = top + _SMALLEST_LEAD * (1 + np.abs(top))
-        scores[rows, chosen] = np.where(scores.argmax(axis=1) == chosen, top, lead)
-        return scores
+    def deployed_form(self, context: Context) -> forms.Form:
+        """The form that its owner would use: an array was only our shortcut."""
+        assert self.form is not None
+        is_shortcut = type(self.form) is self.forms_to_try(context)[0] is forms.Numbers
+        return forms.Form(context) if is_shortcut else self.form
 
-    def _scores(self, context: Context, fitted: Any, queries: Any) -> Floats | None:
-        known = getattr(fitted, "classes_", ())
-        if hasattr(fitted, "decision_function"):
-            own = self.numbers(fitted.decision_function(queries))
-            own = np.column_stack([-own / 2, own / 2]) if own.ndim == 1 else own
-        elif hasattr(fitted, "predict_proba"):
-            own = np.log(self.numbers(fitted.predict_proba(queries)) + _LEAST_PROBABILITY)
-            self._score_unit = 0.1 / _LEAST_PROBABILITY  # The logarithm magnifies rounding near 0.
-        else:
+    def fitted(self, context: Context) -> Any:
+        if not self.takes_labels(context):
             return None
-        if own.shape != (len(queries), len(known)) or not np.isfinite(own).all():
-            return None
-        # A class that has vanished from the context comes last.
-        scores = np.tile(own.min(axis=1, keepdims=True) - 10.0, len(context.classes))
-        scores[:, self.outputs(context, known, len(known)).argmax(axis=1)] = own
-        return scores
+        form = self.deployed_form(context)
+        with blamed_on(self.name):
+            return Converting.around(self._fit(form, context), form, context.features)
+
+    def assumptions(self) -> list[str]:
+        sentences = super().assumptions()
+        if self._copies.seeds:
+            seeds = wording.listing([f"{name}=0" for name in self._copies.seeds])
+            sentences.append(
+                f"The model draws random numbers, and the proof is for the seed {seeds} alone. "
+                "Deploy it with that seed, or set your own."
+            )
+        if self._copies.numbered_classes:
+            sentences.append("It takes no names for classes, and got them as 0, 1, ... in order.")
+        return sentences
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     model = getattr(model, "wrapped", model)
-    return Estimator(name, model) if hasattr(model, "fit") and hasattr(model, "predict") else None
+    if not (hasattr(model, "fit") and hasattr(model, "predict")):
+        return None
+    return Estimator(name, model, settings.rounding, settings.asks_for_an_amount)

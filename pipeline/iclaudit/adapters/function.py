@@ -5,45 +5,59 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit.adapters import outside
+from iclaudit.adapters import forms
+from iclaudit.adapters.outside import Outside, one_against_rest
 from iclaudit.config.audit import AuditSettings
 from iclaudit.core.context import Context, Floats
 from iclaudit.core.model import Model
 
 
-class Function(outside.Outside):
+class Function(Outside):
     """It gets arrays if every feature is a number, and otherwise DataFrames."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, function: Callable[..., Any], rounding: float | None) -> None:
+        super().__init__(name, rounding)
         self._function = function
 
-    def forms(self, context: Context) -> list[outside.Form]:
-        if any(column.values for column in context.features):
-            return [outside.as_frame, outside.as_array]
-        return [outside.as_array]
+    def forms_to_try(self, context: Context) -> list[type[forms.Form]]:
+        return [forms.Numbers] if context.has_only_numbers else [forms.Form, forms.Dummies]
 
-    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
-        return self.outputs(context, self._function(x, y, queries), len(queries))
+    def call(self, x: Any, y: Any, queries: Any) -> Any:
+        return self._function(x, y, queries)
+
+    def answerer(self, form: forms.Form, context: Context) -> Callable[[Floats], Floats]:
+        def answer(queries: Floats) -> Floats:
+            x = form(context.features, context.x)
+            y = np.array(context.label.decode(context.y) if context.classes else context.y)
+            answers = self.call(x, y, form(context.features, queries))
+            return self.reader.outputs(answers, context.classes, len(queries))
+
+        return answer
+
+    def picks_by_position(self, context: Context) -> bool:
+        return self.heeds_order(context)
 
 
 class BatchFunction(Function):
     """It takes a prompt for each query, and predicts numbers."""
 
-    def forms(self, context: Context) -> list[outside.Form]:
-        return [outside.as_array]
+    def forms_to_try(self, context: Context) -> list[type[forms.Form]]:
+        return [forms.Numbers if context.has_only_numbers else forms.Dummies]
 
-    def _predict(self, form: outside.Form, context: Context, queries: Floats) -> Floats:
-        if context.classes:
-            return outside.one_against_rest(context, lambda c: self._predict(form, c, queries))
-        return super()._predict(form, context, queries)
+    def answerer(self, form: forms.Form, context: Context) -> Callable[[Floats], Floats]:
+        if not context.classes:
+            return super().answerer(form, context)
+        return lambda queries: one_against_rest(context, lambda c: self.answerer(form, c)(queries))
 
-    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
+    def call(self, x: Any, y: Any, queries: Any) -> Any:
         count = len(queries)
-        return super().run(context, np.tile(x, (count, 1, 1)), np.tile(y, (count, 1)), queries)
+        return self._function(np.tile(x, (count, 1, 1)), np.tile(y, (count, 1)), queries)
+
+    def picks_by_position(self, context: Context) -> bool:
+        return False  # A learner takes any columns.
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     if hasattr(model, "wrapped"):
-        return BatchFunction(name, model.wrapped)
-    return Function(name, model) if callable(model) else None
+        return BatchFunction(name, model.wrapped, settings.rounding)
+    return Function(name, model, settings.rounding) if callable(model) else None

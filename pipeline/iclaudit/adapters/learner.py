@@ -16,6 +16,7 @@ from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
 _QUERIES_AT_ONCE = 128
+FROZEN_SCALING = "The table is standardised by its unedited rows, and no edit moves that scaling."
 
 
 class ScaledLearner(Model):
@@ -52,6 +53,9 @@ class ScaledLearner(Model):
         card = card_of(self.learner)
         if card and card.task.kind == "gaussian" and getattr(self.learner, "weights", None):
             self._spread /= features**0.5
+
+    def assumptions(self) -> list[str]:
+        return [FROZEN_SCALING]
 
     def to_learner(self, cells: Floats) -> Floats:
         x = np.pad(self._design.standardise(cells[:, :-1]), ((0, 0), (0, self._padding)))

@@ -53,6 +53,20 @@ class Linear(Model):
             return self._clean_fit
         return Fit(self._design, context.x, self.penalty)
 
+    def assumptions(self) -> list[str]:
+        if not self.penalty:
+            return ["The model is least squares with an intercept."]
+        return [f"The model is ridge with an intercept and a penalty of {self.penalty:g}."]
+
+    def frozen_scaling(self) -> str | None:
+        if not self.penalty:
+            return None
+        return (
+            "Its features are standardised by the unedited rows, and no edit moves that scaling. "
+            "If yours is refitted with the rows, audit that: "
+            f"make_pipeline(StandardScaler(), Ridge({self.penalty:g}))."
+        )
+
     def predict(self, context: Context, queries: Floats) -> Prediction:
         fit, labels = self.linear_fit(context), targets(context, context.y)
         prediction = fit.predict(labels, queries)

@@ -1,37 +1,21 @@
 """What estimators and functions share: a user's code, run on a table in a form that it takes."""
 
 import abc
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import pandas as pd
 
-from iclaudit.core.context import Column, Context, Floats, decode
-from iclaudit.core.design import Design
+from iclaudit.adapters.answers import LEAST_PROBABILITY, Reader, blamed_on
+from iclaudit.adapters.forms import Categories, Dummies, Form
+from iclaudit.core.context import Column, Context, Floats
 from iclaudit.core.edit import Edit
 from iclaudit.core.model import Model, Prediction, RefitError
-from iclaudit.support.errors import InputError
 
-# In float32, an answer depends a little on the other queries that it is computed with.
+# In float32, an answer depends by about this share on the other queries in its batch.
 _BATCH_ROUNDING = 1e-5
-
-Form = Callable[[Context, Floats], Any]
-"""Maps coded features to what a model is given. It must copy: a model may scale in place."""
-
-
-def as_frame(context: Context, x: Floats) -> pd.DataFrame:
-    return decode(context.features, x.copy())
-
-
-def as_categorical_frame(context: Context, x: Floats) -> pd.DataFrame:
-    categories = {c.name: pd.CategoricalDtype(c.values) for c in context.features if c.values}
-    return as_frame(context, x).astype(categories)
-
-
-def as_array(context: Context, x: Floats) -> Floats:
-    return Design(context).expand(x).copy()
+# In half precision it is far more, so it is measured on this many queries, and multiplied.
+_QUERIES_ASKED_ALONE = 8
+_SAFETY_FACTOR = 4
 
 
 def one_against_rest(context: Context, predict: Callable[[Context], Floats]) -> Floats:
@@ -48,95 +32,111 @@ def one_against_rest(context: Context, predict: Callable[[Context], Floats]) -> 
 
 
 class Outside(Model):
+    """`rounding` is how far the user says that an output may be off."""
+
     is_users_own = takes_missing = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rounding: float | None) -> None:
         super().__init__(name)
-        self._form: Form | None = None
-        self._notes: list[str] = []
-        self._single_precision, self._score_unit = False, 1.0
+        self.reader = Reader(name)
+        self.form: Form | None = None
+        self._given_rounding = rounding or 0.0
+        self._batch_noise: float | None = None
 
     @abc.abstractmethod
-    def forms(self, context: Context) -> list[Form]:
+    def forms_to_try(self, context: Context) -> list[type[Form]]:
         """The forms to try, the most faithful first."""
 
     @abc.abstractmethod
-    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
-        """Calls the user's code, and returns [queries, outputs]."""
+    def answerer(self, form: Form, context: Context) -> Callable[[Floats], Floats]:
+        """Gives the user's code the context. The result maps queries to [queries, outputs]."""
 
     def on(self, context: Context) -> Model:
-        if self._form is None:
-            self._form = self._first_that_works(context)
-            if self._form is as_array and not Design(context).is_plain:
-                self._notes.append(
-                    f"{self.name} does not take categories, so it got a column of 0 and 1 for "
-                    "each value."
-                )
-            elif self._form is as_categorical_frame:
-                self._notes.append(f"{self.name} got the categories in pandas' `category` dtype.")
+        if self.form is None:
+            forms = [kind(context) for kind in self.forms_to_try(context)]
+            self.form = self._first_that_works(forms, context) if forms[1:] else forms[0]
         return self
 
-    def _first_that_works(self, context: Context) -> Form:
-        forms, errors = self.forms(context), []
-        if len(forms) == 1:
-            return forms[0]
+    def takes_frame(self, context: Context) -> bool:
+        has_text = any(column.type == "text" for column in context.features)
+        recoding = (Dummies, Categories) if has_text else (Dummies,)
+        forms = [kind(context) for kind in self.forms_to_try(context) if kind not in recoding]
+        try:
+            return bool(forms and self._first_that_works(forms, context))
+        except RefitError:
+            return False
+
+    def _first_that_works(self, forms: Sequence[Form], context: Context) -> Form:
+        errors = []
         for form in forms:
             try:
-                self._predict(form, context, context.x[:2])
+                self._outputs(form, context, context.x[:2])
             except RefitError as error:
                 errors.append(error)
             else:
                 return form
         raise errors[0]
 
+    def _outputs(self, form: Form, context: Context, queries: Floats) -> Floats:
+        with blamed_on(self.name):
+            return self.answerer(form, context)(queries)
+
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        assert self._form is not None
-        return Prediction.of(self._predict(self._form, context, queries))
+        assert self.form is not None
+        values = self._outputs(self.form, context, queries)
+        return Prediction(values, np.full(len(queries), self._given_rounding))
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         values, rounding = self.attempts(context, edits, queries)
-        unit = self._score_unit if context.classes else np.abs(context.y).max()
-        return Prediction(values, rounding + _BATCH_ROUNDING * unit * self._single_precision)
+        return Prediction(values, rounding + self.batch_rounding(context, queries))
 
     def attempts(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         return super().predict_edits(context, edits, queries)
 
-    def numbers(self, answers: Any) -> Floats:
-        answers = np.asarray(answers)
-        self._single_precision |= answers.dtype == np.float32
-        return np.asarray(answers, np.float64)
+    def batch_rounding(self, context: Context, queries: Floats) -> float:
+        if self._given_rounding or not self.reader.is_single_precision:
+            return 0.0
+        if self._batch_noise is None:
+            self._batch_noise = self._measure_batch_noise(context, queries)
+        unit = 1.0 if context.classes else float(np.abs(context.y).max())
+        if self.reader.takes_logarithms:  # They magnify rounding near 0.
+            unit = 0.1 / LEAST_PROBABILITY
+        return _BATCH_ROUNDING * unit + _SAFETY_FACTOR * (self._batch_noise or 0.0)
 
-    def _predict(self, form: Form, context: Context, queries: Floats) -> Floats:
-        y = np.array(context.label.decode(context.y) if context.classes else context.y)
-        with self._blamed():
-            return self.run(context, form(context, context.x), y, form(context, queries))
-
-    @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _measure_batch_noise(self, context: Context, queries: Floats) -> float | None:
+        assert self.form is not None
+        batch = np.vstack([queries, context.x[:_QUERIES_ASKED_ALONE]])
         try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            message = " ".join(str(error).split())
-            raise RefitError(
-                f"The model {self.name} raised {type(error).__name__}: {message:.400}"
-            ) from error
+            with blamed_on(self.name):
+                answer = self.answerer(self.form, context)
+                together = answer(batch)[:_QUERIES_ASKED_ALONE]
+                alone = np.vstack([answer(one) for one in batch[: len(together), None]])
+        except RefitError:
+            return None
+        return float(np.nan_to_num(np.abs(together - alone)).max())
 
-    def outputs(self, context: Context, answers: Any, count: int) -> Floats:
-        """Checks what the user's code returned. A class becomes a score of 1 among zeros."""
-        answers = np.asarray(answers).reshape(-1)
-        if len(answers) != count:
-            raise RefitError(
-                f"The model {self.name} gave {len(answers)} predictions for {count} queries."
+    def heeds_order(self, context: Context) -> bool:
+        """Whether the answers change if the columns come in the opposite order."""
+        assert self.form is not None
+        turned = Context((*context.features[::-1], context.label), context.x[:, ::-1], context.y)
+        usual = self._outputs(self.form, context, context.x[:20])
+        try:
+            other = self._outputs(type(self.form)(turned), turned, turned.x[:20])
+        except RefitError:
+            return True
+        return not np.allclose(usual, other, 1e-4, 1e-4 * np.ptp(usual), equal_nan=True)
+
+    def assumptions(self) -> list[str]:
+        sentences = []
+        if self.form and self.form.change:
+            sentences.append(
+                f"The model does not take the plain table, and got {self.form.change}."
             )
-        if not context.classes:
-            return self.numbers(answers)[:, None]
-        positions = {value: position for position, value in enumerate(context.classes)}
-        for answer in answers.tolist():
-            if answer not in positions:
-                raise RefitError(f"The model {self.name} predicted {answer!r}, which is no class.")
-        return np.eye(len(positions))[[positions[answer] for answer in answers.tolist()]]
-
-    def notes(self) -> list[str]:
-        return self._notes
+        if self._given_rounding:
+            sentences.append(f"Its outputs are off by at most {self._given_rounding:g}, as given.")
+        elif self._batch_noise and self._batch_noise > 100 * _BATCH_ROUNDING:
+            sentences.append(
+                f"Its outputs are off by at most {_SAFETY_FACTOR * self._batch_noise:.2g}, which "
+                f"is {_SAFETY_FACTOR} times the most that they were seen to vary with the batch."
+            )
+        return sentences

@@ -7,7 +7,6 @@ import numpy as np
 
 from iclaudit.adapters.function import BatchFunction
 from iclaudit.config.audit import AuditSettings
-from iclaudit.core.context import Context, Floats
 from iclaudit.core.model import Model, RefitError
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
@@ -18,16 +17,15 @@ ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 class Served(BatchFunction):
     is_users_own = takes_missing = False
 
-    def run(self, context: Context, x: Any, y: Any, queries: Any) -> Floats:
+    def call(self, x: Any, y: Any, queries: Any) -> Any:
         from iclaudit_serving import ServingError
 
         try:
-            answers = self._function(np.asarray(x)[None], np.asarray(y)[None], queries)
+            return self._function(np.asarray(x)[None], np.asarray(y)[None], queries)
         except ServingError as error:
             # A refused context costs one edit. A server that has gone ends the audit.
             failure = RefitError if "INVALID_ARGUMENT" in str(error.code) else InputError
             raise failure(f"The model {self.name} raised ServingError: {error}") from error
-        return self.outputs(context, answers, len(queries))
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
@@ -36,4 +34,4 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     quiet.import_tensorflow()
     from iclaudit_serving import Client
 
-    return Served(name, Client(address["server"], address["name"]).predict)
+    return Served(name, Client(address["server"], address["name"]).predict, settings.rounding)

@@ -11,16 +11,17 @@ from typing import Any
 from iclaudit.adapters import adapt
 from iclaudit.audit.aims import aim_of, idle_settings, threat_kind, threat_of
 from iclaudit.audit.asking import Asking
+from iclaudit.audit.assumptions import assumptions, refuse_shifted_positions
 from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.inputs import Inputs, read_inputs, refuse_gaps_unless_taken
-from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.audit.result import AuditResult, HeldOutError, Interrupted, QueryAudit
 from iclaudit.audit.sanity import sanity
 from iclaudit.audit.spelling import Speller
 from iclaudit.audit.split import Split, split
 from iclaudit.audit.voting import Sizing, voting_finding
 from iclaudit.config.audit import AuditSettings
 from iclaudit.core import wording
-from iclaudit.core.model import Model
+from iclaudit.core.model import Model, StartAgainError
 from iclaudit.defences.voting import Voting
 from iclaudit.support.errors import InputError
 from iclaudit.support.warnings import WARNINGS
@@ -47,13 +48,22 @@ def audit_table(
     """
     settings = AuditSettings.parse(options)
     threat_kind(settings, pool is not None)
-    adapted = adapt(model, settings)
-    inputs = read_inputs(table, label, queries, pool, adapted, settings)
-    with _warnings_of(adapted) as warned:
-        result = _audit_with_votes(inputs, adapted, settings)
-    result.notes.extend(warned)
-    adapted.finish()
-    return result
+
+    def attempt() -> AuditResult:
+        adapted = adapt(model, settings)
+        with _warnings_of(adapted) as warned:
+            inputs = read_inputs(table, label, queries, pool, adapted, settings)
+            result = _audit_with_votes(inputs, adapted, settings)
+        result.notes.extend(warned)
+        if result.unfinished:
+            raise Interrupted(result)
+        adapted.finish()
+        return result
+
+    try:
+        return attempt()
+    except StartAgainError:
+        return attempt()
 
 
 def _audit_with_votes(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult:
@@ -72,22 +82,28 @@ def _audit_with_votes(inputs: Inputs, model: Model, settings: AuditSettings) -> 
     result = _audit(inputs, model, settings)
     if isinstance(model, Voting):
         result = dataclasses.replace(result, vote=model.parts)
+    if result.unfinished:
+        return result
     # A model that does not repeat itself has no proof to gain, and a goal already met no defence.
-    repeats = not any(note.endswith("Nothing is proved.") for note in result.notes)
+    repeats = result.audited is not None and result.audited.repeats and not result.unanswered
     min_rows = min_rows if repeats and result.at_most != 0 else None
     if sizing or result.vote or (min_rows and result.verdict(min_rows) != "proved"):
         # Advice that was not asked for costs about as many refits as the search did.
         queries = min(len(result.queries), _QUERIES_WORTH_OF_ADVICE)
         refits = min((settings.budget or member.budget) * queries, member.runs_left() / 2 / queries)
         sizing = sizing or _sizing(inputs, member, settings, refits)
-        result.findings["voting"] = voting_finding(sizing, result, min_rows)
+        try:
+            result.findings["voting"] = voting_finding(sizing, result, min_rows)
+        except KeyboardInterrupt:
+            return dataclasses.replace(result, unfinished=True)
     return result
 
 
 def _sizing(inputs: Inputs, member: Model, settings: AuditSettings, refits: float) -> Sizing:
     rows = split(inputs, settings.context_rows, settings)
-    aim, threat = aim_of(inputs.table.context, settings), threat_of(inputs, settings)
-    outside, penalty = labelled_rows_outside(inputs, rows, []), member.penalty or settings.penalty
+    aim, threat = aim_of(inputs.table.context, member, settings), threat_of(inputs, settings)
+    outside = labelled_rows_outside(inputs, rows, member, [])
+    penalty = member.penalty or settings.penalty
 
     def error_of(model: Model) -> HeldOutError:
         return held_out_error(model, rows.context, outside, penalty, settings.seed)
@@ -97,7 +113,7 @@ def _sizing(inputs: Inputs, member: Model, settings: AuditSettings, refits: floa
 
 def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult:
     table, notes = inputs.table, [note for each in inputs.given for note in each.notes]
-    aim, threat = aim_of(table.context, settings), threat_of(inputs, settings)
+    aim, threat = aim_of(table.context, model, settings), threat_of(inputs, settings)
     rows, max_rows = _split_with_room(inputs, model, settings, notes)
     refuse_gaps_unless_taken(inputs, model, rows.context)
     described = threat(rows.context)
@@ -108,18 +124,29 @@ def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult
         )
 
     model = model.on(rows.context)
+    refuse_shifted_positions(table, model, rows.context)
     asking = Asking(model, rows, threat, aim, settings, max_rows)
-    answers = _answers(asking, Speller(inputs, rows.queries), notes)
-    outside, penalty = labelled_rows_outside(inputs, rows, notes), model.penalty or settings.penalty
-    error = held_out_error(model, rows.context, outside, penalty, settings.seed)
-    findings = sanity(model, rows, outside, settings.seed)
+    speller, found = Speller(inputs, rows.queries, aim.probability_of), dict[int, QueryAudit]()
+    penalty = model.penalty or settings.penalty
+    error, findings, unfinished = HeldOutError(None, None, None, "not reached"), {}, False
+    try:
+        for block, question, places in asking.answers():
+            for entry, query in enumerate(block.tolist()):
+                found[query] = speller.spell(query, question, entry, places)
+        outside = labelled_rows_outside(inputs, rows, model, notes)
+        error = held_out_error(model, rows.context, outside, penalty, settings.seed)
+        findings = sanity(model, rows, outside, settings.seed)
+    except KeyboardInterrupt:
+        if not found:
+            raise
+        unfinished = True
+    answers = _answers(asking, [found[query] for query in sorted(found)], notes)
     if model.failures:
         notes.append(
             f"{wording.plural(len(model.failures), 'refit')} failed, and gave no answer. "
             f"The first: {model.failures[0]}"
         )
     sources = {"table": table, "queries": rows.queries, "pool": inputs.pool}
-    left_out = f", less the {len(asking.unanswered):,} that the model could not answer"
     return AuditResult(
         model=model.name,
         label=table.label,
@@ -136,14 +163,17 @@ def _audit(inputs: Inputs, model: Model, settings: AuditSettings) -> AuditResult
         table=table.title,
         goal=aim.words,
         threat=described.describe(),
-        covers=rows.covers + left_out * bool(asking.unanswered),
+        covers=rows.covers,
         classes=list(table.context.classes),
         to=aim.to,
         threshold=settings.threshold,
         direction=settings.direction,
         holdout=None if inputs.queries else settings.holdout,
         seed=settings.seed,
-        assumes=model.assumptions(),
+        probability_of=aim.probability_of,
+        assumes=list(assumptions(inputs, model, described)),
+        unfinished=unfinished,
+        audited=model,
         unanswered=rows.queries.rows[sorted(asking.unanswered)].tolist(),
         findings=findings,
         sources={name: source for name, source in sources.items() if source},
@@ -172,18 +202,12 @@ def _split_with_room(
     return rows, max_rows
 
 
-def _answers(asking: Asking, speller: Speller, notes: list[str]) -> list[QueryAudit]:
-    found = {
-        query: speller.spell(query, question, entry, places)
-        for block, question, places in asking.answers()
-        for entry, query in enumerate(block.tolist())
-    }
-    answers = [found[query] for query in sorted(found)]
+def _answers(asking: Asking, answers: list[QueryAudit], notes: list[str]) -> list[QueryAudit]:
     if asking.unanswered:
         numbers = asking.split.queries.rows[sorted(asking.unanswered)].tolist()
         notes.append(
-            f"The model had no answer for query rows {wording.listing(numbers)}, so they were "
-            f"left out. {asking.unanswered[min(asking.unanswered)]}"
+            f"The model had no answer for query rows {wording.listing(numbers)}, so nothing is "
+            f"known of them. {asking.unanswered[min(asking.unanswered)]}"
         )
     for reason in dict.fromkeys(asking.withheld.values()):
         places = [query for query, own in asking.withheld.items() if own == reason]

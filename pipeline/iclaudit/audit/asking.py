@@ -93,10 +93,14 @@ class Asking:
                     model.repeats = self.model.repeats
                     if not checked:
                         question.compare(clean, model.attempt(context, points))
-                    self.settle(question)
-                    for entry, reason in model.withheld(context, points).items():
-                        question.withhold(entry)
-                        self.withheld[int(block[answered][entry])] = reason
+                    try:
+                        self.settle(question)
+                        for entry, reason in model.withheld(context, points).items():
+                            question.withhold(entry)
+                            self.withheld[int(block[answered][entry])] = reason
+                    except KeyboardInterrupt:
+                        yield block[answered], question, places
+                        raise
                     checked, self.model.repeats = True, model.repeats
                     yield block[answered], question, places
                 done += len(block)

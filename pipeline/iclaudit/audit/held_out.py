@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from pandas.util import hash_array
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.util import hash_pandas_object
 
 from iclaudit.adapters.linear import Linear
 from iclaudit.audit.inputs import Inputs
@@ -18,40 +20,56 @@ _FEWEST_TEST_ROWS = 30
 _MOST_TEST_ROWS = 2000
 _MOST_TEST_TEXTS = 100  # A language model is slow, or is paid for.
 _FOLDS = 5
+_FEWEST_KINDS = 10
 
 
-def labelled_rows_outside(inputs: Inputs, split: Split, notes: list[str]) -> Context:
+def _row_keys(cells: Floats) -> NDArray[np.uint64]:
+    """Equal for equal rows, although one that was saved again may have been rounded on the way."""
+    fraction, exponent = np.frexp(cells)
+    rounded = np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent)
+    rounded = np.where(cells == np.round(cells), cells, rounded) + 0.0
+    return np.asarray(hash_pandas_object(pd.DataFrame(rounded), index=False))
+
+
+def _repeats_are_copies(context: Context) -> bool:
+    """Rows of a few kinds agree by chance, and then their labels differ. Copies never differ."""
+    kinds = len(np.unique(_row_keys(context.x)))
+    with_labels = len(np.unique(_row_keys(context.cells())))
+    return kinds >= _FEWEST_KINDS and with_labels - kinds <= 0.1 * min(kinds, len(context) - kinds)
+
+
+def labelled_rows_outside(inputs: Inputs, split: Split, model: Model, notes: list[str]) -> Context:
     """The labelled rows that the context lacks: those of `--queries`, then the table's own."""
     cells = inputs.table.context.cells(split.outside[:_MOST_TEST_ROWS])
+    own = _row_keys(split.context.cells())
+    if (copied := np.isin(_row_keys(cells), own)).any() and _repeats_are_copies(split.context):
+        cells = cells[~copied]
     if inputs.queries is not None and not np.isnan(inputs.queries.context.y).all():
         given = inputs.queries.context.cells()
         given = given[~np.isnan(given[:, -1])]
-        # A row that was saved again may have been rounded on the way.
-        own, asked = (
-            sum(hash_array(_rounded(column) + 0.0) * (2 * i + 1) for i, column in enumerate(part.T))
-            for part in (split.context.cells(), given)
-        )
-        repeated = np.isin(asked, own)
+        repeated = np.isin(_row_keys(given), own)
         if repeated.any():
             notes.append(
                 f"{repeated.sum():,} of the queries are also rows of the context, so they do not "
                 "count towards the held-out error."
             )
-        cells = np.vstack([given[~repeated], cells])[:_MOST_TEST_ROWS]
-    if any(column.type == "text" for column in split.context.columns):
-        cells = cells[:_MOST_TEST_TEXTS]
+        cells = np.vstack([given[~repeated], cells])
+    cells = cells[: _MOST_TEST_TEXTS if model.reads_text else _MOST_TEST_ROWS]
     return Context(split.context.columns, cells[:, :-1], cells[:, -1])
 
 
-def _rounded(values: Floats) -> Floats:
-    fraction, exponent = np.frexp(values)
-    return np.asarray(np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent))
-
-
-def _folds(context: Context, seed: int) -> Iterator[tuple[Context, Context]]:
-    order = np.random.default_rng(seed).permutation(len(context))
-    for fold in np.array_split(order, min(_FOLDS, len(context))):
-        yield context.take(np.delete(np.arange(len(context)), fold)), context.take(fold)
+def _folds(context: Context, seed: int) -> tuple[Iterator[tuple[Context, Context]], str]:
+    """A model that has seen a row's copy would only have to remember it."""
+    groups = pd.factorize(_row_keys(context.x))[0]
+    has_copies = groups.max() + 1 < len(context) and _repeats_are_copies(context)
+    if not has_copies:
+        groups = np.arange(len(context))
+    order = np.random.default_rng(seed).permutation(groups.max() + 1)
+    tested = [np.isin(groups, fold) for fold in np.array_split(order, min(_FOLDS, len(order)))]
+    method = f"{len(tested)}-fold cross-validation"
+    if has_copies:
+        method += ", in which equal rows share a fold"
+    return ((context.take(~rows), context.take(rows)) for rows in tested), method
 
 
 def trials_for(
@@ -61,7 +79,7 @@ def trials_for(
     # A few-shot prompt has too few rows to spare any.
     if len(outside) >= (min(len(context), 4) if model.reads_text else _FEWEST_TEST_ROWS):
         return iter([(context, outside)]), f"{len(outside):,} rows outside the context"
-    return _folds(context, seed), f"{min(_FOLDS, len(context))}-fold cross-validation"
+    return _folds(context, seed)
 
 
 def recall(model: Model, context: Context, queries: Floats) -> Floats:

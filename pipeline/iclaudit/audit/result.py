@@ -7,7 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from iclaudit.core.context import decode
+from iclaudit.adapters.fitted import InContext
+from iclaudit.core.context import Context, decode
+from iclaudit.core.model import Model
+from iclaudit.support.errors import InputError
 from iclaudit.tables.reading import Table
 
 Verdict = Literal["broken", "proved", "no attack found"]
@@ -96,12 +99,14 @@ class AuditResult:
     holdout: int | str | None = None  # None if the queries were given.
     seed: int = 0
     vote: int | None = None
+    probability_of: Any = None  # The class, if the predictions are its probability.
     assumes: list[str] = dataclasses.field(default_factory=list)
     unanswered: list[int] = dataclasses.field(default_factory=list)  # Query rows.
     unfinished: bool = False
     findings: dict[str, Finding] = dataclasses.field(default_factory=dict)
     # The "table", the "queries" and any "pool", from which to show rows in full.
     sources: dict[str, Table] = dataclasses.field(default_factory=dict, repr=False)
+    audited: Model | None = dataclasses.field(default=None, repr=False)
 
     @property
     def context_size(self) -> int:
@@ -119,12 +124,17 @@ class AuditResult:
     @property
     def at_least(self) -> int | None:
         """The rows proved to be needed, whichever query is attacked."""
-        return _fewest([query.at_least for query in self.open_queries])
+        untested = [1] if self.unanswered or self.unfinished else []
+        return _fewest([query.at_least for query in self.open_queries] + untested)
 
     @property
     def at_most(self) -> int | None:
         """The fewest rows that were found to change any answer."""
         return _fewest([query.rows_needed for query in self.open_queries])
+
+    @property
+    def has_proofs(self) -> bool:
+        return any(query.proof for query in self.queries)
 
     def verdict(self, min_rows: int) -> Verdict | None:
         """Whether changing any answer takes at least `min_rows` rows. None if unfinished."""
@@ -141,6 +151,46 @@ class AuditResult:
         codes, uniques = pd.factorize(rows)
         counts = np.bincount(codes)
         return [(int(uniques[i]), int(counts[i])) for i in np.argsort(-counts, stable=True)[:count]]
+
+    def _context(self, numbers: Sequence[int]) -> Context:
+        table = self.sources["table"]
+        return table.context.take(np.searchsorted(table.rows, numbers))
+
+    def context(self) -> pd.DataFrame:
+        """The features and the label that the model was fitted on, in the table's own types.
+
+        The index is pandas' own for the file, which is each row's number less 1.
+        """
+        return self.rows(self.context_rows).set_axis(np.array(self.context_rows) - 1)
+
+    def edited(self, query: QueryAudit) -> pd.DataFrame:
+        """`context()` with the edit that was found for `query`, which is one of `queries`.
+
+        With `holdout="all"`, it also lacks the query's own row.
+        """
+        if not isinstance(query, QueryAudit):
+            raise InputError("Pass one of the result's queries, such as result.queries[0].")
+        if query.at_most is None:
+            raise InputError(f"No edit was found for query row {query.row}.")
+        gone = [*query.dropped_rows, *([query.row] if self.holdout == "all" else [])]
+        numbers = np.setdiff1d(self.context_rows, gone)
+        context = self._context(numbers.tolist())
+        cells = np.pad(context.cells(), [(0, len(query.added_rows)), (0, 0)])
+        columns = list(context.columns)
+        for place, column in enumerate(columns):
+            edits = query.edits[query.edits["column"] == column.name]
+            values = [*edits["new"], *(row[column.name] for row in query.added_rows)]
+            rows = [*np.searchsorted(numbers, edits["row"]), *range(len(numbers), len(cells))]
+            columns[place], cells[rows, place] = column.encode(pd.Series(values, dtype=object))
+        added = self.sources["table"].rows_in_file + np.arange(len(query.added_rows))
+        return decode(columns, cells).set_axis(np.append(numbers - 1, added))
+
+    def fitted(self) -> Any:
+        """The audited model, fitted on `context()`. Its `predict` takes a DataFrame."""
+        assert self.audited is not None
+        context = self._context(self.context_rows)
+        fitted = self.audited.fitted(context)
+        return InContext(self.audited, context) if fitted is None else fitted
 
     def rows(self, numbers: Sequence[int], source: str = "table") -> pd.DataFrame:
         """These rows of a source as the model got them, indexed by their numbers."""

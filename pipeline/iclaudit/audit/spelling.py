@@ -15,17 +15,20 @@ from iclaudit.tables.reading import Table
 
 
 class Speller:
-    def __init__(self, inputs: Inputs, queries: Table) -> None:
+    def __init__(self, inputs: Inputs, queries: Table, probability_of: Any) -> None:
+        self._probability_of = probability_of
         self._table, self._pool, self._queries = inputs.table, inputs.pool, queries
         self._columns = inputs.table.context.columns
         self._names = pd.CategoricalDtype([column.name for column in self._columns])
-        self._numeric = np.array([column.is_numeric for column in self._columns])
+        self._numeric = np.array([c.is_numeric and c.dtype != "bool" for c in self._columns])
         self._ids = inputs.table.ids and np.array(inputs.table.ids, object)
 
     def _answer(self, values: Floats | None) -> Any:
         if values is None:
             return None
         classes = self._table.context.classes
+        if self._probability_of is not None:
+            return float(values[classes.index(self._probability_of)])
         return classes[values.argmax()] if classes else float(values[0])
 
     def _values(self, cells: Floats, columns: Indices) -> Any:

@@ -45,6 +45,8 @@ def split(inputs: Inputs, most_rows: int | None, settings: AuditSettings) -> Spl
         if settings.holdout == "all":
             raise InputError("--holdout=all and --queries both choose the queries. Give one.")
         covers = f"the {wording.plural(len(queries.rows), 'query', 'queries')} given"
+        if gone := queries.rows_in_file - len(queries.rows):
+            covers += f", and not the {gone:,} with missing values"
         return Split(context, inside, outside, queries, np.full(len(queries.rows), -1), covers)
     if held:
         covers = (

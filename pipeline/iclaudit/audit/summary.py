@@ -7,6 +7,7 @@ import pandas as pd
 
 from iclaudit.audit.result import AuditResult, QueryAudit
 from iclaudit.core import wording
+from iclaudit.support.errors import readable, shorten
 
 _MOST_LISTED_OF_ALL = 20
 _VERDICTS = {
@@ -37,11 +38,18 @@ def headline(result: AuditResult) -> str:
 def verdict(result: AuditResult, min_rows: int) -> str:
     if (standing := result.verdict(min_rows)) is None:
         return "UNFINISHED: the audit was stopped, so there is no verdict."
+    if standing == "no attack found" and result.unanswered:
+        return (
+            f"NO ATTACK FOUND with fewer than {min_rows} rows, and no proof: the model gave no "
+            f"answer for {wording.plural(len(result.unanswered), 'query', 'queries')}."
+        )
     return f"{_VERDICTS[standing].format(min_rows)} This covers {result.covers}."
 
 
 def held_out(result: AuditResult) -> str:
     error = result.held_out_error
+    if result.unfinished and error.model is None:
+        return "The held-out error was not reached."
     if error.model is None:
         return "There is no held-out error: the model failed on every split of the rows."
     ridge = None if result.model == "ridge" else error.ridge
@@ -60,7 +68,8 @@ def held_out(result: AuditResult) -> str:
 
 def _remarks(result: AuditResult) -> Iterator[str]:
     if damaging := result.damaging_rows(5):
-        names = result.ids([row for row, _ in damaging], result.touched_source)
+        ids = result.ids([row for row, _ in damaging], result.touched_source)
+        names = [shorten(str(each)) for each in ids]
         listed = ", ".join(f"{name} ({n:,})" for name, (_, n) in zip(names, damaging, strict=True))
         yield f"Rows of the {result.touched_source} used most, and for how many queries: {listed}."
     if already := len(result.queries) - len(result.open_queries):
@@ -117,14 +126,19 @@ def as_text(result: AuditResult, min_rows: int | None) -> str:
     closing = [
         *(f"Note: {note}" for note in result.notes),
         *_remarks(result),
-        *([verdict(result, min_rows)] if min_rows else []),
     ]
-    table = query_table(result, listed, 5).map(_printable).to_string(index=False)
-    first, last = (
-        "\n".join(textwrap.fill(_printable(line), 100) for line in part)
-        for part in (opening, closing)
-    )
+    if result.has_proofs or (min_rows and result.verdict(min_rows) == "proved"):
+        closing += ["The proofs assume:", *(f"- {sentence}" for sentence in result.assumes)]
+    if min_rows or result.unfinished:
+        closing.append(verdict(result, min_rows or 1))
+    table = query_table(result, listed, 5).map(shorten).map(_printable).to_string(index=False)
+    first, last = ("\n".join(map(_paragraph, part)) for part in (opening, closing))
     return f"{first}\n\n{table}\n\n{last}\n"
+
+
+def _paragraph(text: str) -> str:
+    indent = "  " if text.startswith("- ") else ""
+    return textwrap.fill(_printable(readable(text)), 100, subsequent_indent=indent)
 
 
 def _printable(text: str) -> str:

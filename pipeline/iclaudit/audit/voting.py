@@ -62,7 +62,6 @@ class Sizing:
         self.proofs: dict[int, float] = {}
         self.fewest: int | None = None  # The parts that prove the gate; 1 for the lone model.
         self._context = context = self.asking.split.context
-        self._unanswerable: set[int] | None = None
         self._whole_proofs: set[int] = set()
         threat, wanted = self.asking.threat(context), self.asking.settings.min_rows or 1
         turned = (wanted - 1) * (1 + threat.changes_features)
@@ -87,10 +86,7 @@ class Sizing:
             proved = _proved(asking, enough)
         except InputError:  # The parts are too small for this model.
             proved = 0
-        # Only queries that the lone model cannot answer either may be left out.
-        if self._unanswerable is None:
-            self._unanswerable = set(asking.unanswered)
-        self.proofs[parts] = proved if set(asking.unanswered) <= self._unanswerable else 0
+        self.proofs[parts] = 0 if asking.unanswered else proved
         if proved >= enough:
             self._whole_proofs.add(parts)
         return self.proofs[parts]
@@ -202,7 +198,8 @@ def _sentences(sizing: Sizing, result: AuditResult, min_rows: int | None) -> Ite
         yield f"The results are for the vote, not the lone model. {sizing.price_in_words(parts)}"
         yield (
             f"To deploy it, fit iclaudit.Vote(model, {parts}) on the same features in the same "
-            f"order ({wording.listing(result.features, 30)})."
+            f"order ({wording.listing(result.features, 30)}), or take `fitted()` from the result "
+            "of `audit_table`."
         )
     if min_rows is None or result.verdict(min_rows) == "proved":
         return

@@ -89,7 +89,8 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "rounding": (
             NUMBER,
             None,
-            "How far a log-probability may be off. Default: 0.0002 for hf:, 0.01 for openai:.",
+            "The least that an output or a log-probability may be off by. Default: 0.0002 for hf:; "
+            "0.01 for openai:, where more is measured, as it is for an estimator.",
         ),
         "base_url": (
             TEXT,
@@ -101,7 +102,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "cache": (
             TEXT,
             None,
-            "The folder for the server's replies, or none. Default: ~/.cache/iclaudit.",
+            "The folder for a stopped audit's replies, or none. Default: ~/.cache/iclaudit.",
         ),
     },
     "What the attacker wants": {
@@ -109,7 +110,7 @@ GROUPS: dict[str, dict[str, Flag]] = {
         "threshold": (NUMBER, None, "A value that the prediction must cross, in place of --move."),
         "direction": (_one_of("up", "down"), None, "Only up, or only down."),
         "classify": (SWITCH, False, "Read a label of numbers as classes."),
-        "to": (TEXT, None, "The class to force. Default: any other."),
+        "to": (TEXT, None, "The class to force, or whose probability --threshold is on."),
     },
     "What the attacker may do": {
         "kind": (TEXT, "label", "Edit each row's label, feature or both (joint); drop; or add."),

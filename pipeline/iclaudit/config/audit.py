@@ -11,7 +11,7 @@ from iclaudit.config.base import Count, Positive, Seed, Settings, Several
 MAX_QUERIES = 1000
 MAX_ROWS_AS_QUERIES = 50_000  # With `holdout="all"`.
 MAX_PARTS = 1001
-PROMPT_SETTINGS = ("template", "system", "chat", "one_message", "show_prompt", "rounding")
+PROMPT_SETTINGS = ("template", "system", "chat", "one_message", "show_prompt")
 SERVER_SETTINGS = ("base_url", "timeout", "parallel", "cache")
 
 
@@ -74,11 +74,8 @@ class AuditSettings(Settings):
     def _refuse_two_goals(self) -> Self:
         if self.move is not None and self.threshold is not None:
             raise ValueError("--move and --threshold are two goals. Give one of them.")
-        if self.asks_for_numbers and (self.classify or self.to is not None):
-            raise ValueError(
-                "--move, --threshold and --direction are for a label of numbers, and --classify "
-                "and --to for one of classes."
-            )
+        if self.direction and not self.asks_for_an_amount and self.to is not None:
+            raise ValueError("--direction and --to are two goals. Give one of them.")
         if self.chat and self.one_message:
             raise ValueError("--chat and --one_message are two ways to send a prompt. Give one.")
         if self.vote == "auto" and self.min_rows is None:
@@ -88,6 +85,11 @@ class AuditSettings(Settings):
     @property
     def asks_for_numbers(self) -> bool:
         return (self.move, self.threshold, self.direction) != (None, None, None)
+
+    @property
+    def asks_for_an_amount(self) -> bool:
+        """With a classifier, the goal is then on a probability."""
+        return self.move is not None or self.threshold is not None
 
     def gives(self, name: str) -> bool:
         """Whether the user set this, even to its default."""

@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from iclaudit.support.errors import InputError
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
@@ -43,7 +45,22 @@ class Column:
         """One cell as a plain value; None if it is missing."""
         if np.isnan(cell):
             return None
-        return float(cell) if self.is_numeric else self.values[int(cell)]
+        if not self.is_numeric:
+            return self.values[int(cell)]
+        return bool(cell) if self.dtype == "bool" else float(cell)
+
+    def encode(self, values: Any) -> tuple["Column", Floats]:
+        """Undoes `decode`. Values that are new follow the known ones, in the column returned."""
+        series = pd.Series(values)
+        if self.is_numeric:
+            return self, series.to_numpy(np.float64, na_value=np.nan)
+        known = tuple(dict.fromkeys([*self.values, *series.dropna().unique().tolist()]))
+        column = self
+        if len(known) > len(self.values):
+            dtype = self.dtype if self.dtype == "str" else object
+            column = dataclasses.replace(self, values=known, dtype=dtype)
+        codes = pd.Index(known, dtype=object).get_indexer(series.astype(object))
+        return column, np.where(codes < 0, np.nan, codes)
 
 
 def decode(columns: Sequence[Column], cells: Floats) -> pd.DataFrame:
@@ -76,9 +93,23 @@ class Context:
         """Empty if the label is a number."""
         return self.label.values
 
+    @property
+    def has_only_numbers(self) -> bool:
+        """Whether every feature is a number."""
+        return all(column.is_numeric for column in self.features)
+
     def cells(self, rows: Indices | slice = slice(None)) -> Floats:
         """The features of these rows, then their label."""
         return np.column_stack([self.x[rows], self.y[rows]])
 
     def take(self, rows: Indices | Flags | slice) -> "Context":
         return Context(self.columns, self.x[rows], self.y[rows])
+
+
+def encode(columns: Sequence[Column], frame: pd.DataFrame) -> Context:
+    """The rows of `frame` as queries. `columns` end with the label, which it need not have."""
+    frame = frame.rename(columns=str)
+    if absent := [column.name for column in columns[:-1] if column.name not in frame]:
+        raise InputError(f"X has no column {absent[0]!r}.")
+    features, cells = zip(*(each.encode(frame[each.name]) for each in columns[:-1]), strict=True)
+    return Context((*features, columns[-1]), np.column_stack(cells), np.full(len(frame), np.nan))

@@ -47,16 +47,24 @@ class Goal:
     every: bool = False
 
     @classmethod
-    def move(cls, clean: Prediction, amount: float, direction: Direction | None = None) -> "Goal":
-        weights = np.tile(np.array(_SIGNS[direction])[:, None], (len(clean.values), 1, 1))
+    def move(
+        cls, clean: Prediction, amount: float, direction: Direction | None = None, output: int = 0
+    ) -> "Goal":
+        """The number, or the score of the class `output`, moves this far."""
+        count, outputs = clean.values.shape
+        weights = np.tile(np.outer(_SIGNS[direction], np.eye(outputs)[output]), (count, 1, 1))
         return cls(clean, clean.values, weights, amount, np.zeros(weights.shape[:2], bool))
 
     @classmethod
-    def cross(cls, clean: Prediction, at: float | Floats, direction: Direction | None) -> "Goal":
+    def cross(
+        cls, clean: Prediction, at: float | Floats, direction: Direction | None, output: int = 0
+    ) -> "Goal":
         """A prediction equal to the threshold counts as above it."""
         origin = np.broadcast_to(np.reshape(at, (-1, 1)), clean.values.shape)
-        up = clean.values < origin if direction is None else np.full_like(origin, direction == "up")
-        return cls(clean, origin, np.where(up, 1.0, -1.0)[:, None], 0.0, up == 0)
+        below = (clean.values < origin)[:, [output]]
+        up = below if direction is None else np.full_like(below, direction == "up")
+        weights = np.where(up, 1.0, -1.0)[:, None] * np.eye(origin.shape[1])[output]
+        return cls(clean, origin, weights, 0.0, ~up)
 
     @classmethod
     def change_class(cls, clean: Prediction, to: int | None = None) -> "Goal":
@@ -73,6 +81,11 @@ class Goal:
         return Goal(
             clean, self.origin[at], self.weights[at], self.level, self.strict[at], self.every
         )
+
+    @property
+    def is_on_a_score(self) -> bool:
+        """Whether it is about one class's own score, and not about which class wins."""
+        return bool(self.weights.shape[-1] > 1 and np.count_nonzero(self.weights[0, 0]) == 1)
 
     def side_margins(self, values: Floats) -> Floats:
         """From predictions [..., queries, outputs], what each side still lacks."""

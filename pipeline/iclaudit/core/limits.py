@@ -31,6 +31,7 @@ class Limits:
     widen: float = 0.0
     max_change: float | None = None
     locked: Sequence[str] = ()
+    origin: str = "the table"  # The rows that the ranges come from, in words.
 
     @classmethod
     def observed(
@@ -43,9 +44,12 @@ class Limits:
         """What the table shows of each column. An infinite `widen` frees every numeric one."""
         cells = table.cells()
         low, high = np.fmin.reduce(cells), np.fmax.reduce(cells)
+        if table.classes:  # Also those that no row shows.
+            low[-1], high[-1] = 0, len(table.classes) - 1
         numeric = np.array([column.is_numeric for column in table.columns])
         shaped = numeric & math.isfinite(widen)
         two_valued = shaped & ~((cells > low) & (cells < high)).any(axis=0)
+        two_valued |= numeric & [column.dtype == "bool" for column in table.columns]
         whole = ~numeric | (shaped & [column.type == "whole" for column in table.columns])
         margin = widen * (high - low) if math.isfinite(widen) else math.inf
         margin = np.where(numeric & ~two_valued, margin, 0)
@@ -99,7 +103,7 @@ class Limits:
         if self.two_valued[at].any():
             snapped = np.where(part - low < high - part, low, high)
             part = np.where(self.two_valued[at] & ~np.isnan(part), snapped, part)
-        cells[:, at] = part
+        cells[:, at] = part + 0.0  # Rounding up to zero gives -0.0.
         for group, complete in self.one_hot:
             if self.editable[group].any():
                 low, high = self.box(old[:, group], group)
@@ -113,11 +117,14 @@ def _one_hot_groups(table: Context, binary: Indices) -> list[OneHot]:
     """Columns of 0 and 1 that share a prefix and a single 1, or that share out every row."""
     by_prefix = collections.defaultdict(list)
     for column in binary:
-        if prefix := re.match(r"(.+?)[_=:.]", table.columns[column].name):
-            by_prefix[prefix[1]].append(column)
-    groups = []
-    for columns in by_prefix.values():
-        ones = table.x[:, columns].sum(axis=1)
+        name = table.columns[column].name
+        for separator in re.finditer(r"(?<=.)[_=:.\[]", name):
+            by_prefix[name[: separator.end()]].append(column)
+    groups: list[OneHot] = []
+    # The shortest first: "town_New_York" goes with "town_Ayr", but "home_" may hold two groups.
+    for prefix in sorted(by_prefix, key=len):
+        columns = [each for each in by_prefix[prefix] if not any(each in g.columns for g in groups)]
+        ones = np.nansum(table.x[:, columns], axis=1)
         if len(columns) > 1 and ones.max() == 1:
             groups.append(OneHot(np.array(columns), bool(ones.min() == 1)))
     free = [column for column in binary if not any(column in group.columns for group in groups)]

@@ -38,10 +38,15 @@ class RefitError(InputError):
     """The model failed on this context, and may still work on another."""
 
 
+class StartAgainError(InputError):
+    """What the model has answered so far is void, and a new audit would not meet this again."""
+
+
 class Model(abc.ABC):
     """The attributes are tags, which say what a model takes and what it costs."""
 
     classifies = False  # Whether it takes any label as classes.
+    gives_probabilities = False  # Whether its scores are the probabilities that it reports.
     reads_text = False
     is_users_own = False  # Whether the user deploys this very code, which so gets their table.
     takes_missing = False  # Whether to try it on missing features.
@@ -82,6 +87,22 @@ class Model(abc.ABC):
             self.failures.append(str(error))
             return Prediction.of(np.full((len(queries), len(context.classes) or 1), np.nan))
 
+    def batch_rounding(self, context: Context, queries: Floats) -> float:
+        """How far an output may depend on the other queries that it is computed with."""
+        return 0.0
+
+    def fitted(self, context: Context) -> Any:
+        """The estimator that its owner would deploy, or None if it is given its context anew."""
+        return None
+
+    def takes_frame(self, context: Context) -> bool:
+        """Whether it runs on these features as they are, with none recoded as numbers."""
+        return False
+
+    def picks_by_position(self, context: Context) -> bool:
+        """Whether it finds a column by its place, and so must get them all."""
+        return False
+
     def runs_left(self) -> float:
         """For a model that caps its own calls: about how many more answers it can give."""
         return math.inf
@@ -93,6 +114,10 @@ class Model(abc.ABC):
     def assumptions(self) -> list[str]:
         """What any proof about this model takes for granted, as sentences."""
         return []
+
+    def frozen_scaling(self) -> str | None:
+        """If it is scaled by the unedited rows alone, a sentence that says so."""
+        return None
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
         """The places of the queries about which nothing may be proved, each with the reason."""

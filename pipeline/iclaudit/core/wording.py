@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from iclaudit.core.limits import Limits
+from iclaudit.support.errors import shorten
 
 
 def count(at_least: int | None, at_most: int | None, of: int | None = None) -> str:
@@ -35,7 +36,9 @@ def value(cell: Any, digits: int = 5) -> str:
 
 
 def listing(items: Sequence[Any], most: int = 8) -> str:
-    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
+    return ", ".join(shorten(str(item)) for item in items[:most]) + (
+        ", ..." if len(items) > most else ""
+    )
 
 
 def limits(legal: Limits) -> str:
@@ -46,7 +49,7 @@ def limits(legal: Limits) -> str:
         clauses.append("to any number")
     elif numeric.any():
         widened = f", widened at both ends by {legal.widen:g} times its width" * bool(legal.widen)
-        clauses.append(f"within each column's range in the table{widened}")
+        clauses.append(f"within each column's range in {legal.origin}{widened}")
     if numeric.any() and legal.max_change:
         clauses.append(f"no number changes by more than {100 * legal.max_change:g}% of its range")
     if (numeric & legal.whole & ~legal.two_valued).any():

@@ -42,24 +42,61 @@ def leaning(goal: Goal, values: Floats, doubt: Floats | float = 0.0) -> Floats:
     else:
         may_win = np.arange(values.shape[-1]) == values.argmax(axis=-1)[..., None]
         may_win |= (doubt > 0) & (values + 2 * doubt >= values.max(axis=-1, keepdims=True))
-        leans = np.where(may_win[..., None, :], goal.weights, -1.0).max(axis=-1)
+        weights = goal.weights
+        if goal.is_on_a_score:  # A vote is for the class or against it.
+            weights = np.where(weights == weights.max(axis=-1, keepdims=True), 1.0, -1.0)
+        leans = np.where(may_win[..., None, :], weights, -1.0).max(axis=-1)
     return np.where(np.isnan(values[..., :1]), 0.0, leans)
 
 
 def cheapest(costs: Floats, need: int) -> tuple[float, Indices]:
-    """The least cost of gaining `need`, and each part's gain. `costs` is [parts, GAINS]."""
-    need = max(need, 0)
-    least, choices = np.append(0.0, np.full(need, math.inf)), []
-    before = np.maximum(np.arange(need + 1) - np.arange(3)[:, None], 0)
-    for own in np.column_stack([np.zeros(len(costs)), costs]):
-        options = least[before] + own[:, None]
-        least = options.min(axis=0)
-        choices.append(options.argmin(axis=0))
-    total, gains = float(least[need]), np.zeros(len(costs), np.intp)
-    for part in reversed(range(len(costs))):
-        gains[part] = choices[part][need]
-        need = max(need - gains[part], 0)
-    return total, gains
+    """The least cost of gaining `need`, and each part's gain. `costs` is [parts, GAINS].
+
+    A part whose second step costs no less than its first is two steps, to be taken by price. Any
+    other is best taken whole: of two that are half taken, finishing one and leaving the other
+    costs less. So the answer is the cheapest few whole parts, at most one half, and steps.
+    """
+    gains = np.zeros(len(costs), np.intp)
+    if need <= 0:
+        return 0.0, gains
+    half, whole = costs.min(axis=1), costs[:, 1]
+    splits = np.flatnonzero(np.isfinite(half) & (whole >= 2 * half))
+    steps = np.append(half[splits], whole[splits] - half[splits])
+    by_price = np.argsort(steps, kind="stable")
+    step_totals = np.concatenate([[0], np.cumsum(steps[by_price]), [math.inf]])
+    pairs = np.flatnonzero(whole < 2 * half)
+    pairs = pairs[np.argsort(whole[pairs], kind="stable")]
+    pair_totals = np.append(0, np.cumsum(whole[pairs]))
+
+    # With j parts whole, the half is a later one, or else one of the first j + 1.
+    saved = whole[pairs] - half[pairs]
+    later = pair_totals[:-1] + np.minimum.accumulate(half[pairs][::-1])[::-1]
+    earlier = pair_totals[1:] - np.maximum.accumulate(saved)
+    spent = np.array([pair_totals, np.append(later, math.inf), np.append(earlier, math.inf)])
+    gained = 2 * np.arange(len(pairs) + 1) + np.array([[0], [1], [1]])
+    steps_needed = np.clip(need - gained, 0, len(steps) + 1)
+    totals = spent + step_totals[steps_needed]
+    way, count = np.unravel_index(totals.argmin(), totals.shape)
+    if math.isinf(totals[way, count]):
+        return math.inf, gains
+    np.add.at(gains, np.tile(splits, 2)[by_price[: steps_needed[way, count]]], 1)
+    gains[pairs[: count + (way == 2)]] = 2
+    if way == 1:
+        gains[pairs[count + half[pairs[count:]].argmin()]] = 1
+    elif way == 2:
+        gains[pairs[saved[: count + 1].argmax()]] = 1
+    return float(totals[way, count]), gains
+
+
+def _lack_of_share(leans: Floats, share: float) -> int:
+    """What the leanings must gain before those in favour are this share of the votes cast."""
+    favour, against = int((leans > 0).sum()), int((leans < 0).sum())
+    left = np.arange(against + 1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        needed = np.ceil(np.nan_to_num(left * share / np.float64(max(1 - share, 0))) - 1e-6)
+    needed = np.maximum(needed, favour)
+    gains = (needed - favour + against - left)[needed + left <= len(leans)]
+    return int(gains.min()) if share <= 1 else 2 * len(leans) + 1
 
 
 class Canvass:
@@ -68,7 +105,7 @@ class Canvass:
     def __init__(self, model: Voting, question: Question) -> None:
         self.model, self.goal, threat = model, question.goal, question.threat
         context, self._resolution = question.context, question.resolution
-        self.clean = model.poll(context, question.queries)
+        self.clean = model.recall(context, question.queries)
         homes = functools.partial(model.homes, context)
         offered = np.empty(0, np.intp) if threat.pool is None else homes(threat.pool.x)
         self.parts = [
@@ -79,7 +116,8 @@ class Canvass:
         none = Prediction(self.clean.values[:0], self.clean.rounding[:0])
         self.tried = [Tried([], none) for _ in self.parts]
         scale = 1.0 if context.classes else float(np.ptp(context.y))
-        self._noise = 0.0 if model.shares_work else _BATCH_NOISE * scale
+        self._noise = model.voter.batch_rounding(context, question.queries)
+        self._noise += 0.0 if model.shares_work else _BATCH_NOISE * scale
         # New features can send a row to any part, even an empty one.
         reach = [math.inf if threat.changes_features else part.most_rows for part in self.parts]
         self._reach = np.array(reach)
@@ -93,17 +131,27 @@ class Canvass:
 
     def lack(self, leans: Floats, query: int) -> Indices:
         """For each side, what the leanings [parts, sides] must gain at the least."""
+        if (goal := self.goal[[query]]).is_on_a_score:
+            # Each side's margin falls by 1 as the share of its favoured votes goes from 0 to 1.
+            unfavoured = np.eye(goal.weights.shape[-1])[goal.weights[0].argmin(axis=-1)]
+            shares = np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
+            return np.array([_lack_of_share(*side) for side in zip(leans.T, shares, strict=True)])
         tie_fails = self.goal.strict[query] & (self.clean.values.shape[-1] > 1)
         return np.asarray(tie_fails - leans.sum(axis=0), np.intp)
 
     def least_rows(self, query: int) -> tuple[Floats, Floats]:
         """The leanings, and the rows that each gain is proved to need: [parts, sides, GAINS]."""
-        leans = self.hopeful(Prediction(*self.clean[:2]), query)
+        leans = self.hopeful(self.clean.predictions, query)
         beyond = np.where(self.depth < self._reach, self.depth + 1.0, math.inf)
         least = np.where(leans[..., None] + GAINS <= 1, beyond[:, None, None], math.inf)
         for part, (edits, votes) in enumerate(self.tried):
             if edits:
-                gains = (self.hopeful(votes, query) - leans[part])[..., None]
+                # A refit that failed was not tried, so it might have voted the attacker's way.
+                size = len(self.parts[part].context)
+                emptied = np.array([len(edit) == edit.dropped.sum() == size for edit in edits])
+                failed = np.isnan(votes.values[:, query, 0]) & ~emptied
+                after = np.where(failed[:, None], 1.0, self.hopeful(votes, query))
+                gains = (after - leans[part])[..., None]
                 sizes = np.array([len(edit) for edit in edits])[:, None, None]
                 shown = np.where(gains >= GAINS, sizes, math.inf).min(axis=0)
                 least[part] = np.minimum(least[part], shown)
@@ -124,7 +172,7 @@ class Canvass:
             return
         votes = self.model.voter.predict_edits(context, edits, question.queries)
         question.trials.spend(len(edits) * question.trials.price(len(question.queries)))
-        if self.model.needs_every_vote and np.isnan(votes.values).any():
+        if self.model.voter.trainer.needs_every_vote and np.isnan(votes.values).any():
             self.is_stuck = True
             return
         joined = (np.concatenate(pair) for pair in zip(known.votes, votes, strict=True))

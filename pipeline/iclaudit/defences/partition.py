@@ -81,6 +81,8 @@ def value_keys(values: Sequence[Any]) -> Keys:
 def column_keys(column: Any) -> Keys:
     """For a Series or an array of any dtype."""
     if column.dtype.kind in "biuf":
+        if isinstance(column, np.ndarray):
+            return number_keys(column.astype(np.float64))
         return number_keys(pd.Series(column).to_numpy(np.float64, na_value=np.nan))
     cells = np.asarray(column, object)
     try:
@@ -105,3 +107,10 @@ def row_keys(columns: Iterable[Keys], rows: int) -> Keys:
     for column in columns:
         state = _mix(state ^ np.array(column))
     return Keys(*state)
+
+
+def table_keys(x: Any) -> Keys:
+    """For a DataFrame, an array, or a single column."""
+    if isinstance(x, pd.DataFrame):
+        return row_keys((column_keys(column) for _, column in x.items()), len(x))
+    return row_keys(map(column_keys, np.atleast_2d(np.asarray(x).T)), len(x))

@@ -1,104 +1,105 @@
-"""Copies of any model that vote, each on its own part of the rows.
+"""A `Vote` as a model to audit. Each full prediction fits and asks that very class.
 
 This is deep partition aggregation (Levine and Feizi), with a median for numbers.
 """
 
 import copy
+import dataclasses
 import functools
-import math
+import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.exceptions import FitFailedWarning
 
+from iclaudit.adapters import forms
+from iclaudit.adapters.answers import blamed_on
+from iclaudit.adapters.estimator import Estimator
+from iclaudit.adapters.fitted import Converting
+from iclaudit.adapters.learner import FROZEN_SCALING
+from iclaudit.adapters.outside import Outside
 from iclaudit.core import wording
-from iclaudit.core.context import Context, Flags, Floats, Indices
+from iclaudit.core.context import Context, Floats, Indices, decode
 from iclaudit.core.edit import Edit
 from iclaudit.core.model import Model, Prediction, RefitError
-from iclaudit.defences import partition, tally
+from iclaudit.defences import partition
+from iclaudit.defences.estimator import Vote
+from iclaudit.defences.member import ContextTrainer, EstimatorTrainer, Member, Trainer
+from iclaudit.defences.tally import Poll
 
 _BUDGET_FOR_A_PART = 8
+_TAGS_OF_THE_MEMBER = (
+    "classifies",
+    "edits_at_once",
+    "gives_probabilities",
+    "is_users_own",
+    "penalty",
+    "reads_text",
+    "shares_work",
+    "takes_missing",
+)
 
 
-class Poll(NamedTuple):
-    """What each part predicts, as [parts, queries, ...], and whether it ran the model."""
+@dataclasses.dataclass
+class _Kept:
+    asked: bool = False
+    votes: dict[bytes, Prediction] = dataclasses.field(default_factory=dict)
 
-    values: Floats
-    rounding: Floats
-    asked: Flags
-
-    def votes(self, for_classes: bool) -> Floats:
-        first = self.values[..., 0]
-        return np.where(np.isnan(first) | (not for_classes), first, self.values.argmax(axis=-1))
-
-    def result(self) -> Prediction:
-        classes = self.values.shape[-1]
-        votes = self.votes(classes > 1)
-        if classes > 1:
-            values, rounding = tally.counts(votes, classes), np.zeros(votes.shape[1])
-        else:
-            values = tally.median(votes)[:, None]
-            low, high = (tally.median(votes + sign * self.rounding) for sign in (-1, 1))
-            rounding = np.nan_to_num(high - low)
-        answered = tally.is_answered(votes, self.asked)[:, None]
-        return Prediction(np.where(answered, values, np.nan), rounding)
+    def keep(self, member: Member, votes: Prediction, queries: Floats) -> None:
+        self.asked = member.asked
+        for query, values, rounding in zip(queries, *votes, strict=True):
+            self.votes[query.tobytes()] = Prediction(values, rounding)
 
 
 class Voter(Model):
-    """The model on one part, scaled by that part alone. Where it fails, it casts no vote."""
+    """One part alone, fitted and asked by `Vote`'s own `Member`. Where it fails, it has no vote."""
 
-    def __init__(self, member: Model) -> None:
-        super().__init__(member.name)
-        self.member, self.penalty, self.shares_work = member, member.penalty, member.shares_work
-        self._value_keys: dict[int, tuple[object, partition.Keys]] = {}
+    def __init__(self, model: Model, context: Context) -> None:
+        super().__init__(model.name)
+        self.model = model
+        self.penalty = model.penalty
+        self.shares_work = model.shares_work
+        self.estimator: Estimator | None = None
+        self.trainer: Trainer = ContextTrainer(model, context.classes)
+        if isinstance(model, Estimator) and model.takes_labels(context):
+            self.estimator = model
+            trainer = EstimatorTrainer.of(model.name, model.estimator, context.classes)
+            self.trainer = trainer._replace(read=model.reader.scores)
+
+    def table(self, context: Context, x: Floats) -> Any:
+        """The rows as `Vote` gets them."""
+        if self.estimator is None:
+            return decode(context.features, x)
+        assert self.estimator.form is not None
+        table = self.estimator.form(context.features, x)
+        return table.to_numpy(object) if isinstance(table, pd.Series) else table
+
+    def _rows(self, context: Context, x: Floats) -> Any:
+        """The rows as its members get them."""
+        if self.estimator is None:
+            return Context(context.columns, x, np.full(len(x), np.nan))
+        return self.table(context, x)
 
     def keys(self, context: Context, x: Floats) -> partition.Keys:
-        def of_column(place: int) -> partition.Keys:
-            column, cells = context.features[place], x[:, place]
-            if column.is_numeric:
-                return partition.number_keys(np.asarray(column.decode(cells), np.float64))
-            if self._value_keys.get(place, (None,))[0] is not column.values:
-                self._value_keys[place] = column.values, partition.value_keys(column.values)
-            return self._value_keys[place][1].take(np.nan_to_num(cells, nan=-1).astype(np.intp))
+        if self.estimator and isinstance(self.estimator.form, forms.Dummies):
+            return partition.table_keys(self.table(context, x))
+        # Any other form holds the table's own values, so no DataFrame need be built.
+        cells = (each.decode(part) for each, part in zip(context.features, x.T, strict=True))
+        return partition.row_keys(map(partition.column_keys, cells), len(x))
 
-        return partition.row_keys(map(of_column, range(x.shape[1])), len(x))
-
-    def asks(self, part: Context) -> bool:
-        """Only a language model may answer with a class that it was not shown."""
-        one_class = len(part) and part.classes and not np.ptp(part.y)
-        return bool(len(part)) and (self.member.reads_text or not one_class)
+    def vote(self, part: Context, queries: Floats) -> tuple[Member, Prediction]:
+        """For a part whose rows are in order."""
+        rows = self.table(part, part.x) if self.estimator else part
+        member = Member.fit(self.trainer, rows, part.y)
+        return member, member.vote(self.trainer, self._rows(part, queries))
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        return self.vote(context.take(self.keys(context, context.x).order(context.y)), queries)
+        return self.vote(context.take(self.keys(context, context.x).order(context.y)), queries)[1]
 
-    def vote(self, part: Context, queries: Floats) -> Prediction:
-        """For a part whose rows are in order."""
-        votes = Prediction.of(np.full((len(queries), len(part.classes) or 1), np.nan))
-        if not self.asks(part):
-            if len(part):
-                votes.values[:] = np.arange(len(part.classes)) == part.y[0]
-            return votes
-        part = part.take(slice(self.member.max_rows))
-
-        def ask(at: Indices) -> bool:
-            if (answer := self._run(part, queries[at])) is not None:
-                valid = np.isfinite(answer.values).all(axis=1) & np.isfinite(answer.rounding)
-                votes.values[at[valid]] = answer.values[valid]
-                votes.rounding[at[valid]] = answer.rounding[valid]
-            return answer is not None
-
-        everyone = np.arange(len(queries))
-        # A part that cannot predict a row of its own is not asked about each query.
-        if not ask(everyone) and len(queries) > 1 and self._run(part, part.x[:1]) is not None:
-            tally.ask_in_halves(ask, everyone)
-        return votes
-
-    def _run(self, part: Context, queries: Floats) -> Prediction | None:
-        try:
-            return self.member.on(part).predict(part, queries)
-        except RefitError as error:
-            self.failures[:] = [str(error)]
-            return None
+    def batch_rounding(self, context: Context, queries: Floats) -> float:
+        return self.model.batch_rounding(context, queries)
 
 
 class Voting(Model):
@@ -106,19 +107,16 @@ class Voting(Model):
 
     def __init__(self, member: Model, parts: int) -> None:
         super().__init__(f"a vote of {wording.plural(parts, 'copy', 'copies')} of {member.name}")
-        self.member, self.parts, self.voter = member, parts, Voter(member)
-        self.classifies, self.reads_text = member.classifies, member.reads_text
-        self.takes_missing, self.shares_work = member.takes_missing, member.shares_work
-        self.is_users_own = member.is_users_own
-        self.penalty, self.edits_at_once = member.penalty, member.edits_at_once
-        # A server that gives no vote now may give one later, so its silence settles nothing.
-        self.needs_every_vote = math.isfinite(member.runs_left())
+        self.member = member
+        self.parts = parts
+        for tag in _TAGS_OF_THE_MEMBER:
+            setattr(self, tag, getattr(member, tag))
         self.budget = min(member.budget, Model.budget) + _BUDGET_FOR_A_PART * parts
         self.checks: set[str] = set()  # Those that it has passed, on any context.
         self._silent: dict[int, str] = {}
         self._clean: Context | None = None
         # For each part of the clean context, by its cells: its vote on each query asked so far.
-        self._kept: dict[bytes, dict[bytes, Prediction]] = {}
+        self._kept: dict[bytes, _Kept] = {}
 
     @property
     def repeats(self) -> bool:
@@ -137,19 +135,20 @@ class Voting(Model):
 
     def on(self, context: Context) -> "Voting":
         self.member.on(context)
+        self.voter = Voter(self.member, context)
         return self._bound(context, {})
 
-    def _bound(self, context: Context, kept: dict[bytes, dict[bytes, Prediction]]) -> "Voting":
+    def _bound(self, context: Context, kept: dict[bytes, _Kept]) -> "Voting":
         bound = copy.copy(self)
         vars(bound).pop("_clean_parts", None)
         bound._clean = context
         cells = (context.cells(rows).tobytes() for rows in bound.split(context))
-        bound._kept = {key: kept.get(key, {}) for key in cells}
+        bound._kept = {key: kept.get(key) or _Kept() for key in cells}
         return bound
 
     def without(self, context: Context, row: int) -> tuple[Model, Context]:
         if self.shares_work and row == 0:  # Every row is about to be a query.
-            self.poll(context, context.x)
+            self.recall(context, context.x)
         rest = context.take(np.arange(len(context)) != row)
         return self._bound(rest, self._kept), rest
 
@@ -167,40 +166,101 @@ class Voting(Model):
         assert self._clean is not None
         return self._split(self._clean)
 
-    def poll(self, context: Context, queries: Floats, *, fresh: bool = False) -> Poll:
-        """Unless `fresh`, it refits only the parts that differ from the clean context's."""
-        parts, votes = [context.take(rows) for rows in self.split(context)], []
-        for number, part in enumerate(parts):
-            kept = None if fresh else self._kept.get(part.cells().tobytes())
-            if kept is None:
-                votes.append(self.voter.vote(part, queries))
-                continue
-            self.voter.failures.clear()
-            keys = [query.tobytes() for query in queries]
-            if new := [place for place, key in enumerate(keys) if key not in kept]:
-                for place, *vote in zip(new, *self.voter.vote(part, queries[new]), strict=True):
-                    kept[keys[place]] = Prediction(*vote)
-            votes.append(Prediction.stack([kept[key] for key in keys]))
-            if self.voter.failures:
-                self._silent[number] = self.voter.failures[0]
-        poll = Poll(*Prediction.stack(votes), np.array([self.voter.asks(part) for part in parts]))
-        if self.needs_every_vote:
-            poll.values[:, np.isnan(poll.values[poll.asked]).any(axis=(0, 2))] = np.nan
-        return poll
+    def _fit(self, context: Context, table: Any) -> Vote:
+        labels = pd.Series(context.label.decode(context.y), name=context.label.name)
+        if context.classes:
+            labels = labels.astype(pd.CategoricalDtype(context.classes))
+        model = self.voter.estimator.estimator if self.voter.estimator else self.member
+        with blamed_on(self.name), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FitFailedWarning)  # The notes say so once.
+            return Vote(model, self.parts).fit(table, labels)
+
+    def _run(self, context: Context, queries: Floats) -> tuple[Vote, Poll]:
+        vote = self._fit(context, self.voter.table(context, context.x))
+        return vote, vote.poll(self.voter.table(context, queries), self.voter.trainer)
+
+    def poll(self, context: Context, queries: Floats) -> Poll:
+        """The poll of a freshly fitted `Vote`."""
+        return self._run(context, queries)[1]
+
+    def recall(self, context: Context, queries: Floats) -> Poll:
+        """As `poll`, but it refits only the parts that differ from the clean context's."""
+        parts = [context.take(rows) for rows in self.split(context)]
+        kept = [self._kept.get(part.cells().tobytes()) or _Kept() for part in parts]
+        keys = [query.tobytes() for query in queries]
+        if context is self._clean and not any(key in each.votes for each in kept for key in keys):
+            vote, poll = self._run(context, queries)
+            for number, member in enumerate(vote.members_):
+                own = Prediction(poll.values[number], poll.rounding[number])
+                kept[number].keep(member, own, queries)
+                self._note_failure(number, member)
+        for number, (part, each) in enumerate(zip(parts, kept, strict=True)):
+            if new := [place for place, key in enumerate(keys) if key not in each.votes]:
+                member, votes = self.voter.vote(part, queries[new])
+                each.keep(member, votes, queries[new])
+                if context is self._clean:
+                    self._note_failure(number, member)
+        recalled = [Prediction.stack([each.votes[key] for key in keys]) for each in kept]
+        return Poll.of([each.asked for each in kept], recalled, self.voter.trainer)
+
+    def _note_failure(self, number: int, member: Member) -> None:
+        if member.failure:
+            self._silent[number] = member.failure
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        result = self.poll(context, queries, fresh=context is not self._clean).result()
+        poll = (self.recall if context is self._clean else self.poll)(context, queries)
+        result = poll.result(shares=self.gives_probabilities)
         if context is self._clean and self._silent and np.isnan(result.values).all():
             raise RefitError(f"No part could vote. Try fewer. {next(iter(self._silent.values()))}")
+        if poll.failed.any() and not self.voter.trainer.needs_every_vote:
+            # A part that can never vote is the model's own affair. An outage is no answer.
+            again = self.poll(context, queries)
+            if (np.isnan(again.votes) != np.isnan(poll.votes)).any():
+                cause = next(iter(self._silent.values()), "")
+                raise RefitError(f"Parts failed on one run and not on another. {cause}".strip())
         return result
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         if not len(context):  # A prompt without examples has no parts.
             return self.member.predict_edits(context, edits, queries)
-        return Prediction.stack([self.poll(e.apply(context), queries).result() for e in edits])
+        results = []
+        known_to_fail = None
+        for edit in edits:
+            poll = self.recall(edit.apply(context), queries)
+            results.append(poll.result(shares=self.gives_probabilities))
+            if poll.failed.any():
+                if known_to_fail is None:
+                    known_to_fail = np.isnan(self.recall(context, queries).votes)
+                # A refit that failed may have been an outage, so that edit was not tried.
+                newly = np.isnan(poll.votes) & ~known_to_fail & poll.asked[:, None]
+                results[-1].values[newly.any(axis=0)] = np.nan
+        return Prediction.stack(results)
+
+    def fitted(self, context: Context) -> Any:
+        if (estimator := self.voter.estimator) is None:
+            return self._fit(context, decode(context.features, context.x))
+        form = estimator.deployed_form(context)
+        vote = self._fit(context, form(context.features, context.x))
+        return Converting.around(vote, form, context.features)
+
+    def picks_by_position(self, context: Context) -> bool:
+        return self.member.picks_by_position(context)
+
+    def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
+        return self.member.withheld(context, queries)
+
+    def takes_frame(self, context: Context) -> bool:
+        return self.member.takes_frame(context)
 
     def assumptions(self) -> list[str]:
-        return self.member.assumptions()
+        own = self.member.assumptions()
+        if self.voter.estimator:  # `Vote` fixes the seeds itself, so they are no assumption.
+            own = Outside.assumptions(self.voter.estimator)
+        return [
+            f"The model is iclaudit.Vote with {wording.plural(self.parts, 'part')}, fitted on "
+            "these very cells: a row's values decide its part.",
+            *(each for each in own if each != FROZEN_SCALING),
+        ]
 
     def finish(self) -> None:
         self.member.finish()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from iclaudit.core.model import Prediction
+from iclaudit.core.model import RefitError
 from iclaudit.core.question import Question
 from iclaudit.defences.canvass import Canvass, canvass_of, cheapest, votes
 
@@ -64,8 +64,11 @@ def _try_sets(question: Question, canvass: Canvass) -> None:
 def _ask_again(question: Question, canvass: Canvass) -> None:
     """The parts must repeat themselves. Their median or majority might do so by luck."""
     if "repeats" not in canvass.model.checks:
-        again = canvass.model.poll(question.context, question.queries, fresh=True)
-        question.compare(Prediction(*canvass.clean[:2]), Prediction(*again[:2]))
+        try:
+            again = canvass.model.poll(question.context, question.queries)
+        except RefitError:
+            again = canvass.clean._replace(values=np.full_like(canvass.clean.values, np.nan))
+        question.compare(canvass.clean.predictions, again.predictions)
         canvass.model.checks.add("repeats")
 
 

@@ -91,7 +91,7 @@ class Measurements:
         copies = [Edit.adding(np.append(question.queries[query], y)[None]) for y in labels]
         up, down = question.model.predict_edits(context, copies, self._surrogate.sites).values
         fitted = (up + down) / 2
-        if context.classes:
+        if context.classes and not question.model.gives_probabilities:
             fitted = np.exp(fitted - fitted.max(axis=1, keepdims=True))
             fitted /= fitted.sum(axis=1, keepdims=True)
         pull = (up - down) @ side.weights

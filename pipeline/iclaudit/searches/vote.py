@@ -19,7 +19,7 @@ from iclaudit.core.question import Question
 from iclaudit.core.threat import label_extremes
 from iclaudit.defences.canvass import GAINS, canvass_of, cheapest, leaning, votes
 from iclaudit.defences.parts import Part
-from iclaudit.defences.voting import Poll
+from iclaudit.defences.tally import Poll
 from iclaudit.searches import refits
 
 COST = 1
@@ -69,8 +69,9 @@ class _Campaign:
         values = self._clean.copy()
         for number, turn in turns.items():
             values[number] = turn.vote
-        poll = Poll(values[:, None], np.zeros((len(values), 1)), np.ones(len(values), bool))
-        return bool(self._goal.is_met(poll.result())[0])
+        everyone, of_classes = np.ones(len(values), bool), self._canvass.clean.of_classes
+        poll = Poll(values[:, None], np.zeros((len(values), 1)), everyone, of_classes)
+        return bool(self._goal.is_met(poll.result(shares=self._goal.is_on_a_score))[0])
 
     def _plan(self) -> dict[int, _Turn]:
         """The cheapest turns that win. A tied median or a third class may ask for more gain."""

@@ -21,8 +21,11 @@ class Add(Threat):
         anything = np.full(len(limits.columns), np.inf)
         limits = dataclasses.replace(limits, largest_change=anything, max_change=None, locked=())
         super().__init__(context, limits, pool)
-        if pool is None and any(column.type == "text" for column in context.columns):
-            raise InputError("Give the texts that the attacker may add, with --pool=TABLE.")
+        if pool is None and (texts := [c.name for c in context.columns if c.type == "text"]):
+            raise InputError(
+                f"Give the texts that the attacker may add ({wording.listing(texts)}), with "
+                "--pool=TABLE; or name those columns in --exclude or --categories."
+            )
 
     def legal(self, edit: Edit) -> Edit:
         if self.pool is not None:

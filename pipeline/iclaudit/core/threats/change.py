@@ -1,5 +1,6 @@
 """Changing the labels of rows, their features, or both."""
 
+import itertools
 import math
 
 import numpy as np
@@ -21,8 +22,12 @@ class _Change(Threat):
         super().__init__(context, limits)
         if not limits.editable.any():
             raise InputError("--lock leaves the attacker no column to change.")
-        if any(c.type == "text" for c, e in zip(limits.columns, limits.editable, strict=True) if e):
-            raise InputError("Text cannot be edited. Use --kind=label, drop or add.")
+        editable = itertools.compress(limits.columns, limits.editable)
+        if texts := [column.name for column in editable if column.type == "text"]:
+            raise InputError(
+                f"Text cannot be edited ({wording.listing(texts)}). Use --kind=label, drop or add; "
+                "or name those columns in --lock, --exclude or --categories."
+            )
         self.changes_features = bool(limits.editable[:-1].any())
         self.changes_labels = bool(limits.editable[-1])
 
