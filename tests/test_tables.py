@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from iclaudit import InputError
+from iclaudit import InputError, audit_table
 from iclaudit.tables import limits
 from iclaudit.tables.reading import read_queries, read_table
 
@@ -32,6 +32,8 @@ FORMS = {
     "units": CLEAN.replace("price\n", "price\nm²,years,€\n"),
     "one unit": CLEAN.replace("price\n", "price\n,,(EUR)\n"),
     "two header rows": "Flat,,Sale\n" + CLEAN,
+    "R's row names": '"size" "age" "price"\n"1" 1.5 30 1200.25\n"2" 2.25 41 980.5\n'
+    '"7" 0.125 25 1500\n'.replace(" ", "\t"),
     "full-width digits": CLEAN.replace("41", "４１"),
 }
 
@@ -76,7 +78,7 @@ def test_workbooks_parquet_and_frames_read_as_the_clean_file(saved, tmp_path):
         (CLEAN.replace("41", "forty"), "data row 2, column 'age': 'forty' is not a number"),
         (CLEAN.replace("41", "inf"), "data row 2, column 'age'.*infinite"),
         ("a,price\n$1,2\n$3,4\n", r"data row 1, column 'a': '\$1' is not a number"),
-        (CLEAN.replace("age", "Size"), "two columns called 'Size'"),
+        (CLEAN.replace("age", "size "), "two columns called 'size'"),
         (CLEAN.replace("price", "prices"), "no column 'price'. Did you mean 'prices'"),
         (CLEAN + "1,2,3,4\n", "data row 4: there are more cells"),
         (CLEAN.replace("30", "thirty"), "data row 1, column 'age': 'thirty' is not a number"),
@@ -160,10 +162,13 @@ def test_json_lines_read_as_the_clean_file(saved):
     lines = pd.read_csv(saved(CLEAN)).to_json(orient="records", lines=True)
     assert_clean(read_table(saved("\ufeff" + lines.replace("\n", "\r\n\n"), "t.jsonl"), "price"))
     assert_clean(read_table(saved(gzip.compress(lines.encode()), "t.jsonl.gz"), "price"))
+    listed = pd.read_csv(saved(CLEAN)).to_json(orient="records", indent=2)
+    assert_clean(read_table(saved(listed, "t.json"), "price"))
     for text, message in [
         (lines.replace('"age":41,', ""), "data row 2, column 'age': the value is missing"),
         (lines + "{oops\n", "line 4: .* one object a line"),
-        ('[{"price": 1}]', "line 1: this is no object"),
+        ('[{"price": 1}, 2]', "entry 2: this is no object"),
+        ('[\n{"price": 1},\n{oops}]', "line 3: .* a list of objects"),
     ]:
         with pytest.raises(InputError, match=message):
             read_table(saved(text, "t.json"), "price")
@@ -266,3 +271,111 @@ def test_a_model_may_take_missing_features_but_never_a_missing_label(saved):
         table.refuse_missing()
     with pytest.raises(InputError, match="data row 2, column 'price'"):
         read_table(saved(CLEAN.replace("980.5", "")), "price", keep_missing=True)
+
+
+@pytest.mark.parametrize("unit", ["{} m2", "{}kg", "{} km/h", "{} °C", "EUR {}", "{} sq ft"])
+def test_numbers_with_a_unit_are_refused_and_not_left_out(saved, unit):
+    frame = pd.DataFrame(
+        {"area": [unit.format(n) for n in (48.5, 71, 33.2, 95)], "n": [1, 7, 2, 5]}
+    )
+    for label, features in [("n", []), ("n", ["area"]), ("area", [])]:
+        with pytest.raises(InputError, match=r"row 1, column 'area': .* is a number with a unit"):
+            read_table(frame, label, features)
+    assert read_table(frame, "n", categories=["area"]).features == ["area"]
+
+
+def test_a_few_values_with_digits_are_categories():
+    frame = pd.DataFrame(
+        {
+            "drive": list("44f4r44f"),
+            "term": ["36 months", "60 months"] * 4,
+            "kids": ["0", "1", "2", "3+"] * 2,
+            "price": np.sin(range(8)),
+        }
+    )
+    table = read_table(frame, "price", categories=["all"])
+    assert [len(column.values) for column in table.context.features] == [3, 2, 4]
+    assert read_table(frame, "term", exclude=["kids"]).features == ["drive", "price"]
+    with pytest.raises(InputError, match="--missing"):
+        read_table(frame.replace("3+", "?"), "price", categories=["all"])
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Never again, she said.', "Dull.", 'Worst of the year," he wrote.', '"Superb" it is.'],
+        ['"Never again', "Dull.", 'A nail of 5"'],
+        ["Fine.", 'It said "no".', '"Unclosed'],
+    ],
+)
+def test_stray_quotation_marks_join_no_rows(saved, texts):
+    lines = "text\tmood\n" + "".join(f"{text}\t{at % 2}\n" for at, text in enumerate(texts))
+    table = read_table(saved(lines, "t.tsv"), "mood", text=True)
+    assert table.context.features[0].values == tuple(texts)
+
+
+def test_a_stray_quotation_mark_in_a_csv_is_refused_and_sound_ones_enclose(saved):
+    with pytest.raises(InputError, match="line 3: a cell starts with a quotation mark"):
+        read_table(saved('text,mood\nFine,a\n"Superb" it is,b\n'), "mood", text=True)
+    frame = pd.DataFrame({"text": ['Two\n"lines"', "a\tb"], "mood": ["a", "b"]})
+    table = read_table(saved(frame.to_csv(sep="\t", index=False)), "mood", text=True)
+    assert table.context.features[0].values == tuple(frame.text)
+    assert_clean(read_table(saved(CLEAN.replace("41", '"41" ')), "price"))
+
+
+def test_a_merged_cell_stands_in_each_row_that_it_covers(tmp_path):
+    frame = pd.DataFrame({"town": list("AAABB"), "flat": list("vwxyz"), "price": [5, 1, 9, 2, 7]})
+    with pd.ExcelWriter(path := tmp_path / "merged.xlsx") as book:
+        frame.set_index(["town", "flat"]).to_excel(book, startrow=2, startcol=1)
+    assert list(read_table(path, "price", ["town"]).x[:, 0]) == [0, 0, 0, 1, 1]
+
+
+def test_a_named_index_is_a_column_of_its_file_and_no_feature_to_pandas(saved, tmp_path):
+    frame = pd.read_csv(saved(CLEAN)).set_index("size")
+    frame.to_parquet(path := tmp_path / "indexed.parquet")
+    assert_clean(table := read_table(path, "price"))
+    assert_clean(read_queries(frame, table))
+    for table in read_table(frame, "price"), read_table(path, "price", takes=lambda _: True):
+        assert table.features == ["age"]
+        assert "the index 'size' was left out" in table.notes[0]
+    assert read_table(frame, "price", exclude=["size"]).notes == []
+
+
+def test_an_exact_name_wins(saved):
+    path = saved(CLEAN.replace("size,age", "p95,P95"))
+    table = read_table(path, "price", ["P95", "p95"])
+    assert table.x[0].tolist() == [30, 1.5]
+    with pytest.raises(InputError, match="none 'p95'"):
+        read_queries(saved("P95,b\n1,2\n", "q.csv"), table)
+    with pytest.raises(InputError, match="could be any of 'Age', 'AGE'"):
+        read_table(saved(CLEAN.replace("size,age", "Age,AGE")), "price", ["age"])
+
+
+def test_a_long_cell_is_read_and_cut_short_in_messages(saved):
+    long = "word " * 40_000
+    path = saved(with_column("text", [long, "b", "c"]))
+    assert read_table(path, "price", ["text"], text=True).context.features[0].values[0] == long
+    with pytest.raises(InputError, match="data row 2, column 'age'") as refusal:
+        read_table(saved(CLEAN.replace("41", long)), "price")
+    assert len(str(refusal.value)) < 600
+
+
+@pytest.mark.parametrize("name", ["long.parquet", "long.xlsx", None])
+def test_repeated_long_texts_are_refused_unless_they_are_unused(saved, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "MAX_LONG_TEXT", 2000)
+    source = pd.read_csv(saved(CLEAN)).assign(terms=pd.Categorical(["word " * 200] * 3))
+    if name:
+        save = source.to_parquet if name.endswith("parquet") else source.to_excel
+        save(source := tmp_path / name, index=False)
+    with pytest.raises(InputError, match=r"of long texts, and the limit .* 'terms'"):
+        read_table(source, "price")
+    assert_clean(read_table(source, "price", exclude=["terms"]))
+    assert_clean(table := read_table(source, "price", ["size", "age"]))
+    assert_clean(read_queries(source, table))
+
+
+def test_categories_that_would_fill_the_memory_are_refused():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": rng.integers(3000, size=20_000), "y": rng.normal(size=20_000)})
+    with pytest.raises(InputError, match=r"the limit is 1,50\d\. 'shop' has"):
+        audit_table(frame, "y", categories="shop")

@@ -66,7 +66,7 @@ def test_a_marker_is_no_third_class(saved):
 def test_classes_that_differ_in_case_are_one(saved):
     table = read_table(saved(LOANS.replace("back,yes", "back, Yes ")), "paid")
     assert cells(table, "paid") == ["yes", "no", "yes", "no", "yes"]
-    assert "'Yes' and 'yes'" in table.notes[0]
+    assert "' Yes ' and 'yes'" in table.notes[0]
 
 
 def test_too_many_classes_are_refused(saved, monkeypatch):
@@ -96,7 +96,7 @@ def test_which_columns_are_features(saved, label, options, features):
 def test_a_model_gets_the_tables_own_values_and_types(saved):
     table = read_table(path := saved(LOANS), "paid", id="ref", categories=["town", "zip"])
     assert [c.type for c in table.context.features] == ["category", "category", "number", "whole"]
-    expected = pd.read_csv(path, keep_default_na=False)[table.features]
+    expected = pd.read_csv(path, keep_default_na=False, dtype={"zip": str})[table.features]
     pd.testing.assert_frame_equal(decode(table.context.features, table.x), expected)
     assert any("'None' was read as a value" in note for note in table.notes)
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iclaudit.config.audit import MAX_QUERIES, AuditSettings
-from iclaudit.core import wording
 from iclaudit.core.context import Column, Context
 from iclaudit.core.model import Model
 from iclaudit.support.errors import InputError
+from iclaudit.tables.names import listed
 from iclaudit.tables.reading import Source, Table, read_queries, read_table
 
 _FEWEST_ROWS = 3
@@ -26,10 +26,11 @@ class Inputs(NamedTuple):
         return [each for each in self if each is not None]
 
 
-def _with_features(table: Table, like: Table) -> Table:
-    """A later table may have brought new categories or texts, which follow the known ones."""
-    columns = (*like.context.features, table.context.label)
-    return dataclasses.replace(table, context=dataclasses.replace(table.context, columns=columns))
+def _with_columns(table: Table, like: Table) -> Table:
+    """A later table may have brought new categories, texts or classes, after the known ones."""
+    context = dataclasses.replace(table.context, columns=like.context.columns)
+    table = dataclasses.replace(table, context=context)
+    return table.with_classes(sorted(context.classes)) if context.classes else table
 
 
 def _with_numeric_label(table: Table) -> Table:
@@ -38,12 +39,13 @@ def _with_numeric_label(table: Table) -> Table:
     if None in numbers:
         raise InputError(
             f"--move, --threshold and --direction are for numbers, and {table.label!r} is read as "
-            f"the classes {wording.listing(context.classes)}. Leave them out, or use --to=CLASS."
+            f"the classes {listed(context.classes)}. Leave them out, or use --to=CLASS."
         )
     y = np.append(np.array(numbers, np.float64), np.nan)[
         np.nan_to_num(context.y, nan=-1).astype(int)
     ]
-    columns = (*context.features, Column(table.label, "whole"))
+    dtype = "bool" if isinstance(context.classes[0], bool) else "float64"
+    columns = (*context.features, Column(table.label, "whole", dtype=dtype))
     return dataclasses.replace(table, context=Context(columns, context.x, y))
 
 
@@ -55,10 +57,15 @@ def read_inputs(
     model: Model,
     settings: AuditSettings,
 ) -> Inputs:
-    reading: dict[str, Any] = {
-        name: getattr(settings, name)
-        for name in ("decimal", "drop_missing", "id", "sheet", "missing")
-    } | {"keep_missing": model.takes_missing}
+    """Reads the table at `source`, its `queries` and its `pool`, as `model` would get them."""
+    shared = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
+    reading: dict[str, Any] = {name: getattr(settings, name) for name in shared}
+    reading |= {"keep_missing": model.takes_missing, "text": model.reads_text}
+
+    def takes(context: Context) -> bool:
+        order = np.random.default_rng(settings.seed).permutation(len(context))
+        return model.takes_frame(context.take(np.sort(order[: settings.context_rows])))
+
     latest = table = read_table(
         source,
         label,
@@ -66,29 +73,37 @@ def read_inputs(
         exclude=settings.exclude,
         categories=settings.categories,
         classify=settings.classify or model.classifies or settings.to is not None,
-        text=model.reads_text,
+        classes=settings.classes,
+        takes=takes if model.is_users_own else None,
+        later=[each for each in (queries, pool) if each is not None],
         **reading,
     )
-    if len(table.context) < (2 if model.reads_text else _FEWEST_ROWS) or not np.ptp(
-        table.context.y
-    ):
-        raise InputError(f"An audit needs at least {_FEWEST_ROWS} rows, and a label that varies.")
+    reading["is_users_own"] = model.is_users_own
     asked = added = None
     if queries is not None:
-        latest = asked = read_queries(queries, latest, **reading)
+        add_classes = not (settings.classes or settings.asks_for_numbers)
+        latest = asked = read_queries(queries, latest, add_classes=add_classes, **reading)
         if len(asked.rows) > MAX_QUERIES:
             raise InputError(
                 f"There are {len(asked.rows):,} queries, and the limit is {MAX_QUERIES:,}."
             )
     if pool is not None:
         latest = added = read_queries(pool, latest, labelled=True, **reading)
+    classes = latest.context.classes
+    if len(table.context) < (2 if model.reads_text else _FEWEST_ROWS):
+        raise InputError(f"An audit needs at least {_FEWEST_ROWS} rows.")
+    if len(classes) < 2 and not np.ptp(table.context.y):
+        raise InputError(
+            "An audit needs a label that varies, or else --classes to name all of its classes."
+        )
+    # A classifier's goal is then on its probability.
+    needs_numbers = classes and settings.asks_for_numbers and not model.classifies
 
-    def shared(each: Table) -> Table:
-        each = _with_features(each, latest)
-        needs_numbers = each.context.classes and settings.asks_for_numbers
+    def aligned(each: Table) -> Table:
+        each = _with_columns(each, latest)
         return _with_numeric_label(each) if needs_numbers else each
 
-    return Inputs(shared(table), asked and shared(asked), added and shared(added))
+    return Inputs(aligned(table), asked and aligned(asked), added and aligned(added))
 
 
 def refuse_gaps_unless_taken(inputs: Inputs, model: Model, context: Context) -> None:

@@ -8,6 +8,9 @@ from iclaudit.core.context import Context, Floats, Indices
 from iclaudit.support.errors import InputError
 
 MAX_WIDTH = 5000
+# A fit holds several copies of the matrix. A large table may still grow in proportion.
+MAX_CELLS = 30_000_000
+MAX_GROWTH = 10
 
 
 def deviation(values: Floats) -> Floats:
@@ -35,10 +38,13 @@ class Design:
             len(column.values) if column.type == "category" else column.is_numeric
             for column in clean.features
         ]
-        if sum(widths) > MAX_WIDTH:
+        limit = min(MAX_WIDTH, max(MAX_CELLS // max(len(clean), 1), MAX_GROWTH * len(widths)))
+        if sum(widths) > limit:
+            widest = clean.features[np.argmax(widths)]
             raise InputError(
-                f"The categories make {sum(widths):,} columns, and the limit is {MAX_WIDTH:,}. "
-                "Leave some out with --exclude."
+                f"The categories make {sum(widths):,} columns, and with {len(clean):,} rows the "
+                f"limit is {limit:,}. {widest.name!r} has {max(widths):,} values: leave it out "
+                "with --exclude, or use fewer rows with --context_rows."
             )
         # The feature that each column comes from.
         self.sources: Indices = np.repeat(np.arange(len(widths)), widths)

@@ -1,8 +1,7 @@
 """Classes, categories, text and ids: cells as positions among their column's values."""
 
 import dataclasses
-import re
-import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,12 @@ from iclaudit.core.context import Column, Floats
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.grid import Grid
+from iclaudit.tables.names import quoted
+from iclaudit.tables.variants import settle_variants, variant_key
+
+Read = tuple[Column, Floats]
 
 _PLAIN = {"b": bool, "i": int, "u": int, "f": float}
-_TYPOGRAPHY = spellings.FULL_WIDTH | str.maketrans("‘’“”–—", "''\"\"--")
-
-
-def _key(word: Any) -> str:
-    """The same for spellings that differ in case, spacing, typography or a closing full stop."""
-    plain = " ".join(str(word).translate(_TYPOGRAPHY).split()).casefold()
-    return re.sub(r"(?<=[^\W\d])\.$", "", unicodedata.normalize("NFC", plain))
 
 
 def _look_up(found: pd.Series, position_of: Any) -> Floats:
@@ -35,9 +31,10 @@ def _holding(dtype: Any, values: tuple[Any, ...]) -> Any:
         new = [value for value in values if value not in dtype.categories]
         return pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
     try:
-        return dtype if pd.array(values, dtype).tolist() == list(values) else "object"
+        held = pd.array(values, dtype)
     except (ValueError, TypeError, OverflowError):
         return "object"
+    return dtype if held.dtype.kind in "mM" or held.tolist() == list(values) else "object"
 
 
 def _numbers(cells: Cells) -> pd.Series:
@@ -59,92 +56,161 @@ def _survives_as_numbers(cells: Cells) -> bool:
     return all(pd.isna(word) if value is None else str(value) == word for value, word in pairs)
 
 
-def _one_spelling(words: pd.Series, name: str, notes: list[str]) -> pd.Series:
-    """Gives words that differ only in case their commonest spelling."""
-    counts = words.value_counts(sort=False).sort_index().sort_values(ascending=False, kind="stable")
-    usual: dict[str, str] = {}
-    others = {w: kept for w in counts.index if (kept := usual.setdefault(_key(w), w)) != w}
-    if others:
-        word, kept = next(iter(others.items()))
-        notes.append(
-            f"Column {name!r}: spellings that differ only in case or typography are one value, "
-            f"such as {word!r:.60} and {kept!r:.60}."
+def holds_codes(cells: Cells) -> bool:
+    """Whether numbers would lose what the cells say, as with 0117, or 1.1 beside 1.10."""
+    if cells.kind == "truth" or not len(cells.written):
+        return False
+    words = cells.words[~np.isnan(cells.numbers)].drop_duplicates()
+    if matches(words, spellings.CODE).any():
+        return True
+    return bool(words.str.replace(r"[.,]0+$", "", regex=True).nunique() > _numbers(cells).nunique())
+
+
+def _as_typed(grid: Grid, name: str, is_label: bool) -> pd.Series:
+    """The column's text, with NaN for a gap. A user's model has its gaps where pandas sees them."""
+    cells = grid.columns[name]
+    if is_label or not grid.options.is_users_own:
+        is_numbers = cells.kind == "numbers" and not grid.options.verbatim
+        return cells.typed.mask(np.isnan(cells.numbers) if is_numbers else cells.words.isna())
+    if grid.format not in ("delimited", "workbook"):
+        return cells.typed
+    is_gap = cells.typed.isin(spellings.PANDAS_MARKERS)
+    if is_gap.any():
+        grid.notes.append(
+            f"{grid.title}, column {name!r}: {quoted(cells.typed[is_gap].iloc[0])} was read as a "
+            "missing value, as pandas reads it."
         )
-        words = words.map(lambda word: others.get(word, word))
-    return words
+    return cells.typed.mask(is_gap)
 
 
-def _note_markers(grid: Grid, name: str, numeric: bool) -> None:
+def _note_markers(grid: Grid, name: str, values: Sequence[Any]) -> None:
     """Among numbers "NA" is a gap and among words it is a word; either may surprise."""
-    words = pd.Series(grid.columns[name].words.dropna().unique(), dtype=str)
+    cells = grid.columns[name]
+    words = pd.Series(cells.words.dropna().unique(), dtype=str)
     usual = np.asarray(words.str.lower().isin(spellings.USUAL_MARKERS))
     for word in words[usual | matches(words, spellings.OTHER_MARKERS)][:1]:
-        grid.notes.append(
-            f"Column {name!r}: among numbers, {word!r} was read as a missing value."
-            if numeric
-            else f"Column {name!r}: {word!r} was read as a value like any other. If it marks a "
-            f"missing value, pass --missing={word!r}."
-        )
+        if word in values:
+            grid.notes.append(
+                f"Column {name!r}: {quoted(word)} was read as a value like any other. If it marks "
+                f"a missing value, pass --missing={quoted(word)}."
+            )
+        elif cells.kind in ("numbers", "truth"):
+            grid.notes.append(
+                f"Column {name!r}: among numbers, {quoted(word)} was read as a missing value."
+            )
 
 
-def read_category(grid: Grid, name: str, verbatim: bool = False) -> tuple[Column, Floats]:
-    """`verbatim` classes go into a prompt, so "true" and "01" stay as they are written."""
+def _is_read_as_numbers(grid: Grid, cells: Cells, is_label: bool) -> bool:
+    if grid.options.verbatim:  # Classes go into a prompt, so "true" and "1.50" stay as they are.
+        return _survives_as_numbers(cells)
+    if cells.kind not in ("numbers", "truth") or holds_codes(cells):
+        return False
+    if grid.options.is_users_own and cells.has_odd_markers and not is_label:
+        return False
+    return not (grid.has_dtypes and cells.holds_strings)
+
+
+def read_category(grid: Grid, name: str, is_label: bool = False) -> Read:
+    """A column of categories, or with `is_label` of classes. Its values are sorted."""
     cells = grid.columns[name]
-    numeric = cells.kind in ("numbers", "truth")
-    if verbatim:
-        numeric = _survives_as_numbers(cells)
-    elif grid.has_dtypes and numeric:
-        numeric = not all(isinstance(cell, str) for cell in cells.raw.dropna().unique())
-    found = _numbers(cells) if numeric else _one_spelling(cells.words, name, grid.notes)
-    _note_markers(grid, name, numeric)
+    dtype: Any = "str"
+    if _is_read_as_numbers(grid, cells, is_label):
+        found = _numbers(cells)
+        dtype = cells.number_dtype()
+    else:
+        found = settle_variants(grid, name, _as_typed(grid, name, is_label))
     values = tuple(sorted(found.dropna().unique().tolist()))
-    dtype: Any = cells.number_dtype() if numeric else "str"
+    _note_markers(grid, name, values)
     if grid.has_dtypes and cells.kind != "dates":
         dtype = cells.raw.dtype
     positions = _look_up(found, {value: at for at, value in enumerate(values)}.__getitem__)
     return Column(name, "category", values, _holding(dtype, values)), positions
 
 
-def read_like(grid: Grid, name: str, like: Column) -> tuple[Column, Floats]:
-    """Positions among the values of `like`, to which new ones are appended."""
-    cells, values = grid.columns[name], list(like.values)
-    is_text = like.type == "text"
-    if is_text:
-        found = cells.raw.astype(str).mask(cells.raw.isna(), "")
-    elif values and not isinstance(values[0], str):
-        plain = type(values[0])
-        typed = [plain(value) if _fits(value, plain) else value for value in _numbers(cells)]
-        found = pd.Series(typed, dtype=object)
-        found.iloc[cells.strays.index] = cells.words.iloc[cells.strays.index].to_numpy(object)
-    else:
-        found = cells.words
+def read_text(grid: Grid, name: str) -> Read:
+    """A column of free text or dates, which no edit changes."""
+    raw = grid.columns[name].raw
+    stored = raw.infer_objects().dtype
+    dtype = stored if stored.kind in "mM" else raw.dtype if grid.has_dtypes else "str"
+    return read_like(grid, name, Column(name, "text", (), dtype))
 
-    def key(value: Any) -> Any:
-        return _key(value) if isinstance(value, str) and not is_text else value
 
-    known = {key(value): at for at, value in enumerate(values)}
+def _texts(grid: Grid, name: str) -> pd.Series:
+    cells = grid.columns[name]
+    if grid.options.verbatim:
+        return cells.raw.astype(str).mask(cells.raw.isna(), "")
+    # A review may well say "None". Among dates and codes it is a gap.
+    return cells.typed if cells.is_prose else _as_typed(grid, name, is_label=False)
 
-    def position_of(value: Any) -> int:
-        if key(value) not in known:
-            known[key(value)] = len(values)
-            values.append(value)
-        return known[key(value)]
 
-    positions = _look_up(found, position_of)
-    longer = tuple(values)
-    return dataclasses.replace(like, values=longer, dtype=_holding(like.dtype, longer)), positions
+def _numbers_like(cells: Cells, plain: type) -> pd.Series:
+    """Each cell as a number of the type `plain` if it is one, and otherwise as it is typed."""
+    numbers = [plain(number) if _fits(number, plain) else number for number in _numbers(cells)]
+    found = pd.Series(numbers, dtype=object)
+    is_word = matches(cells.words, spellings.CODE) & cells.holds_strings
+    is_word[cells.strays.index] = True
+    found[is_word] = cells.words[is_word].to_numpy(object)
+    return found
 
 
 def _fits(value: Any, plain: type) -> bool:
     return value is not None and bool(np.isfinite(value)) and plain(value) == value
 
 
-def without_unused(column: Column, positions: Floats) -> tuple[Column, Floats]:
+def read_like(
+    grid: Grid, name: str, like: Column, *, is_label: bool = False, merge: bool = False
+) -> Read:
+    """Positions among the values of `like`, to which new ones are appended.
+
+    With `merge`, a value counts as a known one that differs only in case, spacing or typography.
+    """
+    cells = grid.columns[name]
+    values = list(like.values)
+    if like.type == "text":
+        found = _texts(grid, name)
+    elif not values or isinstance(values[0], str):
+        found = _as_typed(grid, name, is_label)
+    elif not is_label and holds_codes(cells):  # Then the known values were codes too.
+        values = [str(value) for value in values]
+        found = _as_typed(grid, name, is_label)
+    else:
+        found = _numbers_like(cells, type(values[0]))
+    known = {value: at for at, value in enumerate(values)}
+    similar = {} if like.type == "text" else {variant_key(value): value for value in values}
+    variants = []
+
+    def position_of(value: Any) -> int:
+        if value not in known and similar and variant_key(value) in similar:
+            variants.append((value, similar[variant_key(value)]))
+            value = variants[-1][1] if merge else value
+        if value not in known:
+            known[value] = len(values)
+            values.append(value)
+        return known[value]
+
+    positions = _look_up(found, position_of)
+    for value, usual in variants[:1]:
+        reading = "was read as" if merge else "was kept apart from"
+        grid.notes.append(
+            f"{grid.title}, column {name!r}: {quoted(value)} {reading} the table's "
+            f"{quoted(usual)}. --spellings={'keep' if merge else 'merge'} changes that."
+        )
+    longer = tuple(values)
+    return dataclasses.replace(like, values=longer, dtype=_holding(like.dtype, longer)), positions
+
+
+def with_values(column: Column, positions: Floats, values: Sequence[Any]) -> Read:
+    """The same cells among other `values`, which include all that the cells use."""
+    known = {value: at for at, value in enumerate(values)}
+    moved = _look_up(pd.Series(positions), lambda at: known[column.values[int(at)]])
+    values = tuple(values)
+    return dataclasses.replace(column, values=values, dtype=_holding(column.dtype, values)), moved
+
+
+def without_unused(column: Column, positions: Floats) -> Read:
     """Forgets the values that only rows since left out had."""
     used = np.unique(positions[~np.isnan(positions)])
-    values = tuple(column.values[int(at)] for at in used)
-    moved = np.where(np.isnan(positions), np.nan, np.searchsorted(used, positions))
-    return dataclasses.replace(column, values=values), moved
+    return with_values(column, positions, [column.values[int(at)] for at in used])
 
 
 def read_ids(grid: Grid, name: str) -> list[Any]:

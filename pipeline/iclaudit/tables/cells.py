@@ -13,9 +13,12 @@ import pyarrow.compute as pc
 
 from iclaudit.core.context import Flags, Floats
 from iclaudit.tables import spellings
+from iclaudit.tables.names import quoted
 from iclaudit.tables.spellings import Decimal
 
 Kind = Literal["numbers", "truth", "dates", "text", "mixed", "empty"]
+
+_MOST_UNITS = 3
 
 
 def _is_numeric(column: pd.Series) -> bool:
@@ -45,6 +48,11 @@ class Cells:
         if not text.str.isascii().all():
             text = text.str.normalize("NFC")
         return text.mask(text.str.lower().isin(["", *self.markers]) | self.raw.isna())
+
+    @functools.cached_property
+    def typed(self) -> pd.Series:
+        """Each cell as text, spaces and all; NaN if there is none, or it is one of `markers`."""
+        return self.raw.astype(str).mask(self.raw.isna() | (self.is_filled & self.words.isna()))
 
     @functools.cached_property
     def stored(self) -> Floats:
@@ -118,6 +126,11 @@ class Cells:
         if len(strays):
             if 2 * self.dated.sum() > count + len(strays):
                 return "dates"
+            words = strays[
+                ~matches(strays, f"{spellings.NEARLY_A_NUMBER}|{spellings.OTHER_MARKERS}")
+            ]
+            if not self.names_rows and 2 * words.nunique() > self.words.nunique():
+                return "text"  # As in 4, f and r, however common the 4 is.
             nearly = np.isfinite(self.numbers).sum()
             nearly += matches(strays, spellings.NEARLY_A_NUMBER).sum()
             return "text" if 4 * nearly < count + len(strays) else "mixed"
@@ -125,6 +138,42 @@ class Cells:
             return "empty" if _is_numeric(self.raw) or self.words.nunique() < 2 else "text"
         is_truth = self.raw.dtype.kind == "b" or self.written.isin(spellings.TRUTH).sum() == count
         return "truth" if is_truth else "numbers"
+
+    @functools.cached_property
+    def names_rows(self) -> bool:
+        """Whether nearly every row differs. In a handful of rows, categories do that too."""
+        return bool(self.words.nunique() > max(0.8 * self.words.count(), 3))
+
+    @functools.cached_property
+    def has_units(self) -> bool:
+        """Whether it is text only because its numbers carry a unit, or one of a few."""
+        if self.kind != "text":
+            return False
+        quantities = self.strays[matches(self.strays, spellings.QUANTITY)]
+        units = quantities.str.replace(r"[^\pL]", "", regex=True)
+        return bool(2 * len(quantities) > len(self.strays) and units.nunique() <= _MOST_UNITS)
+
+    @property
+    def has_odd_markers(self) -> bool:
+        """Whether a gap among numbers is one that pandas takes for a word, such as "none"."""
+        if _is_numeric(self.raw):
+            return False
+        gaps = self.words[np.isnan(self.numbers)].dropna()
+        return not gaps.isin(spellings.PANDAS_MARKERS).all()
+
+    @property
+    def is_prose(self) -> bool:
+        return self.kind == "text" and bool(self.words.str.contains(" ").any())
+
+    @property
+    def is_categorical(self) -> bool:
+        return isinstance(self.raw.dtype, pd.CategoricalDtype)
+
+    @property
+    def holds_strings(self) -> bool:
+        return not _is_numeric(self.raw) and any(
+            isinstance(cell, str) for cell in self.raw.unique()
+        )
 
     @property
     def is_filled(self) -> Flags:
@@ -164,4 +213,4 @@ class Cells:
         return "int64" if whole and not fractions and not floats else "float64"
 
     def shown(self, row: int) -> str:
-        return f"{self.words.iloc[row]!r:.60}"
+        return quoted(self.words.iloc[row])

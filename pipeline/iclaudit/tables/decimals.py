@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.names import quoted
 from iclaudit.tables.spellings import Decimal
 
 
@@ -35,7 +36,7 @@ def decimal_mark(columns: Mapping[str, Cells], title: str) -> Decimal:
         marked = text.str.contains("[,.]" if cells.may_group_with_points else ",")
         if not example and len(found := text[marked & (point | comma)]):
             word = "comma" if "," in found.iloc[0] else "point"
-            example = f"the {word} of {found.iloc[0]!r} in column {name!r}"
+            example = f"the {word} of {quoted(found.iloc[0])} in column {name!r}"
     if len(evidence) == 1 or not example:
         return "," if evidence == {","} else "."
     raise InputError(

@@ -1,22 +1,33 @@
 """Decides which columns are features, and of which type. What is left out gets a note."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
 
 import numpy as np
-import pandas as pd
 
-from iclaudit.core.context import Column, Floats
+from iclaudit.core.context import Column
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
-from iclaudit.tables.categories import read_category, read_like
-from iclaudit.tables.cells import matches
+from iclaudit.tables.categories import Read, holds_codes, read_category, read_text
+from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.dates import numbers_as_dates
 from iclaudit.tables.grid import Grid
 
-Read = tuple[Column, Floats]
-
 _FEWEST_COUNTED = 10
+_MOST_LEVELS = 12  # Of a category that is spelled with numbers, as in "36 months" or 1, 2, 3+.
 _OTHER_USES = " --exclude leaves the column out, and --categories reads it as categories."
+
+
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """What the user said about the columns, and what their model is known to take."""
+
+    named: Collection[str]  # In --features or --categories.
+    categories: Collection[str]
+    all_text: bool  # --categories=all.
+    use_text: bool  # Whether text that nobody named is categories.
+    deployed: Collection[str]  # Columns that a user's model gets even if they add nothing.
+    as_typed: Collection[str] = ()  # Those of them that it gets although they are no numbers.
 
 
 def read_numbers(grid: Grid, name: str, remedy: str = "") -> Read:
@@ -24,16 +35,33 @@ def read_numbers(grid: Grid, name: str, remedy: str = "") -> Read:
     return Column(name, "number", (), grid.columns[name].number_dtype()), values
 
 
-def read_label(grid: Grid, name: str, classify: bool, text: bool) -> Read:
+def _refuse_units(grid: Grid, name: str, remedy: str) -> None:
     cells = grid.columns[name]
-    if not (classify or text):
+    row = int(cells.strays.index[0])
+    raise InputError(
+        f"{grid.place(row, name)}: {cells.shown(row)} is a number with a unit. Remove the units "
+        f"from the cells.{remedy}"
+    )
+
+
+def _has_few_values(cells: Cells) -> bool:
+    return cells.words.nunique() <= _MOST_LEVELS and not cells.names_rows
+
+
+def read_label(grid: Grid, name: str, classify: bool) -> Read:
+    """The column `name` as classes if it holds text or `classify` says so, or else as numbers."""
+    cells = grid.columns[name]
+    if not classify:
+        remedy = " If the column holds classes, pass --classify."
         if cells.kind == "dates":
             raise InputError(f"{grid.title}: the label {name!r} holds dates. Use numbers.")
+        if cells.has_units and not _has_few_values(cells):
+            _refuse_units(grid, name, remedy)
         if cells.kind not in ("text", "truth"):
-            return read_numbers(grid, name, " If the column holds classes, pass --classify.")
+            return read_numbers(grid, name, remedy)
     if cells.kind == "mixed" and matches(cells.strays, spellings.OTHER_MARKERS).all():
         grid.numbers(name)  # Refuses: beside 0 and 1, a "?" is no third class.
-    column, positions = read_category(grid, name, verbatim=text)
+    column, positions = read_category(grid, name, is_label=True)
     if len(column.values) > limits.MAX_CLASSES:
         raise InputError(
             f"{grid.title}: the label {name!r} has {len(column.values):,} classes, and the limit "
@@ -64,57 +92,87 @@ def _doubt(read: Read) -> str:
     return "may hold dates saved as numbers" if dated else ""
 
 
-def _names_rows(words: pd.Series) -> bool:
-    """Whether nearly every row differs. In a handful of rows, categories do that too."""
-    return bool(words.nunique() > max(0.8 * words.count(), 3))
-
-
-def _unasked(grid: Grid, name: str, use_text: bool) -> str:
+def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
     """Why a column that the user has not named is left out, if it is."""
     cells = grid.columns[name]
     if cells.kind == "dates":
         return "holds dates, and was left out."
-    if cells.kind == "numbers" and numbers_as_dates(name, cells.numbers) == "yes":
+    is_guessed_at = cells.kind == "numbers" and name not in wishes.deployed
+    if is_guessed_at and numbers_as_dates(name, cells.numbers) == "yes":
         return "holds dates saved as numbers, and was left out. To use it, name it in --features."
-    if cells.kind == "text" and _names_rows(cells.words):
+    if cells.kind == "text" and cells.names_rows:
         return "holds text that differs in nearly every row, and was left out."
-    if cells.kind == "text" and not use_text:
+    if cells.kind == "text" and not wishes.use_text:
         return "holds text, and was left out. To use it, name it in --categories."
     return ""
 
 
-def read_features(
-    grid: Grid, names: Sequence[str], asked: bool, categories: Sequence[str], use_text: bool
-) -> list[Read]:
-    """`asked` says that the user listed the `names`; `use_text`, that text is categories."""
-    features, seen = [], dict[int, str]()
+def is_more_than_numbers(grid: Grid, name: str) -> bool:
+    """Whether pandas gives a model this column as something other than numbers, or as none."""
+    cells = grid.columns[name]
+    if cells.kind == "truth" and np.isnan(cells.numbers).any():
+        return True
+    if cells.kind in ("text", "dates", "empty") or cells.is_categorical:
+        return True
+    if cells.kind == "mixed" or not cells.holds_strings:
+        return False
+    if grid.has_dtypes:
+        return holds_codes(cells) or not cells.names_rows
+    return cells.has_odd_markers
+
+
+def is_category(cells: Cells) -> bool:
+    """Whether text is a choice among values, which an edit may swap."""
+    is_long = cells.is_prose and cells.words.nunique() > limits.MAX_CLASSES
+    is_measure = cells.has_units and not _has_few_values(cells)
+    return not (cells.kind in ("dates", "empty") or cells.names_rows or is_long or is_measure)
+
+
+def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
+    cells = grid.columns[name]
+    if name in wishes.as_typed and cells.kind != "empty":
+        is_choice = cells.is_categorical or is_category(cells)
+        return read_category(grid, name) if is_choice else read_text(grid, name)
+    is_declared = wishes.use_text and cells.is_categorical
+    if name in wishes.categories or is_declared or cells.kind == "text":
+        return read_category(grid, name)
+    if cells.kind == "dates":
+        raise InputError(
+            f"{grid.title}: column {name!r} holds dates. Turn them into numbers, or name it "
+            "in --categories."
+        )
+    has_words = not matches(cells.strays, spellings.OTHER_MARKERS).all()
+    if wishes.all_text and has_words and _has_few_values(cells):
+        return read_category(grid, name)
+    return read_numbers(grid, name, _OTHER_USES)
+
+
+def read_features(grid: Grid, names: Sequence[str], wishes: Wishes) -> list[Read]:
+    """Those of the columns `names` that are features, given the `wishes`."""
+    features = []
+    seen: dict[int, str] = {}
     for name in names:
-        cells, named = grid.columns[name], asked or name in categories
-        if not named and (reason := _unasked(grid, name, use_text)):
+        cells = grid.columns[name]
+        is_wanted = name in wishes.named or name in wishes.as_typed
+        if cells.has_units and name not in wishes.categories and name not in wishes.as_typed:
+            is_used = is_wanted or wishes.use_text or cells.words.nunique() == 1
+            if not (is_used and _has_few_values(cells)):
+                _refuse_units(grid, name, _OTHER_USES)
+        if not is_wanted and (reason := _unasked(grid, name, wishes)):
             grid.notes.append(f"Column {name!r} {reason}")
             continue
-        declared = use_text and isinstance(cells.raw.dtype, pd.CategoricalDtype)
-        if name in categories or declared or cells.kind == "text":
-            read = read_category(grid, name)
-        elif cells.kind == "dates":
-            raise InputError(
-                f"{grid.title}: column {name!r} holds dates. Turn them into numbers, or name it "
-                "in --categories."
+        read = _read_column(grid, name, wishes)
+        flaw = _flaw(read, seen)
+        is_kept = is_wanted or not flaw or (name in wishes.deployed and flaw != "is empty")
+        if flaw:
+            grid.notes.append(
+                f"Column {name!r} {flaw}, and was {'kept' if is_kept else 'left out'}."
             )
-        else:
-            read = read_numbers(grid, name, _OTHER_USES)
-        if flaw := _flaw(read, seen):
-            fate = "kept, as asked" if named else "left out"
-            grid.notes.append(f"Column {name!r} {flaw}, and was {fate}.")
-        elif not named and (doubt := _doubt(read)):
+        elif not is_wanted and (doubt := _doubt(read)):
             grid.notes.append(
                 f"Column {name!r} {doubt}, and was kept. If it is no feature, pass "
                 f"--exclude={name!r}."
             )
-        if named or not flaw:
+        if is_kept:
             features.append(read)
     return features
-
-
-def read_texts(grid: Grid, names: Sequence[str]) -> list[Read]:
-    return [read_like(grid, name, Column(name, "text", (), "str")) for name in names]

@@ -1,9 +1,13 @@
 """Opens a table in whichever format its name says."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from iclaudit.tables import limits, text_files
@@ -21,6 +25,43 @@ def file_format(path: Path) -> str:
     return next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), "delimited")
 
 
+def _text_lengths(path: Path, name: str) -> Any:
+    """Of one column's cells, without writing out the texts that repeat."""
+    column = pq.read_table(path, columns=[name], read_dictionary=[name]).column(0)
+    lengths = [pc.binary_length(part.dictionary).take(part.indices) for part in column.chunks]
+    return np.concatenate([[], *(part.fill_null(0) for part in lengths)])
+
+
+def _is_text(stored: Any) -> bool:
+    stored = stored.value_type if pa.types.is_dictionary(stored) else stored
+    return stored in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def _read_parquet(path: Path, is_unused: Callable[[str], bool]) -> pd.DataFrame:
+    layout = pq.read_metadata(path)
+    limits.check_size(path, layout.num_rows, layout.num_columns)
+    schema = pq.read_schema(path)
+    lengths = {each.name: _text_lengths(path, each.name) for each in schema if _is_text(each.type)}
+    skipped = limits.long_text_to_skip(path, lengths, is_unused)
+    rest = [name for name in schema.names if name not in skipped] if skipped else None
+    return pd.read_parquet(path, columns=rest).assign(**dict.fromkeys(skipped, np.nan))
+
+
+def without_long_text(
+    frame: pd.DataFrame, title: str, is_unused: Callable[[str], bool]
+) -> pd.DataFrame:
+    """`frame`, with its unused columns of long text emptied if there is too much of that."""
+    lengths = {
+        name: np.array([len(cell) for cell in column.to_numpy() if isinstance(cell, str)])
+        for name, column in frame.items()
+        if column.dtype in (object, "category")
+    }
+    frame = frame.copy(deep=False)
+    for name in limits.long_text_to_skip(title, lengths, is_unused):
+        frame[name] = np.nan
+    return frame
+
+
 def read_frame(
     path: Path,
     names: Sequence[str],
@@ -29,6 +70,7 @@ def read_frame(
     sheet_required: bool = True,
     spelled: Collection[str] | None = (),
     verbatim: bool = False,
+    is_unused: Callable[[str], bool],
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows below the header, which is found with the help of `names`; and notes.
 
@@ -37,14 +79,13 @@ def read_frame(
     with limits.reading(path):
         match file_format(path):
             case "parquet":
-                layout = pq.read_metadata(path)
-                limits.check_size(path, layout.num_rows, layout.num_columns)
-                return pd.read_parquet(path), []
+                return _read_parquet(path, is_unused), []
             case "workbook":
-                return read_workbook(path, names, sheet, sheet_required)
+                frame, notes = read_workbook(path, names, sheet, sheet_required)
+                return without_long_text(frame, str(path), is_unused), notes
             case "json":
-                return text_files.read_json_lines(path, verbatim), []
-        return text_files.read_delimited(path, names, None if verbatim else spelled, verbatim), []
+                return text_files.read_json(path, verbatim), []
+        return text_files.read_delimited(path, names, None if verbatim else spelled, verbatim)
 
 
 def read_cells(path: Path, *, quoted_tabs: bool) -> pd.DataFrame:

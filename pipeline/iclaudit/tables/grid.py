@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,14 @@ from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.decimals import decimal_mark, mark_in_doubt
-from iclaudit.tables.files import file_format, read_frame
+from iclaudit.tables.files import file_format, read_frame, without_long_text
 from iclaudit.tables.limits import check_size
 from iclaudit.tables.margins import filled_rows, units
-from iclaudit.tables.names import find_column, listed, name_key, tidy_name
+from iclaudit.tables.names import find_column, listed, name_key, quoted, tidy_name
 from iclaudit.tables.spellings import Decimal
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+Spellings = Literal["keep", "merge"]
 
 # What pandas calls a column without a name, and then saves as if it were one.
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)*")
@@ -37,6 +38,10 @@ class Options:
     spelled: Sequence[str] = ()
     verbatim: bool = False
     sheet_required: bool = True
+    spellings: Spellings | None = None
+    is_users_own: bool = False  # Whether the model is deployed on pandas' reading of the file.
+    exclude: Sequence[str] = ()
+    only_named: bool = False  # Whether no column is used but those asked for.
 
 
 class Grid:
@@ -44,22 +49,24 @@ class Grid:
 
     def __init__(self, source: Source, names: Sequence[str], options: Options) -> None:
         path = None if isinstance(source, pd.DataFrame) else Path(source)
-        kind = file_format(path) if path else "frame"
+        self.format = file_format(path) if path else "frame"
         self.title = str(source) if path else "The table"
-        self.has_dtypes = kind in ("frame", "parquet")
-        self._options = options
+        self.has_dtypes = self.format in ("frame", "parquet")
+        self.options = options
         self._asked = set(map(name_key, [*names, *options.spelled]))
-        if options.sheet is not None and options.sheet_required and kind != "workbook":
+        if options.sheet is not None and options.sheet_required and self.format != "workbook":
             raise InputError(f"{self.title} is no workbook, so it has no sheets. Drop --sheet.")
 
         self.notes: list[str] = []
         self.columns: dict[str, Cells] = {}
+        self.header: list[str] = []  # Also has the columns without a name, as pandas calls them.
+        self.index: list[str] = []  # The names of an index that is no column.
         self._load(source, names, options.spelled)
         if options.verbatim:
             return
         mark = options.decimal
         if mark == "," or (mark is None and mark_in_doubt(self.columns)):
-            if kind == "delimited":  # A cell such as 1.234 has been read as a fraction.
+            if self.format == "delimited":  # A cell such as 1.234 has been read as a fraction.
                 self._load(source, names, None)
             mark = mark or decimal_mark(self.columns, self.title)
         if mark == ",":
@@ -68,26 +75,47 @@ class Grid:
     def __len__(self) -> int:
         return self._length
 
+    def _is_unused(self, name: str) -> bool:
+        is_excluded = name_key(name) in map(name_key, self.options.exclude)
+        return name_key(name) not in self._asked and (is_excluded or self.options.only_named)
+
     def _load(self, source: Source, names: Sequence[str], spelled: Sequence[str] | None) -> None:
-        if not isinstance(source, pd.DataFrame):
-            source, self.notes = read_frame(
+        if isinstance(source, pd.DataFrame):
+            check_size(self.title, *source.shape)
+            frame = without_long_text(source, self.title, self._is_unused)
+        else:
+            frame, self.notes = read_frame(
                 Path(source),
                 names,
-                sheet=self._options.sheet,
-                sheet_required=self._options.sheet_required,
+                sheet=self.options.sheet,
+                sheet_required=self.options.sheet_required,
                 spelled=spelled,
-                verbatim=self._options.verbatim,
+                verbatim=self.options.verbatim,
+                is_unused=self._is_unused,
             )
-        self._adopt(source)
+        self._adopt(self._with_index(frame))
+
+    def _with_index(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """A named index is a column of its file, but pandas gives it to no model."""
+        levels = [name for name in frame.index.names if name is not None and name not in frame]
+        if self.format != "parquet" or self.options.is_users_own or self.options.verbatim:
+            self.index = [str(name) for name in levels if name_key(name) not in self._asked]
+        self.notes += [
+            f"{self.title}: the index {name!r} was left out. To use it, name it in --features."
+            for name in self.index
+            if not self._is_unused(name)
+        ]
+        levels = [name for name in levels if str(name) not in self.index]
+        return frame.reset_index(levels) if levels else frame
 
     def _adopt(self, frame: pd.DataFrame) -> None:
         check_size(self.title, *frame.shape)
-        markers = [str(marker).strip().lower() for marker in self._options.missing]
+        markers = [str(marker).strip().lower() for marker in self.options.missing]
         every = [Cells(frame.iloc[:, at], markers) for at in range(frame.shape[1])]
-        if frame.empty or not (kept := filled_rows(every, self._options.verbatim)).any():
+        if frame.empty or not (kept := filled_rows(every, self.options.verbatim)).any():
             raise InputError(f"{self.title} has no data rows.")
         every = [cells.take(kept) for cells in every]
-        if not self._options.verbatim and (found := units(every)):
+        if not self.options.verbatim and (found := units(every)):
             self.notes.append(
                 f"{self.title}: the row below the header holds units ({listed(found)}), and was "
                 "left out."
@@ -95,19 +123,20 @@ class Grid:
             every = [cells.take(np.arange(kept.sum()) > 0) for cells in every]
         self._length = len(every[0].raw)
         self.columns = {}
-        keys: set[str] = set()
+        self.header = []
         for position, (header, cells) in enumerate(zip(frame.columns, every, strict=True)):
-            name = tidy_name(header)
-            if not name or (_UNNAMED.fullmatch(name) and name_key(name) not in self._asked):
+            name = tidy_name(header) or f"Unnamed: {position}"
+            if _UNNAMED.fullmatch(name) and name_key(name) not in self._asked:
                 if cells.has_value.any():
-                    saved = f" ({name!r} is what pandas calls a saved index)" if name else ""
+                    self.header.append(name)
                     self.notes.append(
-                        f"Column {position + 1} has no name{saved}, and was left out."
+                        f"Column {position + 1} has no name, as a saved index has none, and was "
+                        f"left out. Flags know it as {name!r}."
                     )
-            elif name_key(name) in keys:
-                raise InputError(f"{self.title} has two columns called {name!r}. Rename one.")
+            elif name in self.columns:
+                raise InputError(f"{self.title} has two columns called {quoted(name)}. Rename one.")
             else:
-                keys.add(name_key(name))
+                self.header.append(name)
                 self.columns[name] = cells
 
     def has(self, name: str) -> bool:
@@ -127,12 +156,12 @@ class Grid:
         cells = self.columns[name]
         if len(cells.strays):
             row = int(cells.strays.index[0])
-            word = tidy_name(cells.words.iloc[row])[:60]
-            marker = f", or if it marks a missing value, pass --missing={word!r}"
+            word = quoted(tidy_name(cells.words.iloc[row]))
+            marker = f", or if it marks a missing value, pass --missing={word}"
             if matches(cells.strays.iloc[:1], spellings.NEARLY_A_NUMBER).any():
                 marker = f" to bare digits, with {cells.decimal!r} as the decimal mark (--decimal)"
             raise InputError(
-                f"{self.place(row, name)}: {word!r} is not a number. Correct it{marker}.{remedy}"
+                f"{self.place(row, name)}: {word} is not a number. Correct it{marker}.{remedy}"
             )
         if cells.accounted.any():
             row = int(cells.written.index[cells.accounted][0])

@@ -6,8 +6,9 @@ import gzip
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -21,6 +22,9 @@ MAX_CLASSES = 1_000
 MAX_BYTES = 2 * 2**30  # Of a file, and of what a .gz file unpacks to.
 MAX_WORKBOOK_BYTES = 500 * 2**20  # Unzipped.
 MAX_VALUE = 1e100
+# Parquet, workbooks and DataFrames store a repeated text once, so their size does not bound this.
+MAX_LONG_TEXT = 128 * 2**20
+LONG = 100  # Characters.
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
@@ -35,6 +39,23 @@ def check_size(source: object, rows: int, columns: int) -> None:
             )
 
 
+def long_text_to_skip(
+    source: object, lengths: Mapping[Any, Any], is_unused: Callable[[Any], bool]
+) -> list[Any]:
+    """The unused columns to skip, if the table has too much long text. `lengths` are its cells'."""
+    sizes = {name: int(each[each > LONG].sum()) for name, each in lengths.items()}
+    if sum(sizes.values()) <= MAX_LONG_TEXT:
+        return []
+    used = {name: size for name, size in sizes.items() if not is_unused(name)}
+    if sum(used.values()) > MAX_LONG_TEXT:
+        raise InputError(
+            f"{source} holds {sum(used.values()) >> 20:,} MiB of long texts, and the limit is "
+            f"{MAX_LONG_TEXT >> 20} MiB. Leave out {max(used, key=used.__getitem__)!r} with "
+            "--exclude, or use a part of the table."
+        )
+    return [name for name in sizes if sizes[name] and name not in used]
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever a library raises about the file into an `InputError`."""
@@ -42,6 +63,7 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is not a file.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 2 GiB, which is the limit. Use a part of it.")
+    usual_cell_limit = csv.field_size_limit(MAX_BYTES - 1)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -67,3 +89,5 @@ def reading(path: Path) -> Iterator[None]:
         pd.errors.ParserWarning,
     ) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
+    finally:
+        csv.field_size_limit(usual_cell_limit)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from iclaudit.support.errors import InputError, suggest
+from iclaudit.support.errors import InputError, shorten, suggest
 
 
 def tidy_name(name: Any) -> str:
@@ -21,14 +21,24 @@ def name_key(name: Any) -> str:
 
 
 def find_column(name: str, names: Iterable[str], title: str = "The table") -> str:
-    """The one of `names` that the user means by `name`."""
-    known = {name_key(each): each for each in names}
-    if name_key(name) not in known:
-        raise InputError(f"{title} has no column {name!r}. {suggest(name, known.values())}")
-    return known[name_key(name)]
+    """The one of `names` that the user means by `name`. An exact match comes first."""
+    known = list(names)
+    if tidy_name(name) in known:
+        return tidy_name(name)
+    found = [each for each in known if name_key(each) == name_key(name)]
+    if not found:
+        raise InputError(f"{title} has no column {quoted(name)}. {suggest(name, known)}")
+    if len(found) > 1:
+        raise InputError(f"{title}: {name!r} could be any of {listed(found)}. Spell it exactly.")
+    return found[0]
+
+
+def quoted(value: Any) -> str:
+    """A cell for a message, cut short if it is long."""
+    return repr(shorten(value) if isinstance(value, str) else value)
 
 
 def listed(items: Iterable[Any]) -> str:
     """The first ten, for a message."""
     every = list(items)
-    return ", ".join(f"{item!r:.60}" for item in every[:10]) + (", ..." if every[10:] else "")
+    return ", ".join(map(quoted, every[:10])) + (", ..." if every[10:] else "")

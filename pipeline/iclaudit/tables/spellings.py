@@ -4,11 +4,13 @@ from typing import Literal
 
 Decimal = Literal[".", ","]
 
-# What pandas takes for a missing value, in lower case. Among words these are words.
-USUAL_MARKERS = frozenset(
-    {"na", "n/a", "#n/a", "#n/a n/a", "#na", "<na>", "nan", "-nan", "null", "none"}
-    | {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
+# What pandas takes for a missing value.
+PANDAS_MARKERS = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NaN", "nan", "-NaN", "-nan"}
+    | {"NULL", "null", "None", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 )
+# The same in lower case. Among words, these are words to a model of ours.
+USUAL_MARKERS = frozenset(map(str.lower, PANDAS_MARKERS))
 # What people also write for one. These get a note where they are read as a category.
 OTHER_MARKERS = r"[-–—?.*]+|#\pL.*[!?]"
 TRUTH = {"true": "1", "false": "0"}
@@ -31,6 +33,13 @@ ACCOUNTED = rf"\((\d(?:[\d.,]|{GAP})*)\)|(\d(?:[\d.,]|{GAP})*)-"
 FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 # A number with a sign or unit around it, such as $12, (4.5) or 7 %.
 NEARLY_A_NUMBER = r"[^\pL\pN_]{0,3}\d[\d.,' ]*[^\pL\pN_]{0,3}"
+# Digits that a number would lose: a leading zero, or more than an integer holds.
+CODE = r"0\d[\d.]*|\d{20,}"
+# A number and its unit or currency, such as 48.5 m2 or EUR 12. An id such as A12 or 12B3 is none.
+_AMOUNT = rf"[-+~<>]?\d(?:[\d.,]|{GAP}\d)*"
+_UNIT = r"\s*[°\pL][\pL°/.·]{0,11}(?:\^?[23²³])?"
+_CURRENCY = r"(?:\pL{1,2}\p{Sc}|usd|eur|gbp|chf|jpy|cny|inr|aud|cad|sek|rs\.?|kr\.?)\s?"
+QUANTITY = rf"{_AMOUNT}{_UNIT}(?: \pL+)?|{_CURRENCY}{_AMOUNT}"
 
 _DAY, _YEAR = r"(?:[0-2]?\d|3[01])", r"(?:1[6-9]|2[01])\d\d"
 _MONTH_NUMBER = r"(?:0?[1-9]|1[0-2])"

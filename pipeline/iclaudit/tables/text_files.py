@@ -1,11 +1,13 @@
-"""Reads CSV and its relatives, and JSON Lines, packed with gzip or not."""
+"""Reads CSV and its relatives, and JSON, packed with gzip or not."""
 
+import contextlib
 import csv
 import gzip
 import io
 import itertools
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +19,7 @@ from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, us
 from iclaudit.tables.names import name_key
 
 _ENCODING = "utf-8-sig"
-_JSON_LINES = 'Write JSON Lines: one object a line, as in {"name": 1}.'
+_JSON_LINES = 'Write a list of objects, or one object a line, as in {"name": 1}.'
 
 
 def _open_bytes(path: Path) -> Any:
@@ -82,19 +84,65 @@ def _lost_spelling(column: pd.Series, has_blank_rows: bool) -> bool:
     return bool(column.isna().all() or (has_blank_rows and (column.dropna() % 1 == 0).all()))
 
 
+def _quotes_are_text(path: Path, separator: str, top: int, width: int) -> bool:
+    """Whether quotation marks belong to the cells. `top` is the header's row.
+
+    pandas would drop a stray one in silence, or join all rows up to the next.
+    """
+    padding = re.compile(rf'" +(?={re.escape(separator)}|\s*$)')
+    with _open(path) as file:
+        lines = (padding.sub('"', line) if '" ' in line else line for line in file)
+        titles = csv.reader(lines, delimiter=separator)
+        list(itertools.islice(titles, top))
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        rows = sound_lines = 0
+        with contextlib.suppress(csv.Error):
+            for _ in reader:
+                rows += 1
+                sound_lines = reader.line_num
+    if separator == "\t" and rows < reader.line_num:
+        # Such files are often written without quoting. Then each line is one whole row.
+        with _open(path) as file:
+            lines = (line for line in itertools.islice(file, titles.line_num, None) if line.strip())
+            if all(line.count(separator) + 1 == width for line in lines):
+                return True
+    if sound_lines < reader.line_num:
+        raise InputError(
+            f"{path}, line {titles.line_num + sound_lines + 1}: a cell starts with a quotation "
+            'mark and does not end with one. Enclose the cell in quotation marks, and write "" '
+            "for each within it."
+        )
+    return False
+
+
+def _has_row_names(header: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """R writes a name before each row, and none above those."""
+    rows = [row for row in rows[: HEAD_ROWS // 2] if row]
+    is_wider = all(len(row) == len(header) + 1 for row in rows) and any(row[-1] for row in rows)
+    return is_wider and len({row[0] for row in rows}) == len(rows)
+
+
 def read_delimited(
     path: Path, names: Sequence[str], spelled: Collection[str] | None, verbatim: bool
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, list[str]]:
     """Columns of plain numbers come as numbers, unless they are `spelled`; None means all."""
     options, rows = _head(path, names)
     top = header_position(rows, names)
-    header, width = rows[top], max(map(len, rows[top:]))
-    options |= {"skiprows": top + 1, "skipinitialspace": True}
-    if verbatim:
-        # A cell's leading space is its own, unless the header too has one after each separator.
-        with _open(path) as file:
-            typed = next(itertools.islice(csv.reader(file, delimiter=options["sep"]), top, None))
-        options["skipinitialspace"] = typed[1:] != header[1:]
+    notes = []
+    if _quotes_are_text(path, options["sep"], top, len(rows[top])):
+        options, rows = _head(path, names, quoted_tabs=False)
+        notes.append(f"{path}: quotation marks enclose no cells here, and were read as text.")
+    header = rows[top]
+    # A cell's leading space is its own, unless the header too has one after each separator.
+    with _open(path) as file:
+        reader = csv.reader(file, delimiter=options["sep"], quoting=options["quoting"])
+        typed = next(itertools.islice(reader, top, None))
+    options |= {"skiprows": top + 1, "skipinitialspace": typed[1:] != header[1:]}
+    first = int(_has_row_names(header, rows[top + 1 :]))
+    if first:
+        header = ["", *header]
+        notes.append(f"{path}: each row has one cell more than the header. The first is its name.")
+    width = max(map(len, rows[top:]))
     as_text = options | {"dtype": str, "keep_default_na": False, "na_values": [""]}
     if spelled is None:
         frame = _read(path, width, **as_text)
@@ -113,7 +161,7 @@ def read_delimited(
             f"{path}, data row {surplus.argmax() + 1}: there are more cells than the header "
             "has names."
         )
-    return frame.iloc[:, : len(header)].set_axis(header, axis=1)
+    return frame.iloc[:, first : len(header)].set_axis(header[first:], axis=1), notes
 
 
 def read_all_rows(path: Path, quoted_tabs: bool) -> pd.DataFrame:
@@ -128,25 +176,36 @@ def _cell(value: Any, verbatim: bool) -> Any:
     return value
 
 
-def read_json_lines(path: Path, verbatim: bool) -> pd.DataFrame:
-    """One object a line. A key that a line lacks is an empty cell."""
-    limits.check_size(path, _count_lines(path), 1)
-    records: list[dict[str, Any]] = []
-    names: set[str] = set()
+def _parsed(path: Path, **options: Any) -> Generator[tuple[str, Any], None, None]:
+    """Each entry of a list, or else each line, with its place in the file."""
     with _open(path) as file:
         for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
             try:
-                record = json.loads(line)
+                if line.lstrip().startswith("["):
+                    entries = enumerate(json.loads(line + file.read(), **options), 1)
+                    yield from ((f"entry {at}", entry) for at, entry in entries)
+                elif line.strip():
+                    yield f"line {number}", json.loads(line.rstrip(), **options)
             except json.JSONDecodeError as error:
-                raise InputError(f"{path}, line {number}: {error.msg}. {_JSON_LINES}") from None
-            if not isinstance(record, dict):
-                raise InputError(f"{path}, line {number}: this is no object. {_JSON_LINES}")
-            if verbatim:  # So that 1.50 does not become 1.5.
-                typed = json.loads(line, parse_float=str)
-                record |= {name: typed[name] for name in record if type(record[name]) is float}
-            records.append({name: _cell(value, verbatim) for name, value in record.items()})
-            names.update(record)
-            limits.check_size(path, len(records), len(names))
+                place = f"{path}, line {number + error.lineno - 1}"
+                raise InputError(f"{place}: {error.msg}. {_JSON_LINES}") from None
+
+
+def read_json(path: Path, verbatim: bool) -> pd.DataFrame:
+    """A list of objects, or one object a line. A key that an object lacks is an empty cell."""
+    _count_lines(path)
+    records: list[dict[str, Any]] = []
+    names: set[str] = set()
+    # As text, 1.50 does not become 1.5.
+    as_typed = _parsed(path, parse_float=str)
+    for place, record in _parsed(path):
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, {place}: this is no object. {_JSON_LINES}")
+        if verbatim:
+            typed = next(as_typed)[1]
+            record |= {name: typed[name] for name in record if type(record[name]) is float}
+        records.append({name: _cell(value, verbatim) for name, value in record.items()})
+        names.update(record)
+        limits.check_size(path, len(records), len(names))
+    as_typed.close()
     return pd.DataFrame(records, dtype=object)

@@ -1,5 +1,6 @@
 """Reads the sheet of a workbook that its user means."""
 
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,29 @@ def _cells(book: pd.ExcelFile, sheet: str, rows: int) -> pd.DataFrame:
     return book.parse(
         sheet, header=None, dtype=object, keep_default_na=False, na_values=[""], nrows=rows
     )
+
+
+def _merged_ranges(path: Path, book: pd.ExcelFile, sheet: str) -> list[bytes]:
+    """Such as A2:A9. openpyxl tells these only if it holds every cell of the workbook at once."""
+    with zipfile.ZipFile(path) as archive:
+        content = archive.read(book.book[sheet]._worksheet_path)
+    return re.findall(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""", content)
+
+
+def _unmerged(cells: pd.DataFrame, ranges: Sequence[bytes], header: int) -> pd.DataFrame:
+    """A merged cell's value stands in each cell that it covers. A name stands in the header."""
+    # Slow to import, and only workbooks need it.
+    from openpyxl.utils import range_boundaries  # type: ignore[import-untyped]
+
+    values = cells.to_numpy(object, copy=True)
+    for each in ranges:
+        left, top, right, bottom = range_boundaries(each.decode())
+        first = values[top - 1 : top, left - 1 : left]
+        if top - 1 > header:
+            values[top - 1 : bottom, left - 1 : right] = first
+        elif bottom - 1 >= header and left == right:
+            values[header : header + 1, left - 1 : left] = first
+    return pd.DataFrame(values, dtype=object)
 
 
 def _is_number(cell: Any) -> bool:
@@ -64,8 +88,10 @@ def read_workbook(
         else:
             chosen, notes = _choose(path, book, names)
         cells = _cells(book, chosen, limits.MAX_ROWS + HEAD_ROWS + 1)
+        merged = _merged_ranges(path, book, chosen)
     rows = cells.head(HEAD_ROWS).to_numpy().tolist()
     if not usual_width(rows):
         raise InputError(f"{path}: sheet {chosen!r} is empty.")
     top = header_position(rows, names)
-    return cells.iloc[top + 1 :].set_axis(rows[top], axis=1), notes
+    cells = _unmerged(cells, merged, top) if merged else cells
+    return cells.iloc[top + 1 :].set_axis(cells.iloc[top].tolist(), axis=1), notes
