@@ -1,6 +1,6 @@
 """Audits at full size.
 
-Usage: audits.py outside | awkward | small | dropping | large | accuracy MODEL_DIR...
+Usage: audits.py outside | awkward | small | dropping | large | written | accuracy MODEL_DIR...
 """
 
 import collections
@@ -134,6 +134,17 @@ def large():
     timed("Ridge, 100,000 rows, 1,000 queries", _numbers(101_000), queries=1000)
 
 
+def written():
+    """The files of --holdout=all --out, for a table and for one of ten times the rows."""
+    sizes = []
+    for rows in (1000, 10_000):
+        with tempfile.TemporaryDirectory() as folder:
+            timed(f"{rows:,} rows", _numbers(rows), "--holdout=all", f"--out={folder}")
+            sizes.append(sum(path.stat().st_size for path in Path(folder).iterdir()))
+        print(f"  its files take {sizes[-1] / 1e6:.2f} MB")
+    print(f"Ten times the rows write {sizes[1] / sizes[0]:.1f} times the bytes.")
+
+
 def accuracy(*folders):
     """Mean squared error with 40 context rows, over 200 draws, each scored on 64 other rows."""
     from iclaudit.adapters import adapt
@@ -157,5 +168,5 @@ def accuracy(*folders):
 
 
 if __name__ == "__main__":
-    commands = (outside, awkward, small, dropping, large, accuracy)
+    commands = (outside, awkward, small, dropping, large, written, accuracy)
     {command.__name__: command for command in commands}[sys.argv[1]](*sys.argv[2:])
