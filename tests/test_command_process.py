@@ -1,7 +1,6 @@
 """The command as a process: its streams, its exit code, and how it stops."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import signal
@@ -10,15 +9,12 @@ import subprocess
 import psutil
 import pytest
 
-import iclaudit
-from iclaudit.audit import api
-from iclaudit.audit.result import Interrupted
 from iclaudit.cli.main import run
 from support import DIABETES, ICLAUDIT, command, wait_until
 
 AUDIT = ["audit", str(DIABETES), "--label=progression", "--holdout=1", "--budget=4"]
 MODELS = """
-import atexit, ctypes, hashlib, multiprocessing, os, pathlib, sys
+import atexit, ctypes, hashlib, multiprocessing, os, pathlib, signal, sys
 import joblib
 
 def mean(x, y, query):
@@ -32,6 +28,18 @@ def noisy():
     with multiprocessing.get_context("fork").Pool(1) as pool:  # It ends its worker with SIGTERM.
         pool.apply_async(hashlib.pbkdf2_hmac, ["sha256", b"", b"", 2**31 - 1]).wait(0.2)
     return mean
+
+def impatient():
+    asked = set()
+
+    def predict(x, y, query):
+        asked.add(query.flat[2].item())
+        if len(asked) == 3:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+            signal.raise_signal(signal.SIGINT)
+        return mean(x, y, query)
+
+    return predict
 
 def busy(**_):
     joblib.Parallel(2)(joblib.delayed(abs)(number) for number in range(4))
@@ -91,7 +99,8 @@ def busy(arguments, home):
             family += family[0].children(recursive=True)
             assert len(family) > 3
             yield process
-            process.communicate(timeout=30)  # It returns once nobody holds the pipe.
+            said, _ = process.communicate(timeout=30)  # It returns once nobody holds the pipe.
+            assert b"Warning" not in said
             wait_until(lambda: all(map(has_ended, family)), 30)
         finally:
             for member in family:
@@ -114,31 +123,16 @@ def test_sigterm_ends_a_studys_workers_and_theirs(home):
         process.terminate()  # Or it would wait a minute for a checkpoint.
 
 
-@pytest.mark.parametrize("reached", [0, 2])
-def test_ctrl_c_gives_the_bounds_so_far_and_no_verdict(tmp_path, monkeypatch, capsys, reached):
-    whole = iclaudit.audit_table(DIABETES, "progression", holdout=3)
-
-    def interrupted(*_, **__):
-        queries = whole.queries[:reached]
-        raise Interrupted(dataclasses.replace(whole, queries=queries, unfinished=True))
-
-    monkeypatch.setattr(api, "audit_table", interrupted)
-    assert run([*AUDIT, "--min_rows=2", "--json", f"--out={tmp_path}"]) == 130
-    printed = capsys.readouterr().out
-    if not reached:
-        assert printed == ""
-        assert not (tmp_path / "audit.html").exists()
-        return
-    values = json.loads(printed)
-    assert (values["unfinished"], values["verdict"], len(values["queries"])) == (True, None, 2)
-    assert values["assumes"] == whole.assumes
-    assert values["unanswered"] == []
-    assert "There is no verdict" in (tmp_path / "audit.html").read_text()
-    assert run([*AUDIT, "--min_rows=2"]) == 130
-    assert "UNFINISHED" in capsys.readouterr().out
+def test_ctrl_c_gives_the_bounds_so_far_and_no_verdict(home):
+    flags = [*AUDIT, "--model=mine:impatient", "--holdout=all", "--min_rows=2"]
+    values = json.loads(command(*flags, "--json", "--out=.", cwd=home, code=130).stdout)
+    assert (values["unfinished"], values["verdict"], values["unanswered"]) == (True, None, [])
+    assert 0 < len(values["queries"]) < 442
+    assert "There is no verdict" in (home / "audit.html").read_text()
+    assert "UNFINISHED" in command(*flags, cwd=home, code=130).stdout
 
 
-LONG = "long words " * 9000
+LONG = "long words " * 4000
 
 
 @pytest.mark.parametrize(
@@ -158,6 +152,13 @@ def test_a_long_cell_does_not_flood_an_error(tmp_path, capsys, last_row, flags, 
     message = capsys.readouterr().err
     assert words in message
     assert len(message) < 2100
+
+
+def test_nor_a_result(tmp_path, capsys):
+    rows = "".join(f"{n}{LONG},{n}.5,{('a', LONG)[n % 2]}\n" for n in range(12))
+    (tmp_path / "t.csv").write_text(f"name,x,y\n{rows}")
+    assert run(["audit", str(tmp_path / "t.csv"), "--label=y", "--id=name"]) == 0
+    assert len("".join(capsys.readouterr())) < 5000
 
 
 def test_a_file_name_that_is_no_text_still_gives_a_page(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from matplotlib.path import Path
 
 import iclaudit
+from iclaudit.audit.output import csv_tables
 from iclaudit.report.audit_charts import Band
 from iclaudit.report.audit_page import audit_page
 from support import DIABETES
@@ -145,6 +146,14 @@ def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
         new = f"{edit.new:g}" if edit.column == "収入" else edit.new
         expected[edit.row][1 + columns.index(edit.column)] += f" → {new}"
     assert lines == list(expected.values())
+
+
+def test_a_probability_is_shown_as_the_answer():
+    table = loans()[["収入", "结果"]]
+    model = "sklearn.linear_model:LogisticRegression"
+    result = iclaudit.audit_table(table, "结果", model=model, threshold=0.5, to="批准", holdout=2)
+    assert "the probability that the model gives to 批准 is" in text_of(audit_page(result, None))
+    assert csv_tables(result)["queries"].prediction.between(0, 1).all()
 
 
 def test_the_damaging_rows_are_those_of_the_most_edits(diabetes):

@@ -72,8 +72,6 @@ def _audit(values: flags.FlagValues, table: str) -> "AuditResult":
     try:
         return audit_table(table, **given)
     except Interrupted as interruption:
-        if not interruption.result.queries:
-            raise
         return interruption.result
 
 

@@ -144,6 +144,8 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     quiet.collect_garbage_seldom()
+    # For joblib's helper process, which would list all that it frees after a SIGTERM.
+    sys.warnoptions.append("ignore:resource_tracker")
     with streams.separated():
         for package in ("iclaudit", "iclaudit_serving"):
             logger = logging.getLogger(package)

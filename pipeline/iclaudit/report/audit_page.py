@@ -10,9 +10,11 @@ from iclaudit.core import wording
 from iclaudit.report import audit_rows
 from iclaudit.report.audit_charts import Band, Price
 from iclaudit.report.audit_rows import Cell, Rows
+from iclaudit.support.errors import shorten
 
 _MOST_LISTED_QUERIES = 100
 _MOST_LISTED_ROWS = 6
+_LONGEST_LISTED_CELL = 200
 _DEEDS = {
     "label": "Changing the {label} in {count} of the {size} rows",
     "feature": "Changing values other than the {label} in {count} of the {size} rows",
@@ -36,8 +38,8 @@ def _opening(result: AuditResult) -> tuple[str, str]:
     at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
     cases = "the one case" if len(queries) == 1 else f"any of the {len(queries):,} cases"
     if result.unfinished:
-        found = f" So far: {_deed(result, at_most)} is enough to {result.goal}." if at_most else ""
-        return "This audit is unfinished.", f"It was stopped before its end.{found}"
+        found = f"{_deed(result, at_most)} is enough to {result.goal}. " if at_most else ""
+        return "This audit was stopped, and is unfinished.", f"{found}A whole one may find more."
     if result.unanswered and at_most is None:
         return (
             f"No way was found to {result.goal}, but not every case could be tested.",
@@ -91,7 +93,7 @@ def _query_rows(result: AuditResult) -> Rows:
         for query in listed
     ]
     width = len(head) - (not any(line[-1] for line in lines))
-    cells = [[Cell(text) for text in line[:width]] for line in lines]
+    cells = [[Cell(shorten(text, _LONGEST_LISTED_CELL)) for text in line[:width]] for line in lines]
     return Rows(head[:width], cells, len(queries) - len(listed))
 
 
@@ -117,13 +119,16 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         "plural": wording.plural,
         "value": wording.value,
         "listing": wording.listing,
+        "shorten": shorten,
         "commas": "{:,}".format,
     }
     weakest = result.open_queries[0]
+    verdict = result.verdict(min_rows) if min_rows else None
     return environment.get_template("audit.html").render(
         result=result,
         min_rows=min_rows,
-        verdict=result.verdict(min_rows) if min_rows else None,
+        verdict=verdict,
+        assumes=result.assumes if result.has_proofs or verdict == "proved" else [],
         opening=_opening(result),
         band=Band(result.open_queries, min_rows),
         price=_price(result),
