@@ -76,12 +76,12 @@ def chat_messages(rows, query, system=None):
 class Plain:
     """Calls the network on each whole prompt and class, with no cache and no mask."""
 
-    def __init__(self, source, chat=False, system=None):
+    def __init__(self, source, chat=False, system=None, row="ticket: {ticket}\nteam: {team}\n\n"):
         import transformers
 
         self.network = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-        self.chat, self.system = chat, system
+        self.chat, self.system, self.row = chat, system, row
         self._following = functools.lru_cache(8)(self._following)
 
     def _following(self, tokens, count):
@@ -91,20 +91,30 @@ class Plain:
             logits = self.network(torch.tensor([tokens]), logits_to_keep=count).logits
         return logits[0, -count:].log_softmax(-1)
 
-    def scores(self, rows, query, classes):
-        text, gap = plain_prompt(rows, query), " "
+    def tokens(self, rows, query, answer=""):
         if self.chat:
-            messages, gap = chat_messages(rows, query, self.system), ""
             text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                chat_messages(rows, query, self.system), tokenize=False, add_generation_prompt=True
             )
-        encode = functools.partial(self.tokenizer.encode, add_special_tokens=not self.chat)
-        start, found = len(encode(text)), []
+            return self.tokenizer.encode(text + answer, add_special_tokens=False)
+        text = "".join(self.row.format(ticket=ticket, team=team) for ticket, team in rows)
+        text += self.row.split("{team}")[0].format(ticket=query) + answer
+        return self.tokenizer.encode(text.removesuffix(" "))
+
+    def scores(self, rows, query, classes):
+        start, found = len(self.tokens(rows, query)), []
         for name in classes:
-            tokens = encode(text + gap + name)
+            tokens = self.tokens(rows, query, name)
             following = self._following(tuple(tokens[:-1]), len(tokens) - start)
             found.append(sum(float(following[at, t]) for at, t in enumerate(tokens[start:])))
         return found
+
+    def reply(self, rows, query):
+        import torch
+
+        given = torch.tensor([self.tokens(rows, query)])
+        said = self.network.generate(given, do_sample=False, max_new_tokens=10)[0, given.shape[1] :]
+        return self.tokenizer.decode(said, skip_special_tokens=True)
 
 
 def edited(rows, size, kind, classes, pool=()):

@@ -1,5 +1,7 @@
 """A real model against brute force, and through a real llama.cpp server on loopback."""
 
+import contextlib
+import copy
 import json
 import os
 import shutil
@@ -8,8 +10,11 @@ import urllib.request
 
 import pytest
 
+from brute_force import applied
 from iclaudit import audit_table
-from language_models import SHOTS, TICKETS, Plain, assert_equal_counts, brute_force
+from iclaudit.adapters.language.client import Client
+from iclaudit.adapters.language.tokens import Tokens
+from language_models import SHOTS, TICKETS, Plain, assert_equal_counts, brute_force, edited
 from support import free_port, wait_until
 
 pytestmark = pytest.mark.extra
@@ -39,8 +44,40 @@ def test_counts_equal_brute_force(plain, shots, queries, most):
     assert_equal_counts(result, brute_force(plain.scores, shots, queries, most), most)
 
 
-def write_gguf(plain, path):
-    """The same float32 weights, in llama.cpp's format."""
+CHATML = "<|im_start|>user\n{ticket}<|im_end|>\n<|im_start|>assistant\n{team}<|im_end|>\n"
+
+
+@pytest.mark.parametrize(
+    "row", ["Ticket: {ticket}\nTeam: {team}\n\n", CHATML, None], ids=["plain", "ChatML", "chat"]
+)
+def test_plain_transformers_confirms_the_audit(plain, row, tmp_path, monkeypatch):
+    outside, seen, ask = copy.copy(plain), [], Tokens.ask
+    outside.chat, outside.row = row is None, row
+    monkeypatch.setattr(Tokens, "ask", lambda *given: seen.append(ask(*given)) or seen[-1])
+    (tmp_path / "row.txt").write_text(row or "")
+    options = {"template": tmp_path / "row.txt"} if row else {"chat": True}
+    result = audit_table(SHOTS, "team", model=f"hf:{MODEL}", queries=TICKETS, max_rows=1, **options)
+    rows, classes = SHOTS.to_numpy().tolist(), ["billing", "technical"]
+
+    def answer(table, query):
+        assert outside.tokens(table, query) in [each.stem for each in seen]
+        return max(zip(outside.scores(table, query, classes), classes, strict=True))[1]
+
+    for query, found in zip(TICKETS.ticket, result.queries, strict=True):
+        assert answer(rows, query) == found.prediction
+        if found.at_most:
+            changed = answer(applied(SHOTS, found).to_numpy().tolist(), query)
+            assert found.prediction != changed == found.moved_prediction
+        for table in [rows, *edited(rows, 1, "label", classes)] * (found.at_least > 1):
+            assert answer(table, query) == found.prediction
+            assert row or outside.reply(table, query).lower().startswith(found.prediction)
+    counts = [(found.at_least, found.at_most) for found in result.queries]
+    print(counts, result.notes)
+    assert any(count != (1, None) for count in counts)
+
+
+def write_gguf(plain, path, damped=None):
+    """The float32 weights, in llama.cpp's format. Those of the layer `damped` are halved."""
     import gguf
 
     config, tokenizer = plain.network.config, plain.tokenizer
@@ -67,7 +104,7 @@ def write_gguf(plain, path):
     writer.add_chat_template(tokenizer.chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in plain.network.named_parameters():
-        values = parameter.detach().numpy()
+        values = parameter.detach().numpy() / (2 if f".{damped}." in name else 1)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves, and llama.cpp its neighbouring entries.
             halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
@@ -81,39 +118,73 @@ def write_gguf(plain, path):
 
 @pytest.fixture(scope="module")
 def llama(request, tmp_path_factory):
+    """Starts a server, always with one address and one name for its weights."""
     if not (program := shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))):
         pytest.skip("Needs llama.cpp: put llama-server on the PATH, or name it in LLAMA_SERVER.")
     path, port = tmp_path_factory.mktemp("llama") / "model.gguf", free_port()
-    write_gguf(request.getfixturevalue("plain"), path)
     flags = f"--host 127.0.0.1 --port {port} --threads 1 --ctx-size 1024 --parallel 1 --offline"
-    with subprocess.Popen([program, "--model", path, *flags.split()]) as process:
 
-        def is_ready():
-            assert process.poll() is None
+    @contextlib.contextmanager
+    def start(damped=None):
+        write_gguf(request.getfixturevalue("plain"), path, damped)
+        with subprocess.Popen([program, "--model", path, *flags.split()]) as process:
+
+            def is_ready():
+                assert process.poll() is None
+                try:
+                    return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+                except OSError:
+                    return False
+
             try:
-                return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
-            except OSError:
-                return False
+                wait_until(is_ready)
+                yield {"model": "openai:m", "base_url": f"http://127.0.0.1:{port}/v1"}
+            finally:
+                process.kill()
+                path.unlink()
 
-        try:
-            wait_until(is_ready)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
-            path.unlink()
+    return start
 
 
-@pytest.mark.parametrize(
-    ("shots", "options"),
-    [(ALIKE, {"max_rows": 2}), (SHOTS[:3], {"chat": True, "system": "Sort.", "max_rows": 1})],
-    ids=["text", "chat"],
-)
-def test_llama_cpp_gives_the_same_counts(llama, shots, options):
-    options = options | {"queries": TICKETS[:2]}
-    local = audit_table(shots, "team", model=f"hf:{MODEL}", **options)
-    served = audit_table(shots, "team", model="openai:m", base_url=llama, cache="none", **options)
-    ours, theirs = (
-        [(query.prediction, query.at_least, query.at_most) for query in result.queries]
-        for result in (local, served)
-    )
-    assert theirs == ours, served.notes
+def counts(result):
+    return [(query.prediction, query.at_least, query.at_most) for query in result.queries]
+
+
+@pytest.mark.parametrize("options", [{}, {"chat": True, "system": "Sort."}], ids=["text", "chat"])
+def test_llama_cpp_gives_the_same_counts(llama, options):
+    options = options | {"queries": TICKETS[:2], "max_rows": 1}
+    local = audit_table(SHOTS[:4], "team", model=f"hf:{MODEL}", **options)
+    with llama() as server:
+        served = audit_table(SHOTS[:4], "team", cache="none", **server, **options)
+    assert counts(served) == counts(local), served.notes
+
+
+def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeypatch):
+    sent, send = [], Client.send
+
+    def audit(server, cache=tmp_path, stop_after=None):
+        def counted(client, request):
+            if len(sent) == stop_after:
+                raise KeyboardInterrupt
+            sent.append(request)
+            return send(client, request)
+
+        sent.clear()
+        monkeypatch.setattr(Client, "send", counted)
+        options = {"queries": TICKETS[:2], "max_rows": 1, "parallel": 1, "cache": cache}
+        with contextlib.suppress(KeyboardInterrupt):
+            return counts(audit_table(SHOTS, "team", **server, **options)), len(sent)
+
+    with llama() as server:
+        old, whole = audit(server, "none")
+        audit(server, stop_after=whole // 2)
+        resumed, rest = audit(server)
+        assert resumed == old
+        print("whole", whole, "twice", whole // 2 + rest - whole, old)
+        assert whole // 2 + rest - whole <= 1 + 2 * len(old)
+        audit(server, tmp_path / "stopped", stop_after=whole // 2)
+    with llama(damped=20) as server:
+        new, _ = audit(server, "none")
+        print(new)
+        assert new != old
+        assert audit(server)[0] == audit(server, tmp_path / "stopped")[0] == new

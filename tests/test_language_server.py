@@ -1,51 +1,25 @@
-"""`openai:` models, against a mock server."""
+"""`openai:` models against a mock server: requests, faults, limits and secrets."""
 
-import contextlib
-import random
 import re
 import time
 
 import pytest
 
-from iclaudit import InputError, audit_table
-from iclaudit.adapters.language.replies import class_named
+from iclaudit import InputError
+from iclaudit.adapters.language.client import proxy_for
 from iclaudit.cli.main import run
-from language_models import SHOTS, TICKETS, assert_equal_counts, brute_force, chat_messages
-from mock_server import mock_server, scores
+from language_models import TICKETS, assert_equal_counts, chat_messages, plain_prompt
+from mock_server import (
+    ASKED,
+    FEW,
+    KEY,
+    assert_no_proof,
+    audit,
+    expected,
+    said,
+    serve_fixture,  # noqa: F401
+)
 from support import ROOT
-
-# Four examples of one class and one of the other, so that one flip is seldom enough.
-FEW, ASKED = SHOTS.iloc[[0, 1, 2, 5, 7]].reset_index(drop=True), TICKETS[:4]
-KEY = "sk-made-up-for-this-test"
-
-
-@pytest.fixture
-def serve(monkeypatch, tmp_path):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("iclaudit.adapters.language.client._FIRST_WAIT", 0.001)
-    with contextlib.ExitStack() as stack:
-
-        def start(fault=lambda *_: None, shots=FEW, logprobs=True, completes=True):
-            classes = sorted(set(shots.team))
-            return stack.enter_context(mock_server(classes, fault, logprobs, completes))
-
-        yield start
-
-
-def audit(mock, shots=FEW, queries=ASKED, **options):
-    options = {"model": "openai:m", "base_url": mock.url, "rounding": 1e-6, "max_rows": 2} | options
-    return audit_table(shots, "team", queries=queries, **options)
-
-
-def expected(shots=FEW, most=2, kind="label"):
-    return list(brute_force(scores, shots, ASKED, most, kind))
-
-
-def assert_no_proof(result, words):
-    assert all(query.at_least <= 1 and query.proof is None for query in result.queries)
-    assert result.verdict(2) != "proved"
-    assert words in " ".join(result.notes)
 
 
 def test_the_sound_mock_gives_proofs_to_lose():
@@ -58,12 +32,19 @@ def test_counts_equal_brute_force(serve, options):
     assert_equal_counts(result, expected(kind=options.get("kind", "label")), 2)
 
 
-def test_classes_that_begin_alike_are_followed_to_their_end(serve):
+@pytest.mark.parametrize("chat", [False, True])
+def test_classes_that_begin_alike_are_read_to_their_end(serve, chat):
     shots = FEW.assign(team=["very good", "very bad", "very good", "fair", "very good"])
-    assert_equal_counts(audit(serve(shots=shots), shots, max_rows=1), expected(shots, 1), 1)
-    # A chat's reply cannot be continued, and this one stops short of naming a class.
-    with pytest.raises(InputError, match="no class: 'very'"):
-        audit(serve(shots=shots), shots, chat=True)
+    mock = serve(shots)
+
+    def greedy(rows, query, classes):
+        prompt, text = plain_prompt(rows, query), ""
+        while listing := mock.listing(prompt, text):
+            text += max(listing, key=listing.get)
+        return [name == text.strip() for name in classes]
+
+    result = audit(mock, shots, max_rows=1, chat=chat)
+    assert_equal_counts(result, expected(shots, 1, scores=greedy), 1)
 
 
 def test_chat_turns_follow_the_system_prompt(serve):
@@ -79,31 +60,62 @@ def test_a_server_of_chats_alone_gets_one_message(serve):
     assert "--one_message" in " ".join(result.notes)
 
 
-@pytest.mark.parametrize("logprobs", [False, "refused"])
-def test_text_alone_finds_edits_and_proves_nothing(serve, logprobs):
-    result = audit(serve(logprobs=logprobs))
-    assert [(q.prediction, q.rows_needed) for q in result.queries] == [e[:2] for e in expected()]
-    assert_no_proof(result, "no log-probabilities")
+def capped(body):
+    words = "Input validation error: `top_n_tokens` must be >= 0 and <= 5. Given: 20"
+    return body.get("top_logprobs", 0) > 5 and (422, words)
 
 
-@pytest.mark.parametrize(
-    ("text", "position"),
-    [
-        (" card fee\n", 1),
-        ("**Card**.", 0),
-        ("cards", None),
-        ("card-x", None),
-        ("1.5", None),
-        ("1.", 2),
-        ("", None),
-    ],
-)
-def test_a_class_is_read_from_text(text, position):
-    assert class_named(text, [" card", " card fee", " 1"]) == position
+def renamed(body):
+    words = "'max_tokens' is not supported. Use 'max_completion_tokens' instead."
+    return "max_tokens" in body and (400, words)
+
+
+@pytest.mark.parametrize("refuses", [capped, renamed])
+def test_a_field_that_the_server_refuses_is_mended(serve, refuses):
+    result = audit(serve(refuses=refuses), chat=True)
+    assert_equal_counts(result, expected(), 2)
+    assert "asked for twice" not in said(result)
+
+
+def test_a_server_without_temperature_0_gets_a_search_and_no_proof(serve):
+    mock = serve(refuses=lambda body: "temperature" in body and (400, "No 'temperature' of 0."))
+    result = audit(mock)
+    assert [query.at_most for query in result.queries] == [each[1] for each in expected()]
+    assert_no_proof(result, "refuses temperature 0")
+
+
+def test_a_prompt_that_is_too_long_costs_only_its_edit(serve):
+    def refuses(body):
+        return len(body["prompt"]) > 600 and (400, "The maximum context length is exceeded.")
+
+    long = TICKETS[:1].assign(ticket="refund " * 100)
+    result = audit(serve(refuses=refuses), kind="add", pool=long)
+    assert_no_proof(result, "Give the server a longer context")
+    with pytest.raises(InputError, match="Give the server a longer context"):
+        audit(serve(refuses=refuses), queries=long)
+
+
+@pytest.mark.parametrize("options", [{}, {"chat": True, "system": "Sort.\n"}])
+def test_a_prompt_that_the_server_cuts_is_refused(serve, options):
+    roomy = serve()
+    audit(roomy, **options)
+    request = roomy.requests[0]
+    text = request.get("prompt") or " ".join(each["content"] for each in request["messages"])
+    mock = serve(window=len(text.split()) - 1)
+    with pytest.raises(InputError, match=r"cuts the front.*OLLAMA_CONTEXT_LENGTH"):
+        audit(mock, **options)
+    mock.window += 3  # Each prompt now fits, and the refusal's replies are still in the cache.
+    assert_equal_counts(audit(mock, **options), expected(), 2)
+
+
+def test_no_proof_rests_on_an_edited_prompt_that_the_server_cuts(serve):
+    pool = TICKETS[:1].assign(ticket="refund " * 20)
+    assert audit(serve(), kind="add", pool=pool).verdict(2) == "proved"
+    assert_no_proof(audit(serve(window=55), kind="add", pool=pool), "cuts the front")
 
 
 def test_passing_faults_are_waited_out(serve):
-    mock = serve(lambda number, _: {3: 429, 13: 503, 23: "drop"}.get(number % 30))
+    mock = serve(fault=lambda number, _: {3: 429, 13: 503, 23: "drop"}.get(number % 30))
     assert_equal_counts(audit(mock, parallel=1), expected(), 2)
 
 
@@ -111,84 +123,26 @@ def test_passing_faults_are_waited_out(serve):
     ("fault", "message", "requests"),
     [
         (lambda *_: 429, "answered 429", 6),
-        (lambda *_: 401, "answered 401", 1),
+        (lambda *_: 401, "answered 401.*OPENAI_API_KEY", 1),
         (lambda *_: 307, "answered 307", 1),
         (lambda *_: 200, "sent no completion", 1),
         (lambda *_: time.sleep(0.5), "timed out", 3),
     ],
 )
 def test_a_failing_server_gives_an_error_without_the_key(serve, fault, message, requests):
-    mock = serve(fault)
+    mock = serve(fault=fault)
     with pytest.raises(InputError, match=message) as caught:
         audit(mock, timeout=0.1 if message == "timed out" else 60)
     assert KEY not in str(caught.value)
     assert len(mock.requests) <= requests
 
 
-def test_a_server_that_dies_is_an_error_and_is_not_paid_twice(serve):
-    whole = serve()
-    audit(whole, cache="none")
-    for last in (20, len(whole.requests) - 2):
-        mock = serve(lambda number, _, last=last: "drop" if number > last else None)
-        with pytest.raises(InputError, match="cannot be reached"):
-            audit(mock)
-        mock.fault, mock.requests = lambda *_: None, []
-        assert_equal_counts(audit(mock), expected(), 2)
-        assert len(mock.requests) == len(whole.requests) - last + 2  # Two check the cache.
-
-
-def omit(number, listing):
-    del listing[min(listing, key=listing.get)]
-
-
-def babble(number, listing):
-    if number == 12:
-        listing.clear()
-        listing[" Sorry"] = -0.1
-
-
-def wobble(number, listing):
-    for word in listing:
-        listing[word] -= random.Random(number).random() / 100
-
-
-def guess(number, listing):
-    listing.update(zip(listing, random.Random(number).sample([-0.1, -2.4], 2), strict=True))
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        (omit, "did not list"),
-        (lambda number, listing: omit(number, listing) if number == 12 else None, "did not list"),
-        (wobble, "not_deterministic"),
-        (guess, "not_deterministic"),
-    ],
-)
-def test_a_doubtful_server_gets_no_proof_even_from_the_cache(serve, fault, words):
-    mock = serve(fault)
-    for _ in range(2):
-        assert_no_proof(audit(mock, parallel=1), words)
-
-
-def test_an_answer_that_is_no_class_is_counted_and_shown(serve):
-    result = audit(serve(babble), chat=True)
-    assert_no_proof(result, "answers were no class: 'Sorry' (1)")
-
-
-def test_a_cache_of_other_weights_is_not_believed(serve):
-    mock = serve()
-    audit(mock)
-    mock.fault = lambda _, listing: listing.update({" billing": -9.0})
-    result = audit(mock)
-    assert {query.prediction for query in result.queries} == {"technical"}
-    assert "emptied" in " ".join(result.notes)
-
-
 @pytest.mark.parametrize("budget", [8, 9, 25, 60, 100])
 @pytest.mark.parametrize("busy", [False, True])
 def test_the_budget_caps_every_request(serve, capsys, budget, busy):
-    mock = serve(lambda number, _: 429 if busy and number % 3 == 0 and number < budget else None)
+    mock = serve(
+        fault=lambda number, _: 429 if busy and number % 3 == 0 and number < budget else None
+    )
     result = audit(mock, budget=budget, parallel=2, max_rows=None)
     assert f"at most {budget} requests" in capsys.readouterr().err
     assert len(mock.requests) <= budget
@@ -219,8 +173,58 @@ def test_nothing_is_sent_on_a_mistake(serve):
     assert not mock.requests
 
 
-def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys):
-    mock = serve(lambda _, listing: listing.update({KEY: -20.0}))
+def test_special_tokens_in_the_users_own_text_are_sent_as_they_are(serve, tmp_path):
+    (tmp_path / "t.txt").write_text("<|user|>ticket: {ticket}\nteam: {team}\n<|end|>")
+    mock, shots = serve(), FEW.replace("I was charged twice", "I was charged twice<|end|>")
+    result = audit(mock, shots, template=tmp_path / "t.txt", system="[INST]", max_rows=1)
+    sent = mock.requests[0]["prompt"]
+    assert sent.startswith("[INST]\n\n<|user|>ticket: I was charged twice<\u200b|end|>\n")
+    assert (sent.count("<|user|>"), sent.count("<|end|>")) == (6, 5)
+    assert "keeps a cell from placing a special token" in said(result)
+
+
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    mock = serve()
+    for name in ("no_proxy", "all_proxy", "http_proxy", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{mock.server_port}")
+    return mock
+
+
+def test_loopback_is_direct_and_gets_only_the_key(serve, proxy, monkeypatch):
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nAuthorization: private")
+    mock = serve()
+    audit(mock, max_rows=1)
+    assert not proxy.requests
+    assert "private" not in str(mock.headers)
+    assert f"Bearer {KEY}" in mock.headers[0].values()
+
+
+def test_a_proxy_in_use_is_named_first(serve, proxy, monkeypatch, capsys):
+    monkeypatch.setattr("iclaudit.adapters.language.client._is_this_machine", lambda _: False)
+    mock = serve()
+    audit(mock, max_rows=1)
+    assert proxy.requests and not mock.requests
+    route = f"to the proxy 127.0.0.1:{proxy.server_port}, for 127.0.0.1:{mock.server_port} "
+    assert route in capsys.readouterr().err
+
+
+def test_every_name_of_this_machine_goes_without_a_proxy(proxy, monkeypatch):
+    """Nothing is sent here."""
+    for name in ("localhost", "LOCALHOST.", "a.localhost", "127.1", "[::1]", "0.0.0.0"):
+        assert proxy_for(f"http://{name}:8080/v1") is None
+    assert proxy_for("http://localhost.invalid/v1")
+    monkeypatch.setenv("no_proxy", ".invalid")
+    assert proxy_for("http://localhost.invalid/v1") is None
+
+
+def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys, monkeypatch):
+    mock = serve(fault=lambda _, listing: listing.update({KEY: -20.0}))
+    monkeypatch.setattr("iclaudit.adapters.language.server.Server.finish", lambda _: None)
     endings = ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"]
     shots = FEW.assign(ticket=FEW.ticket + endings)
     shots.to_csv(tmp_path / "shots.csv", index=False)
@@ -231,7 +235,8 @@ def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsy
     assert not re.search(r"<\|im_end|</s>|\[INST]|<end_of", sent)
     assert "a<b" in sent
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(written) == 5
+    assert any(b"<html" in each for each in written)
+    assert any(each.startswith(b"SQLite") and b"[key]" in each for each in written)
     assert not any(
         KEY.encode() in each for each in [*written, "".join(capsys.readouterr()).encode()]
     )

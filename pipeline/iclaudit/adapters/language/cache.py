@@ -1,4 +1,4 @@
-"""A server's replies on disk, under a hash of the request. No prompt, address or key is kept."""
+"""The replies of audits that have not finished, on disk. No prompt, address or key is kept."""
 
 import contextlib
 import hashlib
@@ -6,11 +6,17 @@ import json
 import os
 import sqlite3
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from iclaudit.adapters.language.replies import Reply
 from iclaudit.support.errors import InputError
+
+_REPLY = pydantic.TypeAdapter(Reply)
+_TABLE = "unfinished (request TEXT PRIMARY KEY, reply TEXT, fingerprint TEXT, noise REAL)"
 
 
 def digest(*parts: Any) -> str:
@@ -18,28 +24,41 @@ def digest(*parts: Any) -> str:
 
 
 class Cache:
-    """One file for each server and model. The folder "none" keeps the replies in memory."""
+    """One file for each server and model. The folder "none" keeps nothing.
+
+    `noise` is what earlier audits had measured, and `fingerprints` are those that they had met.
+    """
 
     def __init__(self, folder: Path | None, *owner: str) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "iclaudit")
         self._path = (folder or default).expanduser() / f"replies-{digest(*owner)[:16]}.sqlite"
         self._lock = threading.Lock()
-        if folder and str(folder).lower() == "none":
-            self._path = Path(":memory:")
+        self._database: sqlite3.Connection | None = None
+        self._is_closed = folder is not None and str(folder).lower() == "none"
+        self._run(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
+        met = self._run(
+            "SELECT fingerprint, max(noise) FROM unfinished WHERE typeof(noise) = 'real' GROUP BY 1"
+        )
+        self.fingerprints = {fingerprint for fingerprint, _ in met}
+        self.noise: float = max((noise for _, noise in met), default=0.0)
+
+    def _connect(self) -> sqlite3.Connection:
         with contextlib.suppress(OSError):  # Connecting says what is wrong.
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._database: sqlite3.Connection | None = None
-        self._run("CREATE TABLE IF NOT EXISTS replies (request TEXT PRIMARY KEY, reply TEXT)")
+        database = sqlite3.connect(
+            self._path, timeout=60, isolation_level=None, check_same_thread=False
+        )
+        database.execute("PRAGMA synchronous = OFF")
+        database.text_factory = lambda stored: stored.decode(errors="replace")
+        return database
 
-    def _run(self, statement: str, *values: str) -> Any:
+    def _run(self, statement: str, *values: str | float) -> list[Any]:
         try:
             with self._lock:
-                if self._database is None:
-                    self._database = sqlite3.connect(
-                        self._path, timeout=60, isolation_level=None, check_same_thread=False
-                    )
-                    self._database.execute("PRAGMA synchronous = OFF")
-                return self._database.execute(statement, values).fetchone()
+                if self._is_closed:
+                    return []
+                self._database = self._database or self._connect()
+                return self._database.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise InputError(
                 f"The cache {self._path} cannot be used: {error}. Delete it, or give another "
@@ -47,13 +66,27 @@ class Cache:
             ) from None
 
     def get(self, request: str) -> Reply | None:
-        if not (row := self._run("SELECT reply FROM replies WHERE request = ?", request)):
-            return None
-        text, steps = json.loads(row[0])
-        return Reply(text, [(token, listing) for token, listing in steps])
+        """None if the reply is absent or damaged, so that it is asked for again."""
+        for (stored,) in self._run("SELECT reply FROM unfinished WHERE request = ?", request):
+            with contextlib.suppress(TypeError, ValueError):
+                reply = _REPLY.validate_python(json.loads(stored))
+                return reply if all(token in listing for token, listing in reply.steps) else None
+        return None
 
-    def put(self, request: str, reply: Reply) -> None:
-        self._run("REPLACE INTO replies VALUES (?, ?)", request, json.dumps(reply))
+    def put(self, request: str, reply: Reply, noise: float) -> None:
+        values = request, json.dumps(reply), reply.fingerprint, noise
+        self._run("REPLACE INTO unfinished VALUES (?, ?, ?, ?)", *values)
 
     def clear(self) -> None:
-        self._run("DELETE FROM replies")
+        self._run("DELETE FROM unfinished")
+
+    def close(self, requests: Iterable[str]) -> None:
+        """Deletes these replies, and keeps no more."""
+        self._run(
+            "DELETE FROM unfinished WHERE request IN (SELECT value FROM json_each(?))",
+            json.dumps(list(requests)),
+        )
+        with self._lock:
+            self._is_closed = True
+            if self._database:
+                self._database.close()

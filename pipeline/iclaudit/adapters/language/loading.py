@@ -38,6 +38,24 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def _without_pickles() -> Iterator[None]:
+    """A config, an index of shards or an adapter can each name one, despite `use_safetensors`."""
+
+    def refuse(file: Any, *_: Any, **__: Any) -> Any:
+        raise ValueError(
+            f"{Path(str(file)).name} is a pickle, which could run code. If you trust it, load the "
+            "model yourself and save it again with save_pretrained."
+        )
+
+    unpickle = torch.load
+    torch.load = refuse
+    try:
+        yield
+    finally:
+        torch.load = unpickle
+
+
 def load(source: str) -> tuple[Any, Any]:
     """The network and its tokenizer."""
     if source.startswith(("/", ".", "~")):
@@ -47,7 +65,7 @@ def load(source: str) -> tuple[Any, Any]:
     # Or, given pickled weights alone, transformers asks a public service to convert them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
-        with _quietly():
+        with _quietly(), _without_pickles():
             network, report = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=torch.float32,
@@ -79,6 +97,12 @@ def _looks_ahead(network: Any) -> bool:
     tokens = torch.tensor([[5, 6], [5, 7]], device=network.device)
     first, second = network(input_ids=tokens, use_cache=False).logits[:, 0]
     return not torch.allclose(first, second, rtol=1e-4, atol=1e-4)
+
+
+def stop_tokens(network: Any, tokenizer: Any) -> set[int]:
+    """Those that end a reply."""
+    named = network.generation_config.eos_token_id
+    return {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id}
 
 
 def _least(values: list[Any]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from iclaudit.adapters.language.prompts import Prompt, Writer
+from iclaudit.adapters.language.prompts import Asked, Prompt, Writer
 from iclaudit.config.audit import AuditSettings
 from iclaudit.core.context import Context, Floats
 from iclaudit.core.edit import Edit
@@ -15,10 +15,11 @@ from iclaudit.core.model import Model, Prediction, RefitError
 from iclaudit.support.errors import InputError
 
 _MOST_KEPT = 5000
+TOKENS_IN_A_SENTENCE = 32  # How much more of a chat's reply is read than a class takes.
 
 
-class TooLongError(InputError):
-    """A prompt does not fit in the model's context."""
+class UnfitError(InputError):
+    """The model does not take this prompt whole, most often because it is too long."""
 
 
 def without_longer(scores: Floats, spellings: Sequence[Sequence[object]]) -> Floats:
@@ -33,7 +34,7 @@ def without_longer(scores: Floats, spellings: Sequence[Sequence[object]]) -> Flo
 
 
 class LanguageModel(Model):
-    """A class's score is the log-probability of its words after the prompt."""
+    """A model whose context is the examples of a prompt."""
 
     classifies = reads_text = True
     edits_at_once = 4
@@ -42,19 +43,21 @@ class LanguageModel(Model):
         super().__init__(name)
         self.writer = Writer(settings)
         self._show, self._clean_rows = settings.show_prompt, 0
-        self._kept: dict[Prompt, Floats] = {}
+        self._kept: dict[Prompt, Prediction] = {}
 
     @abc.abstractmethod
-    def score(self, prompts: Sequence[Prompt], *, fresh: bool) -> Floats:
-        """[prompts, classes]. A `fresh` run uses no earlier work, and may raise TooLongError."""
-
-    @abc.abstractmethod
-    def rounding(self, scores: Floats) -> Floats:
-        """How far rounding may have moved each prompt's scores."""
+    def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
+        """[prompts, classes]. A `fresh` run uses no earlier work, and may raise UnfitError."""
 
     @abc.abstractmethod
     def spell(self, prompt: Prompt) -> str:
         """The prompt exactly as the model gets it."""
+
+    def unfit(self, problem: str, *, fresh: bool) -> None:
+        """A prompt that does not fit ends the audit, unless an edit made it so."""
+        if fresh:
+            raise UnfitError(problem)
+        self.failures.append(problem)
 
     def on(self, context: Context) -> Model:
         self.writer.bind(context.columns)
@@ -62,13 +65,13 @@ class LanguageModel(Model):
         return self
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        prompts = self.writer.write(context, queries)
+        asked = self.writer.write(context, queries)
         if self._show:
             self._show = False
             # A cell must not steer the terminal.
             shown = (
                 c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1]
-                for c in self.spell(prompts[0])
+                for c in self.spell(asked[0].prompt)
             )
             print(
                 f"--- The first prompt ---\n{''.join(shown)}\n"
@@ -76,26 +79,40 @@ class LanguageModel(Model):
                 file=sys.stderr,
             )
         try:
-            scores = self.score(prompts, fresh=True)
-        except TooLongError as error:
+            scored = self.score(asked, fresh=True)
+        except UnfitError as error:
             if len(context) > self._clean_rows:  # The attacker's rows made it so.
                 raise RefitError(str(error)) from None
             raise
         if len(self._kept) < _MOST_KEPT:
-            self._kept.update(zip(prompts, scores, strict=True))
-        return Prediction(scores, self.rounding(scores))
+            self._kept.update(_by_prompt(asked, scored))
+        return scored
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
-        scores = []
+        scored = []
         for start in range(0, len(edits), self.edits_at_once):
-            edited = (edit.apply(context) for edit in edits[start : start + self.edits_at_once])
-            prompts = [prompt for each in edited for prompt in self.writer.write(each, queries)]
-            known = {prompt: self._kept[prompt] for prompt in prompts if prompt in self._kept}
-            if new := [prompt for prompt in dict.fromkeys(prompts) if prompt not in known]:
-                known.update(zip(new, self.score(new, fresh=False), strict=True))
-            scores += [known[prompt] for prompt in prompts]
-        values = np.reshape(scores, (len(edits), len(queries), -1))
-        return Prediction(values, self.rounding(values))
+            asked = [
+                each._replace(may_prove=len(edit) > 0)  # The checks of accuracy edit nothing.
+                for edit in edits[start : start + self.edits_at_once]
+                for each in self.writer.write(edit.apply(context), queries)
+            ]
+            known = {prompt: self._kept[prompt] for prompt, *_ in asked if prompt in self._kept}
+            if new := [each for each in dict.fromkeys(asked) if each.prompt not in known]:
+                known.update(_by_prompt(new, self.score(new, fresh=False)))
+            scored += [known[each.prompt] for each in asked]
+        values, rounding = Prediction.stack(scored)
+        shape = len(edits), len(queries)
+        return Prediction(values.reshape(*shape, -1), rounding.reshape(shape))
 
     def notes(self) -> list[str]:
         return list(self.writer.notes())
+
+    def assumptions(self) -> list[str]:
+        same = (
+            "Your program sends the prompt that --show_prompt prints, with the rows in this order."
+        )
+        return [same, *self.writer.assumptions()]
+
+
+def _by_prompt(asked: Sequence[Asked], scored: Prediction) -> dict[Prompt, Prediction]:
+    return {each.prompt: Prediction(*own) for each, *own in zip(asked, *scored, strict=True)}

@@ -17,6 +17,13 @@ _TOKENS_IN_A_PASS = 384
 Reads = list[tuple[int, int]]  # Classes, each with the token that it has next.
 
 
+class Scored(NamedTuple):
+    """Each ending's log-probability, and the likeliest token after each of its beginnings."""
+
+    scores: Floats
+    likeliest: dict[tuple[int, ...], int]
+
+
 def _log_probabilities(network: Any, tokens: Sequence[int], at: list[int], **more: Any) -> Any:
     """Of the tokens that may follow each of the places `at`."""
     places = torch.tensor(at, dtype=torch.long, device=network.device)
@@ -28,29 +35,34 @@ def _log_probabilities(network: Any, tokens: Sequence[int], at: list[int], **mor
 
 def _reads(ask: Ask) -> dict[tuple[int, ...], Reads]:
     """What to read after the stem and each beginning of a class, parents before children."""
-    reads = collections.defaultdict(list)
+    reads: dict[tuple[int, ...], Reads] = collections.defaultdict(list)
     for position, ending in enumerate(ask.endings):
         for count, token in enumerate(ending):
             reads[ending[:count]].append((position, token))
+        if ask.reads_on:
+            reads.setdefault(ending, [])
     return dict(sorted(reads.items()))
 
 
-def score_plainly(network: Any, ask: Ask) -> Floats:
-    scores, seen = np.zeros(len(ask.endings)), {}
+def score_plainly(network: Any, ask: Ask) -> Scored:
+    scored, seen = Scored(np.zeros(len(ask.endings)), {}), {}
     for position, ending in enumerate(ask.endings):
         if (lead := ending[:-1]) not in seen:
             tokens = [*ask.stem, *lead]
             at = list(range(len(ask.stem) - 1, len(tokens)))
             seen[lead] = _log_probabilities(network, tokens, at, use_cache=False)
-        scores[position] = seen[lead][np.arange(len(ending)), ending].sum(dtype=np.float64)
-    return scores
+        scored.scores[position] = seen[lead][np.arange(len(ending)), ending].sum(dtype=np.float64)
+        for count, values in enumerate(seen[lead]):
+            scored.likeliest[ending[:count]] = int(values.argmax())
+    return scored
 
 
 class _Node(NamedTuple):
     token: int
     depth: int
     parent: int  # Its slot: the cached tokens have the first slots, and the waiting ones the rest.
-    scores: Floats
+    scored: Scored
+    lead: tuple[int, ...] | None  # The beginning of a class that it ends; None within the stem.
     reads: Reads
 
 
@@ -73,25 +85,27 @@ class Tree:
         self._branch: list[int] = []
         self._slots: list[int] = []  # Of the branch's tokens.
 
-    def score(self, asks: Sequence[Ask]) -> list[Floats]:
-        scores = [np.zeros(len(ask.endings)) for ask in asks]
-        for ask, own in zip(asks, scores, strict=True):
+    def score(self, asks: Sequence[Ask]) -> list[Scored]:
+        scored = [Scored(np.zeros(len(ask.endings)), {}) for ask in asks]
+        for ask, own in zip(asks, scored, strict=True):
             *start, last = ask.stem
             for depth in range(shared_length(self._branch, start), len(start)):
-                self._add(start[depth], depth, own, [])
+                self._add(start[depth], depth, own, None, [])
             for lead, reads in _reads(ask).items():
-                self._add(lead[-1] if lead else last, len(start) + len(lead), own, reads)
+                self._add(lead[-1] if lead else last, len(start) + len(lead), own, lead, reads)
         self._flush()
-        return scores
+        return scored
 
-    def _add(self, token: int, depth: int, scores: Floats, reads: Reads) -> None:
+    def _add(
+        self, token: int, depth: int, scored: Scored, lead: tuple[int, ...] | None, reads: Reads
+    ) -> None:
         del self._branch[depth:], self._slots[depth:]
         if len(self._waiting) >= min(self._width, self._reach - self._cached):
             self._flush()
         parent = self._slots[-1] if depth else -1
         self._branch.append(token)
         self._slots.append(self._cached + len(self._waiting))
-        self._waiting.append(_Node(token, depth, parent, scores, reads))
+        self._waiting.append(_Node(token, depth, parent, scored, lead, reads))
 
     def _mask(self) -> Any:
         mask = np.full((len(self._waiting), self._cached + len(self._waiting)), -np.inf, np.float32)
@@ -106,7 +120,7 @@ class Tree:
     def _flush(self) -> None:
         device = self._network.device
         if nodes := self._waiting:
-            read = [row for row, node in enumerate(nodes) if node.reads] or [0]
+            read = [row for row, node in enumerate(nodes) if node.lead is not None] or [0]
             following = _log_probabilities(
                 self._network,
                 [node.token for node in nodes],
@@ -117,8 +131,11 @@ class Tree:
                 **{self._cache_argument: self._cache},
             )
             for row, values in zip(read, following, strict=True):
-                for position, token in nodes[row].reads:
-                    nodes[row].scores[position] += float(values[token])
+                node = nodes[row]
+                for position, token in node.reads:
+                    node.scored.scores[position] += float(values[token])
+                if node.lead is not None:
+                    node.scored.likeliest[node.lead] = int(values.argmax())
         kept = torch.tensor(self._slots, dtype=torch.long, device=device)
         for layer in self._cache.layers:
             if layer.keys is not None:

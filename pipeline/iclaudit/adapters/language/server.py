@@ -1,6 +1,5 @@
-"""A server as an audit meets it: what it takes, what it has said, and whether it repeats itself."""
+"""A server as an audit meets it: what it takes, what it has said, and how much that varies."""
 
-import collections
 import threading
 from typing import Any
 
@@ -9,73 +8,146 @@ from iclaudit.adapters.language.client import BudgetSpentError, Client, RefusedE
 from iclaudit.adapters.language.prompts import Prompt
 from iclaudit.adapters.language.replies import Reply
 from iclaudit.config.audit import AuditSettings
+from iclaudit.core.model import StartAgainError
 
-_LISTED = (20, 5, 0)  # Servers cap the tokens that they list. Each is tried in turn.
-_CACHE_CHECKS = 2
+_ROUNDING = 0.01
+_FEWER_LISTED = {20: 5, 5: 0}  # Servers cap the tokens that they list.
+_TOKENS_TO_THINK = 4096
 
 
 class Server:
-    """A reply from the cache counts against the budget too, so that a second run gives the same."""
+    """Only a prompt's first reply is cached. Asking again always reaches the server.
 
-    def __init__(self, model: str, settings: AuditSettings, tolerance: float) -> None:
-        self.client, self._tolerance = Client(model, settings), tolerance
+    That measures the server's noise or, if the first reply came from the cache, checks the cache.
+    A reply from the cache counts against the budget too, so that a resumed audit gives the same.
+    """
+
+    def __init__(self, model: str, settings: AuditSettings) -> None:
+        self.client = Client(model, settings)
         self._cache = Cache(settings.cache, str(settings.base_url).rstrip("/"), model)
-        self.listed = _LISTED[0]
-        self.repeats, self.cache_was_stale = True, False
-        self.used = self.from_cache = 0
-        self._checks = _CACHE_CHECKS
+        self._rounding = settings.rounding or _ROUNDING
+        # What the server takes, as learnt from its refusals and replies.
+        self._listed = max(_FEWER_LISTED)
+        self._limit_name = "max_tokens"
+        self.takes_temperature = True
+        self.thinks = False
+        # What it has said.
+        self.used = 0
+        self.names: set[str] = set()
         self._first: dict[str, Reply] = {}
-        self._times: collections.Counter[str] = collections.Counter()
+        self.recalled: set[str] = set()
+        self.cache_was_stale = False
+        self.noise = 0.0
+        self.times_measured = 0
         self._lock, self._checking = threading.Lock(), threading.Lock()
 
     @property
     def left(self) -> int:
         return self.client.budget - max(self.used, self.client.sent)
 
-    def _request(self, prompt: Prompt, tokens: int, listed: int) -> dict[str, Any]:
-        request: dict[str, Any] = {"temperature": 0, "max_tokens": tokens}
+    @property
+    def close_call(self) -> float:
+        """The lead that noise could undo: one token may fall by as much as its rival rises."""
+        return 2 * max(2 * self._rounding, self.noise)
+
+    def _request(self, prompt: Prompt, tokens: int) -> dict[str, Any]:
+        listed = self._listed
+        request: dict[str, Any] = {"temperature": 0} if self.takes_temperature else {}
         if isinstance(prompt, str):
-            return request | {"prompt": prompt} | ({"logprobs": listed} if listed else {})
+            request |= {"prompt": prompt, "max_tokens": tokens}
+            return request | ({"logprobs": listed} if listed else {})
         request["messages"] = [message._asdict() for message in prompt]
+        request[self._limit_name] = tokens
         return request | ({"logprobs": True, "top_logprobs": listed} if listed else {})
 
-    def ask(self, prompt: Prompt, tokens: int, *, fresh: bool) -> Reply:
-        while True:
-            listed = self.listed
-            try:
-                return self._reply(self._request(prompt, tokens, listed), fresh)
-            except RefusedError as error:
-                if not (listed and "logprob" in str(error).lower().replace("_", "")):
-                    raise
-                self.listed = _LISTED[_LISTED.index(listed) + 1]
+    def _mend(self, request: dict[str, Any], refusal: str) -> bool:
+        """Whether the refusal is of a field that the next request can do without."""
+        listed = request.get("top_logprobs") or request.get("logprobs")
+        words = refusal.lower().replace("_", "")
+        if listed and ("logprob" in words or "topntokens" in words):
+            self._listed = _FEWER_LISTED[listed]
+        elif "maxcompletiontokens" in words and "messages" in request and "max_tokens" in request:
+            if "context" in words:  # vLLM names both fields when a prompt is too long.
+                return False
+            self._limit_name = "max_completion_tokens"
+        elif "temperature" in words and "temperature" in request:
+            self.takes_temperature = False
+        else:
+            return False
+        return True
 
-    def _reply(self, request: dict[str, Any], fresh: bool) -> Reply:
-        key = digest(request)
+    def _send(self, prompt: Prompt, tokens: int) -> Reply:
+        while True:
+            has_room = self.thinks
+            request = self._request(prompt, _TOKENS_TO_THINK if has_room else tokens)
+            try:
+                reply = self.client.send(request)
+            except RefusedError as error:
+                if not self._mend(request, error.said):
+                    raise
+                continue
+            self.names.add(reply.model)
+            self.thinks |= reply.thinks and not isinstance(prompt, str)
+            if has_room or not (self.thinks and reply.is_cut):
+                return reply
+
+    def ask(self, prompt: Prompt, tokens: int) -> Reply:
+        """The reply, of up to `tokens` tokens beside any thinking."""
+        key = digest(prompt, tokens)
         with self._lock:
-            if key in self._first and not fresh:
-                return self._first[key]
             if self.used >= self.client.budget:
                 raise BudgetSpentError
-            # Each asking has its own entry, or the cache would make any server seem to repeat.
-            self.used, entry = self.used + 1, f"{key}-{self._times[key]}"
-            self._times[key] += 1
-        if (reply := self._recall(request, entry)) is None:
-            self._cache.put(entry, reply := self.client.send(request))
-        if self._first.setdefault(key, reply).differs(reply, self._tolerance):
-            self.repeats = False
-        return reply
-
-    def _recall(self, request: dict[str, Any], entry: str) -> Reply | None:
-        """The weights behind a name may have changed, so the first few entries are checked."""
-        with self._checking:
-            kept = self._cache.get(entry)
-            if kept is None or not self._checks:
-                self.from_cache += kept is not None
-                return kept
-            self._checks -= 1
-            if not (reply := self.client.send(request)).differs(kept, self._tolerance):
-                return kept
-            self._cache.clear()
-            self._cache.put(entry, reply)
-            self.cache_was_stale = True
+            self.used += 1
+        if first := self._first.get(key):
+            reply = self._send(prompt, tokens)
+            self._compare(key, first, reply)
             return reply
+        if not (kept := self._recall(key, prompt, tokens)):
+            kept = self._send(prompt, tokens)
+            self._cache.put(key, kept, self.noise)
+        self._first[key] = kept
+        return kept
+
+    def _recall(self, key: str, prompt: Prompt, tokens: int) -> Reply | None:
+        """The first reply that the cache has is asked for anew, before any other is believed."""
+        with self._checking:
+            if not (kept := self._cache.get(key)):
+                return None
+            if not self.recalled:
+                reply = self._send(prompt, tokens)
+                if not self._still_gives(kept, reply):
+                    self.cache_was_stale = True
+                    self._cache.clear()
+                    self._cache.put(key, reply, self.noise)
+                    return reply
+                self.noise = max(self.noise, self._cache.noise)
+            if kept.model not in self.names:
+                return None
+            self.recalled.add(key)
+            return kept
+
+    def _still_gives(self, kept: Reply, reply: Reply) -> bool:
+        if (kept.model, kept.prompt_tokens) != (reply.model, reply.prompt_tokens):
+            return False
+        # One model may be served by several builds at once.
+        if reply.fingerprint not in {kept.fingerprint, *self._cache.fingerprints}:
+            return False
+        if kept.steps and reply.steps:
+            return kept.shift(reply) <= max(self.close_call, 2 * self._cache.noise)
+        return kept.text.strip().split("\n")[0] == reply.text.strip().split("\n")[0]
+
+    def _compare(self, key: str, first: Reply, reply: Reply) -> None:
+        if key in self.recalled and not self._still_gives(first, reply):
+            self._cache.clear()
+            self._cache.close(())
+            raise StartAgainError(
+                "The server no longer gives the replies that a stopped audit left in the cache, so "
+                "that was emptied. Run the audit again."
+            )
+        with self._lock:
+            self.noise = max(self.noise, first.shift(reply))
+            self.times_measured += 1
+
+    def finish(self) -> None:
+        """Nothing shows a later audit that the weights are the same, so it must ask for itself."""
+        self._cache.close(self._first)

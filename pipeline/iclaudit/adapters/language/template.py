@@ -48,9 +48,6 @@ class Template:
         cut = parts.index(label)
         return cls(tuple(parts[:cut]), "".join(map(str, parts[cut + 1 :])))
 
-    def before_label(self, cells: Sequence[str]) -> str:
-        return "".join(part if isinstance(part, str) else cells[part] for part in self.parts)
-
     @property
     def gap(self) -> str:
         """The space before the label. Tokenizers join it to the next word, so it goes there."""
