@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import urllib.request
 
+import pandas as pd
 import pytest
 
 from brute_force import applied
@@ -188,3 +189,12 @@ def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeyp
         print(new)
         assert new != old
         assert audit(server)[0] == audit(server, tmp_path / "stopped")[0] == new
+
+
+def test_a_class_that_only_the_queries_show_can_be_the_answer():
+    shots = pd.DataFrame({"text": ["I loved it.", "Awful.", "Great fun.", "So dull."]})
+    shots["label"] = ["positive", "negative"] * 2
+    queries = pd.DataFrame({"text": ["I feel neutral about it."], "label": ["neutral"]})
+    options = {"chat": True, "system": "Answer positive, negative or neutral.", "max_rows": 1}
+    result = audit_table(shots, "label", model=f"hf:{MODEL}", queries=queries, **options)
+    assert result.queries[0].prediction == "neutral"

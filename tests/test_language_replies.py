@@ -131,6 +131,8 @@ def test_no_proof_goes_past_a_reply_that_is_no_class(serve):
     assert [query.at_least for query in result.queries] == [1, 2, 2, 2]
     assert result.verdict(2) == "no attack found"
     assert "answers were no class: 'Sorry' (1)" in said(result)
+    named = audit(mock, chat=True, max_rows=1, classes=mock.classes).queries[0]
+    assert (named.at_most, named.moved_prediction) == (1, "Sorry")
     with pytest.raises(InputError, match=r"no class: 'Maybe'.*--classes.*--system"):
         audit(serve(style=lambda _: "Maybe"), chat=True)
 
@@ -172,6 +174,19 @@ def test_noise_costs_only_the_close_calls(serve, seed, is_edited):
     result = audit(mock, rounding=None, max_rows=1, parallel=1)
     assert [query.at_least for query in result.queries] == [1, 2, 2, 2]
     assert "moved none by more than 0.12" in said(result)
+
+
+def test_a_vote_gets_no_proof_where_its_parts_get_none(serve):
+    def two_ways(choice):
+        is_first = ASKED.ticket[0] in mock.requests[-1]["messages"][-1]["content"]
+        choice["message"]["content"] = (
+            f"Case {len(mock.requests[-1]['messages']) * is_first}: billing"
+        )
+
+    mock = serve(scores=sturdy, alter=two_ways)
+    result = audit(mock, chat=True, vote=3, parallel=1, kind="drop")
+    assert [query.at_least > 1 for query in result.queries] == [False, True, True, True]
+    assert "differing sentences" in said(result)
 
 
 def test_a_reply_that_changes_by_a_close_call_is_an_edit(serve):

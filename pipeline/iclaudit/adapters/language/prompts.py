@@ -103,6 +103,7 @@ class Writer:
         return self._special.sub(guarded, text)
 
     def write(self, context: Context, queries: Floats) -> list[Asked]:
+        self.bind(context.columns)  # The parts of a vote code their texts anew.
         shots = [
             (self._before_label(row), _Cell(context.label.spell(label)))
             for row, label in zip(context.x, context.y, strict=True)
