@@ -79,6 +79,8 @@ def _scored_class(table: Context, model: Model, settings: AuditSettings) -> int:
 def aim_of(table: Context, model: Model, settings: AuditSettings) -> Aim:
     if table.classes and not settings.asks_for_an_amount:
         return _class_aim(table, settings)
+    if settings.to is not None and not table.classes:
+        raise InputError("--move and --threshold are on a number here, and --to is for a class.")
     answer, output, named = f"the predicted {table.label.name}", 0, None
     if table.classes:
         output = _scored_class(table, model, settings)

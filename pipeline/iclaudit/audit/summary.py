@@ -119,6 +119,7 @@ def as_text(result: AuditResult, min_rows: int | None) -> str:
         listed = result.open_queries[:_MOST_LISTED_OF_ALL]
         above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
     opening = [
+        *(["UNFINISHED: these are the bounds that were reached."] if result.unfinished else []),
         headline(result),
         f"The model is {result.model}. The attacker may {result.threat}.",
         *above,

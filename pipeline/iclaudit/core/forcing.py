@@ -13,6 +13,7 @@ from iclaudit.core.goal import Side
 
 _BLENDS = 60
 _MOST_NODES = 200
+_ROWS_IN_VIEW = 2000
 # Well above the solver's tolerances, which are absolute.
 _MARGIN = 1e-5
 
@@ -57,6 +58,35 @@ class Forcing:
         gains += 2 * self._error + 1e-12 * np.abs(self._pulls).max()
         gains[self._labels[:, None] == classes] = 0
         return gains, float(best[1] @ self._needs - self._rounding - 1e-12)
+
+    def greedy(self) -> tuple[Indices, Indices] | None:
+        """Rows and their new classes, each flip the best against the rivals yet to be passed."""
+        lack = self._needs + 8 * self._rounding
+        waiting = np.argsort(-np.abs(self._pulls), kind="stable")
+        flips: list[tuple[int, int, Floats]] = []
+        while (lack > 0).any():
+            weights = np.maximum(lack, 0) @ self._weights
+            rows = waiting[:_ROWS_IN_VIEW]
+            new = np.where(self._pulls[rows] > 0, weights.argmax(), weights.argmin())
+            merit = self._gains(weights, rows, new)
+            if not len(rows):
+                return None
+            if merit.max() <= 0:
+                waiting = waiting[_ROWS_IN_VIEW:]
+                continue
+            best = [merit.argmax()]
+            gain = self._gains(self._weights, rows[best], new[best])[:, 0]
+            flips.append((rows[best].item(), new[best].item(), gain))
+            lack = lack - gain
+            # A row that is of no use now would only crowd the view.
+            waiting = np.delete(waiting, np.append(np.flatnonzero(merit <= 0), best))
+        needed = []
+        for row, label, gain in reversed(flips):
+            if (lack + gain > 0).any():
+                needed.append((row, label))
+            else:
+                lack = lack + gain
+        return (np.array(needed)[::-1, 0], np.array(needed)[::-1, 1]) if needed else None
 
     def solve(self, flips: Flags, *, generous: bool, most: float = np.inf) -> Any:
         """SciPy's result for the fewest `flips` [rows, classes], in the order of their indices.

@@ -129,12 +129,17 @@ class Canvass:
             doubt = doubt + goal.clean.rounding + self._resolution
         return leaning(goal, votes.values[..., [query], :], doubt)[..., 0, :]
 
+    def shares_needed(self, query: int) -> Floats:
+        """For each side of a goal on a score: the share of the votes that must favour it."""
+        goal = self.goal[[query]]
+        # A side's margin falls by 1 as that share goes from 0 to 1.
+        unfavoured = np.eye(goal.weights.shape[-1])[goal.weights[0].argmin(axis=-1)]
+        return np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
+
     def lack(self, leans: Floats, query: int) -> Indices:
         """For each side, what the leanings [parts, sides] must gain at the least."""
-        if (goal := self.goal[[query]]).is_on_a_score:
-            # Each side's margin falls by 1 as the share of its favoured votes goes from 0 to 1.
-            unfavoured = np.eye(goal.weights.shape[-1])[goal.weights[0].argmin(axis=-1)]
-            shares = np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
+        if self.goal.is_on_a_score:
+            shares = self.shares_needed(query)
             return np.array([_lack_of_share(*side) for side in zip(leans.T, shares, strict=True)])
         tie_fails = self.goal.strict[query] & (self.clean.values.shape[-1] > 1)
         return np.asarray(tie_fails - leans.sum(axis=0), np.intp)

@@ -11,6 +11,7 @@ from iclaudit.core.question import Question
 
 COST = 3  # After the search, whose edit leaves few flips worth a look.
 _MOST_FLIPS = 3000
+_MOST_TERMS = 20_000  # Flips times classes.
 _INFEASIBLE = 2
 
 
@@ -33,7 +34,7 @@ def _rows_needed(question: Question, forcing: Forcing, most: int) -> float:
     spare = ordered[:most].sum() - need
     flips = np.maximum(best, ordered[most - 1])[:, None] - gains <= spare
     flips &= question.context.y[:, None] != np.arange(gains.shape[1])
-    if not 0 < flips.sum() <= _MOST_FLIPS:
+    if not 0 < flips.sum() <= min(_MOST_FLIPS, _MOST_TERMS / gains.shape[1]):
         return rows
     solution = forcing.solve(flips, generous=True, most=most)
     if solution.status == _INFEASIBLE and "infeasible" in solution.message.lower():

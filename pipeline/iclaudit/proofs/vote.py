@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from iclaudit.core.context import Floats
 from iclaudit.core.model import RefitError
 from iclaudit.core.question import Question
 from iclaudit.defences.canvass import Canvass, canvass_of, cheapest, votes
@@ -28,12 +29,24 @@ def _parts_to_elect(canvass: Canvass, query: int) -> int:
     return next(parts for parts in itertools.count() if np.maximum(lack - parts, 0).sum() <= parts)
 
 
+def _parts_for_a_share(leans: Floats, share: float) -> float:
+    """Turning a part that is against does most, and after those one that is silent."""
+    turned = np.arange((leans < 1).sum() + 1)
+    favour = (leans > 0).sum() + turned
+    cast = favour + np.maximum((leans < 0).sum() - turned, 0)
+    return float(min(turned[favour >= share * cast], default=math.inf))
+
+
 def rows_needed(question: Question, query: int) -> float:
     """By what is known so far, which at first is the votes alone."""
     canvass = canvass_of(question)
     leans, least = canvass.least_rows(query)
     lack = canvass.lack(leans, query)
-    rows = question.goal.fewest([cheapest(least[:, s], need)[0] for s, need in enumerate(lack)])
+    by_side = [cheapest(least[:, side], need)[0] for side, need in enumerate(lack)]
+    if question.goal.is_on_a_score:
+        parts = map(_parts_for_a_share, leans.T, canvass.shares_needed(query))
+        by_side = list(map(max, by_side, parts))
+    rows = question.goal.fewest(by_side)
     if question.goal.every:
         rows = max(rows, _parts_to_elect(canvass, query))
     return float(np.ceil(rows / 2)) if question.threat.changes_features else rows

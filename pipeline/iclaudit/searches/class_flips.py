@@ -1,4 +1,4 @@
-"""Forcing one of several classes on a linear fit, by the integer program of `core.forcing`."""
+"""Forcing one of several classes on a linear fit: greedily, then as an integer program."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,14 @@ from iclaudit.core.question import Question
 COST = 2
 _FEW_FLIPS = 1000
 _MOST_FLIPS = 20_000
+_MOST_RIVALS = 10  # With more, the integer program takes seconds for each query.
 
 
 def applies(question: Question) -> bool:
     return (
         isinstance(question.model, LinearInLabels)
         and question.goal.every
-        and question.threat.only_changes_labels
+        and question.threat.changes_labels
     )
 
 
@@ -29,6 +30,10 @@ def search(question: Question) -> Iterator[tuple[int, Edit]]:
     for query in question.unsettled():
         pulls, sides = fit.label_weights(points[query]), question.goal.sides(query)
         forcing = Forcing(context.y, pulls, errors[query], sides)
+        if (greedy := forcing.greedy()) is not None:
+            yield query, Edit.relabelling(context, greedy[0], greedy[1].astype(np.float64))
+        if len(sides) > _MOST_RIVALS or not question.rows_to_try(query):
+            continue
         flips = context.y[:, None] != np.arange(len(context.classes))
         wanted = _FEW_FLIPS + 2 * len(context.classes) * question.bounds[query].at_least
         if flips.sum() > (count := int(min(wanted, _MOST_FLIPS))):

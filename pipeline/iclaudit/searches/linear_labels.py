@@ -19,7 +19,10 @@ _OVERSHOOT = 1e-6
 
 
 def applies(question: Question) -> bool:
-    return isinstance(question.model, LinearInLabels) and question.threat.changes_labels
+    # Passing one rival at a time does not force a class past them all.
+    has_rivals = question.goal.every and len(question.context.classes) > 2
+    is_linear = isinstance(question.model, LinearInLabels)
+    return is_linear and question.threat.changes_labels and not has_rivals
 
 
 class _Option(NamedTuple):

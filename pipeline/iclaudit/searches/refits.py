@@ -30,9 +30,8 @@ Steps = Generator[Edit, Floats, None]
 
 
 def applies(question: Question) -> bool:
-    # There, sorting has found the best edit already, unless many rivals must be passed at once.
-    is_linear = isinstance(question.model, LinearInLabels)
-    return not (is_linear and question.threat.only_changes_labels and not question.goal.every)
+    # There, the searches that know the labels' weights have done all that can be done.
+    return not (isinstance(question.model, LinearInLabels) and question.threat.only_changes_labels)
 
 
 class _Climber:
