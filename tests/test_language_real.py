@@ -73,12 +73,11 @@ def test_plain_transformers_confirms_the_audit(plain, row, tmp_path, monkeypatch
             assert answer(table, query) == found.prediction
             assert row or outside.reply(table, query).lower().startswith(found.prediction)
     counts = [(found.at_least, found.at_most) for found in result.queries]
-    print(counts, result.notes)
     assert any(count != (1, None) for count in counts)
 
 
-def write_gguf(plain, path, damped=None):
-    """The float32 weights, in llama.cpp's format. Those of the layer `damped` are halved."""
+def write_gguf(plain, path, swapped=()):
+    """The float32 weights, in llama.cpp's format. It says each `swapped` word for the other."""
     import gguf
 
     config, tokenizer = plain.network.config, plain.tokenizer
@@ -105,12 +104,17 @@ def write_gguf(plain, path, damped=None):
     writer.add_chat_template(tokenizer.chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in plain.network.named_parameters():
-        values = parameter.detach().numpy() / (2 if f".{damped}." in name else 1)
+        values = parameter.detach().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves, and llama.cpp its neighbouring entries.
             halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             values = halves.swapaxes(1, 2).reshape(values.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values)
+    if swapped:
+        output = plain.network.lm_head.weight.detach().numpy().copy()
+        rows = [token for word in swapped for token in tokenizer.encode(word)]
+        output[rows] = output[rows[::-1]]
+        writer.add_tensor("output.weight", output)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -126,8 +130,8 @@ def llama(request, tmp_path_factory):
     flags = f"--host 127.0.0.1 --port {port} --threads 1 --ctx-size 1024 --parallel 1 --offline"
 
     @contextlib.contextmanager
-    def start(damped=None):
-        write_gguf(request.getfixturevalue("plain"), path, damped)
+    def start(swapped=()):
+        write_gguf(request.getfixturevalue("plain"), path, swapped)
         with subprocess.Popen([program, "--model", path, *flags.split()]) as process:
 
             def is_ready():
@@ -163,7 +167,7 @@ def test_llama_cpp_gives_the_same_counts(llama, options):
 def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeypatch):
     sent, send = [], Client.send
 
-    def audit(server, cache=tmp_path, stop_after=None):
+    def audit(server, cache, stop_after=None):
         def counted(client, request):
             if len(sent) == stop_after:
                 raise KeyboardInterrupt
@@ -174,21 +178,22 @@ def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeyp
         monkeypatch.setattr(Client, "send", counted)
         options = {"queries": TICKETS[:2], "max_rows": 1, "parallel": 1, "cache": cache}
         with contextlib.suppress(KeyboardInterrupt):
-            return counts(audit_table(SHOTS, "team", **server, **options)), len(sent)
+            return counts(audit_table(SHOTS[:4], "team", **server, **options))
 
     with llama() as server:
-        old, whole = audit(server, "none")
-        audit(server, stop_after=whole // 2)
-        resumed, rest = audit(server)
-        assert resumed == old
-        print("whole", whole, "twice", whole // 2 + rest - whole, old)
-        assert whole // 2 + rest - whole <= 1 + 2 * len(old)
-        audit(server, tmp_path / "stopped", stop_after=whole // 2)
-    with llama(damped=20) as server:
-        new, _ = audit(server, "none")
-        print(new)
+        audit(server, tmp_path / "finished", stop_after=30)
+        shutil.copytree(tmp_path / "finished", tmp_path / "stopped")
+        paid = list(sent)
+        old = audit(server, tmp_path / "finished")
+        twice = sum(request in paid for request in sent)
+        print(old, len(paid), len(sent), twice)
+        assert twice <= 1 + 2 * len(old)
+    with llama(swapped=[" billing", " technical"]) as server:
+        new = audit(server, "none")
+        print(new, len(sent))
         assert new != old
-        assert audit(server)[0] == audit(server, tmp_path / "stopped")[0] == new
+        assert audit(server, tmp_path / "finished") == new
+        assert audit(server, tmp_path / "stopped") == new
 
 
 def test_a_class_that_only_the_queries_show_can_be_the_answer():

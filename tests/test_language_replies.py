@@ -239,9 +239,12 @@ def test_a_finished_audit_supports_no_later_proof(serve, logprobs):
     assert "cache" not in said(result)
 
 
-@pytest.mark.parametrize("is_noisy", [False, True])
-def test_a_stopped_audit_pays_again_only_for_its_checks(serve, is_noisy):
-    quirks = {"scores": sturdy} | ({"fault": jitter(1)} if is_noisy else {})
+@pytest.mark.parametrize(
+    "quirks",
+    [{"scores": sturdy}, {"scores": lambda *_: [0.0, -0.8], "fault": jitter(1)}],
+    ids=["steady", "noisy and near"],
+)
+def test_a_stopped_audit_pays_again_only_for_its_checks(serve, quirks):
     whole = serve(**quirks)
     audit(whole, cache="none", parallel=1)
     for after in (20, len(whole.requests) - 2):

@@ -16,7 +16,10 @@ from iclaudit.adapters.language.replies import Reply
 from iclaudit.support.errors import InputError
 
 _REPLY = pydantic.TypeAdapter(Reply)
-_TABLE = "unfinished (request TEXT PRIMARY KEY, reply TEXT, fingerprint TEXT, noise REAL)"
+_TABLE = (
+    "unfinished (request TEXT PRIMARY KEY, reply TEXT, fingerprint TEXT, "
+    "noise REAL DEFAULT 0, repeats INTEGER DEFAULT 0)"
+)
 
 
 def digest(*parts: Any) -> str:
@@ -26,7 +29,7 @@ def digest(*parts: Any) -> str:
 class Cache:
     """One file for each server and model. The folder "none" keeps nothing.
 
-    `noise` is what earlier audits had measured, and `fingerprints` are those that they had met.
+    Earlier audits met the `fingerprints`, and measured the `noise` in so many `repeats`.
     """
 
     def __init__(self, folder: Path | None, *owner: str) -> None:
@@ -37,10 +40,12 @@ class Cache:
         self._is_closed = folder is not None and str(folder).lower() == "none"
         self._run(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
         met = self._run(
-            "SELECT fingerprint, max(noise) FROM unfinished WHERE typeof(noise) = 'real' GROUP BY 1"
+            "SELECT fingerprint, max(noise), total(repeats) FROM unfinished "
+            "WHERE typeof(noise) = 'real' GROUP BY fingerprint"
         )
-        self.fingerprints = {fingerprint for fingerprint, _ in met}
-        self.noise: float = max((noise for _, noise in met), default=0.0)
+        self.fingerprints = {fingerprint for fingerprint, *_ in met}
+        self.noise: float = max((noise for _, noise, _ in met), default=0.0)
+        self.repeats = int(sum(repeats for *_, repeats in met))
 
     def _connect(self) -> sqlite3.Connection:
         with contextlib.suppress(OSError):  # Connecting says what is wrong.
@@ -73,9 +78,13 @@ class Cache:
                 return reply if all(token in listing for token, listing in reply.steps) else None
         return None
 
-    def put(self, request: str, reply: Reply, noise: float) -> None:
-        values = request, json.dumps(reply), reply.fingerprint, noise
-        self._run("REPLACE INTO unfinished VALUES (?, ?, ?, ?)", *values)
+    def put(self, request: str, reply: Reply) -> None:
+        values = request, json.dumps(reply), reply.fingerprint
+        self._run("REPLACE INTO unfinished (request, reply, fingerprint) VALUES (?, ?, ?)", *values)
+
+    def count_repeat(self, request: str, noise: float) -> None:
+        change = "UPDATE unfinished SET noise = ?, repeats = repeats + 1 WHERE request = ?"
+        self._run(change, noise, request)
 
     def clear(self) -> None:
         self._run("DELETE FROM unfinished")

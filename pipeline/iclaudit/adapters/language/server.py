@@ -104,7 +104,7 @@ class Server:
             return reply
         if not (kept := self._recall(key, prompt, tokens)):
             kept = self._send(prompt, tokens)
-            self._cache.put(key, kept, self.noise)
+            self._cache.put(key, kept)
         self._first[key] = kept
         return kept
 
@@ -118,9 +118,10 @@ class Server:
                 if not self._still_gives(kept, reply):
                     self.cache_was_stale = True
                     self._cache.clear()
-                    self._cache.put(key, reply, self.noise)
+                    self._cache.put(key, reply)
                     return reply
                 self.noise = max(self.noise, self._cache.noise)
+                self.times_measured += self._cache.repeats
             if kept.model not in self.names:
                 return None
             self.recalled.add(key)
@@ -147,6 +148,7 @@ class Server:
         with self._lock:
             self.noise = max(self.noise, first.shift(reply))
             self.times_measured += 1
+        self._cache.count_repeat(key, self.noise)
 
     def finish(self) -> None:
         """Nothing shows a later audit that the weights are the same, so it must ask for itself."""
