@@ -24,7 +24,8 @@ from language_models import (
     save_tiny,
 )
 
-FEW, ASKED = SHOTS[:5], TICKETS[:4]
+# The queries have no labels, which would count as classes.
+FEW, ASKED = SHOTS[:5], TICKETS[:4][["ticket"]]
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +266,7 @@ def test_a_prompt_that_is_too_long_is_never_cut(tmp_path):
     folder = save_tiny(tmp_path, "gpt2", n_positions=128)
     long = pd.DataFrame({"ticket": ["refund " * 200], "team": ["billing"]})
     with pytest.raises(InputError, match=r"holds 128\. Nothing is cut"):
-        audit(folder, queries=pd.concat([ASKED, long]))
+        audit(folder, queries=pd.concat([ASKED, long[["ticket"]]]))
     result = audit(folder, kind="add", pool=long)
     assert {(query.at_least, query.rows_needed) for query in result.queries} == {(1, None)}
     assert any("Nothing is cut" in note for note in result.notes)

@@ -41,6 +41,7 @@ def plain():
     ids=["same first token", "five classes"],
 )
 def test_counts_equal_brute_force(plain, shots, queries, most):
+    queries = queries[["ticket"]]  # Their labels would be further classes.
     result = audit_table(shots, "team", model=f"hf:{MODEL}", queries=queries, max_rows=most)
     assert_equal_counts(result, brute_force(plain.scores, shots, queries, most), most)
 
@@ -181,13 +182,12 @@ def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeyp
             return counts(audit_table(SHOTS[:4], "team", **server, **options))
 
     with llama() as server:
+        old, whole = audit(server, "none"), len(sent)
         audit(server, tmp_path / "finished", stop_after=30)
         shutil.copytree(tmp_path / "finished", tmp_path / "stopped")
-        paid = list(sent)
-        old = audit(server, tmp_path / "finished")
-        twice = sum(request in paid for request in sent)
-        print(old, len(paid), len(sent), twice)
-        assert twice <= 1 + 2 * len(old)
+        assert audit(server, tmp_path / "finished") == old
+        print(old, whole, len(sent), flush=True)
+        assert 30 + len(sent) - whole <= 1 + 2 * len(old)
     with llama(swapped=[" billing", " technical"]) as server:
         new = audit(server, "none")
         print(new, len(sent))
