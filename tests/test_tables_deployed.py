@@ -64,6 +64,13 @@ def test_codes_that_are_one_number_are_two_values(saved, name, codes):
     np.testing.assert_array_equal(read_queries(path, table, labelled=True).y, table.y)
 
 
+@pytest.mark.parametrize("name", SAVERS)
+def test_codes_that_are_read_as_numbers_get_a_note(saved, name):
+    table = read_table(saved(two_groups("0117", "250"), name), "cost")
+    assert (table.x[0, 0], table.context.features[0].dtype) == (117, "int64")
+    assert "'0117' were read as numbers" in table.notes[0]
+
+
 def test_a_code_in_a_later_table_is_no_number_of_the_first(saved):
     path = saved(two_groups(117, 250))
     later = saved("code,cost\n0117,1\n117,2\n", "later.csv")
@@ -175,6 +182,10 @@ def test_named_text_reaches_a_users_model_as_typed(saved):
     frame = pd.DataFrame({"text": texts, "cost": ["good", "good", "bad", "bad", "bad", "good"]})
     table = read_table(path := saved(frame), "cost", ["text"], takes=takes_anything)
     assert list(features_of(table).text) == texts
+    asked = read_queries(saved("text\nN/A\n", "q.csv"), table, is_users_own=True)
+    assert list(features_of(asked).text) == ["N/A"]
+    unnamed = read_table(path, "cost", keep_missing=True, takes=takes_anything)
+    pd.testing.assert_series_equal(features_of(unnamed).text, pd.read_csv(path).text)
     words = make_column_transformer((TfidfVectorizer(), "text"))
     model = make_pipeline(words, LogisticRegression())
     assert answer(path, pd.DataFrame({"text": ["dull"]}), model, features="text")[0] == "bad"

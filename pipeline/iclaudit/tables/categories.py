@@ -60,9 +60,9 @@ def holds_codes(cells: Cells) -> bool:
     """Whether numbers would lose what the cells say, as with 0117, or 1.1 beside 1.10."""
     if cells.kind == "truth" or not len(cells.written):
         return False
-    words = cells.words[~np.isnan(cells.numbers)].drop_duplicates()
-    if matches(words, spellings.CODE).any():
+    if cells.codes.any():
         return True
+    words = cells.words[~np.isnan(cells.numbers)].drop_duplicates()
     return bool(words.str.replace(r"[.,]0+$", "", regex=True).nunique() > _numbers(cells).nunique())
 
 
@@ -132,22 +132,24 @@ def read_text(grid: Grid, name: str) -> Read:
     raw = grid.columns[name].raw
     stored = raw.infer_objects().dtype
     dtype = stored if stored.kind in "mM" else raw.dtype if grid.has_dtypes else "str"
-    return read_like(grid, name, Column(name, "text", (), dtype))
+    column, positions = read_like(grid, name, Column(name, "text", (), dtype))
+    if name in grid.prose:
+        _note_markers(grid, name, column.values)
+    return column, positions
 
 
 def _texts(grid: Grid, name: str) -> pd.Series:
     cells = grid.columns[name]
     if grid.options.verbatim:
         return cells.raw.astype(str).mask(cells.raw.isna(), "")
-    # A review may well say "None". Among dates and codes it is a gap.
-    return cells.typed if cells.is_prose else _as_typed(grid, name, is_label=False)
+    return cells.typed if name in grid.prose else _as_typed(grid, name, is_label=False)
 
 
 def _numbers_like(cells: Cells, plain: type) -> pd.Series:
     """Each cell as a number of the type `plain` if it is one, and otherwise as it is typed."""
     numbers = [plain(number) if _fits(number, plain) else number for number in _numbers(cells)]
     found = pd.Series(numbers, dtype=object)
-    is_word = matches(cells.words, spellings.CODE) & cells.holds_strings
+    is_word = cells.codes
     is_word[cells.strays.index] = True
     found[is_word] = cells.words[is_word].to_numpy(object)
     return found

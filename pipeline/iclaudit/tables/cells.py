@@ -162,6 +162,13 @@ class Cells:
         return not gaps.isin(spellings.PANDAS_MARKERS).all()
 
     @property
+    def codes(self) -> Flags:
+        """Which cells have digits that a number would lose."""
+        if not self.holds_strings:
+            return np.zeros(len(self.raw), bool)
+        return matches(self.words, spellings.CODE).copy()
+
+    @property
     def is_prose(self) -> bool:
         return self.kind == "text" and bool(self.words.str.contains(" ").any())
 

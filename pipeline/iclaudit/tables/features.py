@@ -173,6 +173,11 @@ def read_features(grid: Grid, names: Sequence[str], wishes: Wishes) -> list[Read
                 f"Column {name!r} {doubt}, and was kept. If it is no feature, pass "
                 f"--exclude={name!r}."
             )
+        if is_kept and read[0].is_numeric and (codes := cells.codes).any():
+            grid.notes.append(
+                f"Column {name!r}: values such as {cells.shown(int(codes.argmax()))} were read as "
+                "numbers. If they are codes, name the column in --categories."
+            )
         if is_kept:
             features.append(read)
     return features

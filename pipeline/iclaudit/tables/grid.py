@@ -61,6 +61,7 @@ class Grid:
         self.columns: dict[str, Cells] = {}
         self.header: list[str] = []  # Also has the columns without a name, as pandas calls them.
         self.index: list[str] = []  # The names of an index that is no column.
+        self.prose: list[str] = []  # Columns in which "None" is a word to any model.
         self._load(source, names, options.spelled)
         if options.verbatim:
             return

@@ -49,6 +49,7 @@ class Table:
     rows_in_file: int = 0  # Data rows, with those that were dropped.
     # Columns that a guess of ours left out, with their positions among the would-be features.
     left_out: dict[str, int] = dataclasses.field(default_factory=dict)
+    prose: Sequence[str] = ()  # See `Grid.prose`.
 
     @property
     def x(self) -> Floats:
@@ -130,7 +131,7 @@ def _table(grid: Grid, read: Sequence[Read], kept: Flags, id: str | None) -> Tab
         if len(set(ids)) < len(ids) or None in ids:
             grid.notes.append(f"{grid.title}: column {id!r} does not give each row its own name.")
     context = Context(columns, np.column_stack(values[:-1]), np.array(values[-1]))
-    return Table(context, rows + 1, ids, grid.title, list(grid.notes), len(grid))
+    return Table(context, rows + 1, ids, grid.title, list(grid.notes), len(grid), prose=grid.prose)
 
 
 def _candidates(
@@ -272,6 +273,7 @@ def read_table(
         deployed = [name for name in deployed if other.has(name)]
     use_text = all_text or (categories is None and not labels[0].is_numeric)
     wishes = Wishes(names if features else named, named, all_text, use_text, deployed)
+    grid.prose = [n for n in deployed if n in wishes.named and grid.columns[n].is_prose]
     for offer in _offers(grid, wishes, drop_missing):
         table = table_of(offer)
         if takes and takes(table.context):
@@ -369,6 +371,7 @@ def read_queries(
     for column, name in zip(columns, names, strict=True):
         if name != column.name and name in (*like.features, like.label):
             raise InputError(f"{grid.title} has a column {name!r}, but none {column.name!r}.")
+    grid.prose = [grid.find(name) for name in like.prose]
     if not text:
         check_totals(grid, allow_means=not labelled)  # The average row is a fair question to ask.
     merge = merges_variants(options)
@@ -384,4 +387,5 @@ def read_queries(
     needed = ([] if keep_missing and not drop_missing else read) + ([labels] if labelled else [])
     kept = _kept_rows(grid, [*read, labels], needed, drop_missing)
     read = [(column, values[kept]) for column, values in [*read, labels]]
-    return _table(grid, read, kept, id if id is not None and grid.has(id) else None)
+    table = _table(grid, read, kept, id if id is not None and grid.has(id) else None)
+    return dataclasses.replace(table, prose=like.prose)

@@ -14,11 +14,12 @@ from typing import IO, Any
 import pandas as pd
 
 from iclaudit.support.errors import InputError
-from iclaudit.tables import limits
+from iclaudit.tables import limits, spellings
 from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, usual_width
 from iclaudit.tables.names import name_key
 
 _ENCODING = "utf-8-sig"
+_CODE = re.compile(spellings.CODE)
 _JSON_LINES = 'Write a list of objects, or one object a line, as in {"name": 1}.'
 
 
@@ -152,7 +153,9 @@ def read_delimited(
         again = [
             position
             for position, name in enumerate(header)
-            if name_key(name) in keys or _lost_spelling(frame[position], has_blank_rows)
+            if name_key(name) in keys
+            or _lost_spelling(frame[position], has_blank_rows)
+            or any(_CODE.fullmatch(row[position]) for row in rows[top + 1 :] if row[position:])
         ]
         if again and len(frame):
             frame[again] = _read(path, width, usecols=again.__contains__, **as_text)
