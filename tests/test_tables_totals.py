@@ -69,11 +69,10 @@ def test_it_is_refused_whichever_columns_are_used(tmp_path):
 
 def test_a_captioned_row_of_means_is_refused_except_as_a_query():
     frame = stacked(FLATS, summary(FLATS, "Average", "mean"))
-    assert "row 25 is the mean" in read_table(frame.drop(columns="town"), "rent").notes[0]
     with pytest.raises(InputError, match="data row 25: this is a row of means"):
         read_table(frame, "rent")
     table = read_table(FLATS, "rent")
-    assert "row 25 is the mean" in read_queries(frame, table).notes[0]
+    assert len(read_queries(frame, table).rows) == 25
     with pytest.raises(InputError, match="row of totals"):
         read_queries(stacked(FLATS, TOTAL), table)
 

@@ -1,95 +1,129 @@
-"""Refuses rows of totals, subtotals and means, which would stretch every limit of an audit.
+"""Refuses rows of totals, subtotals and means, which would stretch every limit of an audit."""
 
-Their numbers give them away. A caption only lowers how much the numbers must show.
-"""
-
-import math
-from collections.abc import Sequence
+import collections
 
 import numpy as np
 
-from iclaudit.core.context import Flags
+from iclaudit.core.context import Flags, Floats, Indices
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
 from iclaudit.tables.cells import matches
-from iclaudit.tables.coincidence import Claim, Summed, agreement
 from iclaudit.tables.grid import Grid
-from iclaudit.tables.sums import propose
 
-# The chance that an honest table holds such a row: below one it is refused, below the other noted.
-_CERTAIN, _DOUBTFUL = 2e-5, 1e-3
-_CAPTION = 1e-3  # That an honest row has a caption such as "Total".
-_SORTED = 0.1  # That an honest table's largest row stands at one end.
-_LEDGER = 1_000  # One column shows less: an honest payment is the sum of the bills above it.
+_TOWERS = 2.0  # A sum that is no larger than twice its largest term is often chance.
+_DWARFS = 1.5
+# To so many digits, over all columns, the sum of a table is not met by chance.
+_SURE_DIGITS = 3.0
+# A group, or a table of a few rows, needs more.
+_SURE_DIGITS_OF_A_GROUP = 7.0
+_FEW_ROWS = 5
+_SUMMARY_ROWS = 5  # Minimum, maximum, total and so on may stand together.
+_MOST_CANDIDATES = 20
+_MOST_DECIMALS = 6
 
 
-def _captioned(grid: Grid, words: str) -> Flags:
+def _captioned(grid: Grid, words: str) -> Indices:
     """The rows with such a word in a cell of its own kind: a repeated one is a category."""
     found = np.zeros(len(grid), bool)
     for cells in grid.columns.values():
-        if len(text := cells.strays):
-            text = text[matches(text, rf"(?:.*\s)?(?:{words})(?:[\s:].*)?")]
-            found[text.drop_duplicates(keep=False).index] = True
-    return found
+        text = cells.strays[matches(cells.strays, rf"(?:.*\s)?(?:{words})(?:[\s:].*)?")]
+        found[text.drop_duplicates(keep=False).index] = True
+    return np.flatnonzero(found)[-_MOST_CANDIDATES:]
 
 
-def _chance(columns: Sequence[Summed], claim: Claim, tries: float, captioned: Flags) -> float:
-    """That an honest table has a row that agrees as well as this one."""
-    found, count = agreement(columns, claim), len(captioned)
-    if claim.share is None and found.dissenting >= found.agreeing:
-        return 1.0
-    if captioned[claim.row] and found.chance < 1:
-        return found.chance * _CAPTION * int(captioned.sum())
-    if claim.share is None:  # Never certain, since gaps are often filled with their column's mean.
-        return 1.0 if found.dissenting else max(_CERTAIN, found.chance * tries)
-    if claim.stop - claim.start < count - 1 and found.agreeing < 2:
-        tries *= _LEDGER
-    if claim.stop - claim.start == count and claim.row in (0, count - 1) and not found.dissenting:
-        tries *= max(2 / count, _SORTED)
-    return min(1.0, found.chance * tries)
+def _step(values: Floats) -> Floats:
+    """The last decimal place in which each value is written: 0.01 for 3.25, and 1 for 1200."""
+    step = np.full(values.shape, 0.1**_MOST_DECIMALS)
+    for decimals in reversed(range(_MOST_DECIMALS)):
+        step[np.abs(values - values.round(decimals)) <= 1e-12 * np.abs(values)] = 0.1**decimals
+    return step
 
 
-def _is_stale_total(columns: Sequence[Summed], captioned: Flags) -> bool:
-    """A last row that says "Total" and dwarfs the rest, as it does after rows were deleted."""
-    sizes = [np.abs(column.zeroed) for column in columns if column.zeroed[-1]]
-    larger = sum(size[-1] >= 1.5 * size[:-1].max() for size in sizes)
-    return bool(captioned[-1] and 2 * larger > len(sizes))
+def _sum_digits(values: Floats, running: Floats, row: int, run: range) -> Floats:
+    """For each column, to how many digits `row` is the sum of the other rows in `run`, or 0."""
+    own = values[row]
+    gap = np.abs(running[run.stop] - running[run.start] - own - (own if row in run else 0))
+    # The sum may have been rounded, and so may each term after they were added.
+    agrees = gap <= _step(own) / 2 + _step(values[run[:100]]).min(axis=0) * np.sqrt(len(run))
+    if not agrees.any():
+        return np.zeros(len(own))
+    sizes = np.abs(values[run.start : run.stop])
+    largest = (np.delete(sizes, row, axis=0) if row in run else sizes).max(axis=0)
+    weight = np.select([np.abs(own) > _TOWERS * largest, np.abs(own) > largest], [1.0, 0.5])
+    return np.asarray(agrees * weight * np.log10(1 + np.abs(own) / (_step(own) + 2 * gap)))
 
 
-def _describe(claim: Claim, count: int) -> str:
-    terms = f"rows {claim.start + 1} to {claim.stop}"
-    if claim.stop - claim.start >= count - 1:
-        terms = "the other rows" + (", which include subtotals" if claim.share == 0.5 else "")
-    return f"the {'mean' if claim.share is None else 'sum'} of {terms}"
+def _commonest(rows: Indices) -> list[int]:
+    return [row for row, _ in collections.Counter(rows.tolist()).most_common(_MOST_CANDIDATES)]
+
+
+def _towering(values: Floats) -> Indices:
+    """The rows that tower over all those above them, once for each column in which they do."""
+    sizes = np.abs(values)
+    return np.nonzero(sizes[2:] > _TOWERS * np.maximum.accumulate(sizes)[1:-1])[0] + 2
+
+
+def _runs(row: int, count: int) -> list[range]:
+    """What `row` might add up: all rows, those above it, or those below it."""
+    above = [range(row - between) for between in range(_SUMMARY_ROWS)]
+    below = [range(row + 1 + between, count) for between in range(_SUMMARY_ROWS)]
+    return [range(count), *(run for run in above + below if len(run) >= 2)]
+
+
+def _refuse(grid: Grid, row: int, what: str) -> InputError:
+    return InputError(
+        f"{grid.title}, data row {row + 1}: this is a row of {what}. Remove it, and any others "
+        "like it."
+    )
+
+
+def _check_sums(grid: Grid, values: Floats) -> None:
+    captioned = _captioned(grid, spellings.TOTAL)
+    last = len(values) - 1
+    running = np.vstack([np.zeros(values.shape[1]), values.cumsum(axis=0)])
+    largest = np.abs(values).argmax(axis=0)
+    candidates = np.concatenate([largest, _towering(values), last - _towering(values[::-1])])
+    for row in [*captioned, *_commonest(candidates)]:
+        for run in _runs(row, len(values)):
+            digits = _sum_digits(values, running, row, run)
+            if not digits.any() or 2 * np.count_nonzero(digits) < np.count_nonzero(values[row]):
+                continue
+            terms = "the other rows" if row in run else f"rows {run.start + 1} to {run.stop}"
+            is_table = row in run and len(run) > _FEW_ROWS
+            needed = _SURE_DIGITS if is_table else _SURE_DIGITS_OF_A_GROUP
+            if row in captioned or digits.sum() >= needed:
+                raise _refuse(grid, row, f"totals, the sum of {terms}")
+            if row in run:
+                grid.notes.append(
+                    f"{grid.title}: data row {row + 1} is the sum of {terms}. It was kept; "
+                    "remove it if it is no data."
+                )
+    # A total is out of date once rows were deleted.
+    dwarfs = np.abs(values[-1]) > _DWARFS * np.abs(values[:-1]).max(axis=0)
+    if last in captioned and 2 * dwarfs.sum() > np.count_nonzero(values[-1]):
+        raise _refuse(grid, last, "totals")
+
+
+def _is_mean(numbers: Floats, row: int) -> bool:
+    others = np.ma.masked_invalid(np.delete(numbers, row, axis=0))
+    agrees: Flags = np.abs(numbers[row] - others.mean(axis=0)) <= _step(numbers[row]) / 2
+    return bool(2 * agrees.sum() > np.isfinite(numbers[row]).sum())
 
 
 def check_totals(grid: Grid, *, allow_means: bool = False) -> None:
-    """Looks at every column, used or not. A row that is in doubt, or allowed, gets a note."""
-    numeric = (c.numbers for c in grid.columns.values() if c.kind in ("numbers", "truth", "mixed"))
-    columns = [
-        Summed(values)
-        for values in numeric
-        if 1e-290 < np.nanmax(np.abs(values), initial=0) <= limits.MAX_VALUE
-    ]
+    """Refuses a row that sums up others, in any of the columns of `grid`, used or not.
+
+    Args:
+        allow_means: Whether a row of means may stay.
+    """
+    kinds = ("numbers", "truth", "mixed")
+    columns = [cells.numbers for cells in grid.columns.values() if cells.kind in kinds]
+    columns = [each for each in columns if not (np.abs(each) > limits.MAX_VALUE).any()]
     if not columns or len(grid) < 3:
         return
-    totals, means = (_captioned(grid, words) for words in (spellings.TOTAL, spellings.MEAN))
-    judged = []
-    for claims, tries in propose(columns):
-        chances = [_chance(columns, c, tries, totals if c.share else means) for c in claims]
-        judged.append((math.prod(chances), claims[int(np.argmin(chances))]))
-    chance, claim = min(judged, key=lambda pair: pair[0], default=(1.0, None))
-
-    if claim and chance < _CERTAIN and (claim.share or not allow_means):
-        raise InputError(
-            f"{grid.title}, data row {claim.row + 1}: this is a row of "
-            f"{'totals' if claim.share else 'means'}, {_describe(claim, len(grid))}. "
-            "Remove it, and any others like it."
-        )
-    if _is_stale_total(columns, totals):
-        raise InputError(f"{grid.title}, data row {len(grid)}: this is a row of totals. Remove it.")
-    if claim and chance < _DOUBTFUL:
-        grid.notes.append(
-            f"{grid.title}: data row {claim.row + 1} is {_describe(claim, len(grid))}. It was "
-            "kept; remove it if it is no data."
-        )
+    numbers = np.column_stack(columns)
+    _check_sums(grid, np.nan_to_num(numbers))
+    # Only under a caption, since gaps that were filled with means look the same.
+    for row in () if allow_means else _captioned(grid, spellings.MEAN):
+        if _is_mean(numbers, row):
+            raise _refuse(grid, row, "means")
