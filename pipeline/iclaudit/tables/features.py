@@ -1,20 +1,23 @@
 """Decides which columns are features, and of which type. What is left out gets a note."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from iclaudit.core.context import Column
+from iclaudit.core.context import Column, Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
 from iclaudit.tables.categories import Read, holds_codes, read_category, read_text
 from iclaudit.tables.cells import Cells, matches
-from iclaudit.tables.dates import numbers_as_dates
 from iclaudit.tables.grid import Grid
 
 _FEWEST_COUNTED = 10
 _MOST_LEVELS = 12  # Of a category that is spelled with numbers, as in "36 months" or 1, 2, 3+.
+# Dates saved as numbers: a spreadsheet's count of days from 1920 to 2100, or digits as in 20240103.
+_DATE_RANGES = ((7_306, 73_051), (19_000_101, 21_001_231))
+_SAYS_DATE = re.compile(r"(?<!to )\b(dates?|datetime|timestamp|dob|birth(day|date))\b")
 _OTHER_USES = " --exclude leaves the column out, and --categories reads it as categories."
 
 
@@ -81,15 +84,15 @@ def _flaw(read: Read, seen: dict[int, str]) -> str:
     return f"repeats {twin!r}" if twin != column.name else ""
 
 
-def _doubt(read: Read) -> str:
-    """Why a column of numbers may be no feature, if so."""
-    column, values = read
-    if not column.is_numeric:
-        return ""
-    if len(values) >= _FEWEST_COUNTED and values[0] in (0, 1) and (np.diff(values) == 1).all():
-        return "counts the rows"
-    dated = numbers_as_dates(column.name, values) == "perhaps"
-    return "may hold dates saved as numbers" if dated else ""
+def _counts_rows(values: Floats) -> bool:
+    return len(values) >= _FEWEST_COUNTED and values[0] in (0, 1) and all(np.diff(values) == 1)
+
+
+def _holds_numbered_dates(name: str, values: Floats) -> bool:
+    """An income can look the same, so the name must say so."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower()
+    fits = (low <= np.nanmin(values) and np.nanmax(values) <= high for low, high in _DATE_RANGES)
+    return bool(_SAYS_DATE.search(words)) and any(fits)
 
 
 def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
@@ -98,7 +101,7 @@ def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
     if cells.kind == "dates":
         return "holds dates, and was left out."
     is_guessed_at = cells.kind == "numbers" and name not in wishes.deployed
-    if is_guessed_at and numbers_as_dates(name, cells.numbers) == "yes":
+    if is_guessed_at and _holds_numbered_dates(name, cells.numbers):
         return "holds dates saved as numbers, and was left out. To use it, name it in --features."
     if cells.kind == "text" and cells.names_rows:
         return "holds text that differs in nearly every row, and was left out."
@@ -168,9 +171,9 @@ def read_features(grid: Grid, names: Sequence[str], wishes: Wishes) -> list[Read
             grid.notes.append(
                 f"Column {name!r} {flaw}, and was {'kept' if is_kept else 'left out'}."
             )
-        elif not is_wanted and (doubt := _doubt(read)):
+        elif not is_wanted and read[0].is_numeric and _counts_rows(read[1]):
             grid.notes.append(
-                f"Column {name!r} {doubt}, and was kept. If it is no feature, pass "
+                f"Column {name!r} counts the rows, and was kept. If it is no feature, pass "
                 f"--exclude={name!r}."
             )
         if is_kept and read[0].is_numeric and (codes := cells.codes).any():
