@@ -216,6 +216,12 @@ def test_classes_that_no_row_shows_can_be_named(saved, labels, given, classes):
     assert result.queries[0].at_most == 1
 
 
+def test_a_query_without_a_usable_label_leaves_the_labels_type_alone():
+    frame = pd.DataFrame({"x": [1.5, 2, 7, 9], "cost": [0, 0, 1, 1]})
+    query = pd.DataFrame({"x": [8], "cost": ["unknown"]})
+    assert answer(frame, query, LogisticRegression())[0] == 1
+
+
 def test_classes_must_cover_the_rows_and_come_from_the_queries_otherwise():
     frame = pd.DataFrame({"x": [1.5, 2, 7, 9], "y": ["yes", "yes", "no", "no"]})
     with pytest.raises(InputError, match=r"data row 3: the label 'no' is not among --classes"):

@@ -305,6 +305,7 @@ def _query_labels(grid: Grid, name: str, like: Column, required: bool, add_class
         problem = "are no class of the table"
         classes = set(like.values)
         unknown = np.isin(values, [at for at, v in enumerate(wider.values) if v not in classes])
+        wider = dataclasses.replace(wider, dtype=like.dtype)
         like, values = with_values(wider, np.where(unknown, np.nan, values), like.values)
     if unknown.any():
         row = int(unknown.argmax())
