@@ -71,7 +71,8 @@ class Design:
     def _scaling(self) -> tuple[Floats, Floats]:
         wide = self.expand(self.clean.x)
         wide = np.where(np.isnan(wide).all(axis=0), 0.0, wide)
-        spread, low = deviation(wide), np.fmin.reduce(wide)
+        spread = deviation(wide)
+        low = np.fmin.reduce(wide)
         return low + np.nanmean(wide - low, axis=0), np.where(spread > 0, spread, 1.0)
 
     @property

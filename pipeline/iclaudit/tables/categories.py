@@ -150,7 +150,7 @@ def _numbers_like(cells: Cells, plain: type) -> pd.Series:
     numbers = [plain(number) if _fits(number, plain) else number for number in _numbers(cells)]
     found = pd.Series(numbers, dtype=object)
     is_word = cells.codes
-    is_word[cells.strays.index] = True
+    is_word[cells.non_numbers.index] = True
     found[is_word] = cells.words[is_word].to_numpy(object)
     return found
 
@@ -216,6 +216,7 @@ def without_unused(column: Column, positions: Floats) -> Read:
 
 
 def read_ids(grid: Grid, name: str) -> list[Any]:
+    """The cells of the column `name` as they are written, with None for a gap."""
     cells = grid.columns[name]
     as_text = grid.has_dtypes and isinstance(cells.raw.dtype, pd.StringDtype)
     if not as_text and _survives_as_numbers(cells):

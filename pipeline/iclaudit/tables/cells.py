@@ -26,7 +26,10 @@ def _is_numeric(column: pd.Series) -> bool:
 
 
 def matches(text: pd.Series, pattern: str) -> Flags:
-    """By Arrow's regular expressions, which know Unicode's classes and take linear time."""
+    """Which cells of `text` match `pattern` whole.
+
+    Arrow's regular expressions know Unicode's classes, and take linear time.
+    """
     if text.empty:  # Compiling the pattern is most of the work.
         return np.zeros(0, bool)
     found = pc.match_substring_regex(pa.array(text, pa.large_string()), f"^(?:{pattern})$")
@@ -78,20 +81,20 @@ class Cells:
         return text
 
     @functools.cached_property
-    def accounted(self) -> Flags:
+    def is_ledger_negative(self) -> Flags:
         """Which written cells are negative as (4.5) or 4.5- is. None are, beside a plain -4.5."""
         plain = self.written.str.startswith("-").any() and matches(self.written, r"-\d.*").any()
-        return matches(self.written, spellings.ACCOUNTED) & (not plain)
+        return matches(self.written, spellings.LEDGER_NEGATIVE) & (not plain)
 
     @functools.cached_property
     def digits(self) -> pd.Series:
         """The written cells, with each minus sign in front."""
-        if not self.accounted.any():
+        if not self.is_ledger_negative.any():
             return self.written
-        return self.written.mask(self.accounted, "-" + self.written.str.strip("()-"))
+        return self.written.mask(self.is_ledger_negative, "-" + self.written.str.strip("()-"))
 
     @functools.cached_property
-    def dated(self) -> Flags:
+    def is_date(self) -> Flags:
         """Which written cells are dates or times."""
         return matches(self.written, spellings.DATE)
 
@@ -113,7 +116,7 @@ class Cells:
         return values
 
     @functools.cached_property
-    def strays(self) -> pd.Series:
+    def non_numbers(self) -> pd.Series:
         """The written cells that are no numbers."""
         text = self.written
         return text[np.isnan(self.numbers[text.index]) & ~text.isin(self.markers)]
@@ -122,25 +125,25 @@ class Cells:
     def kind(self) -> Kind:
         if self.raw.dtype.kind in "mM":
             return "dates"
-        count, strays = int((~np.isnan(self.numbers)).sum()), self.strays
-        if len(strays):
-            if 2 * self.dated.sum() > count + len(strays):
+        count = int((~np.isnan(self.numbers)).sum())
+        non_numbers = self.non_numbers
+        if len(non_numbers):
+            if 2 * self.is_date.sum() > count + len(non_numbers):
                 return "dates"
-            words = strays[
-                ~matches(strays, f"{spellings.NEARLY_A_NUMBER}|{spellings.OTHER_MARKERS}")
-            ]
-            if not self.names_rows and 2 * words.nunique() > self.words.nunique():
+            no_word = f"{spellings.NEARLY_A_NUMBER}|{spellings.OTHER_MARKERS}"
+            words = non_numbers[~matches(non_numbers, no_word)]
+            if not self.is_nearly_unique and 2 * words.nunique() > self.words.nunique():
                 return "text"  # As in 4, f and r, however common the 4 is.
             nearly = np.isfinite(self.numbers).sum()
-            nearly += matches(strays, spellings.NEARLY_A_NUMBER).sum()
-            return "text" if 4 * nearly < count + len(strays) else "mixed"
+            nearly += matches(non_numbers, spellings.NEARLY_A_NUMBER).sum()
+            return "text" if 4 * nearly < count + len(non_numbers) else "mixed"
         if not count:
             return "empty" if _is_numeric(self.raw) or self.words.nunique() < 2 else "text"
         is_truth = self.raw.dtype.kind == "b" or self.written.isin(spellings.TRUTH).sum() == count
         return "truth" if is_truth else "numbers"
 
     @functools.cached_property
-    def names_rows(self) -> bool:
+    def is_nearly_unique(self) -> bool:
         """Whether nearly every row differs. In a handful of rows, categories do that too."""
         return bool(self.words.nunique() > max(0.8 * self.words.count(), 3))
 
@@ -149,9 +152,9 @@ class Cells:
         """Whether it is text only because its numbers carry a unit, or one of a few."""
         if self.kind != "text":
             return False
-        quantities = self.strays[matches(self.strays, spellings.QUANTITY)]
+        quantities = self.non_numbers[matches(self.non_numbers, spellings.QUANTITY)]
         units = quantities.str.replace(r"[^\pL]", "", regex=True)
-        return bool(2 * len(quantities) > len(self.strays) and units.nunique() <= _MOST_UNITS)
+        return bool(2 * len(quantities) > len(self.non_numbers) and units.nunique() <= _MOST_UNITS)
 
     @property
     def has_odd_markers(self) -> bool:
@@ -220,4 +223,5 @@ class Cells:
         return "int64" if whole and not fractions and not floats else "float64"
 
     def shown(self, row: int) -> str:
+        """The cell at position `row`, for a message."""
         return quoted(self.words.iloc[row])

@@ -14,7 +14,8 @@ def _is_in_digits(cells: Cells) -> bool:
     return bool(2 * matches(cells.digits, spellings.ANY_NUMBER).sum() >= len(cells.digits) > 0)
 
 
-def mark_in_doubt(columns: Mapping[str, Cells]) -> bool:
+def may_use_commas(columns: Mapping[str, Cells]) -> bool:
+    """Whether anything in the `columns` speaks for a decimal comma."""
     return any(
         (_is_in_digits(cells) and cells.digits.str.contains(",").any())
         or cells.may_group_with_points
@@ -23,16 +24,19 @@ def mark_in_doubt(columns: Mapping[str, Cells]) -> bool:
 
 
 def decimal_mark(columns: Mapping[str, Cells], title: str) -> Decimal:
-    """The mark for which some cell is a number while under the other it is not."""
+    """The only mark under which some cell of the `columns` is a number. `title` is the table's."""
     evidence: set[Decimal] = set()
     example = ""
     for name, cells in columns.items():
         if not _is_in_digits(cells):
             continue
         text = cells.digits
-        point, comma = (matches(text, pattern) for pattern in spellings.NUMBER.values())
-        evidence |= {"."} if (point & ~comma).any() else set()
-        evidence |= {","} if (comma & ~point).any() else set()
+        point = matches(text, spellings.NUMBER["."])
+        comma = matches(text, spellings.NUMBER[","])
+        if (point & ~comma).any():
+            evidence.add(".")
+        if (comma & ~point).any():
+            evidence.add(",")
         marked = text.str.contains("[,.]" if cells.may_group_with_points else ",")
         if not example and len(found := text[marked & (point | comma)]):
             word = "comma" if "," in found.iloc[0] else "point"

@@ -34,13 +34,14 @@ class Wishes:
 
 
 def read_numbers(grid: Grid, name: str, remedy: str = "") -> Read:
+    """The column `name` as numbers. `remedy` ends the refusal of a cell that is none."""
     values = grid.numbers(name, remedy)
     return Column(name, "number", (), grid.columns[name].number_dtype()), values
 
 
 def _refuse_units(grid: Grid, name: str, remedy: str) -> None:
     cells = grid.columns[name]
-    row = int(cells.strays.index[0])
+    row = int(cells.non_numbers.index[0])
     raise InputError(
         f"{grid.place(row, name)}: {cells.shown(row)} is a number with a unit. Remove the units "
         f"from the cells.{remedy}"
@@ -48,7 +49,7 @@ def _refuse_units(grid: Grid, name: str, remedy: str) -> None:
 
 
 def _has_few_values(cells: Cells) -> bool:
-    return cells.words.nunique() <= _MOST_LEVELS and not cells.names_rows
+    return cells.words.nunique() <= _MOST_LEVELS and not cells.is_nearly_unique
 
 
 def read_label(grid: Grid, name: str, classify: bool) -> Read:
@@ -62,7 +63,7 @@ def read_label(grid: Grid, name: str, classify: bool) -> Read:
             _refuse_units(grid, name, remedy)
         if cells.kind not in ("text", "truth"):
             return read_numbers(grid, name, remedy)
-    if cells.kind == "mixed" and matches(cells.strays, spellings.OTHER_MARKERS).all():
+    if cells.kind == "mixed" and matches(cells.non_numbers, spellings.OTHER_MARKERS).all():
         grid.numbers(name)  # Refuses: beside 0 and 1, a "?" is no third class.
     column, positions = read_category(grid, name, is_label=True)
     if len(column.values) > limits.MAX_CLASSES:
@@ -103,7 +104,7 @@ def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
     is_guessed_at = cells.kind == "numbers" and name not in wishes.deployed
     if is_guessed_at and _holds_numbered_dates(name, cells.numbers):
         return "holds dates saved as numbers, and was left out. To use it, name it in --features."
-    if cells.kind == "text" and cells.names_rows:
+    if cells.kind == "text" and cells.is_nearly_unique:
         return "holds text that differs in nearly every row, and was left out."
     if cells.kind == "text" and not wishes.use_text:
         return "holds text, and was left out. To use it, name it in --categories."
@@ -120,7 +121,7 @@ def is_more_than_numbers(grid: Grid, name: str) -> bool:
     if cells.kind == "mixed" or not cells.holds_strings:
         return False
     if grid.has_dtypes:
-        return holds_codes(cells) or not cells.names_rows
+        return holds_codes(cells) or not cells.is_nearly_unique
     return cells.has_odd_markers
 
 
@@ -128,7 +129,7 @@ def is_category(cells: Cells) -> bool:
     """Whether text is a choice among values, which an edit may swap."""
     is_long = cells.is_prose and cells.words.nunique() > limits.MAX_CLASSES
     is_measure = cells.has_units and not _has_few_values(cells)
-    return not (cells.kind in ("dates", "empty") or cells.names_rows or is_long or is_measure)
+    return not (cells.kind in ("dates", "empty") or cells.is_nearly_unique or is_long or is_measure)
 
 
 def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
@@ -144,7 +145,7 @@ def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
             f"{grid.title}: column {name!r} holds dates. Turn them into numbers, or name it "
             "in --categories."
         )
-    has_words = not matches(cells.strays, spellings.OTHER_MARKERS).all()
+    has_words = not matches(cells.non_numbers, spellings.OTHER_MARKERS).all()
     if wishes.all_text and has_words and _has_few_values(cells):
         return read_category(grid, name)
     return read_numbers(grid, name, _OTHER_USES)

@@ -21,6 +21,7 @@ _SUFFIXES = {
 
 
 def file_format(path: Path) -> str:
+    """By the name of `path`: parquet, workbook, json or delimited."""
     name = path.name.lower()
     return next((kind for kind, ends in _SUFFIXES.items() if name.endswith(ends)), "delimited")
 
@@ -74,7 +75,11 @@ def read_frame(
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows below the header, which is found with the help of `names`; and notes.
 
-    The columns in `spelled`, or all if it is None, stay text where the file holds them as text.
+    Args:
+        sheet: The worksheet to read. One that is absent is refused if `sheet_required`.
+        spelled: Columns that stay text where the file holds them as text. None means all.
+        verbatim: Whether every cell stays as it is written.
+        is_unused: Whether a column, by its name, may be emptied to save memory.
     """
     with limits.reading(path):
         match file_format(path):
@@ -85,7 +90,7 @@ def read_frame(
                 return without_long_text(frame, str(path), is_unused), notes
             case "json":
                 return text_files.read_json(path, verbatim), []
-        return text_files.read_delimited(path, names, None if verbatim else spelled, verbatim)
+        return text_files.read_delimited(path, names, None if verbatim else spelled)
 
 
 def read_cells(path: Path, *, quoted_tabs: bool) -> pd.DataFrame:

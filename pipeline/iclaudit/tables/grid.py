@@ -14,7 +14,7 @@ from iclaudit.core.context import Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
-from iclaudit.tables.decimals import decimal_mark, mark_in_doubt
+from iclaudit.tables.decimals import decimal_mark, may_use_commas
 from iclaudit.tables.files import file_format, read_frame, without_long_text
 from iclaudit.tables.limits import check_size
 from iclaudit.tables.margins import filled_rows, units
@@ -66,7 +66,7 @@ class Grid:
         if options.verbatim:
             return
         mark = options.decimal
-        if mark == "," or (mark is None and mark_in_doubt(self.columns)):
+        if mark == "," or (mark is None and may_use_commas(self.columns)):
             if self.format == "delimited":  # A cell such as 1.234 has been read as a fraction.
                 self._load(source, names, None)
             mark = mark or decimal_mark(self.columns, self.title)
@@ -141,31 +141,34 @@ class Grid:
                 self.columns[name] = cells
 
     def has(self, name: str) -> bool:
+        """Whether `name` means a column, whatever its case and spacing."""
         return name_key(name) in map(name_key, self.columns)
 
     def find(self, name: str) -> str:
+        """The column that the user means by `name`."""
         try:
             return name if name in self.columns else find_column(name, self.columns, self.title)
         except InputError as error:  # The notes may explain it, as when another sheet was read.
             raise InputError(" ".join([str(error), *self.notes])) from None
 
     def place(self, row: int, name: str) -> str:
+        """The cell at position `row` of the column `name`, for a message."""
         return f"{self.title}, data row {row + 1}, column {name!r}"
 
     def numbers(self, name: str, remedy: str = "") -> Floats:
         """The column, with NaN where it is missing. A cell that is no number is refused."""
         cells = self.columns[name]
-        if len(cells.strays):
-            row = int(cells.strays.index[0])
+        if len(cells.non_numbers):
+            row = int(cells.non_numbers.index[0])
             word = quoted(tidy_name(cells.words.iloc[row]))
             marker = f", or if it marks a missing value, pass --missing={word}"
-            if matches(cells.strays.iloc[:1], spellings.NEARLY_A_NUMBER).any():
+            if matches(cells.non_numbers.iloc[:1], spellings.NEARLY_A_NUMBER).any():
                 marker = f" to bare digits, with {cells.decimal!r} as the decimal mark (--decimal)"
             raise InputError(
                 f"{self.place(row, name)}: {word} is not a number. Correct it{marker}.{remedy}"
             )
-        if cells.accounted.any():
-            row = int(cells.written.index[cells.accounted][0])
+        if cells.is_ledger_negative.any():
+            row = int(cells.written.index[cells.is_ledger_negative][0])
             self.notes.append(
                 f"Column {name!r}: values such as {cells.shown(row)} were read as negative."
             )

@@ -11,7 +11,7 @@ Rows: TypeAlias = Sequence[Sequence[Any]]
 
 
 def usual_width(rows: Rows) -> int:
-    """The commonest length among rows that are not blank; of two, the longer."""
+    """The commonest length among `rows` that are not blank; of two, the longer."""
     lengths = collections.Counter(len(row) for row in rows if any(map(tidy_name, row)))
     return max(lengths, key=lambda length: (lengths[length], length), default=0)
 
@@ -21,15 +21,16 @@ def _filled(rows: Rows) -> list[list[str]]:
 
 
 def named_header(rows: Rows, names: Sequence[str]) -> int | None:
-    """The first row that holds a known name, and is more than a title."""
-    filled, wanted = _filled(rows), set(map(name_key, names))
+    """The first of `rows` that holds one of the `names`, and is more than a title."""
+    filled = _filled(rows)
+    wanted = set(map(name_key, names))
     width = usual_width(filled)
     found = (i for i, keys in enumerate(filled) if wanted & set(keys) and 2 * len(keys) > width)
     return next(found, None)
 
 
 def header_position(rows: Rows, names: Sequence[str]) -> int:
-    """Failing a known name, the first full row."""
+    """The `named_header`, or else the first full one of `rows`."""
     if (position := named_header(rows, names)) is not None:
         return position
     filled = _filled(rows)

@@ -28,6 +28,7 @@ LONG = 100  # Characters.
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
+    """Refuses the table `source` if its `rows` and `columns` are too many."""
     for what, count, limit in (
         ("rows", rows, MAX_ROWS),
         ("columns", columns, MAX_COLUMNS),

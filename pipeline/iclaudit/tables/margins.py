@@ -13,7 +13,10 @@ _DATA = rf"{spellings.ANY_NUMBER}|{spellings.NEARLY_A_NUMBER}|{spellings.DATE}|\
 
 
 def filled_rows(columns: Sequence[Cells], verbatim: bool) -> Flags:
-    """In a table with numbers, a row of nothing but NA is as good as blank."""
+    """The rows that have anything in the `columns`.
+
+    In a table with numbers, a row of nothing but NA is as good as blank, unless `verbatim`.
+    """
     filled = np.array([cells.is_filled for cells in columns])
     kept = np.asarray(filled.any(axis=0))
     if not kept.any():
@@ -27,14 +30,16 @@ def filled_rows(columns: Sequence[Cells], verbatim: bool) -> Flags:
 
 
 def units(columns: Sequence[Cells]) -> list[str]:
-    """The first row's cells, if it has words above the numbers, and no data anywhere."""
-    found, captions = [], 0
+    """The first row of the `columns`, if it has words above the numbers, and no data anywhere."""
+    found = []
+    captions = 0
     for cells in columns:
         if not cells.has_value[0]:
             continue
         if not len(cells.written) or cells.written.index[0] != 0:
             return []
-        first, below = cells.written.iloc[:1], cells.written.iloc[1:]
+        first = cells.written.iloc[:1]
+        below = cells.written.iloc[1:]
         if matches(first, _DATA).any():
             return []
         numbers = matches(below, spellings.ANY_NUMBER).sum() + (~np.isnan(cells.stored)).sum()

@@ -10,6 +10,7 @@ from iclaudit.support.errors import InputError, shorten, suggest
 
 
 def tidy_name(name: Any) -> str:
+    """`name` on one line, with single spaces."""
     text = "" if pd.isna(name) is True else str(name)
     if not text.isprintable():
         text = "".join(c if c.isprintable() else " " for c in text)
@@ -17,6 +18,7 @@ def tidy_name(name: Any) -> str:
 
 
 def name_key(name: Any) -> str:
+    """The same for each way to type `name`."""
     return unicodedata.normalize("NFC", tidy_name(name)).casefold()
 
 

@@ -29,7 +29,7 @@ def _number(mark: str, group: str) -> str:
 NUMBER: dict[Decimal, str] = {".": _number(r"\.", ","), ",": _number(",", r"\.")}
 ANY_NUMBER = "|".join(NUMBER.values())
 # As accountants write a negative number: (4.5) or 4.5-.
-ACCOUNTED = rf"\((\d(?:[\d.,]|{GAP})*)\)|(\d(?:[\d.,]|{GAP})*)-"
+LEDGER_NEGATIVE = rf"\((\d(?:[\d.,]|{GAP})*)\)|(\d(?:[\d.,]|{GAP})*)-"
 FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 # A number with a sign or unit around it, such as $12, (4.5) or 7 %.
 NEARLY_A_NUMBER = r"[^\pL\pN_]{0,3}\d[\d.,' ]*[^\pL\pN_]{0,3}"

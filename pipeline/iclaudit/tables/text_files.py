@@ -35,7 +35,8 @@ def _count_lines(path: Path) -> int:
     size = breaks = 0
     with _open_bytes(path) as file:
         while block := file.read(2**22):
-            size, breaks = size + len(block), breaks + block.count(b"\n")
+            size += len(block)
+            breaks += block.count(b"\n")
             if size > limits.MAX_BYTES:
                 raise InputError(
                     f"{path} unpacks to more than 2 GiB, which is the limit. Use a part of it."
@@ -124,9 +125,12 @@ def _has_row_names(header: Sequence[str], rows: Sequence[Sequence[str]]) -> bool
 
 
 def read_delimited(
-    path: Path, names: Sequence[str], spelled: Collection[str] | None, verbatim: bool
+    path: Path, names: Sequence[str], spelled: Collection[str] | None
 ) -> tuple[pd.DataFrame, list[str]]:
-    """Columns of plain numbers come as numbers, unless they are `spelled`; None means all."""
+    """The rows of `path` below the header, which has one of the `names`; and notes.
+
+    Columns of plain numbers come as numbers, unless they are `spelled`; None means all.
+    """
     options, rows = _head(path, names)
     top = header_position(rows, names)
     notes = []
@@ -149,7 +153,8 @@ def read_delimited(
         frame = _read(path, width, **as_text)
     else:
         frame = _read(path, width, float_precision="round_trip", **options)
-        keys, has_blank_rows = set(map(name_key, spelled)), frame.isna().all(axis=1).any()
+        keys = set(map(name_key, spelled))
+        has_blank_rows = frame.isna().all(axis=1).any()
         again = [
             position
             for position, name in enumerate(header)
@@ -168,6 +173,7 @@ def read_delimited(
 
 
 def read_all_rows(path: Path, quoted_tabs: bool) -> pd.DataFrame:
+    """Every row of `path` as text. Between tabs, quotation marks enclose only if `quoted_tabs`."""
     options, rows = _head(path, (), quoted_tabs)
     width = max(map(len, rows))
     return _read(path, width, dtype=str, na_filter=False, skipinitialspace=True, **options)
@@ -195,7 +201,10 @@ def _parsed(path: Path, **options: Any) -> Generator[tuple[str, Any], None, None
 
 
 def read_json(path: Path, verbatim: bool) -> pd.DataFrame:
-    """A list of objects, or one object a line. A key that an object lacks is an empty cell."""
+    """A list of objects, or one object a line. A key that an object lacks is an empty cell.
+
+    With `verbatim`, fractions and true and false stay as they are written.
+    """
     _count_lines(path)
     records: list[dict[str, Any]] = []
     names: set[str] = set()

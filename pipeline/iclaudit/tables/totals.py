@@ -26,7 +26,7 @@ def _captioned(grid: Grid, words: str) -> Indices:
     """The rows with such a word in a cell of its own kind: a repeated one is a category."""
     found = np.zeros(len(grid), bool)
     for cells in grid.columns.values():
-        text = cells.strays[matches(cells.strays, rf"(?:.*\s)?(?:{words})(?:[\s:].*)?")]
+        text = cells.non_numbers[matches(cells.non_numbers, rf"(?:.*\s)?(?:{words})(?:[\s:].*)?")]
         found[text.drop_duplicates(keep=False).index] = True
     return np.flatnonzero(found)[-_MOST_CANDIDATES:]
 

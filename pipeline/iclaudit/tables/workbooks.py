@@ -73,6 +73,7 @@ def _choose(path: Path, book: pd.ExcelFile, names: Sequence[str]) -> tuple[str, 
 def read_workbook(
     path: Path, names: Sequence[str], sheet: str | None, sheet_required: bool
 ) -> tuple[pd.DataFrame, list[str]]:
+    """As `files.read_frame`. Without `sheet`, the `names` show which one is meant."""
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > limits.MAX_WORKBOOK_BYTES:
             raise InputError(

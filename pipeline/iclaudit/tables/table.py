@@ -1,0 +1,121 @@
+"""A table that has been read: its context, and where each row came from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iclaudit.core.context import Column, Context, Flags, Floats
+from iclaudit.support.errors import InputError
+from iclaudit.tables import limits
+from iclaudit.tables.categories import (
+    Read,
+    read_ids,
+    with_values,
+    without_unused,
+)
+from iclaudit.tables.grid import Grid
+from iclaudit.tables.names import listed
+
+_MISSING = "the value is missing. Fill it in, or pass --drop_missing."
+_INFINITE = "Correct it, or if it marks a missing value, name it in --missing."
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    context: Context  # Its `y` is NaN where a query has no label.
+    rows: NDArray[np.int64]  # Each row's number among the data rows, from 1.
+    ids: list[Any] | None
+    title: str
+    notes: list[str]
+    rows_in_file: int = 0  # Data rows, with those that were dropped.
+    # Columns that a guess of ours left out, with their positions among the would-be features.
+    left_out: dict[str, int] = dataclasses.field(default_factory=dict)
+    prose: Sequence[str] = ()  # See `Grid.prose`.
+
+    @property
+    def x(self) -> Floats:
+        return self.context.x
+
+    @property
+    def y(self) -> Floats | None:
+        """None unless every row has a label."""
+        return None if np.isnan(self.context.y).any() else self.context.y
+
+    @property
+    def features(self) -> list[str]:
+        return [column.name for column in self.context.features]
+
+    @property
+    def label(self) -> str:
+        return self.context.label.name
+
+    def with_classes(self, classes: Sequence[Any]) -> "Table":
+        """The table with these `classes`, which include those of its rows."""
+        label, y = with_values(self.context.label, self.context.y, classes)
+        context = Context((*self.context.features, label), self.x, y)
+        return dataclasses.replace(self, context=context)
+
+    def refuse_missing(self) -> None:
+        """For a model that cannot take missing features."""
+        if (missing := np.isnan(self.x)).any():
+            row, column = np.argwhere(missing)[0]
+            place = f"data row {self.rows[row]}, column {self.features[column]!r}"
+            raise InputError(f"{self.title}, {place}: {_MISSING}")
+
+
+def _refuse_first(grid: Grid, flawed: dict[str, Flags], problem: str) -> None:
+    found = [(int(rows.argmax()), name) for name, rows in flawed.items() if rows.any()]
+    if found:
+        raise InputError(f"{grid.place(*min(found, key=lambda at: at[0]))}: {problem}")
+
+
+def kept_rows(grid: Grid, read: Sequence[Read], needed: Sequence[Read], drop: bool) -> Flags:
+    """The rows of the columns `read` that have a value in each `needed` one.
+
+    Others are refused, unless `drop`.
+    """
+    too_large = {column.name: np.abs(values) > limits.MAX_VALUE for column, values in read}
+    _refuse_first(
+        grid, too_large, f"the value is infinite or beyond {limits.MAX_VALUE:g}. {_INFINITE}"
+    )
+    missing = {column.name: np.isnan(values) for column, values in needed}
+    if not drop:
+        _refuse_first(grid, missing, _MISSING)
+    gaps = np.asarray(np.any([np.zeros(len(grid), bool), *missing.values()], axis=0))
+    if gaps.all():
+        raise InputError(f"{grid.title} has no row without a missing value.")
+    if gaps.any():
+        grid.notes.append(
+            f"{grid.title}: {gaps.sum()} of {len(gaps)} rows have missing values, and were left "
+            f"out: {listed((np.flatnonzero(gaps) + 1).tolist())}."
+        )
+    return ~gaps
+
+
+def settled(column: Column, values: Floats) -> Read:
+    """The `column` as the `values` of the rows that were kept show it."""
+    if not column.is_numeric:
+        return without_unused(column, values)
+    present = values[~np.isnan(values)]
+    if len(present) < len(values) and np.dtype(column.dtype).kind != "f":
+        column = dataclasses.replace(column, dtype="float64")
+    if (present == np.round(present)).all():
+        column = dataclasses.replace(column, type="whole")
+    return column, values
+
+
+def table_from(grid: Grid, read: Sequence[Read], kept: Flags, id: str | None) -> Table:
+    """The columns `read`, label last, which hold only the rows `kept`. `id` names the rows."""
+    columns, values = zip(*read, strict=True)
+    rows = np.flatnonzero(kept)
+    ids = None
+    if id is not None:
+        every = read_ids(grid, grid.find(id))
+        ids = [every[row] for row in rows]
+        if len(set(ids)) < len(ids) or None in ids:
+            grid.notes.append(f"{grid.title}: column {id!r} does not give each row its own name.")
+    context = Context(columns, np.column_stack(values[:-1]), np.array(values[-1]))
+    return Table(context, rows + 1, ids, grid.title, list(grid.notes), len(grid), prose=grid.prose)
