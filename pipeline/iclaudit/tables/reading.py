@@ -135,9 +135,8 @@ def read_table(
         read.append(labels)
         needed = [labels] if keep_missing and not drop_missing else read
         kept = kept_rows(grid, read, needed, drop_missing)
-        table = table_from(
-            grid, [settled(column, values[kept]) for column, values in read], kept, id
-        )
+        read = [settled(column, values[kept]) for column, values in read]
+        table = table_from(grid, read, kept, id)
         used = set(table.features)
         left_out = {name: at for at, name in enumerate(would_be) if name not in used}
         table = dataclasses.replace(table, left_out=left_out)

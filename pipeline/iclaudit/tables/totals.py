@@ -17,6 +17,7 @@ _SURE_DIGITS = 3.0
 # A group, or a table of a few rows, needs more.
 _SURE_DIGITS_OF_A_GROUP = 7.0
 _FEW_ROWS = 5
+_NOTED_DIGITS = 1.5
 _SUMMARY_ROWS = 5  # Minimum, maximum, total and so on may stand together.
 _MOST_CANDIDATES = 20
 _MOST_DECIMALS = 6
@@ -93,7 +94,7 @@ def _check_sums(grid: Grid, values: Floats) -> None:
             needed = _SURE_DIGITS if is_table else _SURE_DIGITS_OF_A_GROUP
             if row in captioned or digits.sum() >= needed:
                 raise _refuse(grid, row, f"totals, the sum of {terms}")
-            if row in run:
+            if row in run and digits.sum() >= _NOTED_DIGITS:
                 grid.notes.append(
                     f"{grid.title}: data row {row + 1} is the sum of {terms}. It was kept; "
                     "remove it if it is no data."
