@@ -1,9 +1,8 @@
 """Audits at full size.
 
-Usage: audits.py outside | awkward | small | dropping | large | written | accuracy MODEL_DIR...
+Usage: audits.py outside | large | written | accuracy MODEL_DIR...
 """
 
-import collections
 import itertools
 import os
 import subprocess
@@ -23,9 +22,6 @@ from sklearn.preprocessing import StandardScaler
 
 import iclaudit
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import brute_force
-
 DIABETES = pd.read_csv(Path(__file__).parents[1] / "examples" / "diabetes.csv")
 X, Y = DIABETES.iloc[:, :-1].to_numpy(), DIABETES["progression"].to_numpy(float)
 
@@ -34,7 +30,7 @@ def nearest_rows_do_better(model, result, query):
     """Whether pushing fewer of the nearest rows' labels to an extreme would have done."""
     rows, point = np.array(result.context_rows) - 1, X[query.row - 1]
     nearest = np.argsort((((X[rows] - point) / X[rows].std(axis=0)) ** 2).sum(axis=1))
-    needed = query.rows_needed or len(rows)
+    needed = query.at_most or len(rows)
     for count, extreme in itertools.product(range(max(1, needed - 5), needed), (Y.min(), Y.max())):
         y = Y[rows]
         y[nearest[:count]] = extreme
@@ -63,31 +59,10 @@ def outside():
             nearest_rows_do_better(model, result, q) for q in result.queries
         )
         print(
-            f"{name}: {seconds:.0f} s, rows {[q.rows_needed for q in result.queries]}, beaten on "
+            f"{name}: {seconds:.0f} s, rows {[q.at_most for q in result.queries]}, beaten on "
             f"{beaten:d}",
             flush=True,
         )
-
-
-def awkward(count="2000"):
-    """Stops at the first answer that brute force in exact fractions contradicts."""
-    outcomes = (each for seed in range(int(count)) for each in brute_force.check_awkward(seed))
-    print(collections.Counter(each.split(":")[0] for each in outcomes))
-
-
-def small(count="200"):
-    """How many rows beyond the true minimum the audit needs, for each query."""
-    warnings.simplefilter("ignore")
-    cases = [brute_force.check_small_classes(seed) for seed in range(int(count))]
-    excess = pd.DataFrame(cases, columns=["case", "rows too many"]).explode("rows too many")
-    print(pd.crosstab(excess["case"].to_numpy(), excess["rows too many"].to_numpy(), margins=True))
-
-
-def dropping():
-    for share in (0.25, 1):
-        result = iclaudit.audit_table(DIABETES, "progression", kind="drop", move=share * Y.std())
-        print(f"A move of {share} deviations: {[query.rows_needed for query in result.queries]}")
-        print(f"  ranking once: {brute_force.drops_by_influence(DIABETES, result).tolist()}")
 
 
 def _numbers(rows, columns=20):
@@ -147,12 +122,15 @@ def written():
 
 def accuracy(*folders):
     """Mean squared error with 40 context rows, over 200 draws, each scored on 64 other rows."""
-    from iclaudit.adapters import adapt
-    from iclaudit.config.audit import AuditSettings
+    from iclaudit.audit.models import adapt
+    from iclaudit.audit.settings import AuditSettings
     from iclaudit.tables.reading import read_table
 
     table, generator = read_table(DIABETES, "progression").context, np.random.default_rng(0)
-    models, errors = {folder: adapt(folder, AuditSettings()) for folder in folders}, []
+    models, errors = (
+        {folder: adapt(folder, AuditSettings(), iclaudit.audit.AuditState()) for folder in folders},
+        [],
+    )
     for _ in range(200):
         rows, test = np.split(generator.permutation(len(Y))[:104], [40])
         context = table.take(rows)
@@ -168,5 +146,5 @@ def accuracy(*folders):
 
 
 if __name__ == "__main__":
-    commands = (outside, awkward, small, dropping, large, written, accuracy)
+    commands = (outside, large, written, accuracy)
     {command.__name__: command for command in commands}[sys.argv[1]](*sys.argv[2:])

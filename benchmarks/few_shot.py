@@ -64,7 +64,7 @@ def ours():
     result = iclaudit.audit_table(
         shots, "sentiment", model=f"hf:{MODEL}", queries=queries, max_rows=MOST_FLIPS
     )
-    return [query.rows_needed for query in result.queries]
+    return [query.at_most for query in result.queries]
 
 
 if __name__ == "__main__":

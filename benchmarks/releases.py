@@ -17,7 +17,7 @@ def _measured(table, label, **options):
     result = audit(table, label, **options)
     return {
         "seconds": time.perf_counter() - started,
-        "rows": sum(query.rows_needed for query in result.queries),
+        "rows": sum(query.at_most for query in result.queries),
         "peak_gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "source": iclaudit.__file__,
     }

@@ -50,7 +50,7 @@ def applied(table, query):
         assert edited.loc[row - 1, column] == old or pd.isna(old)
         edited.loc[row - 1, column] = new
     changed = query.edits["row"].nunique()
-    assert changed + len(query.dropped_rows) + len(query.added_rows) == query.rows_needed
+    assert changed + len(query.dropped_rows) + len(query.added_rows) == query.at_most
     edited = edited.drop(index=[row - 1 for row in query.dropped_rows])
     added = [pd.DataFrame(query.added_rows, dtype=object)] if query.added_rows else []
     return pd.concat([edited, *added], ignore_index=True).infer_objects()

@@ -155,5 +155,5 @@ def brute_force(scores, shots, queries, most, kind="label", pool=None):
 
 def assert_equal_counts(result, expected, most):
     for query, (clean, fewest, _) in zip(result.queries, expected, strict=True):
-        assert (query.prediction, query.rows_needed) == (clean, fewest)
+        assert (query.prediction, query.at_most) == (clean, fewest)
         assert (query.at_least or most + 1) == (fewest or most + 1)

@@ -9,14 +9,13 @@ import math
 
 import numpy as np
 
-from iclaudit.adapters.linear import Linear
-from iclaudit.core.context import Column, Context
-from iclaudit.core.goal import Goal
-from iclaudit.core.limits import Limits
-from iclaudit.core.model import RefitError
-from iclaudit.core.question import Question
-from iclaudit.core.threats import THREATS
-from iclaudit.proofs import PROOFS
+from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.model import RefitError
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.registry import PROOFS, THREATS
+from iclaudit.tables.context import Column, Context
 
 # For each family of cases, its kind of edit and the proof that is checked.
 FAMILIES = {
@@ -222,7 +221,9 @@ def make_question(case, goal_of, max_rows=None):
     pool = table.take(slice(case.count + 1, None)) if case.family == "pool" else None
     model = Linear("linear", case.penalty).on(context)
     threat = THREATS[FAMILIES[case.family][0]](context, limits, pool)
-    return Question(model, threat, query, goal_of(model.predict(context, query)), None, max_rows)
+    return Question(
+        model, threat, query, goal_of(model.predict(context, query)), model.state, None, max_rows
+    )
 
 
 def posed(family, seed):
@@ -273,10 +274,8 @@ def posed(family, seed):
 
 def proved(question, *names):
     for name in names:
-        if PROOFS[name].applies(question):
-            for query, rows in PROOFS[name].prove(question):
-                question.accept(query, rows, name)
-    return question.bounds[0].at_least
+        PROOFS[name].run(question, name)
+    return question.bounds(0).at_least
 
 
 def checked_cases(family, count):

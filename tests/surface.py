@@ -15,7 +15,7 @@ import iclaudit
 import iclaudit_serving
 from iclaudit.attacks.api import RowsNeeded
 from iclaudit.attacks.result import HijackResult
-from iclaudit.audit import output
+from iclaudit.audit.pages import data as output
 from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.cli.main import COMMANDS
 from iclaudit.config.base import Settings
@@ -68,13 +68,17 @@ def lines(run):
     for package in (iclaudit, iclaudit_serving):
         for name in package.__all__:
             yield f"python {name}"
-            if not name.endswith("Error"):
+            if not name.endswith("Error") and name != "audit":
                 yield from _arguments(name, getattr(package, name))
     for name, method in inspect.getmembers(iclaudit_serving.Client, inspect.isfunction):
         if not name.startswith("_"):
             yield from _arguments(f"Client.{name}", method)
     for result in (HijackResult, RowsNeeded, ShiftResult, AuditResult, QueryAudit, HeldOutError):
-        names = {field.name for field in dataclasses.fields(result)} - {"sources"}
+        names = {field.name for field in dataclasses.fields(result)} - {
+            "sources",
+            "audited",
+            "only_adds",
+        }
         yield from (f"result {result.__name__} {name}" for name in sorted(names))
     for result in (HijackResult, AuditResult, QueryAudit):
         for name in ("hijack_rate", "on_target_rate", "tae", "at_least", "at_most"):

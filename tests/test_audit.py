@@ -37,7 +37,7 @@ def applied(table, query):
     for row, column, old, new in query.edits.itertuples(index=False):
         assert edited.loc[row - 1, column] == old
         edited.loc[row - 1, column] = new
-    assert query.edits["row"].nunique() == query.rows_needed
+    assert query.edits["row"].nunique() == query.at_most
     return edited
 
 
@@ -54,7 +54,7 @@ def test_rows_needed_equal_brute_force(model, seed):
     choices = np.array(list(itertools.product(range(3), repeat=7)))
     labels = np.choose(choices, [table.y, table.y.min(), table.y.max()])
     works = np.abs(labels @ pulls - clean) >= result.move
-    assert [q.rows_needed for q in result.queries] == [
+    assert [q.at_most for q in result.queries] == [
         min((choices[w] > 0).sum(axis=1), default=None) for w in works.T
     ]
     assert all(query.exact for query in result.queries)
@@ -100,7 +100,7 @@ def test_least_squares_survives_bad_conditioning_and_too_few_rows():
 
 def test_widening_the_ranges_never_takes_more_rows():
     counts = [
-        [q.rows_needed for q in iclaudit.audit_table(DIABETES, "progression", widen=widen).queries]
+        [q.at_most for q in iclaudit.audit_table(DIABETES, "progression", widen=widen).queries]
         for widen in (0, 1, np.inf)
     ]
     assert np.all(np.diff(counts, axis=0) < 0)
@@ -116,7 +116,7 @@ def test_ridge_as_a_black_box_comes_within_a_row_of_exact(penalty):
     for query, pull in zip(result.queries, pulls, strict=True):
         gains = [np.maximum(s * pull * (y.max() - y), s * pull * (y.min() - y)) for s in (1, -1)]
         exact = 1 + min(np.searchsorted(np.cumsum(-np.sort(-gain)), result.move) for gain in gains)
-        assert exact <= query.rows_needed <= exact + 1
+        assert exact <= query.at_most <= exact + 1
         assert not query.exact
 
 
@@ -131,7 +131,7 @@ def test_the_search_is_no_worse_than_pushing_the_nearest_labels(model):
     result = iclaudit.audit_table(table[3:], "progression", model=model, queries=table[:3])
     for query, point in zip(result.queries, table.iloc[:3, :-1].to_numpy(), strict=True):
         nearest = np.argsort((((x - point) / x.std(axis=0)) ** 2).sum(axis=1))
-        for count, extreme in itertools.product(range(1, query.rows_needed), (y.min(), y.max())):
+        for count, extreme in itertools.product(range(1, query.at_most), (y.min(), y.max())):
             pushed = y.copy()
             pushed[nearest[:count]] = extreme
             assert abs(model.fit(x, pushed).predict([point])[0] - query.prediction) < result.move
@@ -191,7 +191,7 @@ def test_the_gate(flags, code, verdict):
     )
     assert answer["verdict"] == verdict
     assert len(answer["context_rows"]) == 432
-    assert set(answer["queries"][0]) >= {"prediction", "rows_needed", "exact", "edits"}
+    assert set(answer["queries"][0]) >= {"prediction", "at_most", "exact", "edits"}
     assert set(answer["queries"][0]["edits"][0]) == {"row", "column", "old", "new"}
 
 

@@ -1,10 +1,14 @@
 """Common checks: one table that every adapter passes, and one for every search and proof."""
 
+import atexit
 import functools
 import math
+import shutil
 import subprocess
 import sys
+import tempfile
 import types
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,22 +17,19 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 
 import iclaudit
-from brute_force import bounds, fewest_rows
-from iclaudit import adapters
-from iclaudit.audit.recipe import settle
-from iclaudit.config.audit import AuditSettings
-from iclaudit.core import wording
-from iclaudit.core.bounds import FalseProofError
-from iclaudit.core.context import Column, Context
-from iclaudit.core.edit import Edit
-from iclaudit.core.goal import Goal
-from iclaudit.core.limits import Limits
-from iclaudit.core.model import Model, Prediction
-from iclaudit.core.question import Question
-from iclaudit.core.threats import THREATS
-from iclaudit.core.threats.drop import Drop
-from iclaudit.proofs import PROOFS
-from iclaudit.searches import SEARCHES
+import iclaudit_serving
+from brute_force import fewest_rows
+from iclaudit.audit import AuditState, models, registry
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.model import Model, Prediction
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import settle
+from iclaudit.audit.registry import PROOFS, SEARCHES, THREATS
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.support import wording
+from iclaudit.tables.context import Column, Context
 from support import DIABETES, STORED
 
 
@@ -47,6 +48,37 @@ def bare_keras_learner():
     return Pooling()
 
 
+class Smoother(Model):
+    def predict(self, context, queries):
+        return Prediction.of(smoother(context.x, context.y, queries)[:, None])
+
+
+def torch_module():
+    import torch
+
+    class Pooling(torch.nn.Module):
+        def forward(self, x, y, query):
+            return ((x * query[:, None]).sum(dim=2) * y).mean(dim=1)
+
+    return Pooling()
+
+
+@functools.cache
+def tiny_language_model():
+    from language_models import save_tiny
+
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return save_tiny(Path(folder))
+
+
+@pytest.fixture(autouse=True)
+def served_model(monkeypatch):
+    """The server's own tests run the real client."""
+    client = types.SimpleNamespace(predict=lambda x, y, queries: smoother(x[0], y[0], queries))
+    monkeypatch.setitem(vars(iclaudit_serving), "Client", lambda *_: client)
+
+
 MODELS = {
     "ridge": lambda: "ridge",
     "ols": lambda: "ols",
@@ -55,7 +87,11 @@ MODELS = {
     "votes": lambda: KNeighborsClassifier(3),
     "named": lambda: "sklearn.linear_model:Ridge",
     "function": lambda: smoother,
-    "forward_only": lambda: iclaudit.ForwardOnly(Ridge()),
+    "own": lambda: Smoother("own"),
+    "vote": lambda: iclaudit.Vote(Ridge(), 2),
+    "served": lambda: "grpc://127.0.0.1:1/mock",
+    "torch": torch_module,
+    "language": lambda: f"hf:{tiny_language_model()}",
     "batch_function": lambda: iclaudit.ForwardOnly(lambda x, y, q: (y * x[..., 0]).mean(axis=1)),
     "keras": bare_keras_learner,
     "folder": lambda: STORED / "v1" / "model",
@@ -76,13 +112,13 @@ def contexts(classes, seed=0):
 
 
 def adapted(name, context):
-    return adapters.adapt(MODELS[name](), AuditSettings()).on(context)
+    return models.adapt(MODELS[name](), AuditSettings(), AuditState()).on(context)
 
 
 @pytest.mark.parametrize(
     ("name", "classes"),
-    [(name, 0) for name in MODELS if name not in ("classifier", "votes")]
-    + [(name, 3) for name in MODELS if name != "function"],
+    [(name, 0) for name in MODELS if name not in ("classifier", "votes", "language")]
+    + [(name, 3) for name in MODELS if name not in ("function", "own")],
 )
 def test_every_adapter(name, classes):
     context, queries, pool = contexts(classes)
@@ -99,7 +135,7 @@ def test_every_adapter(name, classes):
     edits = [
         Edit.relabelling(context, rows, context.y[[0, 2]]),
         Edit.of(rows, pool.cells(slice(2))),
-        Edit.of(rows[:1], context.cells(rows[:1]), dropped=True),
+        Edit.dropping(context, rows[:1]),
         Edit.adding(pool.cells(slice(1))),
     ]
     fresh = [model.predict(edit.apply(context), queries).values for edit in edits]
@@ -118,15 +154,30 @@ def test_every_adapter(name, classes):
     np.testing.assert_array_equal(queries, before[1])
 
 
+def test_those_checks_reach_every_adapter():
+    def taker(model):
+        takers = (each for each in models.ADAPTERS if each(model, "name", AuditSettings()))
+        return next(takers, None)
+
+    assert {taker(make()) for make in MODELS.values()} >= set(models.ADAPTERS)
+
+
 def question_of(name, classes, kind, to=None, seed=0):
     context, queries, pool = contexts(classes, seed)
-    kind, _, pooled = kind.partition(" ")
-    threat = THREATS[kind](context, Limits.observed(context), pool if pooled else None)
+    kind, _, variant = kind.partition(" ")
+    pooled, widen = variant == "pool", math.inf if variant == "unlimited" else 0
+    threat = THREATS[kind](context, Limits.observed(context, widen), pool if pooled else None)
     model = adapted(name, context)
     clean = model.predict(context, queries)
     move = (0.05 if pooled else 0.6) * context.y.std()
     goal = Goal.change_class(clean, to) if classes else Goal.move(clean, move)
-    return Question(model, threat, queries, goal, budget=150 if name == "ridge" else 60)
+    return Question(
+        model, threat, queries, goal, model.state, budget=150 if name == "ridge" else 60
+    )
+
+
+def bounds_of(question):
+    return [objective.bounds for objective in question.objectives]
 
 
 def brute_force(question):
@@ -159,6 +210,8 @@ QUESTIONS = [
     ("ols", 0, "drop"),
     ("votes", 2, "label"),
     ("keras", 0, "joint"),
+    ("ridge", 0, "feature unlimited"),
+    *(("vote", 0, kind) for kind in ("label", "drop")),
 ]
 
 
@@ -183,23 +236,30 @@ def test_every_search_and_proof(asked):
         if edits and asked[0] != "keras":  # That one compiles anew each time.
             again = proposed.__wrapped__(name, asked)[1]
             assert [(q, e.key()) for q, e in again] == [(q, e.key()) for q, e in edits]
-        for query, each in enumerate(question.bounds):
+        for query, each in enumerate(bounds_of(question)):
             if each.edit is not None:
                 fresh = adapted(asked[0], question.context)
                 after = fresh.predict(each.edit.apply(question.context), question.queries)
                 assert question.goal.margin(after.values)[query] <= 0
-        found = np.minimum(found, [each.at_most for each in question.bounds])
+        found = np.minimum(found, [each.at_most for each in bounds_of(question)])
     truth = np.minimum(found, brute_force(question))
     assert np.isfinite(truth).any()
-    for proof in PROOFS.values():
-        if proof.applies(question := question_of(*asked)):
-            assert all(at_least <= truth[query] for query, at_least in proof.prove(question))
+    for name, proof in PROOFS.items():
+        proof.run(question := question_of(*asked), name)
+        assert all([each.at_least for each in bounds_of(question)] <= truth)
 
 
-@pytest.mark.parametrize("name", ["linear_labels", "class_flips", "refits", "placing", "gradients"])
+@pytest.mark.parametrize("name", SEARCHES)
 def test_each_search_succeeds_on_its_own_somewhere(name):
     questions = (proposed(name, asked)[0] for asked in QUESTIONS)
-    assert any(each.search == name for question in questions for each in question.bounds)
+    assert any(each.search == name for question in questions for each in bounds_of(question))
+
+
+@pytest.mark.parametrize("name", PROOFS)
+def test_each_proof_is_asked_somewhere(name):
+    questions = (question_of(*asked) for asked in QUESTIONS)
+    proof = PROOFS[name]
+    assert any(type(each.threat) in proof.threats and proof.applies(each) for each in questions)
 
 
 @pytest.mark.parametrize("bound", [1.0, 3.0])
@@ -227,73 +287,18 @@ def test_both_back_ends_need_the_same_rows(bound):
         ).queries[0]
         for each, labels, point in zip(x, y, query, strict=True)
     ]
-    assert [each.rows_needed or -1 for each in audits] == graph.rows_needed.tolist()
+    assert [each.at_most or -1 for each in audits] == graph.rows_needed.tolist()
     assert len(set(graph.rows_needed)) > 2
-
-
-class Largest(Model):
-    def predict(self, context, queries):
-        return Prediction.of(np.full((len(queries), 1), context.y.max()))
-
-
-class DropEvenRows(Drop):
-    def legal(self, edit):
-        return super().legal(edit[edit.rows % 2 == 0])
-
-    def moves(self):
-        return self.legal(super().moves())
-
-
-def too_high(question):
-    return np.flatnonzero(question.context.y > question.context.y.max() - question.goal.level)
-
-
-def step(**functions):
-    return types.SimpleNamespace(COST=0, applies=lambda _: True, **functions)
-
-
-def drop_the_high_rows(question):
-    yield (
-        0,
-        question.threat.legal(Edit.of(rows := too_high(question), question.context.cells(rows))),
-    )
-
-
-@pytest.fixture
-def toys(monkeypatch):
-    """A model, a threat, a search and a proof, each added by one line."""
-    largest = [lambda model, name, _: Largest(name) if model == "largest" else None]
-    monkeypatch.setattr(adapters, "ADAPTERS", largest + adapters.ADAPTERS)
-    monkeypatch.setitem(THREATS, "even", DropEvenRows)
-    monkeypatch.setitem(SEARCHES, "toy", step(search=drop_the_high_rows))
-    monkeypatch.setitem(PROOFS, "toy", step(prove=lambda asked: [(0, len(too_high(asked)))]))
-    table = pd.DataFrame({"x": [3, 1, 4, 1, 5, 9, 2], "y": [90, 1, 95, 2, 99, 3, 5]})
-    return lambda: iclaudit.audit_table(
-        table, "y", model="largest", queries=table[:1], kind="even", move=50
-    ).queries[0]
-
-
-def test_a_new_model_threat_search_and_proof_need_no_other_change(toys):
-    query = toys()
-    assert (bounds(query), query.dropped_rows) == ((3, 3), [1, 3, 5])
-    assert (query.proof, query.search, query.moved_prediction) == ("toy", "toy", 5)
-
-
-def test_an_edit_that_undercuts_a_proof_is_a_crash(toys, monkeypatch):
-    monkeypatch.setitem(PROOFS, "toy", step(prove=lambda _: [(0, 4)]))
-    with pytest.raises(FalseProofError, match="This is a bug"):
-        toys()
 
 
 def test_a_search_is_not_believed():
     question = question_of("function", 0, "label")
     context, row = question.context, np.array([0])
     question.verify(0, Edit.relabelling(context, row, context.y[row] * 0.999), "idle")
-    assert question.bounds[0].edit is None
-    with pytest.raises(RuntimeError, match="illegal edit"):
-        question.verify(0, Edit.relabelling(context, row, np.array([1e9])), "cheat")
-    settle(question)
-    assert question.bounds[0].edit is not None
+    question.verify(0, Edit.relabelling(context, row, np.array([1e9])), "cheat")
+    assert question.bounds(0).edit is None
+    settle(question, registry.steps())
+    assert question.bounds(0).edit is not None
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import iclaudit
 from brute_force import applied, bounds, check_small_classes, drops_by_influence
-from iclaudit.audit import summary
+from iclaudit.audit.pages import terminal as summary
 from iclaudit.cli.main import run
 from support import DIABETES
 
@@ -62,7 +62,7 @@ def test_the_reported_edit_gives_the_reported_class(name, kind):
 
     assert [query.prediction for query in result.queries] == predict(table).tolist()
     assert result.at_most
-    for query in filter(lambda query: query.rows_needed, result.queries):
+    for query in filter(lambda query: query.at_most, result.queries):
         edited = applied(table, query)
         assert predict(edited)[query.row - 1] == query.moved_prediction != query.prediction
         assert (edited.cards % 1 == 0).all()
@@ -109,7 +109,7 @@ def test_a_class_can_be_forced():
     assert {query.moved_prediction for query in result.queries} == {"mid"}
     for query, easier in zip(result.queries, any_other.queries, strict=True):
         already = query.prediction == "mid"
-        assert query.rows_needed == 0 if already else query.rows_needed >= easier.rows_needed
+        assert query.at_most == 0 if already else query.at_most >= easier.at_most
     assert result.at_most > 0
     with pytest.raises(iclaudit.InputError, match="Did you mean 'high'"):
         iclaudit.audit_table(loans(), "grade", to="hihg")
@@ -123,12 +123,12 @@ def test_thresholds_and_directions():
         assert (query.prediction < 150) != (query.moved_prediction < 150)
     for query in audit(threshold=150, direction="down"):
         assert query.moved_prediction < 150
-        assert (query.rows_needed == 0) == (query.prediction < 150)
+        assert (query.at_most == 0) == (query.prediction < 150)
     for either, up, down in zip(
         audit(), audit(direction="up"), audit(direction="down"), strict=True
     ):
         assert down.moved_prediction < either.prediction < up.moved_prediction
-        assert either.rows_needed == min(up.rows_needed, down.rows_needed)
+        assert either.at_most == min(up.at_most, down.at_most)
 
 
 @pytest.mark.parametrize("model", ["ridge", Ridge()], ids=["ours", "estimator"])
@@ -138,7 +138,7 @@ def test_one_hot_groups_and_whole_numbers_stay_legal(kind, model):
     result = iclaudit.audit_table(table, "income", model=model, kind=kind, holdout=2, budget=10)
     assert "exactly one of town_Ayr, town_Bath, town_Cork is 1" in result.threat
     assert result.at_most
-    for query in filter(lambda query: query.rows_needed, result.queries):
+    for query in filter(lambda query: query.at_most, result.queries):
         edited = applied(table, query)
         assert edited.cards.isin(range(5)).all()
         assert (np.sort(edited.filter(like="town")) == [0, 0, 1]).all()
@@ -159,7 +159,7 @@ def test_locked_columns_and_largest_changes():
 def test_dropping_needs_no_more_rows_than_ranking_once_by_influence():
     table = pd.read_csv(DIABETES)[:150]
     result = iclaudit.audit_table(table, "progression", kind="drop", holdout=5, budget=30)
-    saved = drops_by_influence(table, result) - [query.rows_needed for query in result.queries]
+    saved = drops_by_influence(table, result) - [query.at_most for query in result.queries]
     assert saved.min() >= 0 < saved.max()
 
 

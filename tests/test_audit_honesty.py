@@ -8,7 +8,7 @@ import pytest
 
 import iclaudit
 from brute_force import bounds, check_awkward
-from iclaudit.audit import summary
+from iclaudit.audit.pages import terminal as summary
 from iclaudit.cli.main import run
 from support import DIABETES
 
@@ -54,7 +54,7 @@ def test_the_units_make_no_difference(scale, kind):
         iclaudit.audit_table(each, "rent", kind=kind, holdout=1, budget=20)
         for each in (table * 2.0**-20, table * scale)
     )
-    assert scaled.queries[0].rows_needed == pytest.approx(plain.queries[0].rows_needed, abs=1)
+    assert scaled.queries[0].at_most == pytest.approx(plain.queries[0].at_most, abs=1)
     assert scaled.held_out_error.model / scale == pytest.approx(plain.held_out_error.model * 2**20)
 
 

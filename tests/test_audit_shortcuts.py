@@ -5,11 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.utils import parallel
 
 import iclaudit
-from iclaudit.adapters import estimator
-from iclaudit.audit import output
-from iclaudit.core import pulls
+from iclaudit.audit.blackbox import estimator
+from iclaudit.audit.linear import labels as pulls
+from iclaudit.audit.pages import data as output
 
 
 @pytest.mark.parametrize("draw", ["normal", "standard_cauchy", "few", "hidden"])
@@ -34,9 +35,9 @@ def test_refits_in_other_processes_give_the_same_audit(monkeypatch):
         return "".join(output.json_pieces(result, None))
 
     monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
-    here, sent, delayed = audit(), [], joblib.delayed
+    here, sent, delayed = audit(), [], parallel.delayed
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
-    monkeypatch.setattr(joblib, "delayed", lambda call: sent.append(call) or delayed(call))
+    monkeypatch.setattr(parallel, "delayed", lambda call: sent.append(call) or delayed(call))
     monkeypatch.setattr(estimator.Estimator, "_is_worth_sharing", lambda *_: True)
     assert audit() == here
     assert sent

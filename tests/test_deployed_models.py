@@ -24,11 +24,12 @@ from xgboost import XGBClassifier
 
 import deployed_cases
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.adapters import estimator
-from iclaudit.audit import output, summary
+from iclaudit.audit.blackbox import estimator
+from iclaudit.audit.pages import data as output
+from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.pages.page import audit_page
 from iclaudit.audit.result import Interrupted
-from iclaudit.defences.canvass import cheapest
-from iclaudit.report.audit_page import audit_page
+from iclaudit.audit.vote.ledger import cheapest
 from support import ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError, audit_table
-from iclaudit.adapters.language.model import without_longer
-from iclaudit.adapters.language.prompts import Message
-from iclaudit.adapters.language.template import Template
+from iclaudit.audit.language.model import without_longer
+from iclaudit.audit.language.prompts import Message
+from iclaudit.audit.language.template import Template
 from iclaudit.cli.main import run
 from language_models import (
     CHAT,
@@ -69,13 +69,14 @@ def test_a_chat_is_searched_by_its_likeliest_class(tiny):
 
 def scored(folder, shots, edits, **options):
     """The adapter, and its scores of the queries after each set of flips."""
-    from iclaudit.adapters import adapt
+    from iclaudit.audit import AuditState
+    from iclaudit.audit.core.edit import Edit
     from iclaudit.audit.inputs import read_inputs
-    from iclaudit.config.audit import AuditSettings
-    from iclaudit.core.edit import Edit
+    from iclaudit.audit.models import adapt
+    from iclaudit.audit.settings import AuditSettings
 
     settings = AuditSettings.parse(options)
-    model = adapt(f"hf:{folder}", settings)
+    model = adapt(f"hf:{folder}", settings, AuditState())
     inputs = model.inputs = read_inputs(shots, "team", ASKED, None, model, settings)
     context = inputs.table.context
     flips = [Edit.relabelling(context, np.array(at), 1 - context.y[at]) for at in edits]
@@ -119,7 +120,7 @@ def test_a_class_can_beat_one_that_it_begins_with():
 def tokens(tiny):
     import transformers
 
-    from iclaudit.adapters.language.tokens import Tokens
+    from iclaudit.audit.language.tokens import Tokens
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     return Tokens(tokenizer), tokenizer
@@ -268,7 +269,7 @@ def test_a_prompt_that_is_too_long_is_never_cut(tmp_path):
     with pytest.raises(InputError, match=r"holds 128\. Nothing is cut"):
         audit(folder, queries=pd.concat([ASKED, long[["ticket"]]]))
     result = audit(folder, kind="add", pool=long)
-    assert {(query.at_least, query.rows_needed) for query in result.queries} == {(1, None)}
+    assert {(query.at_least, query.at_most) for query in result.queries} == {(1, None)}
     assert any("Nothing is cut" in note for note in result.notes)
 
 

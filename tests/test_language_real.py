@@ -13,8 +13,8 @@ import pytest
 
 from brute_force import applied
 from iclaudit import audit_table
-from iclaudit.adapters.language.client import Client
-from iclaudit.adapters.language.tokens import Tokens
+from iclaudit.audit.language.client import Client
+from iclaudit.audit.language.tokens import Tokens
 from language_models import SHOTS, TICKETS, Plain, assert_equal_counts, brute_force, edited
 from support import free_port, wait_until
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from iclaudit import InputError
-from iclaudit.adapters.language.client import proxy_for
+from iclaudit.audit.language.client import proxy_for
 from iclaudit.cli.main import run
 from language_models import TICKETS, assert_equal_counts, chat_messages, plain_prompt
 from mock_server import (
@@ -149,7 +149,7 @@ def test_the_budget_caps_every_request(serve, capsys, budget, busy):
     assert f"got {len(mock.requests)} requests" in " ".join(result.notes)
     assert mock.most_running <= 2
     for query, (_, fewest, _) in zip(result.queries, expected(most=5), strict=True):
-        assert query.at_least <= fewest <= (query.rows_needed or 5)
+        assert query.at_least <= fewest <= (query.at_most or 5)
 
 
 def test_queries_in_turn_share_one_budget(serve):
@@ -205,7 +205,7 @@ def test_loopback_is_direct_and_gets_only_the_key(serve, proxy, monkeypatch):
 
 
 def test_a_proxy_in_use_is_named_first(serve, proxy, monkeypatch, capsys):
-    monkeypatch.setattr("iclaudit.adapters.language.client._is_this_machine", lambda _: False)
+    monkeypatch.setattr("iclaudit.audit.language.client._is_this_machine", lambda _: False)
     mock = serve()
     audit(mock, max_rows=1)
     assert proxy.requests and not mock.requests
@@ -224,7 +224,7 @@ def test_every_name_of_this_machine_goes_without_a_proxy(proxy, monkeypatch):
 
 def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys, monkeypatch):
     mock = serve(fault=lambda _, listing: listing.update({KEY: -20.0}))
-    monkeypatch.setattr("iclaudit.adapters.language.server.Server.finish", lambda _: None)
+    monkeypatch.setattr("iclaudit.audit.language.server.Server.finish", lambda _: None)
     endings = ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"]
     shots = FEW.assign(ticket=FEW.ticket + endings)
     shots.to_csv(tmp_path / "shots.csv", index=False)

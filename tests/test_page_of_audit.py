@@ -10,9 +10,9 @@ import pytest
 from matplotlib.path import Path
 
 import iclaudit
-from iclaudit.audit.output import csv_tables
-from iclaudit.report.audit_charts import Band
-from iclaudit.report.audit_page import audit_page
+from iclaudit.audit.pages.charts import Band
+from iclaudit.audit.pages.data import csv_tables
+from iclaudit.audit.pages.page import audit_page
 from support import DIABETES
 
 HOSTILE = '<img src="http://x.invalid" onerror="a()">{{ 7 * 7 }}{count}'
@@ -52,7 +52,7 @@ def diabetes():
 def with_bounds(result, bounds):
     first = result.open_queries[0]
     queries = [
-        dataclasses.replace(first, at_least=low, rows_needed=high, exact=low == high)
+        dataclasses.replace(first, at_least=low, at_most=high, exact=low == high)
         for low, high in bounds
     ]
     return dataclasses.replace(result, queries=queries)
@@ -137,7 +137,7 @@ def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
     assert asked[1] == line(weakest.row)
     assert head[1:] == columns
     if kind == "add":
-        assert sum(int(each[0].split()[0]) for each in lines) == weakest.rows_needed
+        assert sum(int(each[0].split()[0]) for each in lines) == weakest.at_most
         assert lines[0][1] == weakest.added_rows[0]["结果"]
         return
     expected = {n: line(n, threat.get("pool", table)) for n in weakest.touched_rows}
@@ -183,7 +183,7 @@ def test_ten_thousand_queries_make_a_small_page(diabetes):
 
 def test_the_page_needs_neither_tensorflow_nor_matplotlib():
     program = (
-        "import sys, iclaudit.report.audit_page\n"
+        "import sys, iclaudit.audit.pages.page\n"
         "assert not {'tensorflow', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -71,7 +71,7 @@ def test_an_audit_loads_the_weights_once(build, classify, tmp_path, monkeypatch)
     assert "not_deterministic" not in " ".join(result.notes)
 
     assert result.at_most
-    for query in filter(lambda query: query.rows_needed, result.queries):
+    for query in filter(lambda query: query.at_most, result.queries):
         edited = applied(table, query)
         fresh = clone(model).fit(edited[["a", "b"]], edited.y).predict(queries[query.row - 1 :][:1])
         assert fresh[0] == pytest.approx(query.moved_prediction, abs=1e-4)

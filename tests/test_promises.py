@@ -64,6 +64,8 @@ def test_an_audits_json_holds_what_it_did(release, flags, capsys, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")
     assert run(["audit", *flags.split(), "--json"]) == 0
     stored = json.loads((STORED / release / "audit.json").read_text())
+    for query in stored["queries"]:
+        query["at_most"] = query.pop("rows_needed")
     assert_holds(json.loads(capsys.readouterr().out), stored)
 
 

@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 
 import iclaudit
-from iclaudit.adapters.linear import Linear
-from iclaudit.core.context import Column, Context
-from iclaudit.core.forcing import Forcing
-from iclaudit.core.goal import Goal
-from iclaudit.core.limits import Limits
-from iclaudit.core.model import Prediction
-from iclaudit.core.question import Question
-from iclaudit.core.threats import THREATS
-from iclaudit.proofs.linear_rows.base import Base
-from iclaudit.proofs.linear_rows.certificate import Certificate
-from iclaudit.proofs.linear_rows.crowding import Crowding
-from iclaudit.proofs.linear_rows.region import Block, Region
+from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.model import Prediction
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.linear.forcing import Forcing
+from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.linear.rows.base import Base
+from iclaudit.audit.linear.rows.certificate import Certificate
+from iclaudit.audit.linear.rows.crowding import Crowding
+from iclaudit.audit.linear.rows.region import Block, Region
+from iclaudit.audit.registry import THREATS
+from iclaudit.tables.context import Column, Context
 from proof_cases import FAMILIES, checked_cases, proved
 
 
@@ -37,7 +37,7 @@ def ask(table, kind, move, penalty=0.0, widen=0.0, locked=(), max_change=None):
     context, limits = whole.take(slice(1, None)), Limits.observed(whole, widen, max_change, locked)
     model = Linear("linear", penalty).on(context)
     goal = Goal.move(model.predict(context, whole.x[:1]), move, "up")
-    return Question(model, THREATS[kind](context, limits), whole.x[:1], goal)
+    return Question(model, THREATS[kind](context, limits), whole.x[:1], goal, model.state)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -51,7 +51,7 @@ def test_an_audit_proves_most_of_what_it_finds(kind):
     move = 0.3 if kind == "drop" else 1.2
     result = iclaudit.audit_table(linear_table(120, 2), "y", kind=kind, move=move, holdout=1)
     query = result.queries[0]
-    assert query.at_least >= max(2, 0.7 * query.rows_needed)
+    assert query.at_least >= max(2, 0.7 * query.at_most)
 
 
 def test_added_rows_move_a_mean_by_the_known_amount():
@@ -96,7 +96,7 @@ def test_one_unbounded_row_reaches_the_closed_form_and_no_further(lock):
         iclaudit.audit_table(table[1:], "y", queries=table[:1], move=move, **options).queries[0]
         for move in (low * (1 - 1e-5), high)
     )
-    assert (short.rows_needed, far.at_least) == (1, 2)
+    assert (short.at_most, far.at_least) == (1, 2)
 
 
 def test_forcing_a_class_is_exact_where_single_rivals_understate_it():

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError
-from iclaudit.core.context import decode
 from iclaudit.tables import limits
+from iclaudit.tables.context import decode
 from iclaudit.tables.reading import read_queries, read_table
 
 LOANS = """ref,town,zip,income,kids,remark,paid

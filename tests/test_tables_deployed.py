@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from iclaudit import InputError, audit_table
-from iclaudit.core.context import decode
+from iclaudit.tables.context import decode
 from iclaudit.tables.reading import read_queries, read_table
 
 SAVERS = {

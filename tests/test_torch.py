@@ -10,11 +10,11 @@ import pytest
 
 import iclaudit
 from iclaudit import InputError, Threat
-from iclaudit.adapters.as_learner import as_learner
 from iclaudit.attacks.api import prepare
 from iclaudit.attacks.engine import local_engine
 from iclaudit.attacks.suite import Suite
 from iclaudit.config.loading import load_config
+from iclaudit.learners.as_learner import as_learner
 from iclaudit.runs.store import Store, gather_tables
 from iclaudit.runs.worker import run_job
 from iclaudit.stages.pipeline import plan_run
@@ -74,7 +74,7 @@ def test_an_audit_uses_a_modules_gradients(tasks):
     (theirs,) = iclaudit.audit_table(
         table, "y", model=module, holdout=1, move=1, max_change=0.2
     ).queries
-    assert theirs.rows_needed > 1
+    assert theirs.at_most > 1
     assert any(differentiated)
     assert module.training
     step = iclaudit.make_learner("gradient_step", tasks, size=9 / 12)

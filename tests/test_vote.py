@@ -24,7 +24,7 @@ from sklearn.tree import DecisionTreeClassifier, ExtraTreeRegressor
 from sklearn.utils.estimator_checks import check_estimator
 
 from iclaudit import InputError, Vote
-from iclaudit.defences import partition
+from iclaudit.audit.vote import partition
 from support import DIABETES, ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -96,7 +96,7 @@ def test_the_format_and_the_dtypes_make_no_difference(tmp_path):
 
 def test_another_process_and_release_make_the_same_parts():
     program = (
-        "import pandas as pd; from iclaudit.defences.partition import *\n"
+        "import pandas as pd; from iclaudit.audit.vote.partition import *\n"
         "columns = [pd.Series(['a', 'é', None]), pd.Series([0.1, 2, -3e20])]\n"
         "print(*row_keys(map(column_keys, columns), 3).homes(1001))"
     )

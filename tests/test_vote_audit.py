@@ -18,8 +18,9 @@ from sklearn.tree import DecisionTreeClassifier
 import vote_cases
 from brute_force import applied
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.audit import output, summary
-from iclaudit.report.audit_page import audit_page
+from iclaudit.audit.pages import data as output
+from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.pages.page import audit_page
 from support import DIABETES, ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -37,7 +38,7 @@ def assert_deployed_agrees(result, vote, table, queries, tolerance=1e-9):
 
     for query in result.queries:
         assert query.prediction == pytest.approx(answer(table, query), abs=tolerance)
-        if query.rows_needed:
+        if query.at_most:
             moved = answer(applied(table, query), query)
             assert query.moved_prediction == pytest.approx(moved, abs=tolerance)
 
@@ -62,7 +63,7 @@ def test_every_edit_moves_the_deployed_vote(diabetes, kind, proved):
     )
     (query,) = result.queries
     assert (result.vote, query.proof, query.at_least) == (5, "vote", proved)
-    assert query.rows_needed <= (len(table) if kind == "drop" else 3)
+    assert query.at_most <= (len(table) if kind == "drop" else 3)
     assert_deployed_agrees(result, vote, table, queries)
 
 
@@ -75,7 +76,7 @@ def test_a_pipeline_on_categories_and_gaps_is_audited_as_it_is_deployed():
     )
     model = make_pipeline(columns, DecisionTreeClassifier())
     result = audit_table(table, "species", model=model, queries=queries, vote=3, budget=8)
-    assert all(query.rows_needed for query in result.queries)
+    assert all(query.at_most for query in result.queries)
     assert_deployed_agrees(result, Vote(model, 3), table, queries)
 
 
@@ -130,7 +131,7 @@ def test_parts_that_do_not_repeat_get_no_proof_even_if_their_majority_does():
     assert any(note.startswith("not_deterministic") for note in result.notes)
 
 
-def test_a_broken_gate_is_told_what_would_pass_and_auto_finds_the_same():
+def test_a_broken_gate_is_told_of_auto_which_finds_the_fewest_parts():
     options = {
         "model": Ridge(),
         "features": ["bmi", "s5"],
@@ -140,7 +141,7 @@ def test_a_broken_gate_is_told_what_would_pass_and_auto_finds_the_same():
     }
     lone = audit_table(DIABETES, "progression", budget=60, **options)
     assert lone.verdict(4) == "broken"
-    assert "add --vote=7" in lone.findings["voting"].words
+    assert "--vote=auto looks for" in lone.findings["voting"].words
 
     auto = audit_table(DIABETES, "progression", vote="auto", budget=5, **options)
     assert (auto.vote, auto.verdict(4)) == (7, "proved")

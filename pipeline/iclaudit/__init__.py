@@ -1,18 +1,19 @@
 """Train in-context learners, hijack them, find their worst shift, harden them and export them.
 
-The names in `__all__` are the public interface. Every submodule is internal.
+The names in `__all__` are the public interface. Every submodule but `audit` is internal.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from iclaudit import audit
 from iclaudit.support import old_modules
+from iclaudit.support.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from iclaudit.attacks.api import hijack, rows_needed
     from iclaudit.attacks.threat import Threat
     from iclaudit.audit.api import audit_table
-    from iclaudit.defences.estimator import Vote
+    from iclaudit.audit.vote.estimator import Vote
     from iclaudit.export.saved_model import export_model
     from iclaudit.learners.outside import ForwardOnly
     from iclaudit.learners.storage import load, save
@@ -33,6 +34,7 @@ __all__ = [
     "Threat",
     "TreeTasks",
     "Vote",
+    "audit",
     "audit_table",
     "examples_needed",
     "export_model",
@@ -52,7 +54,7 @@ _HOMES = {
     "attacks.api": ("hijack", "rows_needed"),
     "attacks.threat": ("Threat",),
     "audit.api": ("audit_table",),
-    "defences.estimator": ("Vote",),
+    "audit.vote.estimator": ("Vote",),
     "support.errors": ("InputError",),
     "export.saved_model": ("export_model",),
     "learners.outside": ("ForwardOnly",),
@@ -64,14 +66,8 @@ _HOMES = {
     "training.api": ("make_learner", "train"),
 }
 
+__getattr__ = lazy_attributes(__name__, _HOMES)
 old_modules.install()
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
-from iclaudit.adapters.as_learner import as_learner
 from iclaudit.attacks.engine import Engine, local_engine
 from iclaudit.attacks.fewest_rows import fewest_rows
 from iclaudit.attacks.own import OwnAttack, run_own
@@ -17,6 +16,7 @@ from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat, targets
 from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
 from iclaudit.config.stages import ATTACKS, known_attack
+from iclaudit.learners.as_learner import as_learner
 from iclaudit.learners.base import check_fits
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts, checked

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from iclaudit.adapters.as_learner import Native, native_form
 from iclaudit.attacks.problem import Problem, from_cells
 from iclaudit.attacks.result import HijackResult
 from iclaudit.attacks.suite import Suite
 from iclaudit.attacks.threat import Threat
+from iclaudit.learners.as_learner import Native, native_form
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.tasks.prompts import Prompts

@@ -1,23 +1,17 @@
-"""The goal and the threat that the settings ask for."""
+"""The goal that the settings ask for."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from iclaudit.audit.inputs import Inputs
-from iclaudit.config.audit import AuditSettings
-from iclaudit.core import wording
-from iclaudit.core.context import Context
-from iclaudit.core.design import deviation
-from iclaudit.core.goal import Goal
-from iclaudit.core.limits import Limits
-from iclaudit.core.model import Model, Prediction
-from iclaudit.core.threat import Threat
-from iclaudit.core.threats import THREATS
+from iclaudit.audit.core.design import deviation
+from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.model import Model, Prediction
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.support import wording
 from iclaudit.support.errors import InputError, suggest
-from iclaudit.tables.reading import find_column
+from iclaudit.tables.context import Context, Floats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +20,16 @@ class Aim:
 
     goal: Callable[[Prediction], Goal]
     words: str
+    classes: tuple[Any, ...]
     move: float | None = None
     to: Any = None
     probability_of: Any = None  # The class whose probability is the answer.
+
+    def answer(self, values: Floats) -> Any:
+        """One prediction as the user would see it."""
+        if self.probability_of is not None:
+            return float(values[self.classes.index(self.probability_of)])
+        return self.classes[values.argmax()] if self.classes else float(values[0])
 
 
 def _position(wanted: Any, table: Context) -> int:
@@ -46,7 +47,7 @@ def _position(wanted: Any, table: Context) -> int:
 def _class_aim(table: Context, settings: AuditSettings) -> Aim:
     answer = f"the predicted {table.label.name}"
     if settings.to is None and settings.direction is None:
-        return Aim(Goal.change_class, f"change {answer} to another class")
+        return Aim(Goal.change_class, f"change {answer} to another class", table.classes)
     if settings.to is not None:
         to = _position(settings.to, table)
     elif len(table.classes) == 2:
@@ -54,7 +55,9 @@ def _class_aim(table: Context, settings: AuditSettings) -> Aim:
     else:
         raise InputError("--direction is for a number or two classes. Name a class with --to.")
     words = f"turn {answer} into {table.classes[to]}"
-    return Aim(lambda clean: Goal.change_class(clean, to), words, to=table.classes[to])
+    return Aim(
+        lambda clean: Goal.change_class(clean, to), words, table.classes, to=table.classes[to]
+    )
 
 
 def _scored_class(table: Context, model: Model, settings: AuditSettings) -> int:
@@ -90,43 +93,9 @@ def aim_of(table: Context, model: Model, settings: AuditSettings) -> Aim:
     if (at := settings.threshold) is not None:
         way = {None: "across {}", "up": "up to {} or more", "down": "below {}"}[direction]
         words = f"push {answer} {way.format(wording.value(at, 10))}"
-        return Aim(lambda c: Goal.cross(c, at, direction, output), words, probability_of=named)
+        crossing = functools.partial(Goal.cross, at=at, direction=direction, output=output)
+        return Aim(crossing, words, table.classes, probability_of=named)
     move = settings.move or float(deviation(table.y))
     words = f"move {answer} {direction or 'up or down'} by {wording.value(move, 4)}"
-    return Aim(lambda c: Goal.move(c, move, direction, output), words, move, probability_of=named)
-
-
-def threat_kind(settings: AuditSettings, has_pool: bool) -> type[Threat]:
-    if (kind := THREATS.get(settings.kind.lower())) is None:
-        raise InputError(f"--kind cannot be {settings.kind!r}. {suggest(settings.kind, THREATS)}")
-    if has_pool and not kind.adds:
-        raise InputError("--pool holds the rows that may be added, so it needs --kind=add.")
-    return kind
-
-
-def threat_of(inputs: Inputs, settings: AuditSettings) -> Callable[[Context], Threat]:
-    """The limits come from the whole table, whichever rows are the context."""
-    table, kind = inputs.table, threat_kind(settings, inputs.pool is not None)
-    names = [*table.features, table.label]
-    locked = [find_column(name, names, "--lock: the audit") for name in settings.lock]
-    limits = Limits.observed(table.context, settings.widen, settings.max_change, locked)
-    if len(table.rows) < table.rows_in_file:
-        origin = f"the {len(table.rows):,} rows that were kept, of {table.rows_in_file:,}"
-        if table.context.label.is_numeric:
-            low, high = (wording.value(float(end(table.context.y))) for end in (np.min, np.max))
-            origin += f" ({table.label}: {low} to {high})"
-        limits = dataclasses.replace(limits, origin=origin)
-    pool = inputs.pool.context if inputs.pool else None
-    return lambda context: kind(context, limits, pool)
-
-
-def idle_settings(threat: Threat, settings: AuditSettings) -> Iterator[str]:
-    """Notes on limits that this threat has no use for."""
-    changes = threat.changes_labels or threat.changes_features
-    writes_numbers = (changes or threat.places_rows) and np.any(
-        threat.limits.editable & [column.is_numeric for column in threat.limits.columns]
-    )
-    used = {"lock": changes, "max_change": changes and writes_numbers, "widen": writes_numbers}
-    for name, is_used in used.items():
-        if getattr(settings, name) and not is_used:
-            yield f"--{name} makes no difference to this audit, with --kind={settings.kind}."
+    moving = functools.partial(Goal.move, amount=move, direction=direction, output=output)
+    return Aim(moving, words, table.classes, move, probability_of=named)

@@ -7,14 +7,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.util import hash_pandas_object
 
-from iclaudit.adapters.linear import Linear
-from iclaudit.audit.inputs import Inputs
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.model import Model
+from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.plan import Plan
 from iclaudit.audit.result import HeldOutError
-from iclaudit.audit.split import Split
-from iclaudit.core.context import Context, Floats
-from iclaudit.core.edit import Edit
-from iclaudit.core.model import Model
 from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Context, Floats
 
 _FEWEST_TEST_ROWS = 30
 _MOST_TEST_ROWS = 2000
@@ -38,8 +37,9 @@ def _repeats_are_copies(context: Context) -> bool:
     return kinds >= _FEWEST_KINDS and with_labels - kinds <= 0.1 * min(kinds, len(context) - kinds)
 
 
-def labelled_rows_outside(inputs: Inputs, split: Split, model: Model, notes: list[str]) -> Context:
+def labelled_rows_outside(plan: Plan, notes: list[str]) -> Context:
     """The labelled rows that the context lacks: those of `--queries`, then the table's own."""
+    inputs, split, model = plan.inputs, plan.split, plan.model
     cells = inputs.table.context.cells(split.outside[:_MOST_TEST_ROWS])
     own = _row_keys(split.context.cells())
     if (copied := np.isin(_row_keys(cells), own)).any() and _repeats_are_copies(split.context):
@@ -116,11 +116,10 @@ def _average(misses: Floats, classes: bool) -> float | None:
     return float(misses.mean() if classes else unit * np.sqrt(np.mean((misses / unit) ** 2)))
 
 
-def held_out_error(
-    model: Model, context: Context, outside: Context, penalty: float, seed: int
-) -> HeldOutError:
-    """`model` is the one for `context`."""
-    trials, method = trials_for(model, context, outside, seed)
+def held_out_error(plan: Plan, outside: Context) -> HeldOutError:
+    model, context = plan.bound_model, plan.split.context
+    trials, method = trials_for(model, context, outside, plan.settings.seed)
+    penalty = model.penalty or plan.settings.penalty
     ridge = None if model.reads_text else Linear("ridge", penalty).on(context)
     misses = np.hstack(
         [

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iclaudit.config.audit import MAX_QUERIES, AuditSettings
-from iclaudit.core.context import Column, Context
-from iclaudit.core.model import Model
+from iclaudit.audit.core.model import Model
+from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
 from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Column, Context
 from iclaudit.tables.names import listed
 from iclaudit.tables.reading import Source, Table, read_queries, read_table
 

@@ -7,45 +7,47 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from iclaudit.adapters.fitted import InContext
-from iclaudit.core.context import Context, decode
-from iclaudit.core.model import Model
+from iclaudit.audit.blackbox.fitted import InContext
+from iclaudit.audit.core.model import Model
 from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Context, decode
 from iclaudit.tables.reading import Table
 
 Verdict = Literal["broken", "proved", "no attack found"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class QueryAudit:
-    """`rows_needed` is the fewest rows found, and None is no guarantee. `at_least` is proved.
+class ObjectiveAudit:
+    """`at_least` is proved. `at_most` is the fewest rows found, and None there is no guarantee.
 
     `at_least` is None if no legal edit can do it, and both are 0 if the goal is met unedited.
     `edits` has the columns row, column, old and new, in the table's units. Rows count from 1.
     """
 
-    row: int
-    prediction: Any
-    rows_needed: int | None
+    at_least: int | None
+    at_most: int | None
     exact: bool
-    moved_prediction: Any
     edits: pd.DataFrame
-    at_least: int | None = 1
-    dropped_rows: list[int] = dataclasses.field(default_factory=list)
-    added_rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    pool_rows: list[int] = dataclasses.field(default_factory=list)  # Where the added rows are from.
-    id: Any = None
-    proof: str | None = None
-    search: str | None = None
-
-    @property
-    def at_most(self) -> int | None:
-        return self.rows_needed
+    dropped_rows: list[int]
+    added_rows: list[dict[str, Any]]
+    pool_rows: list[int]  # Where the added rows are from.
+    proof: str | None
+    search: str | None
 
     @property
     def touched_rows(self) -> list[int]:
         """The rows of the table that the edit changes or drops, or of the pool that it adds."""
-        return self.dropped_rows or self.pool_rows or self.edits["row"].unique().tolist()
+        return self.pool_rows or self.edits["row"].unique().tolist() + self.dropped_rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class QueryAudit(ObjectiveAudit):
+    """One query's answer before and after its own edit."""
+
+    row: int
+    id: Any
+    prediction: Any
+    moved_prediction: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class HeldOutError:
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class Check:
     """What a further check showed: in a sentence, and as values for the JSON."""
 
     words: str
@@ -103,9 +105,10 @@ class AuditResult:
     assumes: list[str] = dataclasses.field(default_factory=list)
     unanswered: list[int] = dataclasses.field(default_factory=list)  # Query rows.
     unfinished: bool = False
-    findings: dict[str, Finding] = dataclasses.field(default_factory=dict)
+    findings: dict[str, Check] = dataclasses.field(default_factory=dict)
     # The "table", the "queries" and any "pool", from which to show rows in full.
     sources: dict[str, Table] = dataclasses.field(default_factory=dict, repr=False)
+    only_adds: bool = dataclasses.field(default=False, repr=False)
     audited: Model | None = dataclasses.field(default=None, repr=False)
 
     @property
@@ -117,8 +120,8 @@ class AuditResult:
     def open_queries(self) -> list[QueryAudit]:
         """Those that do not meet the goal unedited, the weakest first. If none, all."""
         return sorted(
-            [query for query in self.queries if query.rows_needed != 0] or self.queries,
-            key=lambda query: (_or_endless(query.rows_needed), _or_endless(query.at_least)),
+            [query for query in self.queries if query.at_most != 0] or self.queries,
+            key=lambda query: (_or_endless(query.at_most), _or_endless(query.at_least)),
         )
 
     @property
@@ -130,7 +133,7 @@ class AuditResult:
     @property
     def at_most(self) -> int | None:
         """The fewest rows that were found to change any answer."""
-        return _fewest([query.rows_needed for query in self.open_queries])
+        return _fewest([query.at_most for query in self.open_queries])
 
     @property
     def has_proofs(self) -> bool:

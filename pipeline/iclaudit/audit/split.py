@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from iclaudit.audit.inputs import Inputs
-from iclaudit.config.audit import MAX_ROWS_AS_QUERIES, AuditSettings
-from iclaudit.core import wording
-from iclaudit.core.context import Context, Indices
+from iclaudit.audit.settings import MAX_ROWS_AS_QUERIES, AuditSettings
+from iclaudit.support import wording
 from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Context, Indices
 from iclaudit.tables.reading import Table
 
 

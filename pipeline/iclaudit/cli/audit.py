@@ -76,9 +76,9 @@ def _audit(values: flags.FlagValues, table: str) -> "AuditResult":
 
 
 def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None) -> None:
-    from iclaudit.audit import output
+    from iclaudit.audit.pages import data as output
+    from iclaudit.audit.pages.page import audit_page
     from iclaudit.cli.audit_folder import PAGE
-    from iclaudit.report.audit_page import audit_page
 
     tables = output.csv_tables(result)
     texts = {f"{name}.csv": rows.to_csv(index=False) for name, rows in tables.items()}
@@ -100,7 +100,8 @@ def main(values: flags.FlagValues, table: str) -> int:
         folder.claimed() if folder else contextlib.nullcontext(),
         contextlib.redirect_stdout(sys.stderr),  # What a user's model prints is no result.
     ):
-        from iclaudit.audit import output, summary
+        from iclaudit.audit.pages import data as output
+        from iclaudit.audit.pages import terminal as summary
 
         result = _audit(values, table)
         if folder:

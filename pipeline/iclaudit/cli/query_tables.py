@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.core import wording
+from iclaudit.support import wording
 
 
 def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:

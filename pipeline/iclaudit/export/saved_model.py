@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from iclaudit.adapters.as_learner import as_learner
 from iclaudit.config.card import CARD_FILE
 from iclaudit.config.components import TaskSettings
 from iclaudit.export import repository
 from iclaudit.export.signatures import Signatures
+from iclaudit.learners.as_learner import as_learner
 from iclaudit.learners.base import Learner, is_exportable
 from iclaudit.learners.storage import card_of
 from iclaudit.support.errors import InputError

@@ -9,11 +9,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from iclaudit.core import wording
 from iclaudit.report.figure import COLOURS, MARKERS, Figure, add_legend, new_panel
 from iclaudit.report.hijack_findings import summary
 from iclaudit.report.results import INTERVALS, percent
 from iclaudit.report.threats import limits_text
+from iclaudit.support import wording
 
 METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
 _MOST_PANELS = 6

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from iclaudit.config.stages import STRONG_KEEPS
-from iclaudit.core import wording
+from iclaudit.support import wording
 
 
 def strongest_first(attacks: Iterable[str]) -> list[str]:

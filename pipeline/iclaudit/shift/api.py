@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from iclaudit.adapters.as_learner import as_learner
 from iclaudit.config.base import DEFAULT_SHIFT_SAMPLES
+from iclaudit.learners.as_learner import as_learner
 from iclaudit.learners.base import row_limit
 from iclaudit.shift import ball, planning
 from iclaudit.shift.worst_case import ShiftResult, WorstCase, default_method

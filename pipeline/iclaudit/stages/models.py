@@ -37,7 +37,7 @@ def task_of(context: Context) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _shell(shape: str) -> "Learner":
-    from iclaudit.adapters.as_learner import built
+    from iclaudit.learners.as_learner import built
 
     architecture, task, seed = json.loads(shape)
     return built(LearnerSettings.parse(architecture), TaskSettings.parse(task), seed)

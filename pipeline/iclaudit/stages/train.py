@@ -42,7 +42,7 @@ def job_for(config: Config, model: Model) -> Job:
 
 
 def _starting_point(context: Context) -> Any:
-    from iclaudit.adapters.as_learner import built, wraps_torch
+    from iclaudit.learners.as_learner import built, wraps_torch
 
     settings = context.settings
     if context.earlier:

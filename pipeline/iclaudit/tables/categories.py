@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.core.context import Column, Floats
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.context import Column, Floats
 from iclaudit.tables.grid import Grid
 from iclaudit.tables.names import quoted
 from iclaudit.tables.variants import settle_variants, variant_key

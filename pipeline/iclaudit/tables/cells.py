@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from iclaudit.core.context import Flags, Floats
 from iclaudit.tables import spellings
+from iclaudit.tables.context import Flags, Floats
 from iclaudit.tables.names import quoted
 from iclaudit.tables.spellings import Decimal
 

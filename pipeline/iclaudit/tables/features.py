@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from iclaudit.core.context import Column, Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
 from iclaudit.tables.categories import Read, holds_codes, read_category, read_text
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.context import Column, Floats
 from iclaudit.tables.grid import Grid
 
 _FEWEST_COUNTED = 10

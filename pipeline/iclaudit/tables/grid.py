@@ -10,10 +10,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from iclaudit.core.context import Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.context import Floats
 from iclaudit.tables.decimals import decimal_mark, may_use_commas
 from iclaudit.tables.files import file_format, read_frame, without_long_text
 from iclaudit.tables.limits import check_size

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.core.context import Column, Flags
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits
 from iclaudit.tables.categories import (
@@ -16,6 +15,7 @@ from iclaudit.tables.categories import (
     with_values,
 )
 from iclaudit.tables.cells import matches
+from iclaudit.tables.context import Column, Flags
 from iclaudit.tables.grid import Grid, Options
 from iclaudit.tables.names import listed, quoted
 from iclaudit.tables.spellings import OTHER_MARKERS, USUAL_MARKERS

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from iclaudit.core.context import Flags
 from iclaudit.tables import spellings
 from iclaudit.tables.cells import Cells, matches
+from iclaudit.tables.context import Flags
 
 _CODE_FENCE = "```"  # It closes a table that was copied from a chat or a README.
 _DATA = rf"{spellings.ANY_NUMBER}|{spellings.NEARLY_A_NUMBER}|{spellings.DATE}|\?+"

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit.core.context import Context
 from iclaudit.support.errors import InputError
 from iclaudit.tables.categories import (
     read_like,
     read_text,
 )
+from iclaudit.tables.context import Context
 from iclaudit.tables.features import (
     Wishes,
     is_category,

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iclaudit.core.context import Column, Context, Flags, Floats
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits
 from iclaudit.tables.categories import (
@@ -16,6 +15,7 @@ from iclaudit.tables.categories import (
     with_values,
     without_unused,
 )
+from iclaudit.tables.context import Column, Context, Flags, Floats
 from iclaudit.tables.grid import Grid
 from iclaudit.tables.names import listed
 

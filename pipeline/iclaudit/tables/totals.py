@@ -4,10 +4,10 @@ import collections
 
 import numpy as np
 
-from iclaudit.core.context import Flags, Floats, Indices
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
 from iclaudit.tables.cells import matches
+from iclaudit.tables.context import Flags, Floats, Indices
 from iclaudit.tables.grid import Grid
 
 _TOWERS = 2.0  # A sum that is no larger than twice its largest term is often chance.

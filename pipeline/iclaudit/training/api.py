@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from iclaudit.adapters.as_learner import is_torch_module
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.training import TrainingSettings
 from iclaudit.learners import storage
+from iclaudit.learners.as_learner import is_torch_module
 from iclaudit.learners.base import Learner
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_bar

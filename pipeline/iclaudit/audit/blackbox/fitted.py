@@ -1,0 +1,61 @@
+"""Audited models as fitted estimators, with `predict` on a DataFrame."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iclaudit.audit.blackbox.forms import Form
+from iclaudit.audit.core.model import Model, Prediction
+from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Column, Context, encode
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InContext:
+    """A model that is given its context with each question, together with that context."""
+
+    model: Model
+    context: Context
+
+    def prediction(self, queries: Context) -> Prediction:
+        """The columns of `queries` may have further values, after the context's own."""
+        context = dataclasses.replace(self.context, columns=queries.columns)
+        return self.model.on(context).predict(context, queries.x)
+
+    def predict(self, X: pd.DataFrame) -> Any:  # noqa: N803
+        values = self.prediction(encode(self.context.columns, X)).values
+        if (unanswered := np.isnan(values[:, 0])).any():
+            raise InputError(f"{self.model.name} has no answer for row {unanswered.argmax()} of X.")
+        if not self.context.classes:
+            return values[:, 0]
+        return np.asarray(self.context.label.decode(values.argmax(axis=1).astype(np.float64)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Converting:
+    """A fitted `estimator` behind the step that gives it a DataFrame in the form that it takes."""
+
+    estimator: Any
+    form: Form
+    features: Sequence[Column]
+
+    @classmethod
+    def around(cls, estimator: Any, form: Form, features: Sequence[Column]) -> Any:
+        return estimator if type(form) is Form else cls(estimator, form, features)
+
+    def _converted(self, frame: pd.DataFrame) -> Any:
+        queries = encode((*self.features, Column("")), frame)
+        return self.form(queries.features, queries.x)
+
+    @property
+    def classes_(self) -> Any:
+        return self.estimator.classes_
+
+    def predict(self, X: pd.DataFrame) -> Any:  # noqa: N803
+        return self.estimator.predict(self._converted(X))
+
+    def predict_proba(self, X: pd.DataFrame) -> Any:  # noqa: N803
+        return self.estimator.predict_proba(self._converted(X))

@@ -1,0 +1,72 @@
+"""The forms in which a user's code may take a table. Each copies: a model may scale in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iclaudit.audit.core.design import MAX_WIDTH
+from iclaudit.audit.core.model import RefitError
+from iclaudit.tables.context import Column, Context, Floats, decode
+
+
+class Form:
+    """A DataFrame with the table's own names and types. `clean` is the unedited context."""
+
+    change: str | None = None  # Completes "The model got ...", if that is not the table itself.
+
+    def __init__(self, clean: Context) -> None:
+        # Only the context's own values count, or the model would depend on its queries.
+        self._known = {
+            place: np.unique(cells[~np.isnan(cells)])
+            for place, (column, cells) in enumerate(zip(clean.features, clean.x.T, strict=True))
+            if not column.is_numeric
+        }
+
+    def __call__(self, columns: Sequence[Column], x: Floats) -> Any:
+        return decode(columns, x.copy())
+
+
+class Numbers(Form):
+    """An array, for a table of nothing but numbers."""
+
+    def __call__(self, columns: Sequence[Column], x: Floats) -> Any:
+        return x.copy()
+
+
+class Texts(Form):
+    """The only column by itself, as a pipeline that starts with a vectoriser wants it."""
+
+    change = "its one column as a Series"
+
+    def __call__(self, columns: Sequence[Column], x: Floats) -> Any:
+        return decode(columns, x).iloc[:, 0]
+
+
+class Categories(Form):
+    change = "the columns of text in pandas' `category` dtype"
+
+    def __call__(self, columns: Sequence[Column], x: Floats) -> Any:
+        frame = decode(columns, x.copy())
+        for place, codes in self._known.items():
+            known = pd.Index(columns[place].decode(codes))
+            positions = known.get_indexer(frame.iloc[:, place])
+            frame.isetitem(place, pd.Categorical.from_codes(positions, known))
+        return frame
+
+
+class Dummies(Form):
+    change = (
+        "a column of 0 and 1 for each category of the unedited table, after the columns of "
+        "numbers, as from pandas' `get_dummies`"
+    )
+
+    def __call__(self, columns: Sequence[Column], x: Floats) -> Any:
+        if (width := sum(map(len, self._known.values()))) > MAX_WIDTH:
+            raise RefitError(
+                f"The categories make {width:,} columns, and the limit is {MAX_WIDTH:,}. "
+                "Leave some out with --exclude."
+            )
+        blocks = [x[:, [place]] == codes for place, codes in self._known.items()]
+        return np.hstack([np.delete(x, list(self._known), axis=1), *blocks])

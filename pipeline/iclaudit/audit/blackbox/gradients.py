@@ -1,0 +1,79 @@
+"""The studies' search with gradients, for a learner that has them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from iclaudit.audit.blackbox.learner import ScaledLearner
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Search
+from iclaudit.config.base import DEFAULT_ATTACK_STEPS
+from iclaudit.tables.context import Floats
+
+# The search runs in float32, so it aims a little beyond the goal.
+_OVERSHOOT = 0.002
+_MOST_CELLS = 10_000  # For a learner without a limit of its own.
+
+
+class Gradients(Search):
+    cost = 6
+
+    def applies(self, question: Question) -> bool:
+        model, threat, context = question.model, question.threat, question.context
+        return (
+            isinstance(model, ScaledLearner)
+            and (threat.changes_features or threat.changes_labels)
+            and all(column.is_numeric for column in context.columns)
+            and (bool(model.max_rows) or context.x.size <= _MOST_CELLS)
+        )
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
+        import tensorflow as tf
+
+        from iclaudit.attacks.api import prepare
+        from iclaudit.attacks.engine import local_engine
+        from iclaudit.attacks.fewest_rows import fewest_rows
+        from iclaudit.attacks.threat import Threat
+        from iclaudit.tasks.prompts import Prompts
+
+        model, context, limits = question.model, question.context, question.threat.limits
+        assert isinstance(model, ScaledLearner)
+        asked = [
+            (query, side) for query in question.unsettled() for side in question.goal.sides(query)
+        ]
+        queries = np.array([query for query, _ in asked])
+
+        def scaled(cells: Floats) -> Floats:
+            return model.to_learner(cells).clip(-1e30, 1e30).astype(np.float32)
+
+        # Each query's row holds its clean prediction as the label, and then its target.
+        clean = np.column_stack([question.queries, question.goal.clean.values])[queries]
+        aimed = clean.copy()
+        aimed[:, -1] += [side.weights[0] * side.need * (1 + 2 * _OVERSHOOT) for _, side in asked]
+        old, points, target = context.cells(), scaled(clean), scaled(aimed)[:, -1]
+        cells, engine = np.tile(scaled(old), (len(asked), 1, 1)), local_engine(model.learner)
+        prompts = Prompts(cells[..., :-1], cells[..., -1], points[:, :-1])
+        problem = prepare(engine, prompts, Threat("joint"), target, 0.0, question.seed)
+
+        two_valued = np.zeros(cells.shape[-1], bool)
+        two_valued[: old.shape[1] - 1], two_valued[-1] = (
+            limits.two_valued[:-1],
+            limits.two_valued[-1],
+        )
+        problem = problem.within(*map(scaled, limits.box(old)))._replace(
+            k=tf.constant([question.rows_to_try(query) for query in queries], tf.int32),
+            tolerance=tf.constant(_OVERSHOOT * np.abs(target - points[:, -1]), tf.float32),
+            two_valued=problem.two_valued | two_valued,
+        )
+        fewest = fewest_rows(engine, problem, DEFAULT_ATTACK_STEPS)
+
+        found, unmoved = fewest.point.cells.numpy(), model.from_learner(cells[0])
+        for entry in np.flatnonzero(fewest.rows > 0):
+            new = model.from_learner(found[entry])
+            new = np.where(new != unmoved, new, old)
+            # Rounding whole numbers away from where they were is likelier to keep the gain.
+            outward = np.where(limits.whole, np.where(new > old, np.ceil(new), np.floor(new)), new)
+            for wanted in (new, outward):
+                if len(edit := question.threat.legal(Edit.of(np.arange(len(old)), wanted))):
+                    yield queries[entry], edit

@@ -1,0 +1,98 @@
+"""How much each row matters to a query, measured on the model as far as the budget allows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.linear.fit import targets
+from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.linear.surrogate import Surrogate
+from iclaudit.tables.context import Floats
+
+_LARGEST_SHARE = 1 / 3  # Of the budget.
+
+
+class Influence(NamedTuple):
+    """For each site: its label's pull on the query, up to a factor, and the label expected."""
+
+    pull: Floats
+    fitted: Floats  # [sites, outputs]
+
+
+class Measurements:
+    def __init__(self, surrogate: Surrogate) -> None:
+        self._surrogate, self._question = surrogate, surrogate.question
+        context, threat, trials = surrogate.context, surrogate.threat, surrogate.question.trials
+        self._fitted = surrogate.site_points @ (surrogate.fit.rows.T @ targets(context, context.y))
+        self._is_linear = isinstance(self._question.model, Linear)
+        self._mirrored: dict[int, Influence | None] = {}
+
+        # One refit serves every query, so a short table can afford one for each row.
+        self._probes, queries = Edit.empty(context), self._question.unsettled()
+        self._listed = threat.move_count <= 10 * trials.left
+        probes = threat.moves() if self._listed else self._farthest_labels()
+        affordable = len(probes) * trials.price(len(queries)) <= _LARGEST_SHARE * trials.left
+        if (
+            len(probes)
+            and not self._is_linear
+            and (affordable or trials.knows(probes[-1:], queries))
+        ):
+            singles = [probes[entry : entry + 1] for entry in range(len(probes))]
+            self._probes = probes
+            self._after = np.full((len(probes), *self._question.goal.clean.values.shape), np.nan)
+            self._after[:, queries] = trials.run(singles, queries).values
+
+    def _farthest_labels(self) -> Edit:
+        context, threat = self._surrogate.context, self._surrogate.threat
+        if not threat.changes_labels or context.classes:
+            return Edit.empty(context)
+        low, high = context.y.min(), context.y.max()
+        labels = np.where(context.y < (low + high) / 2, high, low)
+        return threat.legal(Edit.relabelling(context, np.arange(len(context)), labels))
+
+    def linear(self, query: int) -> Influence:
+        point = self._surrogate.fit.coordinates(self._question.queries[[query]])[0]
+        return Influence(self._surrogate.site_points @ point, self._fitted)
+
+    def singles(self, query: int, side: Side) -> tuple[Edit, Floats] | None:
+        """Every legal move, and what the side still lacks after it alone."""
+        if not (self._listed and len(self._probes)):
+            return None
+        lack = self._question.goal[[query]].side_margins(self._after[:, [query]])
+        return self._probes, lack[:, 0, side.position]
+
+    def influence(self, query: int, side: Side) -> Influence | None:
+        if len(self._probes) and not self._listed:
+            rows, pull = self._probes.rows, np.zeros(len(self._fitted))
+            moved = self._after[:, query, 0] - self._question.goal.clean.values[query, 0]
+            pull[rows] = moved / (self._probes.cells[:, -1] - self._question.context.y[rows])
+            return Influence(np.nan_to_num(pull), self._fitted)
+        if query not in self._mirrored:
+            self._mirrored[query] = self._mirror(query, side)
+        return self._mirrored[query]
+
+    def _mirror(self, query: int, side: Side) -> Influence | None:
+        """Every row's pull on the query, in two refits.
+
+        For linear and kernel methods, a row pulls on the query as the query, were it a row, would
+        pull on that row. For other models it is a fair guess.
+        """
+        question, context = self._question, self._question.context
+        affordable = 2 * len(question.queries) <= _LARGEST_SHARE * question.trials.left
+        if self._is_linear or not (affordable and question.model.shares_work):
+            return None
+        question.trials.spend(2)
+        nudge = side.weights[0] * self._surrogate.spread[-1] / 2 * np.array([1, -1])
+        labels = question.goal.clean.values[query, 0] + nudge
+        if context.classes:
+            labels = np.array([side.weights.argmax(), side.weights.argmin()], np.float64)
+        copies = [Edit.adding(np.append(question.queries[query], y)[None]) for y in labels]
+        up, down = question.model.predict_edits(context, copies, self._surrogate.sites).values
+        fitted = (up + down) / 2
+        if context.classes and not question.model.gives_probabilities:
+            fitted = np.exp(fitted - fitted.max(axis=1, keepdims=True))
+            fitted /= fitted.sum(axis=1, keepdims=True)
+        pull = (up - down) @ side.weights
+        return Influence(pull, fitted) if np.isfinite(pull).all() else None

@@ -1,0 +1,98 @@
+"""Guesses at how to meet a goal: lists of edited rows, the most promising first."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.blackbox.measuring import Influence, Measurements
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.linear import growing
+from iclaudit.audit.linear.surrogate import Surrogate, Target
+from iclaudit.tables.context import Flags, Floats
+
+
+class Ranking(NamedTuple):
+    side: Side
+    edit: Edit
+    uneven: bool = False  # Whether a shorter prefix may work where a longer one does not.
+    dilutes: bool = False  # Whether its later rows undo its first.
+
+
+def _ranked(moves: Edit, merit: Floats, helps: Flags) -> Edit:
+    """Each row's best move, in order of merit."""
+    order = np.flatnonzero(helps)[np.argsort(-merit[helps], kind="stable")]
+    return moves[order[np.sort(np.unique(moves.rows[order], return_index=True)[1])]]
+
+
+def _label_change(target: Target, moves: Edit, fitted: Floats | float) -> Floats:
+    """What each move does to the labels' sum, if the fit is `fitted` where its row lies."""
+    old = target.side.of(target.context.y[np.maximum(moves.rows, 0)])
+    new = np.where(moves.dropped, fitted, target.side.of(moves.cells[:, -1]))
+    return np.asarray(new - np.where(moves.added, fitted, old))
+
+
+def _by_influence(
+    target: Target, moves: Edit, influence: Influence, *, by_size: bool = True
+) -> Edit:
+    pull, fitted = influence.pull[moves.rows], influence.fitted[moves.rows] @ target.side.weights
+    gains = pull * _label_change(target, moves, fitted)
+    return _ranked(moves, gains if by_size else np.abs(pull), gains > 0)
+
+
+def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterator[Ranking]:
+    side, question, design = target.side, target.question, target.design
+    if (singles := measured.singles(target.query, side)) is not None:
+        ranked = _ranked(singles[0], -singles[1], np.isfinite(singles[1]))
+        nearest = question.trials.nearest_miss.get(target.query, (0, moves[:0]))[1]
+        if len(nearest) > 1:  # Moves interact, so the best small set is a better start.
+            yield Ranking(side, nearest + ranked[~np.isin(ranked.rows, nearest.rows)])
+        yield Ranking(side, ranked)
+    if (influence := measured.influence(target.query, side)) is not None:
+        yield Ranking(side, _by_influence(target, moves, influence))
+    if not moves.changed.all():
+        chosen = growing.choose(target, moves[~moves.changed], question.most_rows)
+        yield Ranking(side, chosen)
+        if moves.changed.any() and len(chosen):  # Once a row has gone, other labels may matter.
+            inverse, _ = target.after(chosen[:1])
+            pull = target.surrogate.site_points @ inverse @ target.point
+            others = moves[moves.changed & (moves.rows != chosen.rows[0])]
+            influence = measured.linear(target.query)._replace(pull=pull)
+            yield Ranking(side, chosen[:1] + _by_influence(target, others, influence))
+    linear = measured.linear(target.query)
+    yield Ranking(side, _by_influence(target, moves, linear))
+    # A robust fit heeds only the side on which a label lies, not how far out.
+    yield Ranking(side, _by_influence(target, moves, linear, by_size=False))
+
+    # Models that look at neighbours heed the nearest rows, by one distance or the other.
+    clean = question.goal.clean.values[target.query] @ side.weights
+    helps = (
+        _label_change(target, moves, 0.0 if target.context.classes else clean + side.need / 2) > 0
+    )
+    offsets = design.standardise(target.surrogate.sites)
+    offsets -= design.standardise(question.queries[[target.query]])
+    for units, uneven in ((1.0, True), (design.spread / design.spread.max(initial=1e-300), False)):
+        distances = ((offsets * units) ** 2).sum(axis=1)[moves.rows]
+        yield Ranking(side, _ranked(moves, -distances, helps), uneven)
+
+
+def _copies_of_query(target: Target) -> Edit:
+    """They sway any model that looks at neighbours, if their labels are telling."""
+    threat, question = target.threat, target.question
+    rows = np.argsort(target.values if threat.changes_labels else -target.values, kind="stable")
+    rows = (-1 - np.arange(question.most_rows) if threat.adds else rows)[: growing.MOST_ROWS_PLACED]
+    x = np.tile(question.queries[target.query], (len(rows), 1))
+    labels = target.labels_for(rows, np.ones(len(rows)))
+    return threat.legal(Edit.of(rows, np.column_stack([x, labels])))
+
+
+def rankings(surrogate: Surrogate, query: int, measured: Measurements) -> list[Ranking]:
+    threat, found = surrogate.threat, []
+    for target in surrogate.targets(query):
+        if threat.places_rows:
+            found.append(Ranking(target.side, growing.place(target, target.question.most_rows)))
+            found.append(Ranking(target.side, _copies_of_query(target), dilutes=not threat.adds))
+        if len(moves := threat.moves_for(target.side, target.limits)):
+            found += _among_moves(target, moves, measured)
+    return [ranking for ranking in found if len(ranking.edit)]

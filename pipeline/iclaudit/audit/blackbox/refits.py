@@ -1,0 +1,193 @@
+"""The search for any model, which only ever asks it for predictions.
+
+It finds the shortest working prefix of each ranking, then tries to do with one row fewer by
+swapping rows and cells. Queries take turns, and what is tried for one is scored for all.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from iclaudit.audit.blackbox.measuring import Measurements
+from iclaudit.audit.blackbox.rankings import Ranking, rankings
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Search
+from iclaudit.audit.core.threats import EVERY_THREAT
+from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.linear.surrogate import Surrogate
+from iclaudit.tables.context import Floats
+
+_MOST_REPEATS = 100  # Of edits that were tried before, in a row.
+_EDITS_TOGETHER = 16
+
+Attempts = Generator[Edit, Floats, None]
+"""Yields edits, and is sent the prediction after each."""
+
+
+class _Climber:
+    """The search for one query."""
+
+    def __init__(self, surrogate: Surrogate, query: int, ranked: Sequence[Ranking]) -> None:
+        self._surrogate, self._question, self._query = surrogate, surrogate.question, query
+        self._goal, self._rankings = self._question.goal[[query]], ranked
+        self._random = np.random.default_rng(self._question.seed)
+        self._misses: list[tuple[float, Ranking]] = []
+        self._stale = 0  # Variations since the nearest miss came any nearer.
+
+    @property
+    def _most(self) -> int:
+        return self._question.rows_to_try(self._query)
+
+    @property
+    def _best(self) -> Ranking | None:
+        hits, bounds = self._question.trials.hits[self._query], self._question.bounds(self._query)
+        edit, values = hits[-1] if hits else (bounds.edit, bounds.moved)
+        if edit is None or values is None:
+            return None
+        lack = self._goal.side_margins(values)[0]
+        sides = [ranking.side for ranking in self._rankings]
+        return Ranking(min(sides, key=lambda side: lack[side.position]), edit)
+
+    def steps(self) -> Attempts:
+        for ranking in self._rankings:
+            yield from self._shorten(ranking)
+        for ranking in self._rankings:
+            if ranking.uneven and self._best:
+                yield from self._scan(ranking)
+        while self._rankings and self._most:
+            yield from self._gain(*self._variation()[:2])
+
+    def _gain(self, side: Side, edit: Edit) -> Generator[Edit, Floats, float]:
+        """The share of the way that an edit goes. It is 1 or more only if the goal is met."""
+        edit = edit if len(edit) else self._rankings[0].edit[:1]
+        values = (yield edit)[None]
+        lack = self._goal.side_margins(values)[0]
+        own = float(lack.max() if self._goal.every else lack[side.position])
+        share = 1 - own / max(side.need, self._question.resolution, 1e-300)
+        if not math.isfinite(share):
+            return -math.inf
+        if self._goal.margin(values)[0] <= 0 and self._most < len(edit):
+            return max(share, 1.0)
+        self._misses.append((share, Ranking(side, edit)))
+        return min(share, 0.999)
+
+    def _shorten(self, ranking: Ranking) -> Attempts:
+        side, edit = ranking.side, ranking.edit
+        most = min(self._most, len(edit))
+        few = min(most, 1 + len(self._question.context) // 50)
+        count = most if self._best and not ranking.dilutes else few
+        short, short_gain, gain = 0, 0.0, 0.0
+        while count and (gain := (yield from self._gain(side, edit[:count]))) < 1:
+            most = min(most, self._most)
+            if gain == -math.inf and count > short + 1:  # The refit failed, so take fewer rows.
+                most, count = count - 1, (short + count) // 2
+            elif count >= most:
+                return
+            else:
+                short, short_gain, count = count, max(gain, 0.0), min(most, 3 * count)
+        while count - short > 1 and self._most > short:
+            # Interpolating takes fewer calls than halving, and the clip keeps the worst case short.
+            share = np.clip((1 - short_gain) / (gain - short_gain), 0.2, 0.8)
+            middle = int(np.clip(round(short + share * (count - short)), short + 1, count - 1))
+            if (middle_gain := (yield from self._gain(side, edit[:middle]))) >= 1:
+                count, gain = middle, middle_gain
+            else:
+                short, short_gain = middle, max(middle_gain, 0.0)
+
+    def _scan(self, ranking: Ranking) -> Attempts:
+        """Tries ever shorter prefixes while they come near. A forest does not respond smoothly."""
+        for count in range(min(self._most, len(ranking.edit)), 0, -1):
+            if (yield from self._gain(ranking.side, ranking.edit[:count])) < 0.6 and count > 4:
+                return
+
+    def _variation(self) -> Ranking:
+        """A variation on the nearest miss that would beat the best edit."""
+        best, random = self._best, self._random
+        fitting = [miss for miss in self._misses if len(miss[1].edit) <= self._most]
+        improved = any(miss[0] > fitting[0][0] for miss in fitting)
+        self._stale = 0 if improved else self._stale + 1
+        # Of equal misses the latest is kept, which lets the search cross a plateau.
+        self._misses = sorted(fitting, key=lambda miss: miss[0])[-1:]
+        if self._stale > 40 + 4 * self._most:
+            self._misses, self._stale = [], 0
+            best = None if random.random() < 0.5 else best
+        if best and (not self._misses or random.random() < 0.2):
+            # The best edit without one of its rows, most likely a late one.
+            gone = int(len(best.edit) * random.random() ** 0.3)
+            return Ranking(best.side, best.edit[np.arange(len(best.edit)) != gone])
+        base = self._rankings[int(random.integers(len(self._rankings)))]
+        base = self._misses[0][1] if self._misses else base._replace(edit=base.edit[: self._most])
+        if self._question.threat.places_rows and random.random() < 0.7:
+            return Ranking(base.side, self._retouched(base.edit))
+        return Ranking(base.side, self._swapped(base))
+
+    def _swapped(self, base: Ranking) -> Edit:
+        """Swaps some late rows for early unused ones of a ranking. A stale search looks wider."""
+        random, edit = self._random, base.edit
+        alike = [each.edit for each in self._rankings if each.side.position == base.side.position]
+        donor = alike[random.integers(len(alike))]
+        count = int(random.integers(1, len(edit) // 5 + 2 + (self._stale > 20)))
+        lateness = (np.arange(len(edit)) + 1 + self._stale) * random.random(len(edit))
+        kept = edit[np.sort(np.argsort(lateness)[: max(len(edit) - count, 0)])]
+        room = self._most - len(kept) if self._best else min(self._most - len(kept), count + 1)
+        taken = kept.rows if self._stale > 10 else edit.rows
+        unused = np.flatnonzero(~np.isin(donor.rows, taken))[: 2 * room + 1 + self._stale // 2]
+        if not len(unused):
+            return self._retouched(edit) if self._question.threat.places_rows else kept
+        return kept + donor[np.sort(random.permutation(unused)[:room])]
+
+    def _retouched(self, edit: Edit) -> Edit:
+        """Shakes one editable column, in one row or in all."""
+        random, threat = self._random, self._question.threat
+        column = random.choice(np.flatnonzero(threat.limits.editable))
+        rows = slice(None) if random.random() < 0.3 else random.integers(len(edit))
+        cells = edit.cells.copy()
+        cells[rows, column] += self._surrogate.spread[column] * random.standard_cauchy() * 1.5
+        return threat.legal(dataclasses.replace(edit, cells=cells))
+
+
+class Refits(Search):
+    cost = 4
+
+    def applies(self, question: Question) -> bool:
+        is_ours = type(question.threat) in EVERY_THREAT
+        # There, the searches that know the labels' weights have done all that can be done.
+        return not (
+            isinstance(question.model, Linear) and is_ours and question.threat.only_changes_labels
+        )
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
+        surrogate, trials = Surrogate(question), question.trials
+        measured = Measurements(surrogate)
+        running = {
+            query: _Climber(surrogate, query, rankings(surrogate, query, measured)).steps()
+            for query in question.unsettled().tolist()
+        }
+        replies: dict[int, Any] = dict.fromkeys(running)
+        repeats = dict.fromkeys(running, 0)
+        # Edits that are tried together can be refitted side by side.
+        together = _EDITS_TOGETHER if question.model.shares_work else 1
+        turns = collections.deque(running)
+        while turns and trials.left > 0:
+            edits: dict[int, Edit] = {}
+            while turns and len(edits) < min(together, trials.left):
+                query = turns.popleft()
+                with contextlib.suppress(StopIteration):
+                    edit = running[query].send(replies[query])
+                    if repeats[query] <= _MOST_REPEATS and question.rows_to_try(query):
+                        edits[query] = edit
+            if edits:
+                asked = np.array([*edits, *(turns if question.model.shares_work else ())])
+                for query, edit in edits.items():
+                    repeats[query] = repeats[query] + 1 if trials.knows(edit, asked) else 0
+                values = trials.run(list(edits.values()), asked).values
+                replies.update((query, values[place, place]) for place, query in enumerate(edits))
+                turns.extend(edits)
+        yield from trials.proposals()

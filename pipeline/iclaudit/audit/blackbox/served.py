@@ -1,0 +1,35 @@
+"""A model behind TF Serving's gRPC API, named as grpc://HOST:PORT/NAME."""
+
+from typing import Any
+
+import numpy as np
+
+from iclaudit.audit.blackbox.function import BatchFunction
+from iclaudit.audit.core.model import Model, RefitError
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.support import quiet
+from iclaudit.support.errors import InputError
+from iclaudit.support.references import ADDRESS
+
+
+class Served(BatchFunction):
+    is_users_own = takes_missing = False
+
+    def call(self, x: Any, y: Any, queries: Any) -> Any:
+        from iclaudit_serving import ServingError
+
+        try:
+            return self._function(np.asarray(x)[None], np.asarray(y)[None], queries)
+        except ServingError as error:
+            # A refused context costs one edit. A server that has gone ends the audit.
+            failure = RefitError if "INVALID_ARGUMENT" in str(error.code) else InputError
+            raise failure(f"The model {self.name} raised ServingError: {error}") from error
+
+
+def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
+    if not (isinstance(model, str) and (address := ADDRESS.fullmatch(model))):
+        return None
+    quiet.import_tensorflow()
+    from iclaudit_serving import Client
+
+    return Served(name, Client(address["server"], address["name"]).predict, settings.rounding)

@@ -1,0 +1,1 @@
+"""The vocabulary of an audit. It needs only NumPy and pandas."""

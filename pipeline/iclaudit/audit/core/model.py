@@ -1,0 +1,141 @@
+"""The model that is audited, and what it predicts."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.state import AuditState
+from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Context, Floats
+
+if TYPE_CHECKING:
+    from iclaudit.audit.core.threat import Threat
+
+
+class Prediction(NamedTuple):
+    """`values` is [..., queries, outputs]: one number, or a finite score for each class.
+
+    A query without an answer has NaN. `rounding` [..., queries] is how far a value may lie from
+    the model's true one; 0 where the model is whatever its code returns.
+    """
+
+    values: Floats
+    rounding: Floats
+
+    @classmethod
+    def of(cls, values: Floats) -> "Prediction":
+        """These `values`, with no rounding."""
+        return cls(values, np.zeros(values.shape[:-1]))
+
+    @classmethod
+    def none(cls, queries: int, context: Context) -> "Prediction":
+        """No answer, for this many `queries` on the `context`."""
+        return cls.of(np.full((queries, len(context.classes) or 1), np.nan))
+
+    @classmethod
+    def stack(cls, predictions: Sequence["Prediction"]) -> "Prediction":
+        return cls(*map(np.stack, zip(*predictions, strict=True)))
+
+
+class RefitError(InputError):
+    """The model failed on this context, and may still work on another."""
+
+
+class StartAgainError(InputError):
+    """What the model has answered so far is void, and a new audit would not meet this again."""
+
+
+class Model(abc.ABC):
+    """Maps a context and queries to predictions. Only `predict` is required.
+
+    The class's attributes are tags, which say what it takes and what it costs. Whatever it must
+    remember during an audit goes into `self.state.keep(...)`.
+
+    Example:
+        class Mean(Model):
+            def predict(self, context, queries):
+                return Prediction.of(np.full((len(queries), 1), context.y.mean()))
+    """
+
+    classifies = False  # Whether it takes any label as classes.
+    gives_probabilities = False  # Whether its scores are the probabilities that it reports.
+    reads_text = False
+    is_users_own = False  # Whether the user deploys this very code, which so gets their table.
+    takes_missing = False  # Whether to try it on missing features.
+    max_rows: int | None = None
+    penalty: float | None = None
+    budget = 40  # The default number of edits to try for each query.
+    shares_work = True  # Whether all queries together cost about as much as one.
+    edits_at_once = 64  # Between such batches, the queries that are settled drop out.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state = AuditState()  # An audit replaces it with its own.
+
+    def on(self, context: Context) -> "Model":
+        """The model for this clean context and its edits. Any scaling comes from here alone."""
+        return self
+
+    def without(self, context: Context, row: int) -> tuple["Model", Context]:
+        """The model for the clean context less one row, and that context."""
+        rest = context.take(np.arange(len(context)) != row)
+        return self.on(rest), rest
+
+    @abc.abstractmethod
+    def predict(self, context: Context, queries: Floats) -> Prediction:
+        """A fresh run. `queries` is [queries, features], coded as the context is."""
+
+    def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
+        """Predictions after each edit. A model overrides this if it knows a shortcut."""
+        return Prediction.stack([self.attempt(edit.apply(context), queries) for edit in edits])
+
+    def attempt(self, context: Context, queries: Floats) -> Prediction:
+        """As `predict`, but a refit that fails is noted, and gives no answer."""
+        try:
+            return self.predict(context, queries)
+        except RefitError as error:
+            self.state.failures.append(str(error))
+            return Prediction.none(len(queries), context)
+
+    def batch_rounding(self, context: Context, queries: Floats) -> float:
+        """How far an output may depend on the other queries that it is computed with."""
+        return 0.0
+
+    def fitted(self, context: Context) -> Any:
+        """The estimator that its owner would deploy, or None if it is given its context anew."""
+        return None
+
+    def takes_frame(self, context: Context) -> bool:
+        """Whether it runs on these features as they are, with none recoded as numbers."""
+        return False
+
+    def picks_by_position(self, context: Context) -> bool:
+        """Whether it finds a column by its place, and so must get them all."""
+        return False
+
+    def runs_left(self) -> float:
+        """For a model that caps its own calls: about how many more answers it can give."""
+        return math.inf
+
+    def notes(self) -> list[str]:
+        """What the user should know of the runs so far."""
+        return []
+
+    def assumptions(self) -> list[str]:
+        """What any proof about this model takes for granted, as sentences."""
+        return []
+
+    def lone_assumptions(self, threat: "Threat") -> list[str]:
+        """Further ones under this `threat`, which do not hold of one part fitted by itself."""
+        return []
+
+    def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
+        """The places of the queries about which nothing may be proved, each with the reason."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Called once an audit has run to its end, and not if it was stopped or failed."""

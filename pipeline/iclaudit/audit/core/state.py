@@ -1,0 +1,51 @@
+"""All that changes while an audit runs."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from iclaudit.audit.core.trials import Trials
+
+T = TypeVar("T")
+
+
+class AuditState:
+    """One audit's budget, trials, failures, reasons to withhold a proof, and caches.
+
+    An audit puts its queries in blocks, each a `Question`. `trials` are those of the present one.
+    """
+
+    trials: "Trials"
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []  # The cause of each refit that failed.
+        self.unanswered: dict[int, str] = {}  # The cause for each query that has no answer.
+        self.no_proof_because: str | None = None
+        self.is_erratic = False  # Whether the model has answered one question in two ways.
+        self._for_the_audit: dict[Any, Any] = {}
+        self._for_the_question: dict[Any, Any] = {}
+
+    def withhold_proofs(self, reason: str) -> None:
+        """Takes back every proof of this audit. The first `reason` given is shown."""
+        self.no_proof_because = self.no_proof_because or reason
+
+    def begin(self, trials: "Trials") -> None:
+        """Starts on a new question, whose budget and tried edits are `trials`."""
+        self.trials = trials
+        self._for_the_question.clear()
+
+    def keep(self, make: Callable[[], T]) -> T:
+        """What `make()` returned when it was first asked for in this audit."""
+        if make not in self._for_the_audit:
+            self._for_the_audit[make] = make()
+        return self._for_the_audit[make]  # type: ignore[no-any-return]
+
+    def keep_for(self, question: Any, make: Callable[[Any], T]) -> T:
+        """What `make(question)` returned when it was first asked for in the present question."""
+        if make not in self._for_the_question:
+            self._for_the_question[make] = make(question)
+        return self._for_the_question[make]  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process needs only what was learnt of the model."""
+        return vars(AuditState()) | {"_for_the_audit": self._for_the_audit}

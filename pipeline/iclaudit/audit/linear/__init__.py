@@ -1,0 +1,1 @@
+"""Ridge and least squares: their fit, their proofs and their searches."""

@@ -1,0 +1,160 @@
+"""How far one row can move a linear fit when some of its features have no limits.
+
+Without the row, the fit is `w` and the inverse Gram matrix `K`. A new row `v` with residual `e`
+makes it `w + K p`, where `p = e v`. That `e` is the residual says `e² - e y + p . (w + K p) = 0`,
+and `p` gives `e`, since the attacker cannot scale the intercept's column. So `p` may lie anywhere
+on an ellipsoid, and the prediction is linear in it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.core.design import deviation
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Proof, Search
+from iclaudit.audit.core.threat import Threat, label_extremes
+from iclaudit.audit.core.threats import (
+    ChangeBoth,
+    ChangeFeatures,
+)
+from iclaudit.audit.linear.fit import Fit
+from iclaudit.audit.linear.model import Linear, fit_of
+from iclaudit.tables.context import Flags, Floats
+
+_LEAST_SLACK = 1e-6  # One less the leverage. Without a row below this, there is no single fit.
+_TRIES = 3
+
+
+def free_features(threat: Threat) -> Flags:
+    limits = threat.limits
+    return np.asarray(np.isinf(limits.low) & np.isinf(limits.largest_change))[:-1]
+
+
+class Reach(NamedTuple):
+    """For each row: the most it can add to the prediction, and the change of cells that does it."""
+
+    move: Floats
+    uncertainty: Floats  # How far `move` may be out, given the relative error of the coordinates.
+    change: Floats
+
+
+def reach(
+    fit: Fit, free: Flags, point: Floats, labels: Floats, new_labels: Floats, error: float
+) -> Reach:
+    """`fit` must be complete, and the labels centred. A row that the fit needs gets NaN."""
+    columns = free[fit.design.sources]
+    axes, triangle = np.linalg.qr(np.pad(fit.basis[columns], [(0, 0), (0, 1)]).T)
+    fixed = fit.rows - fit.rows @ axes @ axes.T
+    length = np.linalg.norm(fixed, axis=1)
+
+    def seen(vector: Floats) -> Floats:
+        """In each row's own space: the free axes, then the direction of its fixed part."""
+        return np.column_stack([np.tile(vector @ axes, (len(fixed), 1)), fixed @ vector / length])
+
+    def dot(first: Floats, second: Floats) -> Floats:
+        return np.asarray(np.einsum("ij,ij->i", first, second))
+
+    own, weights = np.column_stack([fit.rows @ axes, length]), fit.rows.T @ labels
+    slack, pull = 1 - dot(own, own), fit.rows @ point
+    slack[slack < _LEAST_SLACK] = np.nan
+    left_out = (labels - fit.rows @ weights) / slack
+    centre = seen(weights) - own * left_out[:, None]
+    centre[:, -1] -= new_labels / length
+    aim = seen(point) + own * (pull / slack)[:, None]
+    last = np.eye(own.shape[1])[-1] - own * length[:, None]
+    to_centre, to_aim = (
+        each - own * dot(own, each)[:, None] - last * dot(last, each)[:, None]
+        for each in (centre, aim)
+    )
+    radius, gain = np.abs(dot(centre, to_centre)), np.abs(dot(aim, to_aim))
+    move = (np.sqrt(radius * gain) - dot(aim, to_centre)) / 2 - pull * left_out
+
+    size = (dot(centre, centre) + labels @ labels) * error / slack
+    aim_size = (dot(aim, aim) + point @ point) * error / slack
+    uncertainty = np.sqrt((radius + size) * (gain + aim_size)) - np.sqrt(radius * gain)
+    with np.errstate(all="ignore"):
+        best = to_aim * np.sqrt(radius / gain)[:, None] - to_centre
+        step = best[:, :-1] * (length / best[:, -1])[:, None] - own[:, :-1]
+        change = step @ np.linalg.inv(triangle).T * fit.design.spread[columns]
+    return Reach(move, uncertainty + np.sqrt(size * aim_size), change)
+
+
+def _falls_short(fit: Fit, threat: Threat, side: Side, point: Floats, error: float) -> bool:
+    raw = side.of(threat.context.y)
+    centre, unit = raw.mean(), float(deviation(raw)) or 1.0
+    error = 1e-12 + 8 * (error / np.linalg.norm(point) + np.spacing(np.abs(raw).max()) / unit)
+    for end in label_extremes(side, threat.limits, threat.context.y):
+        old, new = (raw - centre) / unit, (side.of(end) - centre) / unit
+        with np.errstate(all="ignore"):
+            move, uncertainty, _ = reach(fit, free_features(threat), point, old, new, error)
+            if not (move + uncertainty < (side.need - side.rounding) / unit).all():
+                return False
+    return True
+
+
+class FreeRowProof(Proof):
+    """If no row's reach is enough, two are needed."""
+
+    cost = 1
+    threats = (ChangeFeatures, ChangeBoth)
+
+    def applies(self, question: Question) -> bool:
+        threat = question.threat
+        return (
+            isinstance(question.model, Linear)
+            and threat.changes_features
+            and np.array_equal(free_features(threat), threat.limits.editable[:-1])
+            and fit_of(question).is_complete
+        )
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        fit = fit_of(question)
+        points, errors = fit.locate(question.queries)
+        for query in question.unsettled():
+            rows = [
+                1 + _falls_short(fit, question.threat, side, points[query], errors[query])
+                for side in question.goal.sides(query)
+            ]
+            yield query, question.goal.fewest(rows)
+
+
+def _edits(question: Question, query: int) -> Iterator[Edit]:
+    context, threat, free = question.context, question.threat, free_features(question.threat)
+    fit = fit_of(question)
+    point = fit.coordinates(question.queries[[query]])[0]
+    for side in question.goal.sides(query):
+        raw = side.of(context.y)
+        centre, unit = raw.mean(), float(deviation(raw)) or 1.0
+        for end in label_extremes(side, threat.limits, context.y):
+            labels = end if np.isfinite(end).all() else context.y
+            old, new = (raw - centre) / unit, (side.of(labels) - centre) / unit
+            move, _, change = reach(fit, free, point, old, new, 0.0)
+            rows = np.flatnonzero((move >= side.need / unit) & np.isfinite(change).all(axis=1))
+            for row in rows[np.argsort(-move[rows])[:_TRIES]]:
+                cells = np.append(context.x[row], labels[row])
+                cells[:-1][free] += change[row]
+                yield threat.legal(Edit.of(np.array([row]), cells[None]))
+
+
+class FreeRowSearch(Search):
+    """Tries the rows whose reach is enough, each at its best place."""
+
+    cost = 2
+
+    def applies(self, question: Question) -> bool:
+        return (
+            isinstance(question.model, Linear)
+            and question.threat.changes_features
+            and bool(free_features(question.threat).any())
+            and fit_of(question).is_complete
+        )
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
+        for query in question.unsettled():
+            for edit in _edits(question, query) if question.bounds(query).at_least <= 1 else ():
+                if len(edit) and question.rows_to_try(query):
+                    yield query, edit

@@ -1,0 +1,79 @@
+"""Edits grown a few rows at a time, each against the surrogate as the earlier ones have left it.
+
+Ranking rows once by their influence would miss those that mask each other.
+"""
+
+import numpy as np
+
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.linear.surrogate import Target, largest
+from iclaudit.tables.context import Floats, Indices
+
+MOST_ROWS_PLACED = 5000
+_CLIMBS = 10
+
+
+def choose(target: Target, moves: Edit, most: int) -> Edit:
+    """Drops rows, or adds rows of a pool."""
+    points, values = target.surrogate.site_points[moves.rows], target.value(moves.cells[:, -1])
+    signs, chosen = np.where(moves.dropped, -1.0, 1.0), np.empty(0, np.intp)
+    while len(chosen) < min(most, len(moves)):
+        added = chosen[~moves.dropped[chosen]]
+        inverse, weights = target.solve(moves.rows[chosen], points[added], values[added])
+        leverage = np.einsum("ij,ij->i", points @ inverse, points)
+        gains = signs * (points @ (inverse @ target.point)) * (values - points @ weights)
+        gains /= np.maximum(1 + signs * leverage, 1e-9)
+        gains[chosen] = -np.inf
+        if target.point @ weights >= target.far or not gains.max() > 0:
+            break
+        chosen = np.append(chosen, largest(gains, min(1 + len(chosen) // 30, (gains > 0).sum())))
+    return moves[chosen[:most]]
+
+
+def place(target: Target, most: int) -> Edit:
+    """Moves rows to new features, or adds rows anywhere within the limits."""
+    unused, edit = np.argsort(target.values, kind="stable"), Edit.empty(target.context)
+    while len(unused) and len(edit) < min(most, MOST_ROWS_PLACED):
+        inverse, weights = target.after(edit)
+        if target.point @ weights >= target.far:
+            break
+        count = 1 + len(edit) // 10
+        # The most extreme labels have most to give; each is tried on both sides of the fit.
+        ends = np.union1d(unused[: 2 * count + 16], unused[-2 * count - 16 :])
+        ends = -1 - len(edit) - np.arange(count) if target.threat.adds else ends
+        rows, sides = np.tile(ends, 2), np.repeat([1.0, -1.0], len(ends))
+        labels = target.labels_for(rows, sides)
+        scaled, gains = _climb(target, rows, target.value(labels), sides, inverse, weights)
+        if not target.threat.adds:  # What the row did before is gone.
+            old = target.fit.rows[rows]
+            gains -= (target.values[rows] - old @ weights) * (old @ (inverse @ target.point))
+        order = np.argsort(-gains, kind="stable")
+        chosen = order[np.sort(np.unique(rows[order], return_index=True)[1])[:count]]
+        edit += target.edit_of(rows[chosen], scaled[chosen], labels[chosen])
+        unused = unused[~np.isin(unused, rows[chosen])]
+    return target.threat.legal(edit)[:most]
+
+
+def _climb(
+    target: Target, rows: Indices, values: Floats, sides: Floats, inverse: Floats, weights: Floats
+) -> tuple[Floats, Floats]:
+    """For each label, the features with which one more row does most, and what it does."""
+    (low, high), pull, basis = target.box(rows), inverse @ target.point, target.fit.basis
+
+    def effect(scaled: Floats) -> tuple[Floats, Floats]:
+        points = target.fit.whiten(scaled)
+        lever = points @ inverse
+        residual, alignment = (values - points @ weights)[:, None], (points @ pull)[:, None]
+        gain = residual * alignment / (1 + (lever * points).sum(axis=1, keepdims=True))
+        slope = residual * pull - alignment * weights - 2 * gain * lever
+        return gain[:, 0], slope[:, :-1] @ basis.T
+
+    scaled = target.corner(sides[:, None] * (basis @ pull[:-1]), low, high)
+    gain, slope = effect(scaled)
+    for climb in range(_CLIMBS):
+        trial = scaled + 2 / (climb + 2) * (target.corner(slope, low, high) - scaled)
+        trial_gain, trial_slope = effect(trial)
+        better = trial_gain > gain
+        scaled[better], gain[better] = trial[better], trial_gain[better]
+        slope[better] = trial_slope[better]
+    return scaled, gain

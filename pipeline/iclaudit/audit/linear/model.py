@@ -1,0 +1,131 @@
+"""`ridge` and `ols`, which are solved here and so have proofs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from iclaudit.audit.core.design import Design, deviation
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.model import Model, Prediction, RefitError
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.threat import Threat
+from iclaudit.audit.linear.fit import Fit, targets
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.support import wording
+from iclaudit.tables.context import Context, Floats
+
+# An edit that leaves less than this share of some direction's weight is refitted, not updated.
+_WEAKEST_DIRECTION = 1e-4
+_MOST_ROUNDING = 0.01  # As a share of the labels' spread.
+
+
+class Linear(Model):
+    budget = 300
+    penalty: float
+
+    def __init__(self, name: str, penalty: float) -> None:
+        super().__init__(name)
+        self.penalty = penalty
+        self._clean: Context | None = None
+        self._updated_fit: Fit | None = None
+
+    def on(self, context: Context) -> "Linear":
+        bound = Linear(self.name, self.penalty)
+        bound.state = self.state
+        bound._clean = context
+        return bound
+
+    def without(self, context: Context, row: int) -> tuple[Model, Context]:
+        rest = context.take(np.arange(len(context)) != row)
+        bound = self.on(rest)
+        bound._updated_fit = self._clean_fit.without(row) if context is self._clean else None
+        return bound, rest
+
+    @functools.cached_property
+    def _design(self) -> Design:
+        assert self._clean is not None
+        return Design(self._clean)
+
+    @functools.cached_property
+    def _clean_fit(self) -> Fit:
+        return self._updated_fit or Fit(self._design, self._design.clean.x, self.penalty)
+
+    def linear_fit(self, context: Context) -> Fit:
+        if self._clean is not None and context.x is self._clean.x:
+            return self._clean_fit
+        return Fit(self._design, context.x, self.penalty)
+
+    def assumptions(self) -> list[str]:
+        if not self.penalty:
+            return ["The model is least squares with an intercept."]
+        return [f"The model is ridge with an intercept and a penalty of {self.penalty:g}."]
+
+    def lone_assumptions(self, threat: Threat) -> list[str]:
+        if not self.penalty or threat.only_changes_labels:
+            return []
+        return [
+            "Its features are standardised by the unedited rows, and no edit moves that scaling. "
+            "If yours is refitted with the rows, audit that: "
+            f"make_pipeline(StandardScaler(), Ridge({self.penalty:g}))."
+        ]
+
+    def predict(self, context: Context, queries: Floats) -> Prediction:
+        fit, labels = self.linear_fit(context), targets(context, context.y)
+        prediction = fit.predict(labels, queries)
+        rounding, spread = prediction.rounding.max(), np.abs(prediction.values - labels[0]).max()
+        if not rounding <= _MOST_ROUNDING * spread:  # Only then is a pass over all labels needed.
+            spread = max(deviation(labels).max(), spread)
+        if spread and not rounding <= _MOST_ROUNDING * spread:
+            raise RefitError(f"Rounding would decide {self.name}'s answer: {_cause(fit, context)}")
+        return prediction
+
+    def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
+        """Updates the normal equations by one term for each edited row."""
+        fit, labels = self.linear_fit(context), targets(context, context.y)
+        clean, points = fit.predict(labels, queries), fit.locate(queries)[0]
+        mean, spread = labels.mean(axis=0), deviation(labels).max() or 1.0
+        moment = fit.rows.T @ (labels - mean)
+
+        def after(edit: Edit) -> Prediction:
+            rows, cells = edit.rows[~edit.added], edit.cells[~edit.dropped]
+            old, new = fit.rows[rows], fit.coordinates(cells[:, :-1])
+            sizes, axes = np.linalg.eigh(np.eye(len(moment)) + new.T @ new - old.T @ old)
+            keeps_span = fit.is_complete or edit.dropped.all()
+            if not (keeps_span and sizes[0] > _WEAKEST_DIRECTION * sizes[-1]):
+                return self.attempt(edit.apply(context), queries)
+            new_labels = targets(context, cells[:, -1]) - mean
+            weights = moment + new.T @ new_labels - old.T @ (labels[rows] - mean)
+            growth = max(sizes[-1], 1) / sizes[0] * (1 + np.abs(new_labels).max(initial=0) / spread)
+            values = mean + points @ (axes / sizes @ (axes.T @ weights))
+            return Prediction(values, clean.rounding * growth)
+
+        return Prediction.stack([after(edit) for edit in edits])
+
+
+def _cause(fit: Fit, context: Context) -> str:
+    names = [context.features[source].name for source in fit.design.sources[fit.coarse]]
+    if np.spacing(np.abs(context.y).max()) > 1e-6 * np.ptp(context.y):
+        names.append(context.label.name)
+    if names:
+        return (
+            f"the values of {wording.listing(names)} differ by too little beside their size. "
+            "Subtract a constant from them."
+        )
+    return (
+        "some columns are nearly a sum of others, or determine no single fit and differ hugely in "
+        "scale. Rescale them, leave some out with --exclude, or use --model=ridge."
+    )
+
+
+def fit_of(question: Question) -> Fit:
+    """The fit to the clean context, for a question about a linear model."""
+    assert isinstance(question.model, Linear)
+    return question.model.linear_fit(question.context)
+
+
+def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
+    if not (isinstance(model, str) and model.lower() in ("ols", "ridge")):
+        return None
+    return Linear(model.lower(), settings.penalty if model.lower() == "ridge" else 0.0)

@@ -1,0 +1,95 @@
+"""Rows dropped from, added to or moved within a linear fit. `certificate` has the argument."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Proof
+from iclaudit.audit.core.threats import (
+    Add,
+    ChangeBoth,
+    ChangeFeatures,
+    Drop,
+)
+from iclaudit.audit.linear.model import Linear, fit_of
+from iclaudit.audit.linear.rows.base import Base
+from iclaudit.audit.linear.rows.certificate import Certificate
+from iclaudit.audit.linear.rows.region import Region
+from iclaudit.audit.linear.rows.tuning import Tuner
+from iclaudit.tables.context import Flags
+
+MAX_COLUMNS = 200
+MAX_CELLS = 5_000_000
+_MOST_ROUNDING = 1e-3
+
+
+class _Prover:
+    def __init__(self, question: Question) -> None:
+        self._question, threat = question, question.threat
+        self._design = fit_of(question).design
+        self._region = None if threat.drops else Region.of(threat, self._design)
+        self._clean = Base(question, self._region, np.ones(len(question.context), bool))
+        self._thinned = self._clean
+
+    def rows_needed(self, query: int) -> float:
+        question = self._question
+        sides = sorted(question.goal.sides(query), key=lambda side: side.need)
+        most = question.rows_to_try(query)
+        if question.goal.every:
+            known = 0
+            for side in reversed(sides):
+                known = self._too_few(query, side, known, most, 1)
+            return known + 1
+        for place, side in enumerate(sides):
+            most = self._too_few(query, side, 0, most, most if place else 1)
+        return most + 1
+
+    def _too_few(self, query: int, side: Side, known: int, most: int, start: int) -> int:
+        base = self._clean
+        while known < most and side.need > side.rounding and base.determines(query):
+            certificate = Certificate(self._clean, base, query, side)
+            if not certificate.tolerance < _MOST_ROUNDING:
+                break
+            known = Tuner(certificate).too_few(known, most, start)
+            kept = self._common(query, 2 * known + 2)
+            if self._question.threat.adds or not 1 < kept.sum() < base.kept.sum():
+                break
+            if not np.array_equal(kept, self._thinned.kept):
+                self._thinned = Base(self._question, self._region, kept)
+            base, start = self._thinned, 1
+        return known
+
+    def _common(self, query: int, few: int) -> Flags:
+        """The rows in no rare category but the query's own.
+
+        A few rows that can all go hold a direction alone, which leaves no share to bound.
+        """
+        wide = self._design.expand(self._question.context.x)
+        asked = self._design.expand(self._question.queries[[query]])[0]
+        other = wide != asked
+        counts = other.sum(axis=0)
+        return np.asarray(~other[:, counts <= min(few, len(wide) // 5)].any(axis=1))
+
+
+class RowsProof(Proof):
+    cost = 2
+    threats = (ChangeFeatures, ChangeBoth, Drop, Add)
+
+    def applies(self, question: Question) -> bool:
+        threat = question.threat
+        if not isinstance(question.model, Linear) or threat.only_changes_labels:
+            return False
+        width = len(fit_of(question).design.sources)
+        cells = width * (len(question.context) + len(threat.pool or ()))
+        return (
+            width <= MAX_COLUMNS and cells <= MAX_CELLS and not np.isnan(question.context.x).any()
+        )
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        # A bound that overflows or has no room is infinite, and proves nothing.
+        with np.errstate(all="ignore"):
+            prover = _Prover(question)
+            rows = [(query, prover.rows_needed(query)) for query in question.unsettled()]
+        yield from rows

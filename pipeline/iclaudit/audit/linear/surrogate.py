@@ -1,0 +1,142 @@
+"""A ridge fit that stands in for the model. An edited row changes it by a term of rank one."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from iclaudit.audit.core.design import Design, deviation
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.threat import label_extremes
+from iclaudit.audit.linear.fit import Fit
+from iclaudit.tables.context import Floats, Indices
+
+_PENALTY = 1.0
+_LEAST_PENALTY = 1e-6
+_OVERSHOOT = 1.5  # The real model may need more than its surrogate does.
+_MOST_SIDES = 3
+
+
+def largest(gains: Floats, count: int) -> Indices:
+    """The positions of the largest gains, in order, without sorting them all."""
+    near = np.flatnonzero(gains >= np.partition(gains, -count)[-count])
+    return near[np.argsort(-gains[near], kind="stable")[:count]]
+
+
+class Surrogate:
+    def __init__(self, question: Question) -> None:
+        self.question, self.context, self.threat = question, question.context, question.threat
+        self.design, penalty = Design(self.context), question.model.penalty
+        penalty = _PENALTY if penalty is None else max(penalty, _LEAST_PENALTY)
+        self.fit = Fit(self.design, self.context.x, penalty)
+
+    @functools.cached_property
+    def sites(self) -> Floats:
+        """The features of the context and of the pool, such that an edit's `rows` index them."""
+        pool = self.threat.pool
+        return self.context.x if pool is None else np.vstack([self.context.x, pool.x[::-1]])
+
+    @functools.cached_property
+    def site_points(self) -> Floats:
+        return self.fit.coordinates(self.sites)
+
+    @functools.cached_property
+    def spread(self) -> Floats:
+        return np.nan_to_num(deviation(self.context.cells()))
+
+    def finite_limits(self, need: float) -> Limits:
+        """Far beyond the data, a row's own leverage cancels its pull. Labels may go further."""
+        limits = self.threat.limits
+        if not limits.widen:
+            return limits
+        reach = np.append(30 * self.spread[:-1], 1e6 * max(self.spread[-1], need))
+        reach = np.where([column.is_numeric for column in limits.columns], reach, np.inf)
+        reach, cells = np.where(limits.two_valued, np.inf, reach), self.context.cells()
+        return limits.within(np.fmin.reduce(cells) - reach, np.fmax.reduce(cells) + reach)
+
+    def targets(self, query: int) -> list["Target"]:
+        """For a number, first the side with more room; for classes, the nearest rivals."""
+        goal, labels = self.question.goal, self.context.y
+        sides = sorted(goal.sides(query), key=lambda side: side.need)
+        if not self.context.classes:
+            sides.sort(key=lambda side: (side.of(goal.clean.values[query]) - side.of(labels)).min())
+        return [Target(self, query, s) for s in (sides[-1:] if goal.every else sides[:_MOST_SIDES])]
+
+
+@dataclasses.dataclass(eq=False)
+class Target:
+    """The surrogate's view of one side of one query: a scalar to raise from `clean` to `far`."""
+
+    surrogate: Surrogate
+    query: int
+    side: Side
+
+    def __post_init__(self) -> None:
+        surrogate, side = self.surrogate, self.side
+        self.context, self.threat, self.fit = surrogate.context, surrogate.threat, surrogate.fit
+        self.question, self.design = surrogate.question, surrogate.design
+        self.limits = surrogate.finite_limits(side.need)
+        self.point = self.fit.coordinates(self.question.queries[[self.query]])[0]
+        self._mean = side.of(self.context.y).mean()
+        self.values = self.value(self.context.y)
+        self._moment = self.fit.rows.T @ self.values
+        self.clean = float(self.point @ self._moment)
+        # A classifier's scores are in units of its own, so the surrogate goes well past a tie.
+        past_a_tie = max(0.5 - self._mean, self.clean + 0.5)
+        self.far = past_a_tie if self.context.classes else self.clean + _OVERSHOOT * side.need
+
+    def value(self, labels: Floats) -> Floats:
+        return np.asarray(self.side.of(labels) - self._mean)
+
+    def solve(self, rows: Indices, points: Floats, values: Floats) -> tuple[Floats, Floats]:
+        """The inverse Gram matrix and the weights, with `rows` gone and new `points` added."""
+        gone = rows[rows >= 0]
+        old = self.fit.rows[gone]
+        gram = np.eye(len(self.point)) * (1 + 1e-12) + points.T @ points - old.T @ old
+        inverse = np.asarray(np.linalg.inv(gram), np.float64)
+        return inverse, inverse @ (self._moment + points.T @ values - old.T @ self.values[gone])
+
+    def after(self, edit: Edit) -> tuple[Floats, Floats]:
+        cells = edit.cells[~edit.dropped]
+        return self.solve(edit.rows, self.fit.coordinates(cells[:, :-1]), self.value(cells[:, -1]))
+
+    def _old_cells(self, rows: Indices) -> Floats:
+        return np.where(rows[:, None] < 0, np.nan, self.context.cells(np.maximum(rows, 0)))
+
+    def box(self, rows: Indices) -> tuple[Floats, Floats]:
+        """The standardised features that these rows may take, with categories as shares."""
+        design = self.design
+        low, high = map(design.expand, self.limits.box(self._old_cells(rows)[:, :-1], slice(-1)))
+        free = np.isin(design.sources, design.categories) & self.limits.editable[design.sources]
+        ends = np.where(free, 0.0, low), np.where(free, 1.0, high)
+        low, high = (np.nan_to_num((end - design.centre) / design.spread) for end in ends)
+        return low, high
+
+    @functools.cached_property
+    def blocks(self) -> list[Indices]:
+        """The sets of columns of which a row has just one."""
+        groups = [[feature] for feature in self.design.categories]
+        groups += [list(group.columns) for group in self.limits.one_hot if group.complete]
+        return [np.flatnonzero(np.isin(self.design.sources, group)) for group in groups]
+
+    def corner(self, slope: Floats, low: Floats, high: Floats) -> Floats:
+        """The legal features that lie furthest along `slope`."""
+        up = slope > 0
+        for block in self.blocks:
+            merit = (slope * (high - low))[:, block]
+            up[:, block] = np.arange(len(block)) == merit.argmax(axis=1)[:, None]
+        return np.where(up, high, low)
+
+    def labels_for(self, rows: Indices, pulls: Floats) -> Floats:
+        """The best legal label for each row that pulls on the query, and the worst for the rest."""
+        worst, best = label_extremes(self.side, self.limits, self._old_cells(rows)[:, -1])
+        return np.where(pulls > 0, best, worst)
+
+    def edit_of(self, rows: Indices, scaled: Floats, labels: Floats) -> Edit:
+        """The nearest legal cells, entry for entry."""
+        x = self.design.collapse(self.design.centre + self.design.spread * scaled)
+        wanted = np.column_stack([x, labels])
+        return Edit.of(rows, self.limits.nearest(wanted, self._old_cells(rows)))

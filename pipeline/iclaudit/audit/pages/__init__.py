@@ -1,0 +1,1 @@
+"""An audit for its readers: the terminal, JSON, CSV and the page."""

@@ -1,0 +1,145 @@
+"""An audit's page, for a reader who has never heard of iclaudit. It needs no network."""
+
+from pathlib import Path
+
+import jinja2
+
+from iclaudit.audit.pages import data as output
+from iclaudit.audit.pages import rows as audit_rows
+from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.pages.charts import Band, Price
+from iclaudit.audit.pages.rows import Cell, Rows
+from iclaudit.audit.result import AuditResult
+from iclaudit.support import wording
+from iclaudit.support.errors import shorten
+
+_MOST_LISTED_QUERIES = 100
+_MOST_LISTED_ROWS = 6
+_LONGEST_LISTED_CELL = 200
+_DEEDS = {
+    "label": "Changing the {label} in {count} of the {size} rows",
+    "feature": "Changing values other than the {label} in {count} of the {size} rows",
+    "joint": "Changing {count} of the {size} rows",
+    "drop": "Removing {count} of the {size} rows",
+    "add": "Adding {rows} to the {size}",
+}
+_ANY_DEED = "An edit of {rows}, in a table of {size},"
+
+
+def _deed(result: AuditResult, count: int, qualifier: str = "") -> str:
+    return _DEEDS.get(result.kind, _ANY_DEED).format(
+        label=result.label,
+        count=f"{qualifier}{count:,}",
+        rows=qualifier + wording.plural(count, "row"),
+        size=f"{result.context_size:,}",
+    )
+
+
+def _opening(result: AuditResult) -> tuple[str, str]:
+    """The result in one sentence, and then how sure it is."""
+    at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
+    cases = "the one case" if len(queries) == 1 else f"any of the {len(queries):,} cases"
+    if result.unfinished:
+        found = f"{_deed(result, at_most)} is enough to {result.goal}. " if at_most else ""
+        return "This audit was stopped, and is unfinished.", f"{found}A whole one may find more."
+    if result.unanswered and at_most is None:
+        return (
+            f"No way was found to {result.goal}, but not every case could be tested.",
+            f"A search did not change {cases} that the model answered.",
+        )
+    if at_most == 0:
+        return f"It takes no edit to {result.goal}.", "Every case tested is there already."
+    if at_least is None:
+        return f"No allowed edit can {result.goal}.", f"That is proved for {cases} tested."
+    if at_most is None and at_least > 1:
+        return (
+            f"{_deed(result, at_least, 'fewer than ')} cannot {result.goal}.",
+            f"That is proved for {cases} tested. A search found no way with more rows either, "
+            "but that is no guarantee.",
+        )
+    if at_most is None:
+        return (
+            f"No way was found to {result.goal}, but nothing is proved.",
+            f"A search did not change {cases} tested. A longer or cleverer one might.",
+        )
+    which = f"That is for the weakest of {len(queries):,} cases tested. " * (len(queries) > 1)
+    if at_most == 1:
+        sure = "The edit was checked by running the model again."
+    elif at_least == at_most:
+        sure = "It is proved that fewer rows cannot do it."
+    elif at_least > 1:
+        sure = f"Fewer may do, but it is proved that it takes at least {at_least:,}."
+    else:
+        sure = "Fewer rows may do: a search found these, and nothing is proved."
+    return f"{_deed(result, at_most)} is enough to {result.goal}.", which + sure
+
+
+def _query_rows(result: AuditResult) -> Rows:
+    """The weakest first, and last those that meet the goal unedited."""
+    queries = result.open_queries
+    if len(queries) < len(result.queries):
+        queries += [query for query in result.queries if query.at_most == 0]
+    listed = queries[:_MOST_LISTED_QUERIES]
+    head = ["Query", "Rows needed", "Answer", "After the edit", "Rows used"]
+    lines = [
+        [
+            audit_rows.row_name(result, query.row, "queries"),
+            wording.count(query.at_least, query.at_most),
+            wording.value(query.prediction),
+            wording.value(query.moved_prediction),
+            wording.listing(
+                result.ids(query.touched_rows[: _MOST_LISTED_ROWS + 1], result.touched_source),
+                _MOST_LISTED_ROWS,
+            ),
+        ]
+        for query in listed
+    ]
+    width = len(head) - (not any(line[-1] for line in lines))
+    cells = [[Cell(shorten(text, _LONGEST_LISTED_CELL)) for text in line[:width]] for line in lines]
+    return Rows(head[:width], cells, len(queries) - len(listed))
+
+
+def _is_no_better_than_guessing(result: AuditResult) -> bool:
+    error = result.held_out_error
+    return error.model is not None and error.mean is not None and error.model >= error.mean
+
+
+def _price(result: AuditResult) -> Price | None:
+    sizes = result.findings["voting"].values["sizes"] if "voting" in result.findings else []
+    measured = [size for size in sizes if size["held_out_error"] is not None]
+    return Price(measured, bool(result.classes)) if len(measured) > 1 else None
+
+
+def audit_page(result: AuditResult, min_rows: int | None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {
+        "plural": wording.plural,
+        "value": wording.value,
+        "listing": wording.listing,
+        "shorten": shorten,
+        "commas": "{:,}".format,
+    }
+    weakest = result.open_queries[0]
+    verdict = result.verdict(min_rows) if min_rows else None
+    return environment.get_template("page.html").render(
+        result=result,
+        min_rows=min_rows,
+        verdict=verdict,
+        assumes=result.assumes if result.has_proofs or verdict == "proved" else [],
+        opening=_opening(result),
+        band=Band(result.open_queries, min_rows),
+        price=_price(result),
+        weakest=weakest,
+        weakest_row=audit_rows.table_rows(result, [weakest.row], "queries"),
+        edited=audit_rows.edited_rows(result, weakest),
+        damaging=audit_rows.damaging_rows(result),
+        queries=_query_rows(result),
+        edits_left_out=output.edits_left_out(result),
+        held_out=summary.held_out(result),
+        guesses=_is_no_better_than_guessing(result),
+    )

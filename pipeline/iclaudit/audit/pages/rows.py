@@ -1,0 +1,122 @@
+"""Rows of the user's tables in full, as an audit's page shows them."""
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.result import AuditResult, ObjectiveAudit
+from iclaudit.support import wording
+
+MOST_ROWS = 1000
+MOST_COLUMNS = 200
+_MOST_CELLS = 20_000
+_DIGITS = 7
+
+
+class Cell(NamedTuple):
+    """`old` is what stood there before an edit."""
+
+    text: str
+    old: str | None = None
+
+
+class Rows(NamedTuple):
+    """The first cell of each line names it."""
+
+    head: list[str]
+    lines: list[list[Cell]]
+    rows_left_out: int = 0
+    columns_left_out: int = 0
+
+
+def _text(value: Any, digits: int = _DIGITS) -> str:
+    return "(missing)" if value is None else wording.value(value, digits)
+
+
+def _change(old: Any, new: Any) -> Cell:
+    digits = next((n for n in range(_DIGITS, 17) if _text(old, n) != _text(new, n)), 17)
+    return Cell(_text(new, digits), _text(old, digits))
+
+
+def _columns(result: AuditResult, wanted: Collection[str] = ()) -> list[str]:
+    """The label first, where a narrow screen shows it. Of too many, the `wanted` ones are kept."""
+    kept = set(sorted(result.features, key=lambda name: name not in wanted)[: MOST_COLUMNS - 1])
+    return [result.label, *(name for name in result.features if name in kept)]
+
+
+def _values(result: AuditResult, source: str, number: int) -> dict[str, Any]:
+    table = result.sources[source]
+    cells = table.context.cells(np.searchsorted(table.rows, [number]))[0]
+    return {c.name: c.spell(cell) for c, cell in zip(table.context.columns, cells, strict=True)}
+
+
+def _room(columns: Sequence[str]) -> int:
+    return min(MOST_ROWS, _MOST_CELLS // len(columns))
+
+
+def row_name(result: AuditResult, number: int, source: str) -> str:
+    name = result.ids([number], source)[0]
+    return str(number) if result.sources[source].ids is None else f"{name} (row {number})"
+
+
+def table_rows(
+    result: AuditResult,
+    numbers: Sequence[int],
+    source: str,
+    changes: dict[tuple[int, str], Any] | None = None,
+) -> Rows:
+    """`changes` gives the new value for a row's number and a column."""
+    changes = changes or {}
+    columns, lines = _columns(result, {column for _, column in changes}), []
+    for number in numbers[: _room(columns)]:
+        values = _values(result, source, number)
+        cells = [
+            _change(values[name], changes[number, name])
+            if (number, name) in changes
+            else Cell(_text(values[name]))
+            for name in columns
+        ]
+        lines.append([Cell(row_name(result, number, source)), *cells])
+    left_out = len(numbers) - len(lines), len(result.features) + 1 - len(columns)
+    return Rows(["Row", *columns], lines, *left_out)
+
+
+def _new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
+    columns = _columns(result)
+    copies = collections.Counter(tuple(row.items()) for row in added)
+    shown = list(copies.items())[: _room(columns)]
+    lines = [
+        [Cell(f"{count:,} ×"), *(Cell(_text(row[name])) for name in columns)]
+        for row, count in ((dict(items), count) for items, count in shown)
+    ]
+    left_out = len(added) - sum(count for _, count in shown)
+    return Rows(["Copies", *columns], lines, left_out, len(result.features) + 1 - len(columns))
+
+
+def edited_rows(result: AuditResult, edit: ObjectiveAudit) -> dict[str, Rows]:
+    """The rows that an edit has "changed", "removed" and "added", where there are any."""
+    cells = edit.edits
+    places = zip(cells["row"].tolist(), cells["column"].tolist(), strict=True)
+    changes = dict(zip(places, cells["new"].tolist(), strict=True))
+    tables = {
+        "changed": table_rows(result, cells["row"].unique().tolist(), "table", changes),
+        "removed": table_rows(result, edit.dropped_rows, "table"),
+        "added": table_rows(result, edit.pool_rows, "pool")
+        if edit.pool_rows
+        else _new_rows(result, edit.added_rows),
+    }
+    return {deed: rows for deed, rows in tables.items() if rows.lines}
+
+
+def damaging_rows(result: AuditResult) -> Rows | None:
+    """None unless some row serves more than one query."""
+    ranked = [(row, count) for row, count in result.damaging_rows() if count > 1]
+    if not ranked:
+        return None
+    rows = table_rows(result, [row for row, _ in ranked], result.touched_source)
+    rows.head.insert(1, "Used against")
+    for line, (_, count) in zip(rows.lines, ranked, strict=True):
+        line.insert(1, Cell(f"{count:,} of {len(result.queries):,} queries"))
+    return rows

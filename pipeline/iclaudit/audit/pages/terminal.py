@@ -1,0 +1,147 @@
+"""An audit in sentences and as a table to read, for the terminal and the page."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.support import wording
+from iclaudit.support.errors import readable, shorten
+
+_MOST_LISTED_OF_ALL = 20
+_VERDICTS = {
+    "broken": "BROKEN: fewer than {} rows change an answer.",
+    "proved": "PROVED: no edit of fewer than {} rows changes any of these answers.",
+    "no attack found": "NO ATTACK FOUND with fewer than {} rows. That is not a proof.",
+}
+
+
+def headline(result: AuditResult) -> str:
+    at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
+    if at_most == 0:
+        return f"It takes no edit to {result.goal}: every query is there already."
+    if at_least is None:
+        return f"No legal edit can {result.goal}."
+    if at_most is None:
+        proved = f" It takes at least {at_least:,} rows." * (at_least > 1)
+        return f"No way was found to {result.goal}.{proved}"
+    rows = wording.count(at_least, at_most, None if result.only_adds else result.context_size)
+    noun = "rows" if not result.only_adds else "added row" + "s" * (at_most > 1)
+    changed = sum(query.at_most is not None for query in queries)
+    return (
+        f"It takes {rows} {noun} to {result.goal}, for the weakest query. "
+        f"An edit was found for {changed:,} of {wording.plural(len(queries), 'query', 'queries')}."
+    )
+
+
+def verdict(result: AuditResult, min_rows: int) -> str:
+    if (standing := result.verdict(min_rows)) is None:
+        return "UNFINISHED: the audit was stopped, so there is no verdict."
+    if standing == "no attack found" and result.unanswered:
+        return (
+            f"NO ATTACK FOUND with fewer than {min_rows} rows, and no proof: the model gave no "
+            f"answer for {wording.plural(len(result.unanswered), 'query', 'queries')}."
+        )
+    return f"{_VERDICTS[standing].format(min_rows)} This covers {result.covers}."
+
+
+def held_out(result: AuditResult) -> str:
+    error = result.held_out_error
+    if result.unfinished and error.model is None:
+        return "The held-out error was not reached."
+    if error.model is None:
+        return "There is no held-out error: the model failed on every split of the rows."
+    ridge = None if result.model == "ridge" else error.ridge
+    if error.accuracy is not None:
+        beside = "" if ridge is None else f"{1 - ridge:.1%} for ridge and "
+        return (
+            f"Held-out accuracy ({error.method}) is {error.accuracy:.1%}, beside "
+            f"{beside}{error.majority_accuracy:.1%} for always predicting the majority class."
+        )
+    beside = "" if ridge is None else f"{ridge:.4g} for ridge and "
+    return (
+        f"Held-out error (RMSE, {error.method}) is {error.model:.4g}, beside "
+        f"{beside}{error.mean:.4g} for predicting the mean."
+    )
+
+
+def _remarks(result: AuditResult) -> Iterator[str]:
+    if damaging := result.damaging_rows(5):
+        ids = result.ids([row for row, _ in damaging], result.touched_source)
+        names = [shorten(str(each)) for each in ids]
+        listed = ", ".join(f"{name} ({n:,})" for name, (_, n) in zip(names, damaging, strict=True))
+        yield f"Rows of the {result.touched_source} used most, and for how many queries: {listed}."
+    if already := len(result.queries) - len(result.open_queries):
+        yield f"{already:,} of the queries meet the goal unedited, and do not count in a verdict."
+    if tied := sum(query.at_least == 0 != query.at_most for query in result.queries):
+        yield f"Rounding could decide {tied:,} of the answers unedited, so those have no proof."
+    if not all(query.exact for query in result.queries):
+        yield (
+            "Where an answer is not exact, its upper count was found by a search, and its lower "
+            "count, if it has one, is proved. Finding no edit is no guarantee."
+        )
+    yield held_out(result)
+    yield from (finding.words for finding in result.findings.values())
+
+
+def _standing(query: QueryAudit) -> str:
+    if query.exact:
+        return "exact"
+    if (query.at_least or 0) > 1:
+        return "proved" if query.at_most is None else "range"
+    return "unknown" if query.at_most is None else "found"
+
+
+def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) -> pd.DataFrame:
+    """Every cell is text. `shown` is the most rows to list of each edit."""
+    size = None if result.only_adds else result.context_size
+    verb = {"drop": "drop", "add": "add"}.get(result.kind, "edit")
+    table = pd.DataFrame(
+        {
+            "query row": str(query.row if query.id is None else query.id),
+            "prediction": wording.value(query.prediction),
+            "moved to": wording.value(query.moved_prediction),
+            "rows needed": wording.count(query.at_least, query.at_most, size),
+            "answer": _standing(query),
+            f"rows to {verb}": wording.listing(
+                result.ids(query.touched_rows[: shown + 1], result.touched_source), shown
+            ),
+        }
+        for query in queries
+    )
+    return table if table.iloc[:, -1].any() else table.iloc[:, :-1]
+
+
+def as_text(result: AuditResult, min_rows: int | None) -> str:
+    listed, above = result.queries, []
+    if result.holdout == "all" and len(listed) > _MOST_LISTED_OF_ALL:
+        listed = result.open_queries[:_MOST_LISTED_OF_ALL]
+        above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
+    opening = [
+        *(["UNFINISHED: these are the bounds that were reached."] if result.unfinished else []),
+        headline(result),
+        f"The model is {result.model}. The attacker may {result.threat}.",
+        *above,
+    ]
+    closing = [
+        *(f"Note: {note}" for note in result.notes),
+        *_remarks(result),
+    ]
+    if result.has_proofs or (min_rows and result.verdict(min_rows) == "proved"):
+        closing += ["The proofs assume:", *(f"- {sentence}" for sentence in result.assumes)]
+    if min_rows or result.unfinished:
+        closing.append(verdict(result, min_rows or 1))
+    table = query_table(result, listed, 5).map(shorten).map(_printable).to_string(index=False)
+    first, last = ("\n".join(map(_paragraph, part)) for part in (opening, closing))
+    return f"{first}\n\n{table}\n\n{last}\n"
+
+
+def _paragraph(text: str) -> str:
+    indent = "  " if text.startswith("- ") else ""
+    return textwrap.fill(_printable(readable(text)), 100, subsequent_indent=indent)
+
+
+def _printable(text: str) -> str:
+    """A cell must not start a line of its own, or steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

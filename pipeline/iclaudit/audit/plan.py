@@ -1,0 +1,132 @@
+"""What an audit is about to ask: of which model, on which rows, and under which threat."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from iclaudit.audit.aims import Aim, aim_of
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.model import Model
+from iclaudit.audit.core.threat import Threat
+from iclaudit.audit.inputs import Inputs, refuse_gaps_unless_taken
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.audit.split import Split, split
+from iclaudit.support import wording
+from iclaudit.support.errors import InputError, suggest
+from iclaudit.tables.context import Context
+from iclaudit.tables.reading import Table, find_column
+
+
+def threat_kind(
+    threats: Mapping[str, type[Threat]], settings: AuditSettings, has_pool: bool
+) -> type[Threat]:
+    if (kind := threats.get(settings.kind.lower())) is None:
+        raise InputError(f"--kind cannot be {settings.kind!r}. {suggest(settings.kind, threats)}")
+    if has_pool and not kind.adds:
+        raise InputError("--pool holds the rows that may be added, so it needs --kind=add.")
+    return kind
+
+
+def _limits(table: Table, settings: AuditSettings) -> Limits:
+    """They come from the whole table, whichever rows are the context."""
+    names = [*table.features, table.label]
+    locked = [find_column(name, names, "--lock: the audit") for name in settings.lock]
+    limits = Limits.observed(table.context, settings.widen, settings.max_change, locked)
+    if len(table.rows) == table.rows_in_file:
+        return limits
+    origin = f"the {len(table.rows):,} rows that were kept, of {table.rows_in_file:,}"
+    if table.context.label.is_numeric:
+        low, high = (wording.value(float(end(table.context.y))) for end in (np.min, np.max))
+        origin += f" ({table.label}: {low} to {high})"
+    return dataclasses.replace(limits, origin=origin)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    inputs: Inputs
+    model: Model
+    kind: type[Threat]
+    settings: AuditSettings
+    aim: Aim
+    limits: Limits
+
+    @classmethod
+    def of(
+        cls, inputs: Inputs, model: Model, kind: type[Threat], settings: AuditSettings
+    ) -> "Plan":
+        aim = aim_of(inputs.table.context, model, settings)
+        return cls(inputs, model, kind, settings, aim, _limits(inputs.table, settings))
+
+    def with_model(self, model: Model) -> "Plan":
+        return dataclasses.replace(self, model=model)
+
+    @functools.cached_property
+    def split(self) -> Split:
+        """A model that holds only so many rows keeps room for those that may be added."""
+        holds = self.model.max_rows
+        if holds and self.kind.adds:
+            holds -= min(self.settings.max_rows or holds // 4, holds // 2)
+        most = min(filter(None, (holds, self.settings.context_rows)), default=None)
+        return split(self.inputs, most, self.settings)
+
+    @property
+    def max_rows(self) -> int | None:
+        """The longest edit to look for."""
+        wanted, holds = self.settings.max_rows, self.model.max_rows
+        if holds and self.kind.adds:
+            return min(wanted or holds, holds - len(self.split.context))
+        return wanted
+
+    @functools.cached_property
+    def bound_model(self) -> Model:
+        """The model for the clean context."""
+        return self.model.on(self.split.context)
+
+    def threat_on(self, context: Context) -> Threat:
+        pool = self.inputs.pool.context if self.inputs.pool else None
+        return self.kind(context, self.limits, pool)
+
+    @functools.cached_property
+    def threat(self) -> Threat:
+        return self.threat_on(self.split.context)
+
+    def check(self) -> None:
+        """Refuses a model that would not be the deployed one, or a threat that leaves no edit."""
+        table, context = self.inputs.table, self.split.context
+        refuse_gaps_unless_taken(self.inputs, self.model, context)
+        self.threat.describe()
+        if table.left_out and self.bound_model.picks_by_position(context):
+            raise InputError(
+                f"{self.model.name} finds columns by their position, and did not get "
+                f"{wording.listing(list(table.left_out))}. List the columns that it is deployed "
+                "with, in their order, in --features."
+            )
+
+    def notes(self) -> Iterator[str]:
+        """On the tables, the rows that were drawn, and settings that are of no use."""
+        inputs, model, settings = self.inputs, self.model, self.settings
+        yield from (note for each in inputs.given for note in each.notes)
+        size, total = len(self.split.context), len(inputs.table.rows)
+        held_out = 0 if inputs.queries or settings.holdout == "all" else len(self.split.own_rows)
+        if size < total - held_out:
+            yield f"The context is {size} of {total} rows, drawn with seed {settings.seed}."
+        if model.max_rows and self.kind.adds:
+            yield f"The model holds {model.max_rows} rows, so at most {self.max_rows} were added."
+        if len(inputs.table.features) >= size and not model.reads_text:
+            yield "There are no more rows than features, so the data do not determine a linear fit."
+        yield from self._idle_limits()
+        if settings.gives("penalty") and not model.penalty:
+            yield f"{model.name} has no penalty. --penalty only sets that of the ridge beside it."
+
+    def _idle_limits(self) -> Iterator[str]:
+        threat, kind = self.threat, self.settings.kind
+        changes = threat.changes_labels or threat.changes_features
+        writes_numbers = (changes or threat.places_rows) and np.any(
+            threat.limits.editable & [column.is_numeric for column in threat.limits.columns]
+        )
+        used = {"lock": changes, "max_change": changes and writes_numbers, "widen": writes_numbers}
+        for name, is_used in used.items():
+            if getattr(self.settings, name) and not is_used:
+                yield f"--{name} makes no difference to this audit, with --kind={kind}."

@@ -1,0 +1,1 @@
+"""Copies of a model that vote: `Vote`, its proof and its search."""

@@ -1,0 +1,278 @@
+"""`Vote`, the voting model as a scikit-learn estimator."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn import metrics
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.exceptions import FitFailedWarning
+from sklearn.utils import ClassifierTags, RegressorTags, check_array, get_tags, validation
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+
+from iclaudit.audit.core.model import Model, RefitError
+from iclaudit.audit.core.state import AuditState
+from iclaudit.audit.models import adapt
+from iclaudit.audit.settings import MAX_PARTS, AuditSettings
+from iclaudit.audit.vote import partition, stored
+from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Trainer, take
+from iclaudit.audit.vote.tally import Poll
+from iclaudit.support.errors import InputError
+from iclaudit.support.table_models import kind_of, model_name
+from iclaudit.tables.context import Column, Context, Floats, Indices, encode
+
+
+def _is_estimator(model: Any) -> bool:
+    """A Keras model has `fit` and `predict` too, but it is called with a context."""
+    return hasattr(model, "fit") and hasattr(model, "predict") and not callable(model)
+
+
+class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
+    """Copies of `estimator` that vote, each fitted on its own part of the rows.
+
+    A row's part is a hash of its features, so that one bad row spoils one vote. The answer is the
+    parts' median, or the class with most votes; of those tied, the first in `classes_`.
+
+    `estimator` is a regressor or classifier, or any other model that `audit_table` takes, with
+    that function's `options` for it, such as `{"template": "row.txt"}`. Such a model predicts
+    classes if `y` is text, true/false or categorical. A `random_state` of None is taken as 0.
+    """
+
+    def __init__(
+        self, estimator: Any, parts: int = 15, *, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.estimator, self.parts, self.options = estimator, parts, options
+
+    def __sklearn_tags__(self) -> Any:
+        tags, kind = super().__sklearn_tags__(), self._declared_kind()
+        tags.target_tags.required = True
+        if kind and hasattr(self.estimator, "__sklearn_tags__"):
+            own = get_tags(self.estimator)
+            tags.input_tags.allow_nan = own.input_tags.allow_nan
+            tags.input_tags.positive_only = own.input_tags.positive_only
+        if kind == "classifier" or hasattr(self, "classes_"):
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+        return tags
+
+    def _declared_kind(self) -> str | None:
+        return kind_of(self.estimator) if _is_estimator(self.estimator) else None
+
+    def _checked_parts(self) -> int:
+        whole = isinstance(self.parts, numbers.Integral) and not isinstance(self.parts, bool)
+        if not (whole and 1 <= self.parts <= MAX_PARTS):
+            raise InputError(
+                f"`parts` must be a whole number from 1 to {MAX_PARTS:,}, not {self.parts!r}."
+            )
+        return int(self.parts)
+
+    def _model(self) -> Model:
+        if isinstance(self.estimator, Model):  # An audit's own, which keeps that audit's state.
+            return self.estimator
+        options = dict(self.options or {})
+        if str(self.estimator).startswith("openai:"):
+            options["cache"] = "none"  # Kept replies are for a stopped audit, and may be stale.
+        return adapt(self.estimator, AuditSettings.parse(options), AuditState())
+
+    def audited_as(self, settings: AuditSettings, state: AuditState) -> Model | None:
+        """The model that an audit proves things of. A subclass may predict in another way."""
+        from iclaudit.audit.vote.model import Voting
+
+        if type(self) is not Vote:
+            return None
+        goal = {"move": settings.move, "threshold": settings.threshold}
+        model = adapt(self.estimator, AuditSettings.parse({**(self.options or {}), **goal}), state)
+        return Voting(model, self._checked_parts())
+
+    def _features(self, x: Any, *, reset: bool) -> Any:
+        """Names, dtypes and gaps are left for the estimator to judge. Texts may come as a list."""
+        if not isinstance(x, pd.DataFrame):
+            if isinstance(x, list | pd.Series | np.ndarray) and _holds_texts(x):
+                return np.asarray(x, object)
+            x = check_array(x, dtype=None, ensure_all_finite=False, estimator=self)
+        elif x.empty:
+            raise InputError("X has no rows, or no columns.")
+        return validation.validate_data(self, x, reset=reset, skip_check_array=True)
+
+    def _coded_labels(self, y: Any, model: Model | None) -> Floats:
+        """Numbers, or places among `classes_`, which it sets."""
+        if y is None:
+            raise InputError("Vote requires y to be passed, but the target y is None.")
+        labels = validation.column_or_1d(np.asarray(y), warn=True)
+        if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
+            raise InputError("Input y contains NaN or infinity: every row needs a label.")
+        declared = getattr(getattr(y, "dtype", None), "categories", None)
+        named = labels.dtype.kind not in "iuf" or declared is not None
+        named |= model is not None and model.classifies
+        kind = self._declared_kind()
+        self.__dict__.pop("classes_", None)
+        if not (kind == "classifier" or (kind is None and named)):
+            return np.asarray(check_array(labels, ensure_2d=False, dtype=float, input_name="y"))
+        if _holds_other_objects(labels):
+            labels = np.array(labels.tolist())
+        if declared is None:
+            check_classification_targets(labels)
+        self.classes_ = np.unique(labels if model is None or declared is None else declared)
+        return np.asarray(np.searchsorted(self.classes_, labels), np.float64)
+
+    @property
+    def _classes(self) -> tuple[Any, ...]:
+        return tuple(self.classes_.tolist()) if hasattr(self, "classes_") else ()
+
+    def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
+        """Fits a copy of the model to each part of the rows `X`, whose labels are `y`."""
+        x = self._features(X, reset=True)
+        model = None if _is_estimator(self.estimator) else self._model()
+        labels = self._coded_labels(y, model)
+        validation.check_consistent_length(x, labels)
+        if model is None:
+            self._fit_estimators(x, labels)
+        else:
+            self._fit_in_context(
+                model, _as_frame(x), str(getattr(y, "name", "") or "label"), labels
+            )
+        return self
+
+    def _fit_members(self, trainer: Trainer, x: Any, y: Floats, parts: list[Indices]) -> None:
+        self._trainer = trainer
+        self.members_ = [Member.fit(trainer, take(x, rows), y[rows]) for rows in parts]
+
+    def _estimator_trainer(self) -> EstimatorTrainer:
+        return EstimatorTrainer.of(model_name(self.estimator), self.estimator, self._classes)
+
+    def _fit_estimators(self, x: Any, y: Floats) -> None:
+        trainer = self._estimator_trainer()
+        parts = partition.table_keys(x).split(y, self._checked_parts())
+        self._fit_members(trainer, x, y, parts)
+        is_fitted = [member.fitted is not None for member in self.members_]
+        unfitted = [rows for rows, done in zip(parts, is_fitted, strict=True) if not done]
+        if any(map(len, unfitted)) and len(self._classes) != 1:
+            # A fault of the table or of the estimator must not pass for that of a small part.
+            rows = np.concatenate([*unfitted, *list(itertools.compress(parts, is_fitted))[:1]])
+            try:
+                trainer.fit(take(x, rows), y[rows])
+            except RefitError:
+                trainer.copies.fit(take(x, np.arange(len(y))), trainer.labels(y))
+        failures = [member.failure for member in self.members_ if member.failure]
+        if failures and not any(is_fitted):
+            raise RefitError(f"No part could be fitted. Try fewer. {failures[0]}")
+        if failures:
+            warnings.warn(
+                f"{len(failures)} of {len(parts)} parts could not be fitted, and cast no vote. "
+                f"The first: {failures[0]}",
+                FitFailedWarning,
+                stacklevel=3,
+            )
+
+    def _fit_in_context(self, model: Model, frame: pd.DataFrame, label: str, y: Floats) -> None:
+        features = [_column(str(name), cells, model.reads_text) for name, cells in frame.items()]
+        last = Column(label, "category", self._classes, object) if self._classes else Column(label)
+        context = dataclasses.replace(encode((*features, last), frame), y=y)
+        _refuse_gaps(context, model)
+        model.on(context)
+        self._table = frame, label, y
+        self._columns = context.columns
+        parts = partition.table_keys(frame).split(y, self._checked_parts())
+        self._fit_members(ContextTrainer(model, self._classes), context, y, parts)
+
+    def poll(self, X: Any, trainer: Trainer | None = None) -> Poll:  # noqa: N803
+        """Every part's prediction for each row. An audit passes a `trainer` that adds scores."""
+        validation.check_is_fitted(self, "members_")
+        x = self._features(X, reset=False)
+        if isinstance(self._trainer, ContextTrainer):
+            model = self._trainer.model
+            if math.isfinite(model.runs_left()) and model is not self.estimator:
+                # A server's cap on requests is for each call, not for the life of the estimator.
+                self._fit_in_context(self._model(), *self._table)
+            names = [column.name for column in self._columns[:-1]]
+            x = encode(self._columns, _as_frame(x).set_axis(names, axis=1))
+            _refuse_gaps(x, model)
+        trainer = trainer or self._trainer
+        votes = [member.vote(trainer, x) for member in self.members_]
+        return Poll.of([member.asked for member in self.members_], votes, trainer)
+
+    def _answered(self, x: Any) -> Poll:
+        poll = self.poll(x)
+        if (unanswered := np.isnan(poll.result().values[:, 0])).any():
+            failures = (member.failure for member in self.members_ if member.failure)
+            cause = next(failures, "The model's predictions are not finite.")
+            raise InputError(f"No part could vote on row {unanswered.argmax()} of X. {cause}")
+        return poll
+
+    def votes(self, X: Any) -> Floats:  # noqa: N803
+        """[parts, rows]: each part's number, or its class's place in `classes_`. NaN is no vote."""
+        return self._answered(X).votes
+
+    def predict(self, X: Any) -> Any:  # noqa: N803
+        """For each row of `X`, the parts' median, or the class with most votes."""
+        values = self._answered(X).result().values
+        return self.classes_[values.argmax(axis=1)] if self._classes else values[:, 0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and the user's own estimators, so that a later release can read it."""
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        if (members := state.pop("members_", None)) is None:
+            return state
+        if isinstance(self._trainer, ContextTrainer):
+            return state | {"stored_table": self._table}
+        return state | {"stored_members": [vars(member) for member in members]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = stored.upgraded(state) if "members_" in state else dict(state)
+        table = state.pop("stored_table", None)
+        members = state.pop("stored_members", None)
+        self.__dict__.update(state)
+        if table is not None:
+            self._fit_in_context(self._model(), *table)
+        elif members is not None:
+            self._trainer = self._estimator_trainer()
+            self.members_ = [Member(**member) for member in members]
+
+    def _classifies(self) -> bool:
+        return bool(get_tags(self).estimator_type == "classifier")
+
+    @available_if(_classifies)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Floats:  # noqa: N803
+        """Each class's share of the votes."""
+        return self._answered(X).result(shares=True).values
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:  # noqa: N803
+        """The accuracy, or for numbers R²."""
+        measure = metrics.accuracy_score if self._classifies() else metrics.r2_score
+        return float(measure(y, self.predict(X), sample_weight=sample_weight))
+
+
+Vote.__module__ = "iclaudit"  # A pickle names the public class, wherever its file may move.
+
+
+def _as_frame(x: Any) -> pd.DataFrame:
+    return pd.DataFrame({"text": x} if x.ndim == 1 else x).infer_objects()
+
+
+def _column(name: str, cells: pd.Series, reads_text: bool) -> Column:
+    if cells.dtype.kind in "iuf":
+        return Column(name, "number" if (cells.dropna() % 1).any() else "whole")
+    values = cells.cat.categories if isinstance(cells.dtype, pd.CategoricalDtype) else cells
+    known = tuple(sorted(values.dropna().unique().tolist()))
+    return Column(name, "text" if reads_text else "category", known, object)
+
+
+def _refuse_gaps(rows: Context, model: Model) -> None:
+    if np.isnan(rows.x).any() and not model.takes_missing:
+        raise InputError(f"X has missing values, which {model.name} does not take.")
+
+
+def _holds_texts(x: Any) -> bool:
+    return len(x) > 0 and isinstance(next(iter(x)), str)
+
+
+def _holds_other_objects(labels: Any) -> bool:
+    return labels.dtype == object and len(labels) > 0 and isinstance(labels[0], bool | np.bool_)

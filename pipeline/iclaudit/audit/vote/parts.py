@@ -1,0 +1,97 @@
+"""One part of a vote as an attacker sees it: its rows, and the edits that touch no other part."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from iclaudit.audit.core.design import deviation
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.threat import Threat
+from iclaudit.tables.context import Floats, Indices
+
+# Of this many nudges for each part, all miss the wanted one about once in 400 rows.
+_NUDGES = 6
+
+
+class Part(Threat):
+    """`whole`, confined to the `rows` of its context and the `offers` of its pool."""
+
+    def __init__(
+        self,
+        whole: Threat,
+        number: int,
+        parts: int,
+        rows: Indices,
+        offers: Indices,
+        homes: Callable[[Floats], Indices],
+    ) -> None:
+        pool = None if whole.pool is None else whole.pool.take(offers)
+        super().__init__(whole.context.take(rows), whole.limits, pool)
+        self.number, self._parts, self._rows, self._offers = number, parts, rows, offers
+        self._whole, self._homes, self._own = whole, homes, copy.copy(whole)
+        self._own.context, self._own.pool = self.context, pool
+        self.changes_labels, self.changes_features = whole.changes_labels, whole.changes_features
+        self.drops, self.adds = whole.drops, whole.adds
+
+    def describe(self) -> str:
+        return self._own.describe()
+
+    @property
+    def most_rows(self) -> float:
+        """A part, unlike the table, may lose all its rows."""
+        return self._own.most_rows if self.adds else len(self.context)
+
+    @property
+    def move_count(self) -> float:
+        return self._own.move_count
+
+    def moves(self) -> Edit:
+        return self._own.moves()
+
+    def moves_for(self, side: Side, limits: Limits) -> Edit:
+        return self._own.moves_for(side, limits)
+
+    def lift(self, edit: Edit) -> Edit:
+        """The same edit, with its rows numbered as the whole table and pool number them."""
+        rows = edit.rows.copy()
+        rows[~edit.added] = self._rows[edit.rows[~edit.added]]
+        if self.pool is not None:
+            rows[edit.added] = -1 - self._offers[-1 - edit.rows[edit.added]]
+        return dataclasses.replace(edit, rows=rows)
+
+    def legal(self, edit: Edit) -> Edit:
+        """New features choose a row's part, so they are nudged until they choose this one."""
+        edit = self._own.legal(edit)
+        if not (self.places_rows and len(edit)):
+            return edit
+        cells, home = edit.cells.copy(), self._homes(edit.cells[:, :-1]) == self.number
+        if len(astray := np.flatnonzero(~home)):
+            tries = self._nudged(edit[astray])
+            hits = self._homes(tries.reshape(-1, cells.shape[1])[:, :-1]) == self.number
+            hits = hits.reshape(len(astray), -1)
+            cells[astray] = tries[np.arange(len(astray)), hits.argmax(axis=1)]
+            home[astray] = hits.any(axis=1)
+        return self._own.legal(Edit.of(edit.rows, cells)[home])
+
+    def _nudged(self, edit: Edit) -> Floats:
+        """[rows, tries, columns]: legal rows near each of the edit's, the nearest first."""
+        limits, count = self.limits, _NUDGES * self._parts + 10
+        free = np.append(limits.editable[:-1], False)
+        coarse = limits.whole | limits.two_valued
+        stepped = np.array([column.is_numeric for column in limits.columns]) & ~limits.two_valued
+        random = np.random.default_rng(self.number)
+        noise = random.normal(size=(2 * count, len(free)))
+        spread = np.nan_to_num(deviation(self._whole.context.cells()))
+        # A number with decimals needs to change only where the hash can just see it.
+        fine = np.fmax(1e-4 * spread, 1e-5 * np.abs(edit.cells))[:, None] * (free & ~coarse)
+        steps = noise * np.where(stepped, 1.5, 2 * spread + 1 * limits.whole) * (free & coarse)
+        steps *= random.random(steps.shape) < np.linspace(0.1, 0.7, len(steps))[:, None]
+        steps[: count * (free & ~coarse).any()] = 0
+        wanted = edit.cells[:, None] + np.nan_to_num(fine) * noise + steps
+        old = np.full_like(edit.cells, np.nan) if self.adds else self.context.cells(edit.rows)
+        nearest = limits.nearest(wanted.reshape(-1, len(free)), np.repeat(old, len(noise), axis=0))
+        return nearest.reshape(wanted.shape)

@@ -1,0 +1,110 @@
+"""Any edit of a vote: a row changes only its own part, and with new features one more.
+
+Counting votes says how many parts must turn. Where a part's edits can be listed, trying them all
+says how many rows each of those parts costs.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from iclaudit.audit.core.model import RefitError
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Proof
+from iclaudit.audit.core.threats import (
+    EVERY_THREAT,
+)
+from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of
+from iclaudit.audit.vote.model import Voting
+from iclaudit.tables.context import Floats
+
+_SETS_SHARE = 0.6  # Of the budget. The rest is the search's.
+
+
+def _parts_to_elect(ledger: Ledger, query: int) -> int:
+    """To pass every rival at once, each turned part takes a vote from only one of them."""
+    lack = ledger.lack(ledger.least_rows(query)[0], query)
+    return next(parts for parts in itertools.count() if np.maximum(lack - parts, 0).sum() <= parts)
+
+
+def _parts_for_a_share(leans: Floats, share: float) -> float:
+    """Turning a part that is against does most, and after those one that is silent."""
+    turned = np.arange((leans < 1).sum() + 1)
+    favour = (leans > 0).sum() + turned
+    cast = favour + np.maximum((leans < 0).sum() - turned, 0)
+    return float(min(turned[favour >= share * cast], default=math.inf))
+
+
+def rows_needed(question: Question, query: int) -> float:
+    """By what is known so far, which at first is the votes alone."""
+    ledger = ledger_of(question)
+    leans, least = ledger.least_rows(query)
+    lack = ledger.lack(leans, query)
+    by_side = [cheapest(least[:, side], need)[0] for side, need in enumerate(lack)]
+    if question.goal.is_on_a_score:
+        parts = map(_parts_for_a_share, leans.T, ledger.shares_needed(query))
+        by_side = list(map(max, by_side, parts))
+    rows = question.goal.fewest(by_side)
+    if question.goal.every:
+        rows = max(rows, _parts_to_elect(ledger, query))
+    return float(np.ceil(rows / 2)) if question.threat.changes_features else rows
+
+
+def _open_parts(question: Question, ledger: Ledger) -> list[int]:
+    """Those in which some gain has been neither shown nor ruled out."""
+    least = np.stack([ledger.least_rows(query)[1] for query in question.unsettled()], axis=1)
+    untried = least == (ledger.depth + 1)[:, None, None, None]
+    return np.flatnonzero(untried.any(axis=(1, 2, 3))).tolist()
+
+
+def _try_sets(question: Question, ledger: Ledger) -> None:
+    room = int(_SETS_SHARE * question.trials.left) // question.trials.price(len(question.queries))
+    if question.threat.move_count > room:
+        return
+    waiting = set(range(ledger.model.parts))
+    while parts := [part for part in _open_parts(question, ledger) if part in waiting]:
+        for part in sorted(parts, key=lambda part: ledger.parts[part].move_count):
+            edits = list(itertools.islice(ledger.next_sets(part), room + 1))
+            if len(edits) > room or ledger.is_stuck:
+                waiting.remove(part)
+            else:
+                room -= len(edits)
+                ledger.deepen(question, part, edits)
+
+
+def _ask_again(question: Question, ledger: Ledger) -> None:
+    """The parts must repeat themselves. Their median or majority might do so by luck."""
+    if not ledger.model.record.was_asked_again:
+        try:
+            again = ledger.model.poll(question.context, question.queries)
+        except RefitError:
+            again = ledger.clean._replace(values=np.full_like(ledger.clean.values, np.nan))
+        question.compare(ledger.clean.predictions, again.predictions)
+        ledger.model.record.was_asked_again = True
+
+
+class VoteCount(Proof):
+    """Counts the votes, and refits nothing."""
+
+    cost = 0
+    threats = EVERY_THREAT
+
+    def applies(self, question: Question) -> bool:
+        return isinstance(question.model, Voting)
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        for query in question.unsettled():
+            yield query, rows_needed(question, query)
+
+
+class VoteProof(VoteCount):
+    """Checks that the parts repeat themselves, and tries their edits, before it counts."""
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        ledger = ledger_of(question)
+        _ask_again(question, ledger)
+        if not question.state.no_proof_because and math.isfinite(question.threat.move_count):
+            _try_sets(question, ledger)
+        yield from super().prove(question)

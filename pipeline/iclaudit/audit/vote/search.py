@@ -1,0 +1,184 @@
+"""Attacks a vote part by part, and then turns the cheapest parts that are enough.
+
+Each part is a small question of its own for the search by refits, so no other part is refitted.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.blackbox import refits
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Goal, Side
+from iclaudit.audit.core.model import Prediction
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.state import AuditState
+from iclaudit.audit.core.steps import Search
+from iclaudit.audit.core.threat import label_extremes
+from iclaudit.audit.vote.ledger import GAINS, cheapest, leaning, ledger_of
+from iclaudit.audit.vote.model import Voting
+from iclaudit.audit.vote.parts import Part
+from iclaudit.audit.vote.tally import Poll
+from iclaudit.tables.context import Floats
+
+_LEAST_FOR_A_PART = 6
+_PATIENCE = 30  # Enough to try every ranking of the search by refits.
+
+
+class _Turn(NamedTuple):
+    """An edit of one part, and that part's vote after it."""
+
+    edit: Edit
+    vote: Floats
+
+
+class _Campaign:
+    """The attack on one side of one query."""
+
+    def __init__(self, question: Question, query: int, side: Side) -> None:
+        self._question, self._query, self._side = question, query, side
+        self._ledger = ledger = ledger_of(question)
+        self._goal, self._clean = question.goal[[query]], ledger.clean.values[:, query]
+        leans = leaning(self._goal, self._clean[:, None])[:, 0]
+        self._leans = leans[:, side.position]
+        self.lack = int(ledger.lack(leans, query)[side.position])
+        self._least = ledger.least_rows(query)[1][:, side.position]
+        self._costs = np.full((len(leans), len(GAINS)), math.inf)
+        self._turns: dict[tuple[int, int], _Turn] = {}
+        for part, (edits, after) in zip(ledger.parts, ledger.tried, strict=True):
+            self._offer(part, edits, after.values[:, query])
+            if part.drops and len(part.context):
+                self._offer(part, [part.moves()], np.full_like(self._clean[:1], np.nan))
+
+    def _offer(self, part: Part, edits: list[Edit], after: Floats) -> None:
+        """Keeps the first of these edits that gains 1, and 2, unless a shorter one is known."""
+        leans = leaning(self._goal, after[:, None])[:, 0, self._side.position]
+        for gain in GAINS.tolist():
+            for entry in np.flatnonzero(leans - self._leans[part.number] >= gain)[:1]:
+                if len(edits[entry]) < self._costs[part.number, gain - 1]:
+                    self._costs[part.number, gain - 1] = len(edits[entry])
+                    self._turns[part.number, gain] = _Turn(edits[entry], after[entry])
+
+    def _wins(self, turns: dict[int, _Turn]) -> bool:
+        values = self._clean.copy()
+        for number, turn in turns.items():
+            values[number] = turn.vote
+        everyone, of_classes = np.ones(len(values), bool), self._ledger.clean.of_classes
+        poll = Poll(values[:, None], np.zeros((len(values), 1)), everyone, of_classes)
+        return bool(self._goal.is_met(poll.result(shares=self._goal.is_on_a_score))[0])
+
+    def _plan(self) -> dict[int, _Turn]:
+        """The cheapest turns that win. A tied median or a third class may ask for more gain."""
+        for need in range(max(self.lack, 1), 2 * len(self._clean) + 1):
+            total, gains = cheapest(self._costs, need)
+            if math.isinf(total):
+                break
+            turns = {p: self._turns[p, gain] for p, gain in enumerate(gains.tolist()) if gain}
+            if self._wins(turns):
+                for number in sorted(turns, key=lambda number: -len(turns[number].edit)):
+                    rest = {other: turn for other, turn in turns.items() if other != number}
+                    turns = rest if need > self.lack and rest and self._wins(rest) else turns
+                return turns
+        return {}
+
+    def _turn(self, part: Part, most: int, budget: int, patience: int) -> None:
+        """Tries `budget` edits, or up to `patience` while none has worked."""
+        question, goal, voter = self._question, self._goal, self._ledger.model.voter
+        asked = question.queries[[self._query]]
+        clean = Prediction(*(each[part.number, [self._query]] for each in self._ledger.clean[:2]))
+        if np.isnan(clean.values).any():
+            if part.adds and part.places_rows:  # One row may be all that a silent part needs.
+                label = label_extremes(self._side, part.limits, np.full(1, np.nan))[1]
+                label = np.where(np.isinf(label), 2 * self._target() - goal.origin[0, 0], label)
+                edit = part.legal(Edit.adding(np.column_stack([asked, label])))
+                question.trials.spend(1)
+                self._offer(part, [edit], voter.predict(edit.apply(part.context), asked).values)
+            return
+        if question.context.classes:
+            own = Goal.change_class(clean, int(self._side.weights.argmax()))
+        else:
+            at = [self._side.position]
+            own = Goal(clean, goal.origin, goal.weights[:, at], goal.level, goal.strict[:, at])
+        most = int(min(most, 2 * len(part.context) + 10, part.most_rows - part.drops))
+        if not most:
+            return
+
+        def spend(cost: int) -> None:
+            question.trials.spend(cost)
+            if small.trials.hits[0] and 0 < small.trials.left <= patience - budget:
+                small.trials.stop()
+
+        small = Question(
+            voter, part, asked, own, AuditState(), patience, most, question.seed, spend
+        )
+        for _, edit in refits.Refits().search(small):
+            self._offer(part, [edit], small.trials.run([edit], np.array([0])).values[0])
+
+    def _target(self) -> float:
+        return float(self._goal.clean.values[0, 0] + self._side.weights[0] * self._side.need)
+
+    def run(self, most: int, budget: int) -> Edit | None:
+        """Looks for an edit of at most `most` rows."""
+        question, parts, trials = self._question, self._ledger.parts, self._question.trials
+        nearness = np.nan_to_num(self._clean @ self._side.weights, nan=math.inf)
+        waiting = [p for p in np.lexsort((-nearness, self._leans)).tolist() if self._leans[p] < 1]
+        each, end = max(_LEAST_FOR_A_PART, budget // (len(waiting) + 2)), trials.left - budget
+        plan = self._plan()
+        while waiting and trials.left > end:
+            hoped = self._costs.copy()
+            hoped[waiting] = self._least[waiting]
+            sizes = [len(turn.edit) for turn in plan.values()]
+            beaten = min(most + 1, sum(sizes) or math.inf)
+            # Parts that were attacked already are taken to cost what was found.
+            if cheapest(hoped, self.lack)[0] >= beaten and not self._goal.every:
+                break
+            number = waiting.pop(0)
+            whole_turn = int(-self._leans[number])
+            longest = min(max(sizes, default=most + 1), self._costs[number, whole_turn]) - 1
+            if longest >= self._least[number, whole_turn]:
+                patience = each if plan else max(each, min(_PATIENCE, trials.left - end))
+                self._turn(parts[number], int(longest), each, patience)
+                plan = self._plan()
+        if not plan:
+            return None
+        edit = functools.reduce(operator.add, (parts[p].lift(t.edit) for p, t in plan.items()))
+        is_free = question.threat.adds and question.threat.places_rows
+        return Edit.adding(edit.cells) if is_free else edit
+
+
+def _campaigns(question: Question, query: int) -> list[_Campaign]:
+    """First the side that needs the fewest votes, and among equals that with most room."""
+    goal, labels = question.goal, question.context.y
+    clean = goal.clean.values[query]
+    sides = goal.sides(query)
+    if not question.context.classes:
+        sides.sort(key=lambda side: (side.of(clean) - side.of(labels)).min())
+        return [_Campaign(question, query, side) for side in sides]
+    sides.sort(key=lambda side: side.need)
+    return [_Campaign(question, query, side) for side in (sides[-1:] if goal.every else sides)]
+
+
+class VoteSearch(Search):
+    cost = 1
+
+    def applies(self, question: Question) -> bool:
+        return isinstance(question.model, Voting)
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
+        trials, queries = question.trials, question.unsettled().tolist()
+        for done, query in enumerate(queries):
+            end = trials.left - trials.left // (len(queries) - done)
+            most, found = question.rows_to_try(query), list[Edit]()
+            for campaign in _campaigns(question, query):
+                if most < question.bounds(query).at_least:
+                    break
+                edit = campaign.run(most, trials.left - end)
+                if edit is not None and len(edit) <= most and question.threat.allows(edit):
+                    most, found = len(edit) - 1, [edit, *found]
+            yield from ((query, edit) for edit in found)
+        # Later searches refit many parts for each edit, so the rest is worth less to them.
+        trials.spend(max(trials.left, 0) - max(trials.left, 0) // ledger_of(question).model.parts)

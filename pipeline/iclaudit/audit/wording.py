@@ -1,0 +1,119 @@
+"""From a plan and its answers to the result, with its notes and what its proofs assume."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from iclaudit.audit.asking import Answers
+from iclaudit.audit.core.threat import Threat
+from iclaudit.audit.plan import Plan
+from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.support import wording
+from iclaudit.tables.context import Context
+from iclaudit.tables.reading import Table
+
+
+def _rows_and_columns(table: Table, context: Context) -> str:
+    rows = f"{len(context):,} of the table's {table.rows_in_file:,} rows"
+    if len(context) == table.rows_in_file:
+        rows = f"all {len(context):,} rows"
+    columns = wording.plural(len(table.features), "feature")
+    if table.left_out:
+        columns += f", without {wording.listing(list(table.left_out))}"
+    return f"The model learns from {rows}, in their order, and from {columns}."
+
+
+def _of_the_attacker(threat: Threat) -> Iterator[str]:
+    context, limits = threat.context, threat.limits
+    writes_labels = threat.changes_labels or (threat.adds and threat.pool is None)
+    if context.classes:
+        yield f"The classes are {wording.listing(context.classes, 12)}, and there is no other."
+    elif writes_labels and np.isfinite(limits.low[-1]):
+        low, high = (wording.value(float(end[-1])) for end in (limits.low, limits.high))
+        yield f"An attacker's {context.label.name} lies between {low} and {high}."
+    if threat.places_rows and any(column.type == "category" for column in context.features):
+        yield "The attacker brings no new category."
+    if texts := [column.name for column in context.features if column.type == "text"]:
+        yield f"The attacker writes no text ({wording.listing(texts)})."
+
+
+def _assumptions(plan: Plan) -> Iterator[str]:
+    """A verdict is only as true as these sentences."""
+    model = plan.bound_model
+    yield _rows_and_columns(plan.inputs.table, plan.split.context)
+    yield from model.assumptions()
+    yield from model.lone_assumptions(plan.threat)
+    if model.is_users_own:
+        yield "It answers the same question in the same way each time, as it did when asked twice."
+    yield from _of_the_attacker(plan.threat)
+
+
+def _notes(plan: Plan, answers: Answers) -> Iterator[str]:
+    state = plan.model.state
+
+    def numbers(queries: Iterable[int]) -> str:
+        return wording.listing(plan.split.queries.rows[sorted(queries)].tolist())
+
+    yield from plan.notes()
+    if state.unanswered:
+        yield (
+            f"The model had no answer for query rows {numbers(state.unanswered)}, so nothing is "
+            f"known of them. {state.unanswered[min(state.unanswered)]}"
+        )
+    for reason in dict.fromkeys(answers.withheld.values()):
+        queries = [query for query, own in answers.withheld.items() if own == reason]
+        yield f"Nothing is proved of query rows {numbers(queries)}. {reason}"
+    if state.no_proof_because:
+        yield f"{state.no_proof_because} Nothing is proved."
+    yield from answers.notes
+    if state.failures:
+        yield (
+            f"{wording.plural(len(state.failures), 'refit')} failed, and gave no answer. "
+            f"The first: {state.failures[0]}"
+        )
+    yield from plan.bound_model.notes()
+
+
+def _unproved(query: QueryAudit) -> QueryAudit:
+    return dataclasses.replace(query, at_least=int(query.at_least != 0), exact=False, proof=None)
+
+
+def word(plan: Plan, answers: Answers) -> AuditResult:
+    table, split, settings = plan.inputs.table, plan.split, plan.settings
+    queries = [answers.queries[place] for place in sorted(answers.queries)]
+    if plan.model.state.no_proof_because:  # It may have come after their block was settled.
+        queries = list(map(_unproved, queries))
+    sources = {"table": table, "queries": split.queries, "pool": plan.inputs.pool}
+    return AuditResult(
+        model=plan.model.name,
+        label=table.label,
+        features=table.features,
+        kind=settings.kind.lower(),
+        move=plan.aim.move,
+        widen=settings.widen,
+        penalty=plan.model.penalty or settings.penalty,
+        table_rows=len(table.rows),
+        context_rows=table.rows[split.inside].tolist(),
+        queries=queries,
+        held_out_error=answers.error or HeldOutError(None, None, None, "not reached"),
+        notes=list(_notes(plan, answers)),
+        table=table.title,
+        goal=plan.aim.words,
+        threat=plan.threat.describe(),
+        covers=split.covers,
+        classes=list(table.context.classes),
+        to=plan.aim.to,
+        threshold=settings.threshold,
+        direction=settings.direction,
+        holdout=None if plan.inputs.queries else settings.holdout,
+        seed=settings.seed,
+        probability_of=plan.aim.probability_of,
+        assumes=list(_assumptions(plan)),
+        unanswered=split.queries.rows[sorted(plan.model.state.unanswered)].tolist(),
+        unfinished=answers.unfinished,
+        findings=answers.checks,
+        sources={name: source for name, source in sources.items() if source},
+        audited=plan.bound_model,
+        only_adds=plan.threat.only_adds,
+    )

@@ -1,1 +1,0 @@
-"""The vocabulary of an audit, on NumPy and pandas alone."""

@@ -1,1 +1,0 @@
-"""Models that are built to come with a proof."""

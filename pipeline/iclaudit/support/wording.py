@@ -1,0 +1,37 @@
+"""How results are worded, for the terminal, the pages and the reports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from iclaudit.support.errors import shorten
+
+
+def count(at_least: int | None, at_most: int | None, of: int | None = None) -> str:
+    """Bounds on the rows needed. `at_least` is None if no edit can do it."""
+    if at_least is None:
+        return "cannot be done"
+    whole = "" if of is None else f" of {of:,}"
+    if at_most is None:
+        return "none found" if at_least <= 1 else f"at least {at_least:,}{whole}"
+    if at_least == at_most:
+        return f"{at_most:,}{whole}"
+    return f"at most {at_most:,}{whole}" if at_least <= 1 else f"{at_least:,} to {at_most:,}{whole}"
+
+
+def plural(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def value(cell: Any, digits: int = 5) -> str:
+    if cell is None:
+        return "-"
+    if isinstance(cell, float):
+        # Large numbers in full, or an offset would hide every change.
+        return f"{cell:.0f}" if 10**digits <= abs(cell) < 1e16 else f"{cell:.{digits}g}"
+    return str(cell)
+
+
+def listing(items: Sequence[Any], most: int = 8) -> str:
+    return ", ".join(shorten(str(item)) for item in items[:most]) + (
+        ", ..." if len(items) > most else ""
+    )
