@@ -229,6 +229,7 @@ def test_dates_are_left_out_with_a_note(saved, cells):
 def test_numbers_that_only_resemble_dates_are_kept(saved):
     table = read_table(saved(with_column("income", [45294, 28000, 61500])), "price")
     assert ("income" in table.features, table.notes) == (True, [])
+    assert_clean(read_table(saved(with_column("signed", [45294, 45337, 45352])), "price"))
     path = saved(with_column("date", [45294, 45337, 45352]))
     assert read_table(path, "price", ["date"]).features == ["date"]
 

@@ -94,6 +94,13 @@ def test_two_common_spellings_are_refused_until_the_user_decides(saved, other):
     assert answer(path, query, features="code", spellings="merge")[0] == pytest.approx(40)
 
 
+@pytest.mark.parametrize("slip", ["Köln ", "Ko\u0308ln"])
+def test_one_spelling_that_looks_like_the_other_is_a_slip(slip):
+    table = read_table(pd.DataFrame({"a": ["Köln", slip, "Ayr"], "y": [1, 5, 2]}), "y", ["a"])
+    assert table.context.features[0].values == ("Ayr", "Köln")
+    assert "read as one value" in table.notes[0]
+
+
 def one_hot_regression():
     encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     text = make_column_selector(dtype_exclude="number")

@@ -1,7 +1,6 @@
 """Decides which columns are features, and of which type. What is left out gets a note."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -11,13 +10,11 @@ from iclaudit.tables import limits, spellings
 from iclaudit.tables.categories import Read, holds_codes, read_category, read_text
 from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.context import Column, Floats
+from iclaudit.tables.dates import holds_numbered_dates
 from iclaudit.tables.grid import Grid
 
 _FEWEST_COUNTED = 10
 _MOST_LEVELS = 12  # Of a category that is spelled with numbers, as in "36 months" or 1, 2, 3+.
-# Dates saved as numbers: a spreadsheet's count of days from 1920 to 2100, or digits as in 20240103.
-_DATE_RANGES = ((7_306, 73_051), (19_000_101, 21_001_231))
-_SAYS_DATE = re.compile(r"(?<!to )\b(dates?|datetime|timestamp|dob|birth(day|date))\b")
 _OTHER_USES = " --exclude leaves the column out, and --categories reads it as categories."
 
 
@@ -89,20 +86,13 @@ def _counts_rows(values: Floats) -> bool:
     return len(values) >= _FEWEST_COUNTED and values[0] in (0, 1) and all(np.diff(values) == 1)
 
 
-def _holds_numbered_dates(name: str, values: Floats) -> bool:
-    """An income can look the same, so the name must say so."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower()
-    fits = (low <= np.nanmin(values) and np.nanmax(values) <= high for low, high in _DATE_RANGES)
-    return bool(_SAYS_DATE.search(words)) and any(fits)
-
-
 def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
     """Why a column that the user has not named is left out, if it is."""
     cells = grid.columns[name]
     if cells.kind == "dates":
         return "holds dates, and was left out."
     is_guessed_at = cells.kind == "numbers" and name not in wishes.deployed
-    if is_guessed_at and _holds_numbered_dates(name, cells.numbers):
+    if is_guessed_at and holds_numbered_dates(name, cells.numbers):
         return "holds dates saved as numbers, and was left out. To use it, name it in --features."
     if cells.kind == "text" and cells.is_nearly_unique:
         return "holds text that differs in nearly every row, and was left out."

@@ -26,8 +26,11 @@ def merges_variants(options: Options) -> bool:
     return options.spellings == "merge" or (options.spellings is None and not options.is_users_own)
 
 
-def _is_slip(count: int, usual_count: int) -> bool:
-    return count < usual_count and count <= max(1, _RARE * usual_count)
+def _is_slip(word: str, usual: str, counts: pd.Series) -> bool:
+    """Whether `word` is rare beside `usual`. If each is in one row, they must look the same."""
+    if counts[usual] == 1:
+        return len({unicodedata.normalize("NFC", each.strip()) for each in (word, usual)}) == 1
+    return bool(counts[word] <= max(1, _RARE * counts[usual]))
 
 
 def settle_variants(grid: Grid, name: str, typed: pd.Series) -> pd.Series:
@@ -57,7 +60,7 @@ def settle_variants(grid: Grid, name: str, typed: pd.Series) -> pd.Series:
         ]
         return typed
     for word in variants if options.spellings is None else ():
-        if options.verbatim or not _is_slip(counts[word], counts[usual[word]]):
+        if options.verbatim or not _is_slip(word, usual[word], counts):
             raise InputError(
                 f"{grid.title}, column {name!r}: {beside(word)}. Pass --spellings=keep if they "
                 "are two values, or --spellings=merge if they are one."
