@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from iclaudit import audit_table
+from iclaudit.audit.settings import AuditSettings
 from iclaudit.cli import convert, main
 from support import DIABETES, command
 
@@ -73,3 +75,11 @@ def test_a_console_that_lacks_a_character_gets_its_escape(tmp_path):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = command("audit", table, "--label=ρ", "--holdout=1", env=environment, encoding="cp1252")
     assert "\\u03c1" in done.stdout
+
+
+def test_every_option_of_an_audit_is_in_its_help_and_its_docstring(capsys):
+    assert main.run(["audit", "--help"]) == 0
+    printed = capsys.readouterr().out
+    for name, field in AuditSettings.model_fields.items():
+        assert f"  --{name}: {field.description[:30]}" in printed
+        assert f"    {name}: {field.description[:30]}" in audit_table.__doc__

@@ -18,6 +18,7 @@ from iclaudit.audit.result import AuditResult, Interrupted
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.vote.advice import Advice
 from iclaudit.audit.wording import word
+from iclaudit.support.options import list_options
 from iclaudit.tables.reading import Source
 
 P = ParamSpec("P")
@@ -70,6 +71,9 @@ def audit_table(
         raise Interrupted(result)
     adapted.finish()
     return result
+
+
+list_options(audit_table, AuditSettings)
 
 
 @contextlib.contextmanager

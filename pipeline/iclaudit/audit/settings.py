@@ -7,6 +7,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from iclaudit.config.base import Count, Positive, Seed, Settings, Several
+from iclaudit.support.options import group
 
 MAX_QUERIES = 1000
 MAX_ROWS_AS_QUERIES = 50_000  # With `holdout="all"`.
@@ -25,50 +26,101 @@ def _number_or(word: str, most: int) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+_table = group("The table")
+_queries = group("The queries")
+_model = group("The model")
+_language = group("A language model")
+_goal = group("What the attacker wants")
+_threat = group("What the attacker may do")
+_search = group("The search and the gate")
+
+
 class AuditSettings(Settings):
-    # The table.
-    features: Several[str] = ()
-    exclude: Several[str] = ()
-    categories: Several[str] | None = None
-    classes: Several[Any] = ()
-    spellings: Literal["keep", "merge"] | None = None
-    id: str | None = None
-    sheet: str | None = None
-    missing: Several[str] = ()
-    decimal: Literal[".", ","] | None = None
-    drop_missing: bool = False
-    # The queries and the context.
-    holdout: Annotated[int | Literal["all"], _number_or("all", MAX_QUERIES)] = 10
-    context_rows: Annotated[int, Field(ge=2)] | None = None
-    seed: Seed = 0
-    # The goal.
-    move: Positive | None = None
-    threshold: float | None = None
-    direction: Literal["up", "down"] | None = None
-    classify: bool = False
-    to: Any = None
-    min_rows: Count | None = None
-    # The threat.
-    kind: str = "label"
-    widen: Annotated[float, Field(ge=0, allow_inf_nan=True)] = 0.0
-    max_change: Positive | None = None
-    lock: Several[str] = ()
-    # The model and the search.
-    penalty: Positive = 0.1
-    vote: Annotated[int | Literal["auto"], _number_or("auto", MAX_PARTS)] | None = None
-    budget: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
-    max_rows: Count | None = None
-    # A language model.
-    template: Path | None = None
-    system: str | None = None
-    chat: bool = False
-    one_message: bool = False
-    show_prompt: bool = False
-    rounding: Positive | None = None
-    base_url: str | None = None
-    timeout: Annotated[float, Field(gt=0, le=3600)] = 60.0
-    parallel: Annotated[int, Field(ge=1, le=256)] = 4
-    cache: Path | None = None
+    features: Several[str] = _table((), "The columns to predict from. Default: every usable one.")
+    exclude: Several[str] = _table((), "Columns that are no features.")
+    categories: Several[str] | None = _table(
+        None,
+        "Columns to use as categories, or all. Default: every text column if the label is "
+        "classes, and otherwise none.",
+    )
+    classes: Several[Any] = _table((), "All the label's classes, also those that no row shows.")
+    spellings: Literal["keep", "merge"] | None = _table(
+        None, "Whether values that differ only in case or spacing are one."
+    )
+    id: str | None = _table(None, "The column that names rows in the output.")
+    sheet: str | None = _table(None, "The worksheet. Default: the visible one that has the label.")
+    missing: Several[str] = _table((), "Further marks of a missing value, such as ?.")
+    drop_missing: bool = _table(False, "Leave out rows with missing values, and say which.")
+    decimal: Literal[".", ","] | None = _table(None, "The decimal mark, where it is unclear.")
+
+    holdout: Annotated[int | Literal["all"], _number_or("all", MAX_QUERIES)] = _queries(
+        10, "Rows to hold out as queries, up to a quarter of the table; or all, each in turn."
+    )
+    context_rows: Annotated[int, Field(ge=2)] | None = _queries(
+        None, "Draw a context of this many rows."
+    )
+    seed: Seed = _queries(0, "Decides the rows that are drawn, and the search.")
+
+    penalty: Positive = _model(0.1, "Ridge's penalty, on standardised features.")
+    vote: Annotated[int | Literal["auto"], _number_or("auto", MAX_PARTS)] | None = _model(
+        None,
+        "Audit this many copies of the model that vote, each fitted on its own part of the "
+        "rows; or auto, the fewest that prove --min_rows.",
+    )
+    rounding: Positive | None = _model(
+        None,
+        "How far your model's output, or a class's log-probability, may be off. Default: 0.0002 "
+        "for hf:; 0.01 for openai:, unless more is measured; for any other, what is measured.",
+    )
+
+    template: Path | None = _language(
+        None,
+        "A file that says how one row is written, with {column} places and the label last. "
+        "Default: a line for each column.",
+    )
+    system: str | None = _language(
+        None, "An instruction before the examples; in a chat, the system prompt."
+    )
+    chat: bool = _language(False, "Send each example as a user's turn and the assistant's reply.")
+    one_message: bool = _language(False, "Send examples and query as one message of a chat.")
+    show_prompt: bool = _language(False, "Print the first prompt, exactly, on standard error.")
+    base_url: str | None = _language(
+        None, "The server of an openai: model. A key is read from OPENAI_API_KEY."
+    )
+    timeout: Annotated[float, Field(gt=0, le=3600)] = _language(
+        60.0, "Seconds to wait for the server."
+    )
+    parallel: Annotated[int, Field(ge=1, le=256)] = _language(4, "The most requests at a time.")
+    cache: Path | None = _language(
+        None, "The folder for a stopped audit's replies, or none. Default: ~/.cache/iclaudit."
+    )
+
+    move: Positive | None = _goal(
+        None, "How far, in the label's units. Default: its standard deviation."
+    )
+    threshold: float | None = _goal(
+        None, "A value for the prediction to cross, in place of --move."
+    )
+    direction: Literal["up", "down"] | None = _goal(None, "Only up, or only down.")
+    classify: bool = _goal(False, "Read a label of numbers as classes.")
+    to: Any = _goal(None, "The class to force, or whose probability --threshold is on.")
+
+    kind: str = _threat("label", "Edit each row's label, feature or both (joint); drop; or add.")
+    lock: Several[str] = _threat((), "Columns that cannot be edited.")
+    max_change: Positive | None = _threat(
+        None, "The largest change, as a share of its column's range."
+    )
+    widen: Annotated[float, Field(ge=0, allow_inf_nan=True)] = _threat(
+        0.0, "Widen each column's range by this share at both ends; inf lifts all limits."
+    )
+
+    budget: Annotated[int, Field(ge=1, le=1_000_000)] | None = _search(
+        None,
+        "Edits to try for each query; by default 40 for an estimator. For openai:, the most "
+        "requests in all; by default 2,000.",
+    )
+    max_rows: Count | None = _search(None, "Look for no edit of more rows than this.")
+    min_rows: Count | None = _search(None, "Act as a gate: each query must need this many rows.")
 
     @pydantic.model_validator(mode="after")
     def _refuse_two_goals(self) -> Self:

@@ -16,29 +16,60 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from absl import flags
+from pydantic import Field
 
-from iclaudit.cli import audit_flags
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.cli import settings_flags
+from iclaudit.config.base import Settings
 from iclaudit.support.errors import InputError
+from iclaudit.support.options import group
 
 if TYPE_CHECKING:
     from iclaudit.audit.result import AuditResult
     from iclaudit.cli.audit_folder import AuditFolder
 
 ARGUMENTS = ("TABLE",)
-FLAG_GROUPS = {heading: tuple(group) for heading, group in audit_flags.GROUPS.items()}
 _EXIT_CODES: dict[str | None, int] = {"proved": 0, "broken": 1, "no attack found": 3}
+_subject = group("What to audit")
+_output = group("The output")
+
+
+class _Arguments(Settings):
+    """Those that `audit_table` names."""
+
+    label: str | None = _subject(None, "The column to predict.")
+    model: str = _subject(
+        "ridge",
+        "ols, ridge, a model's folder, module:factory, hf:NAME, openai:NAME or "
+        "grpc://HOST:PORT/NAME.",
+    )
+    queries: str | None = _subject(None, "A table of rows to predict. Default: rows held out.")
+    pool: str | None = _subject(None, "With --kind=add, a table of the only rows to add.")
+
+
+class _Output(Settings):
+    # BaseModel has a method of this name.
+    as_json: Annotated[bool, Field(alias="json")] = _output(False, "Print one JSON object.")
+    out: str | None = _output(None, "A folder for queries.csv, edits.csv and audit.html.")
+
+
+FLAG_GROUPS = settings_flags.groups(_Arguments, AuditSettings, _Output)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    audit_flags.define(values, *(name for group in FLAG_GROUPS.values() for name in group))
+    settings_flags.define(values, _Arguments, AuditSettings, _Output)
 
 
 def define_table_flags(values: flags.FlagValues) -> None:
     """Those that `iclaudit query` shares."""
-    audit_flags.define(values, "label", "features", "queries", "decimal", "seed", "json")
+    every = flags.FlagValues()  # type: ignore[no-untyped-call]
+    define_flags(every)
+    for name in ("label", "features", "queries", "decimal", "json"):
+        values[name] = every[name]
+    flags.DEFINE_integer("seed", 0, every["seed"].help, 0, 2**31 - 1, values)
     kinds = ["label", "feature", "joint"]
     flags.DEFINE_enum("kind", "label", kinds, "What may be edited.", values, case_sensitive=False)
 
