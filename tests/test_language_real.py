@@ -186,11 +186,9 @@ def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeyp
         audit(server, tmp_path / "finished", stop_after=30)
         shutil.copytree(tmp_path / "finished", tmp_path / "stopped")
         assert audit(server, tmp_path / "finished") == old
-        print(old, whole, len(sent), flush=True)
         assert 30 + len(sent) - whole <= 1 + 2 * len(old)
     with llama(swapped=[" billing", " technical"]) as server:
         new = audit(server, "none")
-        print(new, len(sent))
         assert new != old
         assert audit(server, tmp_path / "finished") == new
         assert audit(server, tmp_path / "stopped") == new
