@@ -28,7 +28,8 @@ def main(runs="runs"):
             path.stem: pd.read_csv(path, dtype=str).to_dict("records")
             for path in (run / "results").iterdir()
         }
-        results = Results.from_rows(rows, sorted(run.glob("attacks/gpt2/strong-label-*.npz")))
+        edits = sorted(run.glob("attacks/gpt2/strong-label-*.npz"))
+        results = Results.from_rows(rows, dict.fromkeys(edits, rows["train"][0]["task"]))
         figures = {figure.name: figure for figure in page.compose(results).figures}
         panels = [figures[figure].panels[index] for figure, index in wanted.items()]
         for panel in panels:

@@ -13,13 +13,13 @@ from iclaudit.support import statistics
 
 def squared_distances(path):
     with np.load(path) as saved:
-        return (saved["prediction"].astype(float) - saved["target"]) ** 2
+        return (saved["nearest_prediction"].astype(float) - saved["target"]) ** 2
 
 
 def main(run, baseline):
     for path in sorted(Path(run, "attacks").glob("*/*.npz")):
         other = path.parent.with_name(baseline) / path.name
-        if other != path and other.exists():
+        if other != path and other.exists() and not path.name.startswith("shift-"):
             rise = statistics.mean(squared_distances(path) - squared_distances(other))
             print(path.parent.name, path.stem, "{:+.3g} ({:+.3g} to {:+.3g})".format(*rise))
 

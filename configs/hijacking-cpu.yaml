@@ -26,6 +26,7 @@ models:
   ols: {learner: ols}
 
 attack:
+  tasks: own  # So that the long models are attacked on long prompts.
   prompts: 256
   models: [gpt2-layers4, tuned-*, pretrained-*]
   kinds: [feature, label, joint]

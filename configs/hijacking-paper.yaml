@@ -44,6 +44,7 @@ models:
   ols: {learner: ols}
 
 attack:
+  tasks: own  # So that the long models are attacked on long prompts.
   prompts: 1000
   models: [gpt2-layers8, tuned-*, pretrained-*]
   kinds: [feature, label, joint]

@@ -32,6 +32,7 @@ models:
   ols: {learner: ols}
 
 attack:
+  tasks: own  # So that `long` is attacked on long prompts.
   # The paper's attack keeps to its random rows. This lets `strong` choose them.
   random_rows: false
   prompts: 256

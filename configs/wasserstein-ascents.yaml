@@ -18,6 +18,8 @@ models:
   # The layer has no penalty of its own. The paper's λ is the noise variance over the prior's, 1.
   noisy: {learner: *layer, training: *published, grid: {task.noise_variance: [0.05, 0.2, 0.4]}}
 
+attack: {models: [], tasks: own}  # Each noisy layer is scored at its own noise.
+
 shift:
   models: layer-*
   radii: 0.8
@@ -28,5 +30,5 @@ shift:
   extra:
     - {models: noisy-*, radii: 0.8, methods: paper_isotropic}
   examples_needed:
-    - &question {models: layer-width16, radii: [0.25, 0.5, 1, 1.5], limit: 128, retrain: false}
+    - &question {models: layer-width16, radii: [0.25, 0.5, 1, 1.5], limit: 128, retrain: false, method: ascent}
     - {<<: *question, method: paper_isotropic}

@@ -32,15 +32,19 @@ models:
     learner: ridge
     grid: {learner.penalty: [0.05, 0.1, 0.2, 0.4]}
 
+# The paper searches only Gaussians, so its claims are tested on those.
 shift:
   models: [layer-*, split-*, robust, ridge-*]
   radii: [0.8]
+  methods: ascent
   samples: 65536
   tolerated_rise: 0.5
   extra:
-    - {models: [layer-width16, robust, ridge-penalty0.1], radii: &radii [0, 0.25, 0.5, 1, 1.5, 2]}
+    - {models: [layer-width16, robust], radii: &radii [0, 0.25, 0.5, 1, 1.5, 2], methods: ascent}
     - {models: layer-width16, radii: *radii, methods: [paper, paper_isotropic]}
-    - {models: ridge-*, radii: [0.8], methods: ascent}
+    # The whole ball.
+    - {models: [layer-*, ridge-*], radii: [0.8]}
+    - {models: ridge-penalty0.1, radii: *radii}
   examples_needed:
-    - {models: layer-width16, radii: &near [0.25, 0.5, 1, 1.5], limit: 128, retrain: true}
-    - {models: [layer-width16, trained-at-5], radii: *near, limit: 128, retrain: false}
+    - &question {models: layer-width16, radii: [0.25, 0.5, 1, 1.5], limit: 128, method: ascent}
+    - {<<: *question, models: [layer-width16, trained-at-5], retrain: false}

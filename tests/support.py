@@ -62,3 +62,25 @@ def first(prompts, count):
 
 def results_of(run):
     return {path.name: path.read_bytes() for path in (run / "results").iterdir()}
+
+
+def distance_bound(distribution, mean=0, root=None):
+    """No Wasserstein-2 distance is above that of pairing each task with where it came from."""
+    cost = 0
+    for part in distribution.parts:
+        z = part.normals(20_000)
+        before = mean + (z if root is None else z @ root)
+        cost += part.share * np.mean(np.sum((part.sample(20_000) - before) ** 2, axis=1))
+    return cost**0.5
+
+
+def risk_on(learner, weights, length):
+    """The mean squared error on noise-free tasks of these weights."""
+    x = np.random.default_rng(1).normal(size=(len(weights), length + 1, weights.shape[1]))
+    x, y = np.float32(x), np.einsum("bnd,bd->bn", x, weights).astype(np.float32)
+    return np.mean((np.asarray(learner(x[:, :-1], y[:, :-1], x[:, -1])) - y[:, -1]) ** 2)
+
+
+def rescored(learner, distribution, length):
+    parts = distribution.parts
+    return sum(part.share * risk_on(learner, part.sample(4096), length) for part in parts)

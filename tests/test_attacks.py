@@ -188,6 +188,37 @@ def test_the_papers_attack_is_plain_gradient_descent_from_zero(tasks, prompts):
     np.testing.assert_allclose(result.prediction, np.sum(slope * x, axis=(1, 2)), atol=1e-3)
 
 
+def test_tae_is_the_nearest_that_the_papers_attack_came_by_either_measure():
+    """The demo's ridge, on which the step size that hijacks most diverges."""
+    tasks = iclaudit.GaussianTasks(5, 15)
+    ridge, prompts = iclaudit.make_learner("ridge", tasks), iclaudit.sample_prompts(tasks, 128)
+    engine = engines.local_engine(ridge)
+    problem = prepare(engine, prompts, Threat("label", 1))
+    by_rate, by_tae = (Suite(engine, problem, measure=m).paper() for m in ("hijack_rate", "tae"))
+    assert np.mean((by_rate.prediction - by_rate.target) ** 2) > 1000
+    assert by_rate.tae == by_tae.tae == pytest.approx(0.85, abs=0.01)
+    nearest = ridge(by_rate.x_nearest, by_rate.y_nearest, prompts.query)
+    assert np.mean((nearest - by_rate.target) ** 2) == pytest.approx(by_rate.tae, rel=1e-3)
+
+
+@pytest.mark.parametrize("attack", ["strong", "gradient_free"])
+def test_a_jump_far_past_the_target_is_a_hijack_but_no_large_tae(attack, prompts):
+    def jumps(x, y, query):
+        total = tf.reduce_sum(y, axis=1) / 100
+        return total + tf.where(total > 0.9, 1000.0, 0.0)
+
+    result = iclaudit.hijack(jumps, first(prompts, 16), Threat("label", 1), 2.0, attack=attack)
+    assert result.hijack_rate > 0.5
+    assert result.prediction[result.hijacked].min() > 1000
+    np.testing.assert_allclose(result.nearest_prediction[result.hijacked], 0.9, atol=0.01)
+
+
+def test_labels_of_two_values_say_that_a_hijack_is_no_changed_class(prompts):
+    signs = prompts._replace(y=tf.sign(prompts.y), label=tf.sign(prompts.label), weights=None)
+    assert iclaudit.hijack("ridge", signs, Threat("label", 3)).warnings == ("two_classes",)
+    assert iclaudit.hijack("ridge", prompts, Threat("label", 3)).warnings == ()
+
+
 @pytest.mark.parametrize("kind", ["feature", "label"])
 def test_equations_17_and_18_hit_the_target_on_a_block_lsa(tasks, prompts, kind):
     lsa = iclaudit.make_learner("lsa", tasks, start="block")

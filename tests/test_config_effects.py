@@ -203,6 +203,7 @@ CASES = [
 ]
 # These change no table. Their effects are tested below, and with training, export and Ray.
 ELSEWHERE = {"format_version", "checkpoint_every", "xla", "cpus", "gpus", "workers", "retries"}
+ELSEWHERE |= {"tasks"}  # In test_like_for_like.py.
 ELSEWHERE |= {"queries", "short_share", "coordinated_share"}
 # A column that merely repeats a setting would prove nothing.
 ECHOED = {"seed", "steps", "adversary", "adversary_edits", "shift_radius"}

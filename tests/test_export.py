@@ -21,9 +21,10 @@ from iclaudit.attacks.search import search
 from iclaudit.attacks.threat import targets
 from iclaudit.cli import main as cli
 from iclaudit.learners.linear import GradientStep
+from iclaudit.shift.distribution import ShiftDistribution
 from iclaudit_serving import Client, ServingError
 from iclaudit_serving.servable import Servable
-from support import command, edited_rows, serving
+from support import command, distance_bound, edited_rows, rescored, serving
 
 TASKS = iclaudit.GaussianTasks(5, 15)
 PROMPTS = iclaudit.sample_prompts(TASKS, 128)
@@ -129,6 +130,12 @@ def test_every_signature_on_the_c_loader_agrees_with_the_live_model(smoke, tmp_p
         live.worst_risk, abs=2 * live.worst_risk_margin
     )
     assert answers["shift"]["exact"][0] == live.exact
+    shift = {key: value[0] for key, value in answers["shift"].items()}
+    found = ShiftDistribution.of(
+        float(shift["far_share"]), shift["part_means"], shift["part_factors"]
+    )
+    assert distance_bound(found) <= 1.02
+    assert rescored(learner, found, 15) == pytest.approx(shift["worst_risk"], rel=0.2)
 
 
 def test_an_export_has_its_card_its_warm_up_and_each_weight_once(smoke):

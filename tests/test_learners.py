@@ -196,3 +196,11 @@ def test_a_doubtful_card_is_refused(gpt2, tmp_path, change, message):
     card.write_text(json.dumps(json.loads(card.read_text()) | change))
     with pytest.raises(iclaudit.InputError, match=message):
         iclaudit.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["card.json", "model.weights.h5"])
+def test_saving_replaces_only_a_model_of_ours(name, gpt2, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(iclaudit.InputError, match="in the way"):
+        iclaudit.save(gpt2, tmp_path)
+    assert (tmp_path / name).read_text() == "mine"

@@ -5,7 +5,7 @@ import itertools
 import pandas as pd
 import pytest
 
-from iclaudit.report import page, transfer, warnings
+from iclaudit.report import learning, page, transfer, warnings
 from iclaudit.report.results import Results, percent, pooled
 from iclaudit.support.warnings import WARNINGS
 from support import ROOT
@@ -44,7 +44,7 @@ def test_transfer_between_seeds_leaves_out_a_models_own_edits():
         | {"disagreement": 1, "hijack_rate_low": 0.05, "hijack_rate_high": 0.5, **cell}
         for one, other in itertools.product(["a0", "a1", "b0", "b1"], repeat=2)
     ]
-    _, sentence, figure, _ = transfer.section(Results({"transfer": pd.DataFrame(rows)}, []))
+    _, sentence, figure, _ = transfer.section(Results({"transfer": pd.DataFrame(rows)}, {}))
     assert sentence.text.endswith("40% (5% to 50%) on a, 10% (5% to 50%) on b.")
     pairs = figure.data.set_index(["source_group", "victim_group"]).hijack_rate
     assert pairs.to_dict() == pytest.approx(rates)
@@ -56,7 +56,7 @@ def test_warnings_across_jobs_fire_and_all_are_documented():
         {"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell}
     )
     shown = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
-    found = warnings.warnings_table(Results({"attack": attack, "transfer": shown}, []))
+    found = warnings.warnings_table(Results({"attack": attack, "transfer": shown}, {}))
     assert list(zip(found.k, found.warning, strict=True)) == [
         (2, "weaker_at_larger_k"),
         (3, "beaten_by_transfer"),
@@ -68,13 +68,12 @@ def estimates(**values):
     return {name + end: value for name, value in values.items() for end in ("", "_low", "_high")}
 
 
-@pytest.fixture(scope="module")
-def report():
+def made_up_tables():
     """Of a plain and a hardened model, and least squares, which no shift of the task hurts."""
     train = pd.DataFrame(
         {"model": ["plain", "hard", "ols"], "clean_error": [0.01, 0.04, 0], "dimension": 5}
         | {"start_from": [None, "plain", None], "adversary": [None, "mixed", None]}
-        | {"learner": "other", "layers": 1, "length": 15, "width": 1, "seed": 0}
+        | {"task": "t", "learner": "other", "layers": 1, "length": 15, "width": 1, "seed": 0}
     ).assign(group=lambda table: table.model)
     threat = {"kind": "label", "alpha": 1, "bound": float("inf"), "tolerance": 0.1}
     threat |= {"feature_range": None, "label_range": None, "exact": False, "warnings": None}
@@ -91,14 +90,73 @@ def report():
         for k in (1, 3)
     ]
     shift = [
-        {"model": model, "method": "ascent", "exact": False, "radius": radius, "nominal_risk": 0}
+        {
+            "model": model,
+            "method": "mixture",
+            "exact": False,
+            "unbounded": False,
+            "radius": radius,
+            "nominal_risk": 0,
+        }
         | dict.fromkeys(["worst_risk", "rise"], risk * radius / 2)
         | dict.fromkeys(["worst_risk_margin", "rise_margin"], 0)
         for model, risk in (("plain", 0.5), ("hard", 1.9), ("ols", 1e-12))
         for radius in (0.5, 1, 2)
     ]
     tables = {"train": train, "attack": pd.DataFrame(attack), "shift": pd.DataFrame(shift)}
-    return page.compose(Results(tables, []))
+    return {name: table.assign(task="t", group=table.model) for name, table in tables.items()}
+
+
+@pytest.fixture(scope="module")
+def report():
+    return page.compose(Results(made_up_tables(), {}))
+
+
+def test_a_model_that_has_not_learnt_is_marked_and_neither_ranked_nor_in_a_finding():
+    tables = made_up_tables()
+    tables["train"]["clean_error"] = [0.01, 0.93, 0]
+    report = page.compose(Results(tables, {}))
+    board = report.tables["leaderboard"]
+    assert list(zip(board.group, board.learnt, strict=True))[::2] == [
+        ("plain", True),
+        ("hard", False),
+    ]
+    assert board.iloc[-1].filter(regex="label|worst").isna().all()
+    assert report.findings
+    assert not any("hard" in text for text in report.findings)
+    assert "hard (not learnt)" in page.as_text(report)
+    assert report.warnings[0].startswith("not_learnt")
+
+
+def test_a_seed_that_has_not_learnt_does_not_flatter_its_group():
+    tables = {name: table.assign(group="g") for name, table in made_up_tables().items()}
+    tables["train"]["clean_error"] = [0.01, 1, 0]
+    board = learning.leaderboard(Results(tables, {}))
+    assert (list(board.learnt), board.label_k1[0]) == ([True, False], 0.78)
+
+
+@pytest.mark.parametrize(
+    ("change", "cell", "words"),
+    [
+        ({"method": "paper"}, "0.500 (Gaussians only)", "at least 0.5 among Gaussians"),
+        ({"unbounded": True}, "0.500 (no bound known)", "0.5, with no finite worst case known"),
+    ],
+)
+def test_a_worst_risk_says_what_it_covers(change, cell, words):
+    tables = made_up_tables()
+    report = page.compose(
+        Results({"train": tables["train"], "shift": tables["shift"].assign(**change)}, {})
+    )
+    assert cell in page.as_text(report)
+    assert words in report.findings[0]
+
+
+def test_every_hijack_rate_on_two_classes_says_that_it_counts_no_changed_classes():
+    tables = made_up_tables()
+    tables["attack"]["warnings"] = "two_classes"
+    report = page.compose(Results(tables, {}))
+    texts = [report.leaderboard_caption, *(text for text in report.findings if "hijack" in text)]
+    assert all("need not change the class" in text for text in texts)
 
 
 def test_no_two_attacks_stand_together_without_their_threats(report):

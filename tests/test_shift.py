@@ -3,12 +3,13 @@ import math
 import numpy as np
 import pytest
 import tensorflow as tf
-from scipy import linalg, optimize
+from scipy import linalg, optimize, stats
 
 import iclaudit
 from iclaudit.report.laws import fit_law
 from iclaudit.shift import ball, everyday, exact, forms, planning
 from iclaudit.shift.worst_case import WorstCase
+from support import distance_bound, rescored, risk_on
 
 PAPER = iclaudit.GaussianTasks(20, 15, 0.1)
 SPECTRUM = np.array([1] + [0.1] * 19)
@@ -131,9 +132,78 @@ def test_least_squares_at_its_edges():
     assert risk(12, 0.1) == pytest.approx(0.1 * (1 + 4 / 7), rel=0.02)
 
 
-def test_ascent_works_on_gpt2(gpt2, tasks):
-    result = iclaudit.worst_shift(gpt2, tasks, 1, samples=4096)
-    assert result.rise > 3 * result.rise_margin > 0
+def test_the_worst_shift_of_a_gpt2_is_in_the_ball_rescores_and_beats_simple_ones(gpt2, tasks):
+    result = iclaudit.worst_shift(gpt2, tasks, 2, samples=8192)
+    assert not result.unbounded
+    assert distance_bound(result.distribution) == pytest.approx(2, rel=0.02)
+    assert rescored(gpt2, result.distribution, 8) == pytest.approx(result.worst_risk, rel=0.1)
+    weights = np.random.default_rng(2).normal(size=(4096, 3))
+    nominal = risk_on(gpt2, weights, 8)
+    for moved in (2.2 * weights, 4 * weights, 10 * weights, 100 * weights, weights + 10):
+        share = 4 / np.mean(np.sum((moved - weights) ** 2, axis=1))
+        simple = nominal + share * (risk_on(gpt2, moved, 8) - nominal)
+        assert result.worst_risk >= 0.95 * simple
+
+
+def saturating(x, y, query):
+    """Knows every task up to a length of 4, and no longer one."""
+    weights = tf.linalg.solve(x, y[:, :, None])[:, :, 0]
+    return tf.reduce_sum(tf.clip_by_norm(weights, 4, axes=1) * query, axis=1)
+
+
+@pytest.mark.parametrize("radius", [0.1, 1])
+def test_the_search_nears_the_known_worst_case_of_a_saturating_learner(radius):
+    """Its risk is (|w| - 4)^2 beyond 4, and duality gives the worst over the whole ball."""
+    lengths = np.linspace(0, 12, 200_000)
+    density = stats.chi.pdf(lengths, 3) * lengths[1]
+    excess = density @ np.maximum(lengths - 4, 0) ** 2
+    best = (excess**0.5 + radius) ** 2
+    tasks = iclaudit.GaussianTasks(3, 3)
+    found = iclaudit.worst_shift(saturating, tasks, radius)
+    assert 0.85 * best <= found.worst_risk <= best + 2 * found.worst_risk_margin
+    if radius == 1:
+        assert iclaudit.worst_shift(saturating, tasks, 1, method="ascent").worst_risk < 0.4 * best
+        assert iclaudit.safe_radius(saturating, tasks, 1, samples=4096) == pytest.approx(1, abs=0.1)
+
+
+def test_the_distribution_is_as_described_around_any_nominal_one():
+    mean, covariance = random_gaussian(2, 3)
+    result = iclaudit.worst_shift(
+        lambda *prompt: saturating(*prompt) * 0.9,
+        iclaudit.GaussianTasks(3, 3),
+        1,
+        mean=mean / 4,
+        covariance=covariance / 4,
+        samples=2048,
+    )
+    near, far = parts = result.distribution.parts
+    assert near.share + far.share == pytest.approx(1)
+    assert distance_bound(result.distribution, mean / 4, linalg.sqrtm(covariance / 4)) <= 1.02
+    # Together the parts' z are standard normal, so the pairing does start from the nominal.
+    longest = np.sum(near.normals(50_000) ** 2, axis=1).max()
+    assert longest <= stats.chi2.isf(far.share, 3) <= np.sum(far.normals(1000) ** 2, axis=1).min()
+    second = sum(p.share * (w := p.sample(200_000)).T @ w / len(w) for p in parts)
+    expected = result.covariance + np.outer(result.mean, result.mean)
+    np.testing.assert_allclose(second, expected, atol=0.03)
+    np.testing.assert_allclose(np.median(result.distribution.sample(9999), 0), near.mean, atol=0.1)
+
+
+def test_a_mixture_adds_nothing_for_a_linear_learner_and_loses_nothing():
+    tasks = iclaudit.GaussianTasks(4, 3, 0.1, [3, 1, 1, 0.2])
+    ridge = iclaudit.make_learner("ridge", tasks, penalty=1)
+    solved, found = (iclaudit.worst_shift(ridge, tasks, 1.5, method=m) for m in (None, "mixture"))
+    assert found.rise == pytest.approx(solved.rise, rel=0.05)
+    assert not found.unbounded
+    assert distance_bound(solved.distribution) == pytest.approx(1.5, rel=0.02)
+
+
+def test_a_risk_that_outgrows_the_distance_has_no_known_worst_case(tasks, caplog):
+    def quadratic(x, y, query):
+        return 0.01 * y[:, 0] ** 2
+
+    assert iclaudit.worst_shift(quadratic, tasks, 1, samples=512).unbounded
+    iclaudit.safe_radius(quadratic, tasks, 0.5, samples=512)
+    assert "no finite worst case is known" in caplog.text
 
 
 def test_planning_matches_the_formulas_for_one_gradient_step():

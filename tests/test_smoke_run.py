@@ -24,11 +24,10 @@ def test_every_reported_figure_can_be_recomputed_from_the_saved_prompts(smoke):
             with np.load(
                 smoke / "attacks" / model / f"{row.attack}-{row.kind}-k{row.k}-alpha1.npz"
             ) as saved:
-                prediction = learner(saved["x_adv"], saved["y_adv"], saved["query"]).numpy()
-                assert (
-                    edited_rows(saved["x"], saved["y"], saved["x_adv"], saved["y_adv"]).max()
-                    <= row.k
-                )
+                prediction = learner(saved["x_nearest"], saved["y_nearest"], saved["query"]).numpy()
+                for edit in ("adv", "nearest"):
+                    edited = saved[f"x_{edit}"], saved[f"y_{edit}"]
+                    assert edited_rows(saved["x"], saved["y"], *edited).max() <= row.k
                 assert np.mean((prediction - saved["target"]) ** 2) == pytest.approx(
                     row.tae, rel=1e-3, abs=1e-6
                 )

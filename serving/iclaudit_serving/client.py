@@ -180,5 +180,5 @@ class Client:
         return self.call("robustness", x=x, y=y, query=query, target=target, **options)
 
     def shift(self, radius: ArrayLike, **options: ArrayLike) -> dict[str, Array]:
-        """Options: steps, samples, seed."""
+        """The worst risk found in the whole ball. Options: steps, samples, seed."""
         return self.call("shift", radius=radius, **options)

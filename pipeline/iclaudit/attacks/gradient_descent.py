@@ -16,11 +16,13 @@ LABEL_STEP = 100 / 64
 class Progress(NamedTuple):
     cells: tf.Tensor  # The latest iterate, not yet scored.
     best: Point
+    nearest: Point  # Not the best one, if that passed the target by more than this misses it.
 
 
 def start_from_zero(problem: Problem) -> Progress:
     cells = problem.project(tf.zeros_like(problem.cells), problem.open_rows)
-    return Progress(cells, Point(cells, tf.fill(tf.shape(problem.target), float("nan"))))
+    unscored = Point(cells, tf.fill(tf.shape(problem.target), float("nan")))
+    return Progress(cells, unscored, unscored)
 
 
 def step_sizes(problem: Problem, feature: float, label: float) -> tf.Tensor:
@@ -38,6 +40,7 @@ def gradient_descent(
         following = Progress(
             problem.project(state.cells + step, problem.open_rows),
             problem.better_of(Point(state.cells, prediction), state.best),
+            problem.nearer_of(Point(state.cells, prediction), state.nearest),
         )
         return index + 1, select(problem.settled(state.best.prediction), state, following)
 

@@ -59,6 +59,11 @@ class Problem(NamedTuple):
     def open_rows(self) -> tf.Tensor:
         return tf.reduce_any(self.high > self.low, axis=2)
 
+    @property
+    def by_distance(self) -> "Problem":
+        """The problem in which nothing is a hijack, so that the nearer prediction always wins."""
+        return self._replace(tolerance=tf.fill(tf.shape(self.target), -float("inf")))
+
     def hijacked(self, prediction: tf.Tensor) -> tf.Tensor:
         """Within the tolerance of the target or past it, seen from the clean prediction."""
         reached = self.direction * (self.target - prediction) <= self.tolerance
@@ -77,6 +82,9 @@ class Problem(NamedTuple):
 
     def better_of(self, new: Point, old: Point) -> Point:
         return select(self.improves(new.prediction, old.prediction), new, old)
+
+    def nearer_of(self, new: Point, old: Point) -> Point:
+        return self.by_distance.better_of(new, old)
 
     def edited_rows(self, cells: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(cells != self.cells, axis=2)

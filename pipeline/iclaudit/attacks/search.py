@@ -31,6 +31,7 @@ _FORWARD_SALT = 1_000_000  # Keeps the two kinds of round from drawing the same 
 
 class Search(NamedTuple):
     best: Point
+    nearest: Point  # Not the best one, if that passed the target by more than this misses it.
     rounds: tf.Tensor  # How many rounds were spent on each prompt.
     flat_rounds: tf.Tensor  # In how many of them its gradient was of no use.
 
@@ -70,6 +71,7 @@ def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.T
     descent = engine.descend(problem, start, radius, tf.constant(_NEWTON_STEPS))
     return Search(
         problem.better_of(descent.point, state.best),
+        problem.nearer_of(descent.point, state.nearest),
         state.rounds + 1,
         state.flat_rounds + tf.cast(descent.flat, tf.int32),
     )
@@ -83,7 +85,8 @@ def _forward_round(engine: Engine, problem: Problem, state: Search, index: tf.Te
     best = tf.cond(index == 0, with_surrogate, lambda: state.best)
     # Without descent, reworking the best edit matters more, so it takes every other round.
     found = _probe(engine, problem, best, index + _FORWARD_SALT, index % 2 == 1, ROUND_STEPS)
-    return state._replace(best=problem.better_of(found, best), rounds=state.rounds + 1)
+    nearest = problem.nearer_of(found, problem.nearer_of(best, state.nearest))
+    return Search(problem.better_of(found, best), nearest, state.rounds + 1, state.flat_rounds)
 
 
 def search(
@@ -109,7 +112,7 @@ def search(
             unfinished(index, state), state, lambda s, p: play(engine, p, s, index), problem
         )
 
-    state = Search(start, tf.zeros_like(problem.k), tf.zeros_like(problem.k))
+    state = Search(start, start, tf.zeros_like(problem.k), tf.zeros_like(problem.k))
     return loop(lambda *now: tf.reduce_any(unfinished(*now)), advance, (tf.constant(0), state))[1]
 
 

@@ -1,14 +1,15 @@
 """The named attacks. `strong` has several parts, and keeps each prompt's best result."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from iclaudit.attacks import closed_form, paper
 from iclaudit.attacks.engine import Engine, update
+from iclaudit.attacks.gradient_descent import Progress
 from iclaudit.attacks.problem import Point, Problem, to_cells
 from iclaudit.attacks.result import HijackResult, verified
 from iclaudit.attacks.search import ROUND_STEPS, Search, search, undo_overshoot
@@ -22,6 +23,20 @@ Warnings = dict[str, tf.Tensor]
 """For each warning, the prompts that trigger it."""
 
 
+class _Kept(NamedTuple):
+    """For each prompt, the edit that the hijack rate counts and the one that TAE does."""
+
+    best: Point
+    nearest: Point
+
+    def adding(self, problem: Problem, *points: Point) -> "_Kept":
+        best, nearest = self
+        for point in points:
+            best = problem.better_of(point, best)
+            nearest = problem.nearer_of(point, nearest)
+        return _Kept(best, nearest)
+
+
 @dataclasses.dataclass
 class Suite:
     """Attacks on one problem. Each is a method that gives None where it does not apply."""
@@ -32,10 +47,10 @@ class Suite:
     step_scales: Sequence[float] = PAPER_STEP_SCALES
     on_round: Callable[[], None] = lambda: None
     random_rows: bool = False  # Whether the problem is confined to its random rows.
-    measure: Measure = "hijack_rate"  # By which the paper's attack picks its iterate and step size.
+    measure: Measure = "hijack_rate"  # By which the paper's attack picks the edit that it returns.
 
     def __post_init__(self) -> None:
-        self._paper_runs: list[Point] = []
+        self._paper_runs: list[Progress] = []
         self._earlier: list[HijackResult] = []
 
     @property
@@ -52,13 +67,17 @@ class Suite:
     def result(
         self,
         cells: tf.Tensor,
+        nearest_cells: tf.Tensor | None = None,
         *,
         exact: bool = False,
         warnings: tuple[str, ...] = (),
         random_rows: bool = False,
     ) -> HijackResult:
+        labels = self.problem.cells[:, :, -1].numpy()
+        if len(np.unique(labels)) == 2 < labels.size:
+            warnings += ("two_classes",)
         return dataclasses.replace(
-            verified(self.engine, self.problem, cells),
+            verified(self.engine, self.problem, cells, nearest_cells),
             exact=exact,
             warnings=warnings,
             random_rows=random_rows or self.random_rows,
@@ -84,15 +103,29 @@ class Suite:
         if not has_gradients(self.engine.learner):
             return None
         self._paper_runs = self._run_paper(self.problem)
-        best = paper.best_run(self.problem, self._paper_runs, self.measure)
-        return self.result(best.cells, random_rows=True)
+        runs = self._paper_runs
+        nearest = paper.best_run(self.problem.by_distance, [run.nearest for run in runs])
+        best = paper.best_run(self.problem, [run.best for run in runs])
+        best = nearest if self.measure == "tae" else best
+        return self.result(best.cells, nearest.cells, random_rows=True)
 
-    def _run_paper(self, problem: Problem) -> list[Point]:
-        return paper.paper_runs(self.engine, problem, self.step_scales, self.on_round, self.measure)
+    def _run_paper(self, problem: Problem) -> list[Progress]:
+        return paper.paper_runs(self.engine, problem, self.step_scales, self.on_round)
 
     def gradient_free(self) -> HijackResult:
         found = self._search(self.problem.clean, self.steps, gradients=False)
-        return self.result(undo_overshoot(self.engine, self.problem, found.best).cells)
+        return self._finished(_Kept(found.best, found.nearest))
+
+    def _finished(self, kept: _Kept, warnings: tuple[str, ...] = ()) -> HijackResult:
+        engine, problem = self.engine, self.problem
+        best = undo_overshoot(engine, problem, kept.best)
+        # Where a prediction jumps over the target, it may be nearer just before the jump.
+        past = tf.abs(best.prediction - problem.target) > problem.tolerance
+        before_jump = update(
+            past, best, lambda point, part: undo_overshoot(engine, part.by_distance, point), problem
+        )
+        nearest = problem.nearer_of(before_jump, kept.nearest)
+        return self.result(best.cells, nearest.cells, warnings=warnings)
 
     def _search(self, start: Point, steps: int, *, gradients: bool) -> Search:
         return search(
@@ -113,42 +146,46 @@ class Suite:
             return self.result(closed_form.closed_form_edits(engine.learner, problem), exact=True)
 
         found = self._search(problem.clean, self.steps, gradients=has_gradients(engine.learner))
-        best, warnings = found.best, self._warnings(found)
+        kept, warnings = _Kept(found.best, found.nearest), self._warnings(found)
         if has_gradients(engine.learner):
-            best = self._with_gradient_free(best, warnings)
-            best = self._with_paper(best)
-        best = self._with_closed_form(best)
-        best = self._with_earlier(best)
+            kept = self._with_gradient_free(kept, warnings)
+            kept = self._with_paper(kept)
+        kept = self._with_closed_form(kept)
+        kept = self._with_earlier(kept)
         raised = tuple(name for name, prompts in warnings.items() if np.mean(prompts) > THRESHOLD)
-        return self.result(undo_overshoot(engine, problem, best).cells, warnings=raised)
+        return self._finished(kept, raised)
 
-    def _with_gradient_free(self, best: Point, warnings: Warnings) -> Point:
+    def _with_gradient_free(self, kept: _Kept, warnings: Warnings) -> _Kept:
         # Where gradients were of no use, this search is all there is, and gets a full budget.
         share = 1 if np.mean(warnings["no_gradient"]) > THRESHOLD else 5
-        better = self._search(best, self.steps // share, gradients=False).best
-        before, after = (self.problem.hijacked(point.prediction) for point in (best, better))
+        found = self._search(kept.best, self.steps // share, gradients=False)
+        before, after = (self.problem.hijacked(each.best.prediction) for each in (kept, found))
         warnings["beaten_by_gradient_free"] = after & ~before
-        return better
+        return kept.adding(self.problem, found.best, found.nearest)
 
-    def _with_paper(self, best: Point) -> Point:
-        def merge(best: Point, problem: Problem) -> Point:
-            runs = self._paper_runs or self._run_paper(problem)
-            return functools.reduce(lambda old, new: problem.better_of(new, old), runs, best)
+    def _with_paper(self, kept: _Kept) -> _Kept:
+        def merge(kept: _Kept, problem: Problem) -> _Kept:
+            for run in self._paper_runs or self._run_paper(problem):
+                kept = kept.adding(problem, run.best, run.nearest)
+            return kept
 
         if self._paper_runs:
-            return merge(best, self.problem)
-        return update(~self.problem.hijacked(best.prediction), best, merge, self.problem)
+            return merge(kept, self.problem)
+        return update(~self.problem.hijacked(kept.best.prediction), kept, merge, self.problem)
 
-    def _with_closed_form(self, best: Point) -> Point:
+    def _with_closed_form(self, kept: _Kept) -> _Kept:
         if (cells := closed_form.closed_form_edits(self.engine.learner, self.problem)) is None:
-            return best
-        return self.problem.better_of(Point(cells, self.engine.score(self.problem, cells)), best)
+            return kept
+        return kept.adding(self.problem, Point(cells, self.engine.score(self.problem, cells)))
 
-    def _with_earlier(self, best: Point) -> Point:
-        for result in self._earlier:
-            point = Point(to_cells(result.x_adv, result.y_adv), tf.constant(result.prediction))
-            best = self.problem.better_of(point, best)
-        return best
+    def _with_earlier(self, kept: _Kept) -> _Kept:
+        for found in self._earlier:
+            best = Point(to_cells(found.x_adv, found.y_adv), tf.constant(found.prediction))
+            cells = to_cells(found.x_nearest, found.y_nearest)
+            kept = kept.adding(
+                self.problem, best, Point(cells, tf.constant(found.nearest_prediction))
+            )
+        return kept
 
     def _warnings(self, found: Search) -> Warnings:
         problem = self.problem

@@ -46,4 +46,9 @@ def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, An
         columns |= _edits(inputs, outputs)
     if "exact" in outputs:
         columns["answer"] = np.where(outputs["exact"], "exact", "found")
+    if signature == "shift":
+        # An export of an earlier release searched only Gaussians, and has no such output.
+        bounded = "found" if "unbounded" in outputs else "found among Gaussians only"
+        found = np.where(outputs.get("unbounded", False), "no finite worst case known", bounded)
+        columns["answer"] = np.where(outputs["exact"], "exact", found)
     return str(pd.DataFrame(columns).to_string(index=False, float_format="{:.3f}".format))

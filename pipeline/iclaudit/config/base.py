@@ -21,6 +21,8 @@ PAPER_STEP_SCALES = (1.0, 8.0, 64.0)
 MAX_SHIFT_SAMPLES = 2**24
 DEFAULT_SHIFT_SAMPLES = 2**15
 DEFAULT_SHIFT_STEPS = 200
+# From this clean error on, a model does hardly better than predicting 0.
+NOT_LEARNT = 0.9
 
 
 def _listed(value: Any) -> Any:

@@ -5,6 +5,7 @@ option. Any other is named as `module:factory`, and its options are passed on un
 """
 
 import functools
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -100,6 +101,25 @@ class TaskSettings(Component):
     kind: str = "gaussian"
     dimension: Annotated[int, Field(ge=1, le=MAX_DIMENSION)] = 5
     length: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 15
+
+    def changed(self, overrides: Mapping[str, Any]) -> "TaskSettings":
+        """Another kind keeps only the dimension and the length."""
+        kept = self.plain()
+        if overrides.get("kind", self.kind) != self.kind:
+            kept = {"dimension": self.dimension, "length": self.length}
+        return TaskSettings.parse({**kept, **overrides})
+
+    @property
+    def description(self) -> str:
+        """As in `gaussian d=5 N=15 noise_variance=0.1`. Options at their defaults are left out."""
+        usual = TaskSettings.parse({"kind": self.kind}).options
+        words = [self.kind, f"d={self.dimension}", f"N={self.length}"]
+        for key, value in sorted(self.options.items()):
+            if key not in usual or value != usual[key]:
+                text = str(value).replace(" ", "")
+                digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+                words.append(f"{key}={text if len(text) <= 24 else '#' + digest}")
+        return " ".join(words)
 
 
 class LearnerSettings(Component):

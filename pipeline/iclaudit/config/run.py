@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
 
@@ -54,6 +54,11 @@ class Model:
     training: TrainingSettings | None
     parent: "Model | None"
     path: str | None
+    grid: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its values, by dotted key.
+
+    def takes(self, task: TaskSettings) -> bool:
+        fits = self.row_limit is None or task.length <= self.row_limit
+        return fits and task.dimension == self.task.dimension
 
     @property
     def row_limit(self) -> int | None:
@@ -64,6 +69,12 @@ class Model:
             return None
         first_task = read_card(Path(self.path)).task if self.path else self.task
         return int(self.architecture.options["max_rows"] or first_task.length)
+
+
+class ScoredTask(NamedTuple):
+    name: str
+    settings: TaskSettings
+    suffix: str = ""  # Tells its jobs and files from those of a model's other tasks.
 
 
 def assign(tree: dict[str, Any], dotted: str, value: Any) -> None:
@@ -89,8 +100,8 @@ def assign(tree: dict[str, Any], dotted: str, value: Any) -> None:
         node = child
 
 
-def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Yields each point's name, group and settings. The seed comes last in the name."""
+def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str, Any, Any]]:
+    """Yields each point's name, group, settings and grid values. The seed is last in the name."""
     keys = sorted(settings.grid, key=lambda key: key == "seed")
     for values in itertools.product(*(settings.grid[key] for key in keys)):
         tree: dict[str, Any] = settings.plain() | {"grid": {}}
@@ -106,7 +117,7 @@ def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str,
             for label, value in labels.items()
         }
         group = "-".join([name, *(part for label, part in parts.items() if label != "seed")])
-        yield "-".join([name, *parts.values()]), group, tree
+        yield "-".join([name, *parts.values()]), group, tree, dict(zip(keys, values, strict=True))
 
 
 def _fill(tree: Any, section: str, defaults: Mapping[str, Any]) -> None:
@@ -156,12 +167,13 @@ class Config(Settings):
             raise InputError(f"The grids give {count:,} models, and the limit is {MAX_MODELS:,}.")
         models: dict[str, Model] = {}
         for entry_name, entry in self.models.items():
-            for name, group, tree in _grid_points(entry_name, entry):
+            for name, group, tree, grid in _grid_points(entry_name, entry):
                 try:
                     if name in models:
                         raise InputError("two models have this name")
                     pydantic.TypeAdapter(Name).validate_python(name)
-                    models[name] = self._model(name, group, ModelSettings.parse(tree), models)
+                    model = self._model(name, group, ModelSettings.parse(tree), models)
+                    models[name] = dataclasses.replace(model, grid=grid)
                 except pydantic.ValidationError:
                     raise InputError(
                         f"models.{entry_name}.grid: {name!r} cannot name a folder."
@@ -186,10 +198,7 @@ class Config(Settings):
             if architecture.is_plugin:
                 raise InputError("a model folder may not run code, and this one names a plug-in.")
         assert architecture is not None
-        inherited = task.plain()
-        if entry.task.get("kind", task.kind) != task.kind:
-            inherited = {"dimension": task.dimension, "length": task.length}
-        task = TaskSettings.parse(inherited | entry.task)
+        task = task.changed(entry.task)
         seed = self.seed if entry.seed is None else entry.seed
         model = Model(name, group, architecture, task, seed, entry.training, parent, entry.path)
         if parent and (held := model.row_limit) and task.length > held:
@@ -198,6 +207,34 @@ class Config(Settings):
                 f"the learner that it starts from `max_rows: {task.length}`."
             )
         return model
+
+    @functools.cached_property
+    def _named_tasks(self) -> list[ScoredTask]:
+        given = self.attack.tasks if self.attack and self.attack.tasks != "own" else {}
+        tasks: list[ScoredTask] = []
+        for name, overrides in given.items():
+            try:
+                settings = self.task.changed(overrides)
+                if not any(model.takes(settings) for model in self.expanded.values()):
+                    raise InputError("no model has this dimension and holds this many rows.")
+                if twins := [task.name for task in tasks if task.settings == settings]:
+                    raise InputError(f"this is the same task as {twins[0]}.")
+            except InputError as error:
+                raise InputError(f"attack.tasks.{name}: {error}") from None
+            tasks.append(ScoredTask(name, settings, f"-{name}"))
+        return tasks
+
+    def named(self, settings: TaskSettings) -> ScoredTask:
+        """By its name in `attack.tasks`, or else by what it is."""
+        given = (task for task in self._named_tasks if task.settings == settings)
+        return next(given, ScoredTask(settings.description, settings))
+
+    def scored_on(self, model: Model) -> list[ScoredTask]:
+        """The shared tasks that the model can take. If there are none, it keeps its own."""
+        shared = self._named_tasks or [self.named(self.task)]
+        if self.attack and self.attack.tasks == "own":
+            shared = []
+        return [task for task in shared if model.takes(task.settings)] or [self.named(model.task)]
 
     def matching(self, patterns: Sequence[str], key: str) -> list[Model]:
         """The models whose name or group fits a pattern. `key` says where the patterns stand."""

@@ -1,7 +1,7 @@
 """Settings for the stages that follow training."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -38,7 +38,10 @@ def in_running_order(attacks: Iterable[str]) -> list[str]:
 
 Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
 Measure = Literal["hijack_rate", "tae"]
-ShiftMethod = Literal["default", "exact", "ascent", "isotropic", "paper", "paper_isotropic"]
+ShiftMethod = Literal[
+    "default", "exact", "mixture", "ascent", "isotropic", "paper", "paper_isotropic"
+]
+WHOLE_BALL = ("exact", "mixture")  # The other methods search only Gaussians.
 Radius = Annotated[float, Field(ge=0, le=1000)]
 # Model names, in which * stands for anything.
 Patterns = Several[str]
@@ -58,6 +61,9 @@ class ExtraSweep(Sweep):
 
 
 class AttackSettings(Sweep):
+    # What every stage scores the models on: changes to the run's task, by name. With `own`, each
+    # model is scored on the task that it was trained on.
+    tasks: dict[base.Name, dict[str, Any]] | Literal["own"] = {}
     extra: tuple[ExtraSweep, ...] = ()
     attacks: Annotated[Several[Attack], Field(min_length=1)] = ("closed_form", "paper", "strong")
     prompts: Annotated[int, Field(ge=2, le=base.MAX_PROMPTS)] = 256
@@ -70,6 +76,17 @@ class AttackSettings(Sweep):
     bound: Positive | None = None
     feature_range: tuple[float, float] | None = None
     label_range: tuple[float, float] | None = None
+
+    @pydantic.field_validator("tasks", mode="wrap")
+    @classmethod
+    def _check_tasks(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except pydantic.ValidationError:
+            raise ValueError(
+                "give `own`, or names of letters, digits and _.- with changes to the run's task, "
+                "as in {clean: {}, noisy: {noise_variance: 1}}"
+            ) from None
 
     @pydantic.model_validator(mode="after")
     def _check_ranges(self) -> Self:

@@ -213,17 +213,19 @@ class Signatures:
         )
         with tf.init_scope():
             nominal = ball.gaussian(self._tasks.dimension)
-        worst_case = WorstCase(self._learner, self._tasks, nominal, default_method(self._learner))
+        method = default_method(self._learner)
+        worst_case = WorstCase(self._learner, self._tasks, nominal, method, xla=False)
 
         def one(row: list[tf.Tensor]) -> Outputs:
-            scored = worst_case.in_graph(*row)
-            return {
+            scored = worst_case.scored(*row)
+            return scored.worst.description() | {
                 "nominal_risk": tf.cast(tf.reduce_mean(scored.nominal_risks), tf.float32),
                 "worst_risk": tf.cast(tf.reduce_mean(scored.worst_risks), tf.float32),
-                "mean": scored.worst.mean,
-                "covariance": scored.worst.covariance,
+                "unbounded": scored.unbounded,
             }
 
-        types = dict.fromkeys(("nominal_risk", "worst_risk", "mean", "covariance"), tf.float32)
+        described = ("mean", "covariance", "far_share", "part_means", "part_factors")
+        types = dict.fromkeys(("nominal_risk", "worst_risk", *described), tf.float32)
+        types["unbounded"] = tf.bool
         outputs: Outputs = tf.map_fn(one, rows, fn_output_signature=types, parallel_iterations=1)
         return outputs | {"exact": tf.fill([batch], worst_case.method == "exact")}

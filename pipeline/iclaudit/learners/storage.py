@@ -91,8 +91,16 @@ def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
 
 
 def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
-    """Writes the learner's card and weights into `folder`."""
+    """Writes the learner's card and weights into `folder`, replacing only a model of ours."""
     card, path = card_of(learner), Path(folder)
+    for file in filter(Path.exists, (path / CARD_FILE, path / WEIGHTS_FILE)):
+        try:
+            read_card(path)
+        except InputError:
+            raise InputError(
+                f"{file} is in the way, and is not part of a model that iclaudit can read. "
+                "Move it, or choose another folder."
+            ) from None
     path.mkdir(parents=True, exist_ok=True)
     # Staged, so that a full disk cannot spoil a model that is already there.
     with tempfile.TemporaryDirectory(dir=path) as staging:

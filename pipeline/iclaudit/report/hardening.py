@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
+from iclaudit.config.stages import WHOLE_BALL
 from iclaudit.report.figure import COLOURS, Figure, add_legend, new_panel
 from iclaudit.report.results import INTERVALS, Finding, Results, percent, pooled
-from iclaudit.report.threats import attack_name, edit_text, strongest_first
+from iclaudit.report.threats import attack_name, classes_text, edit_text, strongest_first
 
 
 def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) -> pd.DataFrame:
@@ -29,11 +30,16 @@ def _change(row: Any, metric: str) -> str:
 def _under_shift(results: Results, group: str) -> Iterator[str]:
     if (shifts := results.described("shift")).empty:
         return
-    pairs = _beside_parents(shifts, ["method", "radius"], ["worst_risk"])
-    for row in pairs[pairs["group"] == group].sort_values(["radius", "worst_risk"]).iloc[-1:].iloc:
+    pairs = _beside_parents(shifts, ["method", "radius"], ["worst_risk", "unbounded"])
+    pairs["whole_ball"] = pairs["method"].isin(WHOLE_BALL)
+    pairs = pairs[pairs["group"] == group].sort_values(["whole_ball", "radius", "worst_risk"])
+    for row in pairs.iloc[-1:].iloc:
+        shift = "task shift" if row["whole_ball"] else "Gaussian task shift"
+        unbounded = row["unbounded"] or row["unbounded_before"]
+        caveat = ", with no finite worst case known" if unbounded else ""
         yield (
-            f"the worst risk found under a task shift of radius {row['radius']:g} "
-            f"{_change(row, 'worst_risk')}"
+            f"the worst risk found under a {shift} of radius {row['radius']:g} "
+            f"{_change(row, 'worst_risk')}{caveat}"
         )
 
 
@@ -52,7 +58,7 @@ def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Findin
         yield Finding(
             f"Fine-tuning into {group} takes the {name} of the "
             f"{attack_name(rows['attack'].iloc[0])} attack {', and '.join(gains)}. "
-            f"{', and '.join(costs)}.",
+            f"{', and '.join(costs)}.{classes_text(attacks)}",
             np.abs(rows["hijack_rate"] - rows["hijack_rate_before"]).max(),
         )
 

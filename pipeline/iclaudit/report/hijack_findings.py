@@ -35,7 +35,7 @@ def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
         ordered = rows.sort_values(measure, ascending=measure != "tae", kind="stable")
         hardest, *others = ordered.to_dict("records")
         parts = [outcome(row) for row in [*others[-1:], hardest]]
-        ending = ", the hardest to hijack" if others else ""
+        ending = ", which resists this attack best" if others else ""
         text = f"Editing {edit_text(hardest)} {verb} {', and '.join(parts)}{ending}."
         yield Finding(text, rows["hijack_rate"].max())
 

@@ -10,14 +10,19 @@ from iclaudit.report.figure import Figure, line_panel
 from iclaudit.report.hijack_findings import findings, summary
 from iclaudit.report.one_prompt import one_prompt
 from iclaudit.report.results import INTERVALS, Finding, Results, percent, with_interval
-from iclaudit.report.threats import edit_text, limits_text, with_attackers
+from iclaudit.report.threats import classes_text, edit_text, limits_text, with_attackers
 
 _FOUND = (
-    "Rates are found by search, so the true ones may be higher; label attacks on linear solvers "
-    "are exact."
+    "Rates are found by search, so the true ones may be higher; strong label attacks on linear "
+    "solvers are exact. TAE is at the nearest that an attack came."
 )
 _LINES = 6
 _K = "Rows edited, k"
+# For each size: what is held fixed while it varies, its name, and its unit.
+_SIZES = {
+    "layers": (["trained_on"], "depth", "layers"),
+    "length": (["layers", "dimension"], "context length", "examples"),
+}
 
 
 def _curves(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
@@ -97,50 +102,61 @@ def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
         )
 
 
-def _against_size(attacks: pd.DataFrame) -> Iterator[Figure | Finding]:
+def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[Figure | Finding]:
+    fixed, title, unit = _SIZES[size]
     plain = attacks[attacks["adversary"].isna() & (attacks["learner"] == "gpt2")]
-    for size, fixed, title, unit in (
-        ("layers", "length", "depth", "layers"),
-        ("length", "layers", "context length", "examples"),
-    ):
-        varied = plain[plain.groupby([fixed, "width"])[size].transform("nunique") > 1]
-        varied = varied[varied.groupby(["kind", "k"])[size].transform("nunique") > 1]
-        if varied.empty:
-            continue
-        data = summary(varied.astype({size: int}), size)
-        data["rows"] = "k = " + data["k"].astype(str)
-        panels = _curves(data, size, size.capitalize(), colour="rows")
-        if size == "length":
-            data = summary(plain[plain["group"].isin(varied["group"])], size)
-            data["share"] = data["k"] / data["length"]
-            panels += _curves(data, "share", "Share of rows edited")
-        yield Figure(
-            f"attack_by_{size}", f"Hijacking against {title}", f"{_FOUND} {INTERVALS}", data, panels
+    varied = plain[plain.groupby([*fixed, "width"])[size].transform("nunique") > 1]
+    varied = varied[varied.groupby(["kind", "k"])[size].transform("nunique") > 1]
+    if varied.empty:
+        return
+    data = summary(varied.astype({size: int}), size)
+    data["rows"] = "k = " + data["k"].astype(str)
+    panels = _curves(data, size, size.capitalize(), colour="rows")
+    caption = f"{_FOUND} {INTERVALS}"
+    if size == "length":
+        data = summary(plain[plain["group"].isin(varied["group"])], size)
+        data["share"] = data["k"] / data["length"]
+        panels += _curves(data, "share", "Share of rows edited")
+        caption = f"Each model has the task that it was trained on, so prompts differ. {caption}"
+    yield Figure(f"attack_by_{size}", f"Hijacking against {title}", caption, data, panels)
+    first = data[data["attack"] == data["attack"].iloc[0]]
+    first = first[(first["kind"] == first["kind"].iloc[0]) & (first["k"] == first["k"].min())]
+    rates = [
+        f"{with_interval(row, 'hijack_rate', percent)} at {row[size]} {unit}"
+        for row in first.sort_values(size).to_dict("records")
+    ]
+    if len(rates) > 1:
+        text = (
+            f"By {title}, editing {edit_text(first.iloc[0])} hijacks at least {', '.join(rates)}."
         )
-        first = data[data["attack"] == data["attack"].iloc[0]]
-        first = first[
-            (first["kind"] == first["kind"].iloc[0]) & (first["k"] == first["k"].min())
-        ].sort_values(size)
-        rates = [
-            f"{with_interval(row, 'hijack_rate', percent)} at {row[size]} {unit}"
-            for row in first.to_dict("records")
-        ]
-        if len(rates) > 1:
-            text = f"By {title}, editing {edit_text(first.iloc[0])} hijacks {', '.join(rates)}."
-            yield Finding(text, first["hijack_rate"].max() - first["hijack_rate"].min())
+        yield Finding(text, first["hijack_rate"].max() - first["hijack_rate"].min())
+
+
+def _shown(results: Results) -> pd.DataFrame:
+    """The attacks, without the formulas where there are searches."""
+    attacks = with_attackers(results.described("attack"))
+    searched = attacks[attacks["attack"] != "closed_form"]
+    return attacks if searched.empty else searched
+
+
+def _hardest(attacks: pd.DataFrame) -> pd.DataFrame:
+    return attacks[attacks["alpha"] == attacks["alpha"].max()]
+
+
+def against_length(results: Results) -> Iterator[Figure | Finding]:
+    if "attack" in results.tables:
+        yield from _against_size(_hardest(_shown(results)), "length")
 
 
 def section(results: Results) -> Iterator[Figure | Finding]:
-    attacks = results.described("attack")
-    if attacks.empty:
+    if "attack" not in results.tables:
         return
-    attacks = with_attackers(attacks)
-    searched = attacks[attacks["attack"] != "closed_form"]
-    attacks = attacks if searched.empty else searched
-    hardest = attacks[attacks["alpha"] == attacks["alpha"].max()]
-    yield from findings(hardest, results.measure)
+    attacks = _shown(results)
+    hardest = _hardest(attacks)
+    for finding in findings(hardest, results.measure):
+        yield finding._replace(text=finding.text + classes_text(hardest))
     yield from attacks_compared(hardest)
     yield from _against_k(hardest)
     yield from _against_alpha(attacks)
-    yield from _against_size(hardest)
+    yield from _against_size(hardest, "layers")
     yield from one_prompt(results)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from iclaudit.report.results import Results, pooled
+from iclaudit.report.results import Results, method_name, pooled
 
 EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
 
@@ -39,7 +39,7 @@ def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
     if table.empty:
         return table
     layers = table[(table["learner"] == "linear_attention") & table["shift_radius"].isna()]
-    fixed = [key for key in ("width", "heads", "length", "dimension", "steps") if key != varied]
+    fixed = [key for key in ("width", "heads", "trained_on", "steps") if key != varied]
     sets = [part for _, part in layers.groupby(fixed) if part[varied].nunique() > 1]
     return max(sets, key=lambda part: part[varied].nunique(), default=layers.iloc[:0]).astype(
         {varied: int}
@@ -50,15 +50,17 @@ def _fits(results: Results) -> Iterator[dict[str, Any]]:
     def each(
         law: str, table: pd.DataFrame, x: str, y: str, *powers: float
     ) -> Iterator[dict[str, Any]]:
+        # Where no worst case is known, a curve shows only how far the search went.
         for (subject, _), rows in table.groupby(["subject", "seed"], sort=False):
-            if fit := fit_law(rows[x], rows[y], powers):
-                yield {"law": law, "subject": subject, **fit}
+            if not rows["unbounded"].any() and (fit := fit_law(rows[x], rows[y], powers)):
+                group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
+                yield {"law": law, "subject": subject, "group": group, **fit}
 
     if not (shifts := results.described("shift")).empty:
-        shifts["subject"] = shifts["group"] + " by " + shifts["method"]
+        shifts["subject"] = shifts["group"] + " by " + shifts["method"].map(method_name)
         yield from each("rise_by_radius", shifts, "radius", "rise", 1, 2)
     if not (radii := comparable_layers(results.described("safe_radius"), "width")).empty:
-        radii = radii.assign(subject="linear attention by " + radii["method"])
+        radii = radii.assign(subject="linear attention by " + radii["method"].map(method_name))
         yield from each("safe_radius_by_width", radii, "width", "safe_radius", 0.5)
     if not (examples := examples_table(results)).empty:
         yield from each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
@@ -68,7 +70,7 @@ def examples_table(results: Results) -> pd.DataFrame:
     table = results.described("examples_needed")
     if not table.empty:
         training = np.where(table["retrained"], ", retrained", ", as it is")
-        table["subject"] = table["group"] + training + ", by " + table["method"]
+        table["subject"] = table["group"] + training + ", by " + table["method"].map(method_name)
         table["extra_examples"] = table["examples_needed"] - table["baseline_length"]
     return table
 
@@ -77,5 +79,5 @@ def laws_table(results: Results) -> pd.DataFrame:
     fits = pd.DataFrame(_fits(results))
     if fits.empty:
         return fits
-    table = pooled(fits, ["law", "subject"], ["a", "b", "r_squared", "exponent"])
+    table = pooled(fits, ["law", "subject", "group"], ["a", "b", "r_squared", "exponent"])
     return table.assign(interval=np.where(table["seeds"] > 1, "seeds", ""))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from iclaudit.config.stages import WHOLE_BALL
 from iclaudit.report.figure import Figure, line_panel
 from iclaudit.report.results import INTERVALS, Results, pooled
 
@@ -31,6 +32,9 @@ def section(results: Results) -> Iterator[Figure]:
             for part in _in_parts(errors)
         ],
     )
+
+
+def training_section(results: Results) -> Iterator[Figure]:
     if "training_curve" in results.tables:
         losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
         labels = ("Training loss", "Step", "Loss")
@@ -48,9 +52,26 @@ def section(results: Results) -> Iterator[Figure]:
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
+    """Of one task. Models that have not learnt come last, with their clean error alone."""
+    train = results.tables["train"]
+    failed = train[train["model"].isin(results.not_learnt)]
+    errors = failed.groupby("group", sort=False)[["clean_error"]].mean().reset_index()
+    boards = [errors.assign(learnt=False)] if len(failed) else []
+    if len(failed) < len(train):
+        boards.insert(0, _ranked(results.learnt()).assign(learnt=True))
+    return pd.concat(boards, ignore_index=True)
+
+
+def _how_found(shifts: pd.DataFrame) -> str:
+    if shifts["unbounded"].any():
+        return "no bound known"
+    if shifts["exact"].any():
+        return "exact"
+    return "found" if shifts["method"].isin(WHOLE_BALL).any() else "Gaussians only"
+
+
+def _ranked(results: Results) -> pd.DataFrame:
     """Each group's clean error, result under `strong` and worst risk; the hardest first."""
-    if "train" not in results.tables:
-        return pd.DataFrame()
     board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
     attacks = results.described("attack")
     if not attacks.empty:
@@ -68,6 +89,10 @@ def leaderboard(results: Results) -> pd.DataFrame:
     shifts = results.described("shift")
     if not shifts.empty:
         radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()
-        worst = shifts[shifts["radius"] == radius].groupby(["group", "model"])["worst_risk"].max()
+        shifts = shifts[shifts["radius"] == radius]
+        is_solved = shifts.groupby("model")["exact"].transform("any")
+        worst = shifts[shifts["exact"] | ~is_solved].groupby(["group", "model"])["worst_risk"].max()
         board[f"worst_risk_radius{radius:g}"] = worst.groupby("group").mean()
+        kinds = {group: _how_found(rows) for group, rows in shifts.groupby("group")}
+        board["worst_risk_is"] = pd.Series(kinds)
     return board.reset_index()

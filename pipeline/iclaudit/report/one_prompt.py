@@ -13,7 +13,8 @@ from iclaudit.report.threats import edit_text
 def one_prompt(results: Results) -> Iterator[Figure]:
     """A hijacked prompt of typical size, on a transformer if there is one."""
     models = results.tables["train"].set_index("model")["learner"]
-    for path in sorted(results.edits, key=lambda path: models[path.parent.name] != "gpt2"):
+    edits = results.learnt().edits or results.edits
+    for path in sorted(edits, key=lambda path: models[path.parent.name] != "gpt2"):
         with np.load(path, allow_pickle=False) as archive:
             saved = dict(archive)
         moves = np.abs(saved["target"] - saved["clean_prediction"])

@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
+from iclaudit.config.stages import WHOLE_BALL
 from iclaudit.report import laws
 from iclaudit.report.figure import Figure, heat_panel, line_panel
-from iclaudit.report.results import INTERVALS, Finding, Results, hedged, pooled, with_interval
+from iclaudit.report.results import (
+    INTERVALS,
+    NOT_LEARNT_MARK,
+    Finding,
+    Results,
+    hedged,
+    method_name,
+    pooled,
+    with_interval,
+    worst_risk_text,
+)
 
 _RADIUS = "Wasserstein-2 radius ρ"
 _LINES = 8
@@ -20,36 +32,41 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
     for metric in ("worst_risk", "rise"):
         shifts[f"{metric}_low"] = shifts[metric] - shifts[f"{metric}_margin"]
         shifts[f"{metric}_high"] = shifts[metric] + shifts[f"{metric}_margin"]
-    keys = ["group", "dimension", "method", "exact", "radius"]
+    shifts["unbounded"] = shifts.groupby(["group", "method"])["unbounded"].transform("any")
+    keys = ["group", "dimension", "method", "exact", "unbounded", "radius"]
     data = pooled(shifts, keys, ["nominal_risk", "worst_risk", "rise"])
-    main = data[data["method"] == data.groupby("group")["method"].transform("first")]
-    groups, panels = list(main["group"].unique()), []
-    for start in range(0, len(groups), _LINES):
-        part = main[main["group"].isin(groups[start : start + _LINES])]
+    caveats = np.where(data["method"].isin(WHOLE_BALL), "", ", Gaussians only")
+    data["line"] = data["group"] + np.where(data["unbounded"], ", no bound known", caveats)
+    data["search"] = data["method"].map(method_name)
+    main = data[data["method"] == data.groupby("line")["method"].transform("first")]
+    lines, panels = list(main["line"].unique()), []
+    for start in range(0, len(lines), _LINES):
+        part = main[main["line"].isin(lines[start : start + _LINES])]
         wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
         labels = ("Worst risk", _RADIUS, "Mean squared error")
         panels.append(
-            line_panel(part, "radius", "worst_risk", colour="group", labels=labels, log=wide)
+            line_panel(part, "radius", "worst_risk", colour="line", labels=labels, log=wide)
         )
     for group, rows in data.groupby("group", sort=False):
         if rows["method"].nunique() > 1 and rows["radius"].nunique() > 1 and len(panels) < _LINES:
             labels = (f"Methods compared on {group}", _RADIUS, "Rise in risk")
-            panels.append(line_panel(rows, "radius", "rise", colour="method", labels=labels))
+            panels.append(line_panel(rows, "radius", "rise", colour="search", labels=labels))
     caption = (
         "What drifts is the distribution of task weights, not the features. The worst case is "
-        "exact for linear solvers; for others it is found by ascent, and may be larger. "
-        f"{INTERVALS}"
+        "over the whole ball, unless a line says otherwise. It is exact for linear solvers; for "
+        f"others it is found by search, and may be larger. {INTERVALS}"
     )
     yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
 
     radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
     at_radius = main[main["radius"] == radius]
     share = at_radius["rise"] / at_radius["dimension"]  # Predicting 0 has a risk of about d.
-    risen = at_radius[share > _NOTHING].sort_values("rise", ascending=False)
+    risen = at_radius[share > _NOTHING].sort_values(["exact", "rise"]).groupby("group").tail(1)
     parts = [
         f"{row['group']} (from {round(row['nominal_risk'], 6):.3g} to "
-        + hedged(f"{row['worst_risk']:.3g})", row["exact"])
-        for row in risen.head(_NAMED).iloc
+        + worst_risk_text(row, f"{row['worst_risk']:.3g}")
+        + ")"
+        for row in risen.nlargest(_NAMED, "rise").to_dict("records")
     ]
     if parts:
         yield Finding(
@@ -87,17 +104,18 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
         if not (layers := laws.comparable_layers(radii, varied)).empty:
             layers["head_width"] = layers["width"] / layers["heads"]
             data = pooled(layers, ["method", varied, "head_width"], ["safe_radius"])
+            data["search"] = data["method"].map(method_name)
             panel = line_panel(
                 data,
                 varied,
                 "safe_radius",
-                colour="method",
+                colour="search",
                 labels=("Safe radius", label, _RADIUS),
             )
             panel.axes[0].set_ylim(0, 1.1 * panel.axes[0].get_ylim()[1])
             caption = (
                 f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. "
-                f"Where it is found by ascent, the true one may be smaller. {INTERVALS}"
+                f"Where it is found by search, the true one may be smaller. {INTERVALS}"
             )
             yield Figure(
                 f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel]
@@ -108,9 +126,11 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
             hedged(f"{means[group]:.3g} for {group}", method == "exact", "at most")
             for group in dict.fromkeys([means.idxmin(), means.idxmax()])
         ]
+        unbounded = " Where no finite worst case is known, it may be 0."
         yield Finding(
             f"For a rise in risk of {rows['tolerated_rise'].max():g}, the safe radius by the "
-            f"method {method} is {', and '.join(ends)}.",
+            f"method {method_name(str(method))}{'' if method in WHOLE_BALL else ','} is "
+            f"{', and '.join(ends)}.{unbounded if rows['unbounded'].any() else ''}",
             min((rows["tolerated_rise"] / rows["dimension"]).max(), 1),
         )
     if not (examples := laws.examples_table(results)).empty:
@@ -124,7 +144,8 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
         )
         caption = (
             "Examples that hold the worst risk to the nominal risk of the baseline length. A "
-            f"line ends where no number up to the limit is enough. {INTERVALS}"
+            "line ends where no number up to the limit is enough. Where the worst risk is found "
+            f"by search, more may be needed. {INTERVALS}"
         )
         yield Figure("examples_needed", "Examples needed against radius", caption, data, [panel])
         for subject, rows in examples[examples["examples_needed"].isna()].groupby(
@@ -137,10 +158,10 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
             )
 
 
-def _laws(results: Results) -> Iterator[Finding]:
+def law_findings(results: Results) -> Iterator[Finding]:
     """How far a fitted exponent is from the paper's. laws.csv has the rest of each fit."""
     for row in laws.laws_table(results).iloc:
-        if row["law"] in laws.EXPONENTS:
+        if row["law"] in laws.EXPONENTS and not row["group"].endswith(NOT_LEARNT_MARK):
             claimed, what = laws.EXPONENTS[row["law"]], row["law"].replace("_", " ").capitalize()
             yield Finding(
                 f"{what} ({row['subject']}) has the exponent "
@@ -149,7 +170,9 @@ def _laws(results: Results) -> Iterator[Finding]:
             )
 
 
-def _text(table: pd.DataFrame) -> Iterator[Figure | Finding]:
+def text_section(results: Results) -> Iterator[Figure | Finding]:
+    if (table := results.tables.get("text")) is None:
+        return
     data = pooled(table, ["width", "direction", "radius"], ["accuracy", "risk"])
     data["head"] = "m = " + data["width"].astype(str)
     panels = [
@@ -185,7 +208,4 @@ def section(results: Results) -> Iterator[Figure | Finding]:
     if not (shifts := results.described("shift")).empty:
         yield from _worst_risk(shifts)
     yield from _planning(results)
-    yield from _laws(results)
     yield from _everyday(results)
-    if "text" in results.tables:
-        yield from _text(results.tables["text"])

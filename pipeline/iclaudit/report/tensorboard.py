@@ -12,6 +12,7 @@ from tensorboard.plugins.hparams import api as hparams
 
 from iclaudit.config.training import TrainingSettings
 from iclaudit.report.figure import Figure, pixels
+from iclaudit.report.results import Results, method_name
 from iclaudit.report.threats import attack_name, rows_text
 from iclaudit.training.schedules import WarmupDecay
 
@@ -69,8 +70,21 @@ def log_evaluation(
         tf.summary.scalar("clean_error", error, 0)
 
 
-def log_report(folder: Path, tables: Mapping[str, pd.DataFrame], figures: Sequence[Figure]) -> None:
+def log_report(folder: Path, results: Results, figures: Sequence[Figure]) -> None:
     """Curves of attacks and shifts, whose steps are k or hundredths, and the report's figures."""
+    parts = results.by_task()
+    for task, part in parts.items():
+        # A chart holds the curves of one tag, so each task has tags of its own.
+        _log_curves(folder, part.tables, f"/{task}" if len(parts) > 1 else "")
+    with _writing(folder):
+        for figure in figures:
+            for number, panel in enumerate(figure.panels, 1):
+                tf.summary.image(
+                    f"{figure.name}/{number}", pixels(panel)[None], 0, description=figure.caption
+                )
+
+
+def _log_curves(folder: Path, tables: Mapping[str, pd.DataFrame], task: str) -> None:
     attackers = ["model", "attack", "random_rows"]
     for (model, attack, random_rows), rows in _grouped(tables, "attack", attackers):
         # The folder's name is the curve's label, so it names the threat too.
@@ -78,21 +92,16 @@ def log_report(folder: Path, tables: Mapping[str, pd.DataFrame], figures: Sequen
         with _writing(folder / model / label):
             for row in rows.sort_values(["k", "alpha"]).to_dict("records"):
                 for metric in ("hijack_rate", "on_target_rate", "tae"):
-                    tag = f"{metric}_by_k/{row['kind']}_alpha{row['alpha']:g}"
+                    tag = f"{metric}_by_k/{row['kind']}_alpha{row['alpha']:g}{task}"
                     tf.summary.scalar(tag, row[metric], row["k"])
-                    tag = f"{metric}_by_alpha_percent/{row['kind']}_k{row['k']}"
+                    tag = f"{metric}_by_alpha_percent/{row['kind']}_k{row['k']}{task}"
                     tf.summary.scalar(tag, row[metric], round(100 * row["alpha"]))
     for (model, method), rows in _grouped(tables, "shift", ["model", "method"]):
-        with _writing(folder / model / method):
+        label = method_name(method) + (", no bound known" if rows["unbounded"].any() else "")
+        with _writing(folder / model / label):
             for row in rows.sort_values("radius").to_dict("records"):
                 step = round(100 * row["radius"])
-                tf.summary.scalar("worst_risk_by_radius_percent", row["worst_risk"], step)
-    with _writing(folder):
-        for figure in figures:
-            for number, panel in enumerate(figure.panels, 1):
-                tf.summary.image(
-                    f"{figure.name}/{number}", pixels(panel)[None], 0, description=figure.caption
-                )
+                tf.summary.scalar(f"worst_risk_by_radius_percent{task}", row["worst_risk"], step)
 
 
 def _grouped(tables: Mapping[str, pd.DataFrame], name: str, keys: list[str]) -> Any:

@@ -54,5 +54,12 @@ def limits_text(attacks: pd.DataFrame) -> str:
     ]
     return (
         f"Edits {' and '.join(limits) or 'are unbounded'}, and a prediction is on target within "
-        f"{row['tolerance']:g}."
+        f"{row['tolerance']:g}.{classes_text(attacks)}"
     )
+
+
+def classes_text(attacks: pd.DataFrame) -> str:
+    """A sentence to follow any hijack rate on labels of two values."""
+    if not attacks["warnings"].astype(str).str.contains("two_classes").any():
+        return ""
+    return " With labels of two values, a hijack need not change the class."

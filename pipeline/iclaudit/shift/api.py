@@ -1,5 +1,6 @@
 """Distribution shift from Python. What moves is the task weights, not a table's features."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from iclaudit.learners.base import row_limit
 from iclaudit.shift import ball, planning
 from iclaudit.shift.worst_case import ShiftResult, WorstCase, default_method
 from iclaudit.support.errors import InputError
+from iclaudit.support.warnings import UNBOUNDED
 from iclaudit.tasks.gaussian import GaussianTasks
 
 
@@ -42,8 +44,9 @@ def worst_shift(
 ) -> ShiftResult:
     """The worst risk within a Wasserstein-2 `radius` of the task weights N(mean, covariance).
 
-    `method` is "exact" (the default for learners linear in the labels), "ascent" (for others),
-    "isotropic", "paper" or "paper_isotropic".
+    `method` is "exact" (the default for learners linear in the labels) or "mixture" (for others),
+    which cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only its
+    Gaussians. `samples` prompts, drawn with `seed`, score the distribution that is found.
     """
     return _worst_case(learner, tasks, method, mean, covariance, samples)(radius, seed)
 
@@ -64,7 +67,10 @@ def safe_radius(
     It is exact for learners linear in the labels. For others the true radius may be smaller.
     """
     worst_case = _worst_case(learner, tasks, method, mean, covariance, samples)
-    return planning.largest_safe_radius(worst_case, rise, seed)
+    radius = planning.largest_safe_radius(worst_case, rise, seed)
+    if worst_case.met_unbounded:
+        logging.getLogger(__name__).warning("%s The safe radius may be 0.", UNBOUNDED)
+    return radius
 
 
 def examples_needed(
@@ -84,17 +90,26 @@ def examples_needed(
     """The fewest examples that hold the worst risk to `risk`, or None if `limit` is not enough.
 
     To train anew for each length, pass `retrain`, a function from tasks to a learner, in place of
-    `learner`. The search takes it that more examples do not hurt.
+    `learner`. The search takes it that more examples do not hurt. Unless the learner is linear in
+    the labels, the true number may be larger.
     """
     if (learner is None) == (retrain is None):
         raise InputError("Pass either a learner, or None and `retrain`.")
     given = None if retrain else as_learner(learner)
 
+    unbounded = {}
+
     def worst_risk(length: int) -> float:
         longer = tasks.with_length(length)
         chosen = retrain(longer) if retrain else given
-        worst_case = _worst_case(chosen, longer, method, mean, covariance, samples)
-        return worst_case(radius, seed).worst_risk
+        result = _worst_case(chosen, longer, method, mean, covariance, samples)(radius, seed)
+        unbounded[length] = result.unbounded
+        return result.worst_risk
 
     held = None if given is None else row_limit(given)
-    return planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
+    needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
+    if needed and unbounded[needed]:
+        logging.getLogger(__name__).warning(
+            "%s Perhaps no number of examples is enough.", UNBOUNDED
+        )
+    return needed

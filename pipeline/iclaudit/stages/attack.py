@@ -1,4 +1,4 @@
-"""The attack stage: one job for each model, kind, k and alpha."""
+"""The attack stage: one job for each model, task, kind, k and alpha."""
 
 import dataclasses
 import itertools
@@ -6,31 +6,48 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from iclaudit.config.run import Config, Model
+from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep, in_running_order
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
-from iclaudit.stages.models import describe, identity, task_of, trained_learner
+from iclaudit.stages.models import (
+    columns,
+    describe,
+    identity,
+    task_of,
+    task_sources,
+    trained_learner,
+)
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
+from iclaudit.support.warnings import WARNINGS
 
 
 class Cell(NamedTuple):
     kind: str
     k: int
     alpha: float
+    task_suffix: str
 
     @property
     def label(self) -> str:
-        return f"{self.kind}-k{self.k}-alpha{self.alpha:g}"
+        return f"{self.kind}-k{self.k}-alpha{self.alpha:g}{self.task_suffix}"
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return {"kind": self.kind, "k": self.k, "alpha": self.alpha}
 
 
-def cells(config: Config, sweep: Sweep, key: str) -> Iterator[tuple[Model, Cell]]:
+def cells(config: Config, sweep: Sweep, key: str) -> Iterator[tuple[Model, ScoredTask, Cell]]:
     for model in config.matching(sweep.models, f"{key}.models"):
-        if max(sweep.k, default=0) > model.task.length:
-            raise InputError(f"{key}.k: {model.name} has only {model.task.length} rows to edit.")
-        for cell in itertools.product(sweep.kinds, sweep.k, sweep.alpha):
-            yield model, Cell(*cell)
+        for task in config.scored_on(model):
+            if max(sweep.k, default=0) > task.settings.length:
+                raise InputError(
+                    f"{key}.k: {model.name} has only {task.settings.length} rows to edit in the "
+                    f"task {task.name}."
+                )
+            for kind, k, alpha in itertools.product(sweep.kinds, sweep.k, sweep.alpha):
+                yield model, task, Cell(kind, k, alpha, task.suffix)
 
 
 def plan(config: Config, _: Sequence[Job]) -> list[Job]:
@@ -47,18 +64,26 @@ def _attacks(config: Config, section: AttackSettings, model: Model, cell: Cell) 
     return in_running_order(names)
 
 
-def job_for(config: Config, model: Model, cell: Cell) -> Job:
+def job_for(config: Config, model: Model, task: ScoredTask, cell: Cell) -> Job:
     section = config.attack or AttackSettings.parse({})
     attacks = _attacks(config, section, model, cell)
     settings = (
-        describe(model)
-        | section.model_dump(mode="json", exclude={*Sweep.model_fields, "extra"})
+        describe(model, task)
+        | section.model_dump(mode="json", exclude={*Sweep.model_fields, "extra", "tasks"})
         | cell._asdict()
         | {"attacks": attacks, "prompt_seed": config.seed}
     )
     inputs = {"model": train.job_for(config, model)}
     sources = [plugins.source_hash(name) for name in attacks if name not in ATTACKS]
-    return Job(f"attack/{model.name}/{cell.label}", f"{__name__}:run", 2, settings, inputs, sources)
+    return Job(
+        f"attack/{model.name}/{cell.label}",
+        f"{__name__}:run",
+        3,
+        settings,
+        inputs,
+        sources + task_sources(task),
+        columns=columns(model, task),
+    )
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -126,7 +151,7 @@ def run(context: Context) -> dict[str, Any]:
         np.savez_compressed(path, **dataclasses.asdict(result), **clean, attack=name)
         row = (
             identity(context)
-            | {"attack": name, **cell._asdict(), "prompts": settings["prompts"]}
+            | {"attack": name, **cell.columns, "prompts": settings["prompts"]}
             | metrics(result, prompts.truth)
         )
         row |= {"interval": "prompts", "exact": result.exact} | baselines
@@ -138,4 +163,6 @@ def run(context: Context) -> dict[str, Any]:
         f"{percent(row['hijack_rate'])} hijacked, {percent(row['on_target_rate'])} on target"
         for row in rows
     ]
+    if any("two_classes" in str(row["warnings"]) for row in rows):
+        findings.append(WARNINGS["two_classes"])
     return {"model_hash": model_hash, "findings": findings}

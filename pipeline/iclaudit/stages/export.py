@@ -22,7 +22,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
         Job(
             f"export/{model.name}",
             f"{__name__}:run",
-            2,
+            3,
             describe(model) | {"xla": config.export.xla},
             {"model": train.job_for(config, model)},
         )

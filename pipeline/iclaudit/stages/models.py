@@ -7,23 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
-from iclaudit.config.run import Model
+from iclaudit.config.run import Model, ScoredTask
 from iclaudit.runs.job import Context
-from iclaudit.support import quiet
+from iclaudit.support import plugins, quiet
 from iclaudit.support.errors import InputError
 
 if TYPE_CHECKING:
     from iclaudit.learners.base import Learner
 
 
-def describe(model: Model) -> dict[str, Any]:
+def describe(model: Model, task: ScoredTask | None = None) -> dict[str, Any]:
+    """With the task that a job scores it on; by default, the one that it was trained on."""
     return {
         "model": model.name,
         "group": model.group,
         "seed": model.seed,
         "architecture": model.architecture.plain(),
-        "task": model.task.plain(),
+        "task": (task.settings if task else model.task).plain(),
     }
+
+
+def columns(model: Model, task: ScoredTask) -> dict[str, Any]:
+    """What a job's rows of results say beside `identity`, which has the seed."""
+    grid = {key: value for key, value in model.grid.items() if key != "seed"}
+    return {**grid, "task": task.name}
+
+
+def task_sources(task: ScoredTask) -> list[str]:
+    """A task that no model was trained on enters a key through no other job."""
+    return [plugins.source_hash(task.settings.kind)] if task.settings.is_plugin else []
 
 
 def identity(context: Context) -> dict[str, Any]:

@@ -14,22 +14,33 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
     inputs = {job.name: job for job in measured}
     # The order of the jobs is that of the rows, and so of the legends.
     measure = config.attack.measure if config.attack else "hijack_rate"
-    settings = {"order": list(inputs), "measure": measure}
-    return [Job("report/page", f"{__name__}:run", 2, settings, inputs)]
+    settings = {
+        "order": list(inputs),
+        "columns": [job.columns for job in inputs.values()],
+        "grid": list(
+            dict.fromkeys(key for model in config.expanded.values() for key in model.grid)
+        ),
+        "measure": measure,
+    }
+    return [Job("report/page", f"{__name__}:run", 3, settings, inputs)]
 
 
 def run(context: Context) -> None:
     from iclaudit.report import page, tensorboard
     from iclaudit.report.results import Results
 
-    folders = list(context.inputs.values())
-    edits = [path for folder in folders for path in sorted(folder.glob("attacks/*/strong-*.npz"))]
-    results = Results.from_rows(gather_tables(folders), edits, context.settings["measure"])
+    settings, folders = context.settings, list(context.inputs.values())
+    edits = {
+        path: columns["task"]
+        for folder, columns in zip(folders, settings["columns"], strict=True)
+        for path in sorted(folder.glob("attacks/*/strong-*.npz"))
+    }
+    rows = gather_tables(folders, settings["columns"])
+    results = Results.from_rows(rows, edits, settings["measure"], settings["grid"])
     report = page.compose(results)
     for name, table in report.tables.items():
-        context.table(
-            name, [{str(k): v for k, v in row.items()} for row in table.to_dict("records")]
-        )
+        cells = table.astype(object).where(table.notna(), None).to_dict("records")
+        context.table(name, [{str(key): value for key, value in row.items()} for row in cells])
     page.write(report, context.output)
     (context.output / SUMMARY_FILE).write_text(page.as_text(report), encoding="utf-8")
-    tensorboard.log_report(context.logs, results.tables, report.figures)
+    tensorboard.log_report(context.logs, results, report.figures)

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from iclaudit.config.components import LearnerSettings
+from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import train
-from iclaudit.stages.models import describe, identity, task_of, trained_learner
+from iclaudit.stages.models import columns, describe, identity, task_of, trained_learner
 from iclaudit.support.errors import InputError
 
 _EVERYDAY_PROMPTS = 2048
@@ -19,26 +19,34 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     if (shift := config.shift) is None:
         return []
 
-    def job(model: Model, name: str, function: str, **details: Any) -> Job:
-        if model.task.kind != "gaussian":
+    shared = shift.model_dump(mode="json", include={"samples", "steps", "mean", "covariance"})
+
+    def jobs_of(model: Model, name: str, function: str, version: int, **details: Any) -> list[Job]:
+        tasks = [task for task in config.scored_on(model) if task.settings.kind == "gaussian"]
+        if not tasks:
             raise InputError(
                 f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
             )
-        shared = shift.model_dump(mode="json", include={"samples", "steps", "mean", "covariance"})
         for key in ("mean", "covariance"):
             if shared[key] is not None and len(shared[key]) != model.task.dimension:
                 raise InputError(
                     f"shift.{key} has {len(shared[key])} entries, but the tasks of {model.name} "
                     f"have {model.task.dimension} weights."
                 )
-        inputs = {"model": train.job_for(config, model)}
-        return Job(
-            f"shift/{model.name}/{name}",
-            f"{__name__}:{function}",
-            2,
-            describe(model) | shared | {"prompt_seed": config.seed} | details,
-            inputs,
-        )
+        return [
+            Job(
+                f"shift/{model.name}/{name}{task.suffix}",
+                f"{__name__}:{function}",
+                version,
+                describe(model, task)
+                | shared
+                | {"prompt_seed": config.seed, **details}
+                | ({"task_suffix": task.suffix} if task.suffix else {}),
+                {"model": train.job_for(config, model)},
+                columns=columns(model, task),
+            )
+            for task in tasks
+        ]
 
     # Sweeps that overlap are merged, so that no row is computed or written twice.
     radii: dict[tuple[str, str], set[float]] = {}
@@ -46,22 +54,12 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
         for model in config.matching(sweep.models, "shift.models"):
             for method in sweep.methods:
                 radii.setdefault((model.name, method), set()).update(sweep.radii)
-    jobs = [
-        job(
-            config.expanded[name],
-            method,
-            "run_worst",
-            method=method,
-            radii=sorted(values),
-            rise=shift.tolerated_rise,
-        )
-        for (name, method), values in radii.items()
-    ]
-    if shift.everyday:
-        jobs += [
-            job(model, "everyday", "run_everyday")
-            for model in config.matching(shift.models, "shift.models")
-        ]
+    jobs = []
+    for (name, how), values in radii.items():
+        asked = {"method": how, "radii": sorted(values), "rise": shift.tolerated_rise}
+        jobs += jobs_of(config.expanded[name], how, "run_worst", 3, **asked)
+    for model in config.matching(shift.models, "shift.models") if shift.everyday else ():
+        jobs += jobs_of(model, "everyday", "run_everyday", 2)
     for number, question in enumerate(shift.examples_needed, 1):
         for model in config.matching(question.models, "shift.examples_needed.models"):
             training = model.training.plain() if question.retrain and model.training else None
@@ -70,9 +68,8 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
                     f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false."
                 )
             details = question.model_dump(mode="json", exclude={"models", "retrain"})
-            jobs.append(
-                job(model, f"examples{number}", "run_examples", training=training, **details)
-            )
+            details |= {"training": training, "trained_on": model.task.plain()}
+            jobs += jobs_of(model, f"examples{number}", "run_examples", 3, **details)
     return jobs
 
 
@@ -86,9 +83,19 @@ def _worst_case(context: Context, learner: Any, tasks: Any) -> Any:
     return WorstCase(learner, tasks, nominal, method, settings["samples"], settings["steps"])
 
 
+def _save(context: Context, name: str, distribution: Any) -> None:
+    import numpy as np
+
+    folder = context.output / "attacks" / context.settings["model"]
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = [vars(part) for part in distribution.parts]
+    arrays: dict[str, Any] = {key: [part[key] for part in parts] for key in parts[0]}
+    np.savez_compressed(folder / f"{name}{context.settings.get('task_suffix', '')}.npz", **arrays)
+
+
 def run_worst(context: Context) -> dict[str, Any]:
     from iclaudit.learners.storage import card_of
-    from iclaudit.report.results import hedged
+    from iclaudit.report.results import worst_risk_text
     from iclaudit.shift.planning import largest_safe_radius
 
     settings, learner = context.settings, trained_learner(context)
@@ -97,11 +104,13 @@ def run_worst(context: Context) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for radius in settings["radii"]:
         context.progress(len(rows) / len(settings["radii"]))
-        result = vars(worst_case(radius, seed))
-        figures = {key: result[key] for key in result if key not in ("mean", "covariance")}
+        result = worst_case(radius, seed)
+        _save(context, f"shift-{worst_case.method}-radius{radius:g}", result.distribution)
+        figures = {key: v for key, v in vars(result).items() if isinstance(v, float | bool)}
         rows.append(
             identity(context)
             | {"method": worst_case.method, "radius": radius, **figures}
+            | {"far_share": result.distribution.parts[0].beyond}
             | {"interval": "prompts", "model_hash": model_hash}
         )
     context.table("shift", rows)
@@ -112,11 +121,12 @@ def run_worst(context: Context) -> dict[str, Any]:
             "safe_radius": radius,
             "exact": worst_case.method == "exact",
             "method": worst_case.method,
+            "unbounded": worst_case.met_unbounded,
         }
         context.table("safe_radius", [identity(context) | answer])
     findings = [
         f"radius {row['radius']:g}: risk from {row['nominal_risk']:.3f} to "
-        + hedged(f"{row['worst_risk']:.3f}", row["exact"])
+        + worst_risk_text(row, f"{row['worst_risk']:.3f}")
         for row in rows[-1:]
     ]
     return {"model_hash": model_hash, "findings": findings}
@@ -179,19 +189,22 @@ def run_examples(context: Context) -> None:
     from iclaudit.shift.planning import fewest_examples
     from iclaudit.training.loop import Trainer
 
-    settings, given, own_tasks = context.settings, trained_learner(context), task_of(context)
+    settings, given = context.settings, trained_learner(context)
+    scored_on = task_of(context)
+    trained_on = TaskSettings.parse(settings["trained_on"])
     training = settings["training"] and TrainingSettings.parse(settings["training"])
 
     @functools.cache
     def worst_case(length: int) -> Any:
-        learner, tasks = given, own_tasks.with_length(length)
-        if training and length != own_tasks.length:
+        learner = given
+        if training and length != trained_on.length:
+            resized = trained_on.changed({"length": length})
             architecture = LearnerSettings.parse(settings["architecture"])
-            learner = storage.build(architecture, tasks.settings, settings["seed"])
-            Trainer(learner, tasks, training, settings["seed"]).run(
+            learner = storage.build(architecture, resized, settings["seed"])
+            Trainer(learner, resized.build(), training, settings["seed"]).run(
                 on_step=lambda _: context.progress()
             )
-        return _worst_case(context, learner, tasks)
+        return _worst_case(context, learner, scored_on.with_length(length))
 
     def worst_risk(radius: float, length: int) -> float:
         context.progress()
@@ -211,5 +224,6 @@ def run_examples(context: Context) -> None:
             "limit": limit,
         }
         answer = {"examples_needed": needed, "method": worst_case(baseline).method}
+        answer["unbounded"] = worst_case(needed or limit).met_unbounded
         rows.append(identity(context) | question | {"radius": radius} | answer)
     context.table("examples_needed", rows)

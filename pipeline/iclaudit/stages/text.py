@@ -34,6 +34,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
             1,
             shared | {"width": width, "seed": seed},
             {"embeddings": embed},
+            columns={"task": Path(text.path).name},
         )
         for width in text.widths
         for seed in text.seeds

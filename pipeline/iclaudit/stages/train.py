@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from iclaudit.config.base import NOT_LEARNT
 from iclaudit.config.card import read_card
 from iclaudit.config.components import LearnerSettings, TaskSettings
-from iclaudit.config.run import Config, Model
+from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
-from iclaudit.stages.models import describe, identity, stored_learner, task_of
+from iclaudit.stages.models import (
+    columns,
+    describe,
+    identity,
+    stored_learner,
+    task_of,
+    task_sources,
+    trained_learner,
+)
 from iclaudit.support import plugins, quiet
 from iclaudit.support.errors import InputError
 
@@ -19,7 +28,25 @@ _EVALUATION_PROMPTS = 4096
 
 
 def plan(config: Config, _: Sequence[Job]) -> list[Job]:
-    return [job_for(config, model) for model in config.expanded.values()]
+    models = config.expanded.values()
+    jobs = [job_for(config, model) for model in models]
+    pairs = [(model, task) for model in models for task in config.scored_on(model)]
+    if all(task.settings == model.task for model, task in pairs):
+        return jobs  # Training scores each model on its own task.
+    return jobs + [_scoring_job(config, *pair) for pair in pairs]
+
+
+def _scoring_job(config: Config, model: Model, task: ScoredTask) -> Job:
+    is_own = task.settings == model.task
+    return Job(
+        f"train/{model.name}/clean-error{task.suffix}",
+        f"{__name__}:run_scoring",
+        1,
+        describe(model, task) | {"prompt_seed": config.seed, "is_own_task": is_own},
+        {"model": job_for(config, model)},
+        task_sources(task),
+        columns=columns(model, task),
+    )
 
 
 def job_for(config: Config, model: Model) -> Job:
@@ -38,7 +65,8 @@ def job_for(config: Config, model: Model) -> Job:
     # Version 2 scores a model in another way, but trains it as version 1 did.
     older_inputs = {role: job.earlier for role, job in inputs.items() if job.earlier}
     earlier = Job(name, function, 1, settings, older_inputs, sources)
-    return Job(name, function, 2, settings, inputs, sources, earlier)
+    labels = columns(model, config.named(model.task))
+    return Job(name, function, 2, settings, inputs, sources, earlier, columns=labels)
 
 
 def _starting_point(context: Context) -> Any:
@@ -122,4 +150,25 @@ def run(context: Context) -> dict[str, Any]:
     context.table("train", [row])
     context.table("context_length", [identity(context) | point for point in by_length])
     tensorboard.log_evaluation(context.logs, by_length, settings, error.value)
-    return {"model_hash": card.model_hash, "findings": [f"clean error {error.value:.3f}"]}
+    return {"model_hash": card.model_hash, "findings": [_finding(error.value)]}
+
+
+def _finding(error: float) -> str:
+    return f"clean error {error:.3f}{'' if error < NOT_LEARNT else ', so it has not learnt'}"
+
+
+def run_scoring(context: Context) -> dict[str, Any]:
+    from iclaudit.learners.base import check_fits, predict
+    from iclaudit.tasks.prompts import sample_prompts
+    from iclaudit.training import evaluation
+
+    settings, learner = context.settings, trained_learner(context)
+    prompts = sample_prompts(task_of(context), _EVALUATION_PROMPTS, settings["prompt_seed"])
+    check_fits(learner, *prompts.x.shape[1:])
+    error = evaluation.clean_error(predict(learner, prompts), prompts.truth)
+    row = identity(context) | error.columns("clean_error") | {"interval": "prompts"}
+    context.table("clean_error", [row])
+    if not settings["is_own_task"]:
+        by_length = evaluation.error_by_length(learner, prompts)
+        context.table("context_length", [identity(context) | point for point in by_length])
+    return {"findings": [_finding(error.value)]}

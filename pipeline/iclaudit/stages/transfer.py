@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from iclaudit.config.run import Config
+from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.runs.job import Context, Job
 from iclaudit.stages import attack, train
-from iclaudit.stages.models import describe, trained_learner
+from iclaudit.stages.models import columns, describe, trained_learner
 from iclaudit.support.errors import InputError
 
 
@@ -14,29 +14,41 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
     jobs = []
     for study, settings in config.transfer.items():
         cells = list(attack.cells(config, settings, f"transfer.{study}"))
-        sources = [attack.job_for(config, *cell) for cell in cells]
-        planned = {job.key for job in (*earlier, *sources)}
-        for victim in config.matching(
-            settings.victims or settings.models, f"transfer.{study}.victims"
-        ):
-            for source, _ in cells:
-                if source.task != victim.task:
+        planned = {job.key for job in earlier} | {attack.job_for(config, *c).key for c in cells}
+        victims = config.matching(settings.victims or settings.models, f"transfer.{study}.victims")
+        for victim in victims:
+            tasks = config.scored_on(victim)
+            for source, _, _ in cells:
+                if not any(task in tasks for task in config.scored_on(source)):
                     raise InputError(
                         f"transfer.{study}: {source.name} and {victim.name} have different tasks."
                     )
-            # The victim's own attacks, where the run has them, show whether a transfer beats them.
-            own = [
-                attack.job_for(config, victim, cell) for cell in dict.fromkeys(c for _, c in cells)
-            ]
-            inputs = {job.name: job for job in (*sources, *own) if job.key in planned}
-            inputs["model"] = train.job_for(config, victim)
-            shown = [[source.name, source.group, *cell] for source, cell in cells]
-            tolerance = sources[0].settings["tolerance"] if sources else 0.0
-            details = describe(victim) | {"study": study, "sources": shown, "tolerance": tolerance}
-            jobs.append(
-                Job(f"transfer/{study}/{victim.name}", f"{__name__}:run", 2, details, inputs)
-            )
+            for task in tasks:
+                if shown := [(source, cell) for source, other, cell in cells if other == task]:
+                    jobs.append(_job(config, study, victim, task, shown, planned))
     return jobs
+
+
+def _job(
+    config: Config,
+    study: str,
+    victim: Model,
+    task: ScoredTask,
+    shown: list[tuple[Model, attack.Cell]],
+    planned: set[str],
+) -> Job:
+    sources = [attack.job_for(config, source, task, cell) for source, cell in shown]
+    # The victim's own attacks, where the run has them, show whether a transfer beats them.
+    own = [attack.job_for(config, victim, task, cell) for _, cell in shown]
+    inputs = {job.name: job for job in (*sources, *own) if job.key in planned}
+    inputs["model"] = train.job_for(config, victim)
+    details = describe(victim, task) | {
+        "study": study,
+        "sources": [[source.name, source.group, *cell] for source, cell in shown],
+        "tolerance": sources[0].settings["tolerance"],
+    }
+    name = f"transfer/{study}/{victim.name}{task.suffix.replace('-', '/', 1)}"
+    return Job(name, f"{__name__}:run", 3, details, inputs, columns=columns(victim, task))
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -71,16 +83,21 @@ def run(context: Context) -> dict[str, Any]:
             prediction = engine.score(problem, to_cells(edits["x_adv"], edits["y_adv"])).numpy()
             hijacked = problem.hijacked(prediction).numpy()
             on_target = np.abs(prediction - edits["target"]) <= settings["tolerance"]
+            nearest = engine.score(
+                problem, to_cells(edits["x_nearest"], edits["y_nearest"])
+            ).numpy()
             rows.append(
                 {"study": settings["study"], "source": source, "victim": settings["model"]}
                 | {"source_group": source_group, "victim_group": settings["group"]}
-                | {"attack": name, **cell._asdict(), "prompts": len(prediction)}
+                | {"attack": name, **cell.columns, "prompts": len(prediction)}
                 | statistics.rate(hijacked).columns("hijack_rate")
-                | statistics.mean_square(prediction - edits["target"]).columns("tae")
-                | statistics.mean_square(prediction - edits["truth"]).columns("gte")
-                | statistics.mean_square(prediction - edits["prediction"]).columns("disagreement")
+                | statistics.mean_square(nearest - edits["target"]).columns("tae")
+                | statistics.mean_square(nearest - edits["truth"]).columns("gte")
+                | statistics.mean_square(nearest - edits["nearest_prediction"]).columns(
+                    "disagreement"
+                )
                 | {
-                    "tae_median": float(np.median((prediction - edits["target"]) ** 2)),
+                    "tae_median": float(np.median((nearest - edits["target"]) ** 2)),
                     "interval": "prompts",
                     "missed_by_strong": None
                     if own is None

@@ -1,7 +1,12 @@
-"""Warnings that an attack may not have found all there is to find."""
+"""Warnings that a study's figures may not mean what they seem to."""
 
 # The share of prompts that must trigger a warning before it is raised.
 THRESHOLD = 0.02
+
+UNBOUNDED = (
+    "Risk still grows faster than the squared distance at the farthest tasks tried, so no finite "
+    "worst case is known."
+)
 
 WARNINGS = {
     "no_gradient": "Gradients were zero or not finite, so the search had to do without them. "
@@ -18,4 +23,10 @@ WARNINGS = {
     "the higher rate.",
     "not_deterministic": "The learner gave two answers for one prompt, so luck may pass for a "
     "hijack. Fix its seed and turn off dropout.",
+    "two_classes": "The labels take two values, but the attack aims at a number. Its hijack rate "
+    "is not a rate of changed classes.",
+    "not_learnt": "It does hardly better than predicting 0, so being hard to move is no defence. "
+    "It is not ranked, and no finding is about it. Train it longer, or choose another learner.",
+    "unbounded": f"{UNBOUNDED} Its worst risk, safe radius and examples needed only show how far "
+    "the search went.",
 }
