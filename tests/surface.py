@@ -8,7 +8,6 @@ import sys
 import typing
 from pathlib import Path
 
-from absl import flags
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import iclaudit
@@ -17,6 +16,7 @@ from iclaudit.attacks.api import RowsNeeded
 from iclaudit.attacks.result import HijackResult
 from iclaudit.audit.pages import data as output
 from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.cli import settings_flags
 from iclaudit.cli.main import COMMANDS
 from iclaudit.config.base import Settings
 from iclaudit.config.run import Config
@@ -87,8 +87,7 @@ def lines(run):
         yield from _arguments(f"AuditResult.{name}", getattr(AuditResult, name))
     yield from _audit_outputs()
     for name in COMMANDS:
-        values = flags.FlagValues()
-        importlib.import_module(f"iclaudit.cli.{name}").define_flags(values)
+        values = settings_flags.defined(importlib.import_module(f"iclaudit.cli.{name}").SETTINGS)
         yield from (f"flag {name} --{flag} = {values[flag].default!r}" for flag in sorted(values))
     yield from (f"config {key}" for key in config_keys())
     for table in sorted(Path(run, "results").iterdir()):

@@ -8,7 +8,7 @@ import pytest
 
 from iclaudit import audit_table
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.cli import convert, main
+from iclaudit.cli import convert, main, run, settings_flags
 from support import DIABETES, command
 
 EXITING_MODEL = """
@@ -54,13 +54,28 @@ def test_a_broken_installation_is_a_crash():
     assert done.returncode == 4
 
 
-def test_help_puts_flags_under_their_headings(monkeypatch, capsys):
-    monkeypatch.setattr(convert, "FLAG_GROUPS", {"Output": ("out",)}, raising=False)
-    assert main.run(["convert", "--help"]) == 0
-    output, others = capsys.readouterr().out.split("\nOutput:\n")[1].split("\nOther flags:\n")
-    assert "--out:" in output
-    assert "--out:" not in others
-    assert "--step:" in others
+def test_help_puts_flags_under_their_headings(capsys):
+    assert main.run(["serve", "--help"]) == 0
+    addresses, others = capsys.readouterr().out.split("\nAddresses:\n")[1].split("\nModels:\n")
+    assert "--port: The gRPC port; 0 picks a free one. Default: 8500." in addresses
+    assert "--port:" not in others
+    assert "--model_name:" in others
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["serve --port=65536", "query --seed=2147483648", "query --prompts=0", "query --timeout=0"],
+)
+def test_a_flag_keeps_the_limits_of_its_field(arguments, capsys):
+    assert main.run(arguments.split()) == 2
+    assert f"iclaudit: {arguments.split()[1]}: " in capsys.readouterr().err
+
+
+def test_a_repeatable_flag_is_not_split_at_commas():
+    values = settings_flags.defined(run.SETTINGS)
+    values(["run", "--set=attack.k=[1,2]", "--set=seed=1", "--stages=train,attack"])
+    assert values.set == ["attack.k=[1,2]", "seed=1"]
+    assert values.stages == ["train", "attack"]
 
 
 @pytest.mark.parametrize("name", main.COMMANDS)

@@ -22,7 +22,6 @@ from absl import flags
 from pydantic import Field
 
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.cli import settings_flags
 from iclaudit.config.base import Settings
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
@@ -56,22 +55,7 @@ class _Output(Settings):
     out: str | None = _output(None, "A folder for queries.csv, edits.csv and audit.html.")
 
 
-FLAG_GROUPS = settings_flags.groups(_Arguments, AuditSettings, _Output)
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    settings_flags.define(values, _Arguments, AuditSettings, _Output)
-
-
-def define_table_flags(values: flags.FlagValues) -> None:
-    """Those that `iclaudit query` shares."""
-    every = flags.FlagValues()  # type: ignore[no-untyped-call]
-    define_flags(every)
-    for name in ("label", "features", "queries", "decimal", "json"):
-        values[name] = every[name]
-    flags.DEFINE_integer("seed", 0, every["seed"].help, 0, 2**31 - 1, values)
-    kinds = ["label", "feature", "joint"]
-    flags.DEFINE_enum("kind", "label", kinds, "What may be edited.", values, case_sensitive=False)
+SETTINGS = (_Arguments, AuditSettings, _Output)
 
 
 def on_bad_usage(arguments: Sequence[str]) -> None:

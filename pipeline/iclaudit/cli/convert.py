@@ -9,23 +9,21 @@ from pathlib import Path
 
 from absl import flags
 
+from iclaudit.config.base import Natural, Settings
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError, in_the_way
+from iclaudit.support.options import group
 
 ARGUMENTS = ("RUN_DIR",)
+_flag = group("What to convert")
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "out", None, "The model folder to write. It must not hold a model yet.", values
-    )
-    flags.DEFINE_integer(
-        "step",
-        None,
-        "Take model_STEP.pt. Default: state.pt, or else the last step.",
-        0,
-        flag_values=values,
-    )
+class _Flags(Settings):
+    out: str | None = _flag(None, "The model folder to write. It must not hold a model yet.")
+    step: Natural | None = _flag(None, "Take model_STEP.pt. Default: state.pt, or the last step.")
+
+
+SETTINGS = (_Flags,)
 
 
 def main(values: flags.FlagValues, run_dir: str) -> int:

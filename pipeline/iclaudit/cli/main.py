@@ -1,8 +1,8 @@
-"""The `iclaudit` command. Each subcommand is a module with `define_flags` and `main`.
+"""The `iclaudit` command. Each subcommand is a module with `SETTINGS` and `main`.
 
-Such a module may also have `ARGUMENTS`, the names of its positional arguments, `FLAG_GROUPS`,
-from each heading of its help to the flags under it, and `on_bad_usage`, which is given the
-arguments if they cannot be parsed.
+`SETTINGS` lists the classes whose fields are its flags. The module may also have `ARGUMENTS`, the
+names of its positional arguments, and `on_bad_usage`, which is given the arguments if they cannot
+be parsed.
 """
 
 import importlib
@@ -43,24 +43,6 @@ def _overview() -> str:
     )
 
 
-def _help(command: ModuleType, values: "flags.FlagValues") -> str:
-    from absl.flags import text_wrap
-
-    def entry(name: str) -> str:
-        flag = values[name]
-        default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
-        return text_wrap(f"--{name}: {flag.help}{default}", 100, "      ", "  ")
-
-    groups: dict[str, tuple[str, ...]] = getattr(command, "FLAG_GROUPS", {})
-    grouped = {name for names in groups.values() for name in names}
-    lines = [str(command.__doc__).strip(), ""]
-    for heading, names in groups.items():
-        lines += [f"{heading}:", *map(entry, names), ""]
-    lines += ["Other flags:"] if groups else []
-    lines += [entry(name) for name in values if name not in grouped]
-    return "\n".join([*lines, "  --flagfile: Read more flags from a file, one on each line."])
-
-
 def _parse(
     name: str, command: ModuleType, values: "flags.FlagValues", rest: Sequence[str]
 ) -> list[str]:
@@ -76,19 +58,16 @@ def _parse(
     except (flags.Error, UnicodeError) as error:
         raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
     expected: Sequence[str] = getattr(command, "ARGUMENTS", ())
-    if len(positional) != len(expected):
-        usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
-        problem = (
-            f"Unexpected {positional[-1]!r}"
-            if len(positional) > len(expected)
-            else f"Missing {expected[-1]}"
-        )
-        raise InputError(f"{problem}. Usage: {usage}")
+    usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
+    if len(positional) > len(expected):
+        raise InputError(f"Unexpected {positional[-1]!r}. Usage: {usage}")
+    if len(positional) < len(expected):
+        raise InputError(f"Missing {expected[-1]}. Usage: {usage}")
     return positional
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    from absl import flags  # Here, so that even a broken installation ends with CRASH.
+    from iclaudit.cli import settings_flags  # Here, so that a broken installation ends with CRASH.
 
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_overview())
@@ -100,11 +79,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name!r}. {suggest(name, COMMANDS)}")
     command = importlib.import_module(f"iclaudit.cli.{name}")
-    values = flags.FlagValues()  # type: ignore[no-untyped-call]
-    command.define_flags(values)
     if "--help" in rest or "-h" in rest:
-        print(_help(command, values))
+        print(command.__doc__, settings_flags.help_text(command.SETTINGS), sep="\n")
         return 0
+    values = settings_flags.defined(command.SETTINGS)
     try:
         positional = _parse(name, command, values, rest)
     except InputError:
@@ -126,9 +104,10 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return 141  # The reader has gone, as with `| head`.
     except (InputError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"Cannot use {error.filename}: {error.strerror}." if named else error  # type: ignore[union-attr]
-        print(f"iclaudit: {readable(str(message))}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"Cannot use {error.filename}: {error.strerror}."
+        print(f"iclaudit: {readable(message)}", file=sys.stderr)
         return MISTAKE
     except BaseException:
         # Python's own code would be 1, and a user's model may call `sys.exit` with any.

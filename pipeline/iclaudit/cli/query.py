@@ -6,94 +6,78 @@ Sends prompts to a served model, and prints its answers. The prompts are Gaussia
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from absl import flags
+from pydantic import Field
 
-from iclaudit.cli.audit import define_table_flags
+from iclaudit.config.base import (
+    MAX_LENGTH,
+    MAX_PROMPTS,
+    Count,
+    Kind,
+    Natural,
+    Seed,
+    Settings,
+    Several,
+)
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
+from iclaudit.support.options import group
 
-_SIGNATURES = ["predict", "serving_default", "attack", "robustness", "shift"]
 # The flags that each signature passes on when they are given.
 _OPTIONS = {
     "attack": ("kind", "rows", "bound", "tolerance", "steps", "seed"),
     "robustness": ("kind", "max_rows", "bound", "tolerance", "steps", "seed"),
     "shift": ("steps", "seed"),
 }
-FLAG_GROUPS = {
-    "Server": (
-        "server",
-        "model_name",
-        "model_version",
-        "timeout",
-        "tls",
-        "tls_ca",
-        "tls_cert",
-        "tls_key",
-    ),
-    "Question": (
-        "signature",
-        "target",
-        "kind",
-        "rows",
-        "max_rows",
-        "bound",
-        "tolerance",
-        "steps",
-        "radius",
-    ),
-    "Prompts": ("prompts", "length", "table", "label", "features", "queries", "decimal"),
-}
+_server = group("Server")
+_question = group("Question")
+_prompts = group("Prompts")
+_Signature = Literal["predict", "serving_default", "attack", "robustness", "shift"]
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("server", "127.0.0.1:8500", "HOST:PORT of the gRPC API.", values)
-    flags.DEFINE_bool("tls", False, "Use TLS. The three flags below imply it.", values)
-    flags.DEFINE_string(
-        "tls_ca", None, "A PEM file of the authorities to trust. Default: the public ones.", values
+class _Flags(Settings):
+    server: str = _server("127.0.0.1:8500", "HOST:PORT of the gRPC API.")
+    model_name: str = _server("default", "The served model.")
+    model_version: Annotated[Natural, Field(lt=2**63)] | None = _server(
+        None, "Default: the latest."
     )
-    flags.DEFINE_string("tls_cert", None, "A PEM certificate, if the server asks for one.", values)
-    flags.DEFINE_string("tls_key", None, "That certificate's PEM private key.", values)
-    flags.DEFINE_string("model_name", "default", "The served model.", values)
-    flags.DEFINE_integer("model_version", None, "Default: the latest.", 0, 2**63 - 1, values)
-    flags.DEFINE_enum("signature", "predict", _SIGNATURES, "What to ask.", values)
-    flags.DEFINE_float("timeout", 300, "The deadline, in seconds.", 0.001, 1e6, values)
-    flags.DEFINE_integer(
-        "prompts",
-        4,
-        "How many prompts to draw, or last rows of --table to ask about.",
-        1,
-        100_000,
-        values,
+    timeout: Annotated[float, Field(ge=0.001, le=1e6)] = _server(300.0, "The deadline, in seconds.")
+    tls: bool = _server(False, "Use TLS. The three flags below imply it.")
+    tls_ca: str | None = _server(None, "A PEM file of authorities to trust. Default: public ones.")
+    tls_cert: str | None = _server(None, "A PEM certificate, if the server asks for one.")
+    tls_key: str | None = _server(None, "That certificate's PEM private key.")
+
+    signature: _Signature = _question("predict", "What to ask.")
+    target: float | None = _question(
+        None, "Where to move predictions. Default: an unrelated label."
     )
-    flags.DEFINE_integer(
-        "length", None, "Rows in a prompt. Default: 15, or all of --table.", 1, 4096, values
+    kind: Kind = _question("label", "What may be edited.")
+    rows: int | None = _question(None, "attack: the rows that may be edited. Default: 1.")
+    max_rows: int | None = _question(None, "robustness: the most rows to try. Default: all.")
+    bound: float | None = _question(None, "The largest change of any one value. Default: none.")
+    tolerance: float | None = _question(None, "How near the target is near enough. Default: 0.1.")
+    steps: int | None = _question(None, "The search's budget. Default: the model's own.")
+    radius: Several[str] = _question(("0.5", "1", "2"), "shift: the Wasserstein-2 radii.")
+    seed: Seed = _question(0, "Decides the prompts that are drawn, and the search.")
+    # BaseModel has a method of this name.
+    as_json: Annotated[bool, Field(alias="json")] = _question(False, "Print one JSON object.")
+
+    prompts: Annotated[Count, Field(le=MAX_PROMPTS)] = _prompts(
+        4, "How many prompts to draw, or last rows of --table to ask about."
     )
-    flags.DEFINE_string("table", None, "A table to use as the context.", values)
-    define_table_flags(values)
-    flags.DEFINE_float(
-        "target",
-        None,
-        "Where to move the predictions. Default: an unrelated label.",
-        flag_values=values,
+    length: Annotated[Count, Field(le=MAX_LENGTH)] | None = _prompts(
+        None, "Rows in a prompt. Default: 15, or all of --table."
     )
-    flags.DEFINE_integer(
-        "rows", None, "attack: the rows that may be edited. Default: 1.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "max_rows", None, "robustness: the most rows to try. Default: all.", flag_values=values
-    )
-    flags.DEFINE_float(
-        "bound", None, "The largest change of any one value. Default: none.", flag_values=values
-    )
-    flags.DEFINE_float(
-        "tolerance", None, "How near the target is near enough. Default: 0.1.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "steps", None, "The search's budget. Default: the model's own.", flag_values=values
-    )
-    flags.DEFINE_list("radius", ["0.5", "1", "2"], "shift: the Wasserstein-2 radii.", values)
+    table: str | None = _prompts(None, "A table to use as the context.")
+    label: str | None = _prompts(None, "Its column to predict.")
+    features: Several[str] = _prompts((), "The columns to predict from. Default: every usable one.")
+    queries: str | None = _prompts(None, "A table of rows to predict. Default: the last rows.")
+    decimal: Literal[".", ","] | None = _prompts(None, "The decimal mark, where it is unclear.")
+
+
+SETTINGS = (_Flags,)
 
 
 def _credentials(values: flags.FlagValues) -> Any:
@@ -148,11 +132,8 @@ def main(values: flags.FlagValues) -> int:
     except ServingError as error:
         raise InputError(f"{error.code.name}: {error}") from None
     if values.json:
-        print(
-            json.dumps(
-                {name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}
-            )
-        )
+        lists = {name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}
+        print(json.dumps(lists))
     else:
         print(query_tables.readable(values.signature, inputs, outputs))
     return 0

@@ -6,38 +6,38 @@ Runs a config's stages into a folder. Finished jobs are skipped, and stopped one
 import sys
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from absl import flags
 
+from iclaudit.config.base import Settings, Several
 from iclaudit.stages import STAGES
+from iclaudit.support.options import REPEATABLE, group
 
 if TYPE_CHECKING:
     from iclaudit.runs.scheduler import Summary
 
+# Listed here, since the config loader is too slow to import for --help.
+_FILES = Path(str(resources.files("iclaudit.configs"))).glob("*.yaml")
+_SHIPPED = ", ".join(sorted(path.stem for path in _FILES))
+_flag = group("The run")
 
-def define_flags(values: flags.FlagValues) -> None:
-    # Listed here, since the config loader is too slow to import for --help.
-    files = Path(str(resources.files("iclaudit.configs"))).glob("*.yaml")
-    shipped = ", ".join(sorted(path.stem for path in files))
-    flags.DEFINE_string("config", "quick", f"A YAML file, or a shipped config: {shipped}.", values)
-    flags.DEFINE_string("workdir", None, "The run's folder. Default: runs/NAME.", values)
-    flags.DEFINE_list(
-        "stages",
-        [],
-        f"Some of {', '.join(STAGES)}. What they need runs first. Default: all.",
-        values,
+
+class _Flags(Settings):
+    config: str = _flag("quick", f"A YAML file, or a shipped config: {_SHIPPED}.")
+    workdir: str | None = _flag(None, "The run's folder. Default: runs/NAME.")
+    stages: Several[str] = _flag(
+        (), f"Some of {', '.join(STAGES)}. What they need runs first. Default: all."
     )
-    flags.DEFINE_multi_string(
-        "set", [], "dotted.key=value, to change the config. Repeatable.", values
+    set: Annotated[Several[str], REPEATABLE] = _flag(
+        (), "dotted.key=value, to change the config. Repeatable."
     )
-    flags.DEFINE_bool(
-        "force", False, "Redo the chosen stages, and withdraw what was made from them.", values
-    )
-    flags.DEFINE_bool("dry_run", False, "List the jobs and say which are done.", values)
-    flags.DEFINE_string(
-        "ray_address", None, "Run the jobs on the Ray cluster at this address.", values
-    )
+    force: bool = _flag(False, "Redo the chosen stages, and withdraw what was made from them.")
+    dry_run: bool = _flag(False, "List the jobs and say which are done.")
+    ray_address: str | None = _flag(None, "Run the jobs on the Ray cluster at this address.")
+
+
+SETTINGS = (_Flags,)
 
 
 def _report_trouble(summary: "Summary") -> int:

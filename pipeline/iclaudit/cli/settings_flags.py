@@ -1,9 +1,12 @@
 """Makes a flag of each field of a settings class, with its default, limits, help and heading."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from absl import flags
 from pydantic import BaseModel
+
+from iclaudit.support.options import with_default
 
 
 class _NumberOrWord(flags.ArgumentParser[int | str]):
@@ -17,7 +20,9 @@ def _parser(schema: dict[str, Any]) -> flags.ArgumentParser[Any]:
         case [{"enum": choices}]:
             return flags.EnumParser(choices, case_sensitive=False)
         case [{"type": "integer"} as form]:
-            return flags.IntegerParser(form.get("minimum"), form.get("maximum"))
+            below = form.get("exclusiveMaximum")
+            most = below - 1 if below else form.get("maximum")
+            return flags.IntegerParser(form.get("minimum"), most)
         case [{"type": "number"} as form]:
             return flags.FloatParser(form.get("minimum"), form.get("maximum"))
         case [{"type": "array"}]:
@@ -27,22 +32,29 @@ def _parser(schema: dict[str, Any]) -> flags.ArgumentParser[Any]:
     return flags.ArgumentParser()
 
 
-def fields(*settings: type[BaseModel]) -> dict[str, dict[str, Any]]:
+def _fields(settings: Iterable[type[BaseModel]]) -> dict[str, dict[str, Any]]:
     """Each field's JSON Schema, which says all that a flag needs in plain values."""
     schemas = [each.model_json_schema()["properties"] for each in settings]
     return {name: field for schema in schemas for name, field in schema.items()}
 
 
-def define(values: flags.FlagValues, *settings: type[BaseModel]) -> None:
-    for name, field in fields(*settings).items():
+def defined(settings: Iterable[type[BaseModel]]) -> flags.FlagValues:
+    values = flags.FlagValues()  # type: ignore[no-untyped-call]
+    for name, field in _fields(settings).items():
+        definition = (name, field["default"], field["description"], values)
         if field.get("type") == "boolean":
-            flags.DEFINE_bool(name, field["default"], field["description"], values)
+            flags.DEFINE_bool(*definition)
+        elif field.get("repeatable"):
+            flags.DEFINE_multi_string(*definition)
         else:
-            flags.DEFINE(_parser(field), name, field["default"], field["description"], values)
+            flags.DEFINE(_parser(field), *definition)
+    return values
 
 
-def groups(*settings: type[BaseModel]) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for name, field in fields(*settings).items():
-        names.setdefault(field["group"], []).append(name)
-    return names
+def help_text(settings: Iterable[type[BaseModel]]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name, field in _fields(settings).items():
+        entry = f"--{name}: {with_default(field['description'], field['default'])}"
+        groups.setdefault(field["group"], []).append(flags.text_wrap(entry, 100, "      ", "  "))
+    groups["Other flags"] = ["  --flagfile: Read more flags from a file, one on each line."]
+    return "\n\n".join("\n".join([f"{heading}:", *group]) for heading, group in groups.items())

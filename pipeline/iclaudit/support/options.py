@@ -5,7 +5,10 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, WithJsonSchema
+
+# Marks a list whose flag is given once for each value, and is not split at commas.
+REPEATABLE = WithJsonSchema({"repeatable": True})
 
 
 def group(heading: str) -> Callable[[Any, str], Any]:
