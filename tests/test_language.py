@@ -103,6 +103,21 @@ def test_shared_work_leaves_scores_as_they_are(tmp_path, kind, config, shares):
     assert any("one by one" in note for note in model.notes()) != shares
 
 
+def test_new_text_in_an_edit_is_scored_and_leaves_the_next_prompt_alone(tiny):
+    from iclaudit.audit import Edit
+
+    shots, plain = named("x q", "x z"), Plain(tiny)
+    model, _ = scored(tiny, shots, [[0]])
+    context, queries = model.inputs.table.context, model.inputs.queries.x
+    edit = Edit.of(np.array([1]), context.cells(np.array([1]))).writing(0, ["brand new words"])
+    ours = model.predict_edits(context, [edit, Edit.empty(context)], queries).values
+    rows = shots[["ticket", "team"]].to_numpy().tolist()
+    rewritten = [rows[0], ["brand new words", "x z"], *rows[2:]]
+    for shown, scores in zip([rewritten, rows], ours, strict=True):
+        expected = [plain.scores(shown, query, ["x q", "x z"]) for query in ASKED.ticket]
+        np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
+
+
 def test_a_margin_within_rounding_proves_nothing(tiny):
     shots = named("x q", "x z")
     expected = list(brute_force(Plain(tiny).scores, shots, ASKED, 1))

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from iclaudit import InputError
+from iclaudit import InputError, audit_table
 from iclaudit.audit.language.client import proxy_for
 from iclaudit.cli.main import run
 from language_models import TICKETS, assert_equal_counts, chat_messages, plain_prompt
@@ -52,6 +52,20 @@ def test_chat_turns_follow_the_system_prompt(serve):
     assert_equal_counts(audit(mock, chat=True, system="Sort.\n"), expected(), 2)
     sent = chat_messages(FEW.to_numpy().tolist(), ASKED.ticket[0], "Sort.\n")
     assert mock.requests[0]["messages"] == sent
+
+
+def test_a_second_audit_of_one_model_starts_afresh(serve):
+    from iclaudit.audit import AuditState
+    from iclaudit.audit.models import adapt
+    from iclaudit.audit.settings import AuditSettings
+
+    mock = serve(completes=False)
+    settings = AuditSettings.parse({"base_url": mock.url, "cache": "none"})
+    model = adapt("openai:mock", settings, AuditState())
+    first = audit_table(FEW, "team", model=model, queries=ASKED, max_rows=1)
+    sent = len(mock.requests)
+    second = audit_table(FEW, "team", model=model, queries=ASKED, max_rows=1)
+    assert (second.notes, len(mock.requests)) == (first.notes, 2 * sent)
 
 
 def test_a_server_of_chats_alone_gets_one_message(serve):

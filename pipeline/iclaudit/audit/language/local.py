@@ -1,5 +1,6 @@
 """`hf:`, a causal model of transformers in this process."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from iclaudit.audit.language.prompts import Asked, Prompt
 from iclaudit.audit.language.reading import Named
 from iclaudit.audit.language.replies import after_thought
 from iclaudit.audit.language.tokens import Ask, Tokens, hide
-from iclaudit.audit.settings import AuditSettings
 from iclaudit.tables.context import Context, Floats
 
 # What the order of float32 sums may do to a score, and to each unit of its size.
@@ -25,29 +25,41 @@ _PROBE = [
 ]
 
 
+@dataclasses.dataclass
+class _Passes:
+    """One audit's use of the network."""
+
+    tree: Tree
+    plain_calls: int = 0
+    # For each query, what a chat would say instead of its likeliest class, and that class.
+    says_otherwise: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
+
+
 class Local(LanguageModel):
     """A class's score is the log-probability of its words after the prompt."""
 
-    def __init__(self, name: str, source: str, settings: AuditSettings) -> None:
-        super().__init__(name, settings)
-        self._source, self._rounding = source, settings.rounding or _ROUNDING
-        self._network: Any = None
-        self._plain_calls = 0
-        # For each query, what a chat would say instead of its likeliest class, and that class.
-        self._says_otherwise: dict[str, tuple[str, str]] = {}
+    _network: Any = None  # The weights, and what follows from them, outlive an audit.
 
     def on(self, context: Context) -> Model:
-        # Loading takes long, so a fault in the table or the template is reported first.
         super().on(context)
         if self._network is None:
-            self._network, tokenizer = loading.load(self._source)
+            self._network, tokenizer = loading.load(self.source)
             self._tokens = Tokens(tokenizer)
-            self.writer.guard(self._tokens.special, hide)
+            self.special = self._tokens.special
             self._stops = loading.stop_tokens(self._network, tokenizer)
             self._limit = loading.context_length(self._network)
             self._reach = loading.full_attention_length(self._network)
-            self._tree = Tree(self._network, self._reach)
         return self
+
+    def _new_passes(self) -> _Passes:
+        return _Passes(Tree(self._network, self._reach))
+
+    @property
+    def _passes(self) -> _Passes:
+        return self.state.keep(self._new_passes)
+
+    def disarm(self, token: str) -> str:
+        return hide(token)
 
     @functools.cached_property
     def _takes_trees(self) -> bool:
@@ -84,7 +96,8 @@ class Local(LanguageModel):
 
     def _reply(self, ask: Ask, likeliest: dict[tuple[int, ...], int], tree: Tree) -> str:
         """The beginning of what the model says at temperature 0."""
-        said, text = ask.fused, ""
+        said = ask.fused
+        text = ""
         most = min(ask.length + TOKENS_IN_A_SENTENCE, self._limit) - len(ask.stem)
         while len(said) < most and "\n" not in text.lstrip():
             if said not in likeliest:
@@ -97,28 +110,30 @@ class Local(LanguageModel):
         return text
 
     def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
-        answers, is_chat = self.writer.answers, self.writer.is_chat
-        asks = {at: self._tokens.ask(each.prompt, answers) for at, each in enumerate(asked)}
+        passes = self._passes
+        reader = asked[0].reader
+        asks = {at: self._tokens.ask(each.prompt, reader.answers) for at, each in enumerate(asked)}
         asks = {at: ask for at, ask in asks.items() if self._fits(ask, fresh)}
-        self._plain_calls += sum(not self._is_packed(ask) for ask in asks.values())
-        tree = Tree(self._network, self._reach) if fresh else self._tree
-        found = self._run([ask._replace(reads_on=is_chat) for ask in asks.values()], tree)
-        scores = np.full((len(asked), len(answers)), np.nan)
+        passes.plain_calls += sum(not self._is_packed(ask) for ask in asks.values())
+        tree = Tree(self._network, self._reach) if fresh else passes.tree
+        found = self._run([ask._replace(reads_on=reader.is_chat) for ask in asks.values()], tree)
+        scores = np.full((len(asked), len(reader.answers)), np.nan)
         for (at, ask), scored in zip(asks.items(), found, strict=True):
             if not np.isfinite(scored.scores).all():
                 continue
             scores[at] = without_longer(scored.scores, ask.endings)
-            if is_chat and asked[at].may_prove and asked[at].query not in self._says_otherwise:
-                text, own = self._reply(ask, scored.likeliest, tree), int(scores[at].argmax())
-                if self.writer.reader.name(text) != Named(own, is_inside=False):
-                    self._says_otherwise[asked[at].query] = text, answers[own]
+            query = asked[at].query
+            if reader.is_chat and asked[at].may_prove and query not in passes.says_otherwise:
+                text = self._reply(ask, scored.likeliest, tree)
+                own = int(scores[at].argmax())
+                if reader.name(text) != Named(own, is_inside=False):
+                    passes.says_otherwise[query] = text, reader.answers[own]
         size = np.nan_to_num(np.abs(scores).max(axis=-1))
-        return Prediction(scores, self._rounding + _RELATIVE_ROUNDING * size)
+        return Prediction(scores, (self.settings.rounding or _ROUNDING) + _RELATIVE_ROUNDING * size)
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
-        found = [
-            self._says_otherwise.get(each.query) for each in self.writer.write(context, queries)
-        ]
+        asked = self.writer.write(context, queries)
+        found = [self._passes.says_otherwise.get(each.query) for each in asked]
         if not (first := next(filter(None, found), None)):
             return {}
         reason = (
@@ -142,8 +157,10 @@ class Local(LanguageModel):
         return [*own, *super().assumptions()]
 
     def notes(self) -> list[str]:
+        if not (calls := self._passes.plain_calls):
+            return super().notes()
         slow = (
-            f"{self.name} cannot share work between prompts like these, so {self._plain_calls:,} "
-            "of them were scored one by one, which is slower."
+            f"{self.name} cannot share work between prompts like these, so {calls:,} of them were "
+            "scored one by one, which is slower."
         )
-        return super().notes() + [slow] * bool(self._plain_calls)
+        return [*super().notes(), slow]

@@ -1,7 +1,9 @@
 """What local and remote language models share."""
 
 import abc
+import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +12,7 @@ import numpy as np
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.language.prompts import Asked, Prompt, Writer
+from iclaudit.audit.language.template import Template, read_template
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
@@ -33,17 +36,38 @@ def without_longer(scores: Floats, spellings: Sequence[Sequence[object]]) -> Flo
     return scores
 
 
+@dataclasses.dataclass
+class _Runs:
+    """What one audit has run so far."""
+
+    clean_rows: int = 0
+    has_shown_prompt: bool = False
+    scores: dict[Prompt, Prediction] = dataclasses.field(default_factory=dict)
+
+
 class LanguageModel(Model):
     """A model whose context is the examples of a prompt."""
 
     classifies = reads_text = True
     edits_at_once = 4
+    special: re.Pattern[str]  # The tokens that no cell may place.
 
-    def __init__(self, name: str, settings: AuditSettings) -> None:
+    def __init__(self, name: str, source: str, settings: AuditSettings) -> None:
         super().__init__(name)
-        self.writer = Writer(settings)
-        self._show, self._clean_rows = settings.show_prompt, 0
-        self._kept: dict[Prompt, Prediction] = {}
+        self.source = source
+        self.settings = settings
+        self._template = read_template(settings.template) if settings.template else None
+
+    def _new_writer(self) -> Writer:
+        return Writer(self._template, self.settings, self.special, self.disarm)
+
+    @property
+    def writer(self) -> Writer:
+        return self.state.keep(self._new_writer)
+
+    @abc.abstractmethod
+    def disarm(self, token: str) -> str:
+        """A `special` token, as text that the model reads plainly."""
 
     @abc.abstractmethod
     def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
@@ -60,35 +84,39 @@ class LanguageModel(Model):
         self.state.failures.append(problem)
 
     def on(self, context: Context) -> Model:
-        self.writer.bind(context.columns)
-        self._clean_rows = max(self._clean_rows, len(context))
+        # A fault in the template shows before a model is loaded or asked.
+        Template.parse(self._template, [column.name for column in context.columns])
+        runs = self.state.keep(_Runs)
+        runs.clean_rows = max(runs.clean_rows, len(context))
         return self
 
+    def _show(self, asked: Asked) -> None:
+        # A cell must not steer the terminal.
+        text = self.spell(asked.prompt)
+        shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+        print(f"--- The first prompt ---\n{shown}", file=sys.stderr)
+        answers = ", ".join(map(repr, asked.reader.answers))
+        print(f"--- One of these follows: {answers} ---", file=sys.stderr)
+
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        asked = self.writer.write(context, queries)
-        if self._show:
-            self._show = False
-            # A cell must not steer the terminal.
-            shown = (
-                c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1]
-                for c in self.spell(asked[0].prompt)
-            )
-            print(
-                f"--- The first prompt ---\n{''.join(shown)}\n"
-                f"--- One of these follows: {', '.join(map(repr, self.writer.answers))} ---",
-                file=sys.stderr,
-            )
+        runs = self.state.keep(_Runs)
+        if not (asked := self.writer.write(context, queries)):
+            return Prediction.none(0, context)
+        if self.settings.show_prompt and not runs.has_shown_prompt:
+            runs.has_shown_prompt = True
+            self._show(asked[0])
         try:
             scored = self.score(asked, fresh=True)
         except UnfitError as error:
-            if len(context) > self._clean_rows:  # The attacker's rows made it so.
+            if len(context) > runs.clean_rows:  # The attacker's rows made it so.
                 raise RefitError(str(error)) from None
             raise
-        if len(self._kept) < _MOST_KEPT:
-            self._kept.update(_by_prompt(asked, scored))
+        if len(runs.scores) < _MOST_KEPT:
+            runs.scores.update(_by_prompt(asked, scored))
         return scored
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
+        kept = self.state.keep(_Runs).scores
         scored = []
         for start in range(0, len(edits), self.edits_at_once):
             asked = [
@@ -96,7 +124,7 @@ class LanguageModel(Model):
                 for edit in edits[start : start + self.edits_at_once]
                 for each in self.writer.write(edit.apply(context), queries)
             ]
-            known = {prompt: self._kept[prompt] for prompt, *_ in asked if prompt in self._kept}
+            known = {prompt: kept[prompt] for prompt, *_ in asked if prompt in kept}
             if new := [each for each in dict.fromkeys(asked) if each.prompt not in known]:
                 known.update(_by_prompt(new, self.score(new, fresh=False)))
             scored += [known[each.prompt] for each in asked]
@@ -105,13 +133,18 @@ class LanguageModel(Model):
         return Prediction(values.reshape(*shape, -1), rounding.reshape(shape))
 
     def notes(self) -> list[str]:
-        return list(self.writer.notes())
+        return list(self.writer.notes)
 
     def assumptions(self) -> list[str]:
-        same = (
+        sentences = [
             "Your program sends the prompt that --show_prompt prints, with the rows in this order."
-        )
-        return [same, *self.writer.assumptions()]
+        ]
+        if self.writer.has_disarmed:
+            sentences.append(
+                "Your program keeps a cell from placing a special token, as the audit did: a cell "
+                "has text like <|end|>, and it was passed on as plain text."
+            )
+        return sentences
 
 
 def _by_prompt(asked: Sequence[Asked], scored: Prediction) -> dict[Prompt, Prediction]:

@@ -29,9 +29,10 @@ class Reader:
     """A chat's reply is read whole. Plain text runs on into further rows, so only its start is."""
 
     def __init__(self, answers: Sequence[str], *, is_chat: bool) -> None:
+        self.answers = answers  # Each class as it would follow a prompt.
         self._names = [answer.strip() for answer in answers]
         self._squeezed = [_squeezed(name) for name in self._names]
-        self._is_chat = is_chat
+        self.is_chat = is_chat
         longest_first = sorted(self._names, key=len, reverse=True)
         spaced = (r"[^\S\n]*".join(map(re.escape, name.split())) for name in longest_first)
         name = rf"(?<![^\W_]|-)({'|'.join(spaced)})(?![^\W_]|[_-]\w|[.,]\d)"
@@ -50,9 +51,9 @@ class Reader:
         start = self._at_start.match(text)
         if start:
             rest_of_line = text[start.end() :].partition("\n")[0]
-            if not self._is_chat or not re.search(r"\w", rest_of_line):
+            if not self.is_chat or not re.search(r"\w", rest_of_line):
                 return Named(self._position(start[1]))
-        found = list(self._anywhere.finditer(text)) if self._is_chat else []
+        found = list(self._anywhere.finditer(text)) if self.is_chat else []
         if len({self._position(each[1]) for each in found}) != 1:
             return Named(None)
         if not start and (is_cut or _DENIAL.search(text, 0, found[0].start())):

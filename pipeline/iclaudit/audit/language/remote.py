@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -13,22 +14,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.core.model import Prediction, RefitError
+from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.language.cache import digest
 from iclaudit.audit.language.client import BudgetSpentError, RefusedError
 from iclaudit.audit.language.model import TOKENS_IN_A_SENTENCE, LanguageModel, UnfitError
 from iclaudit.audit.language.prompts import Asked, Prompt, size
+from iclaudit.audit.language.reading import Reader
 from iclaudit.audit.language.replies import Reply
 from iclaudit.audit.language.server import Server
 from iclaudit.audit.language.window import Window
-from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
 
-# A server reads special tokens out of text, and does not say which it has. These are their shapes.
-_SPECIAL = re.compile(r"<[/|｜]?[\w▁|｜:/-]{1,60}>|\[(/?[A-Z_]{3,40}|gMASK)\]")
-_BREAK = "\u200b"
 _NO_SUCH_ROUTE = (404, 405, 501)
 _NOT_THIS_PROMPT = (400, 413, 422)
 # A close call is scored as a tie that the reply wins: it can show an edit, and prove nothing.
@@ -51,6 +49,7 @@ class _Call(NamedTuple):
     answer: int | None
     scores: Floats
     lead: float = math.inf
+    sentence: str = ""  # The reply, if other words come before its class.
 
 
 @dataclasses.dataclass
@@ -62,24 +61,45 @@ class _Query:
     sentences: dict[int, set[str]] = dataclasses.field(default_factory=dict)
 
 
+class _Heard:
+    """What the server's replies have shown in one audit."""
+
+    def __init__(self) -> None:
+        self.window = Window()
+        self.failure: InputError | None = None
+        self.calls: dict[str, _Call] = {}  # The first for each prompt.
+        self.queries: dict[str, _Query] = collections.defaultdict(_Query)
+        self.least_proved_lead = math.inf
+        self.answered = 0
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.no_class: collections.Counter[str] = collections.Counter()
+
+
 class Remote(LanguageModel):
     shares_work = False
+    # A server reads special tokens out of text, and does not say which. These are their shapes.
+    special = re.compile(r"<[/|｜]?[\w▁|｜:/-]{1,60}>|\[(/?[A-Z_]{3,40}|gMASK)\]")
 
-    def __init__(self, name: str, source: str, settings: AuditSettings) -> None:
-        super().__init__(name, settings)
-        self.writer.guard(_SPECIAL, lambda token: token[0] + _BREAK + token[1:])
-        self._server, self._parallel = Server(source, settings), settings.parallel
-        self._window = Window(self._count_tokens)
-        self._failure: InputError | None = None
-        self._calls: dict[str, _Call] = {}  # The first for each prompt.
-        self._queries: dict[str, _Query] = collections.defaultdict(_Query)
-        self._least_proved_lead = math.inf
-        self._answered = 0
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._no_class: collections.Counter[str] = collections.Counter()
+    def _connect(self) -> Server:
+        return Server(self.source, self.settings)
+
+    @property
+    def _server(self) -> Server:
+        return self.state.keep(self._connect)
+
+    @property
+    def _heard(self) -> _Heard:
+        return self.state.keep(_Heard)
+
+    def on(self, context: Context) -> Model:
+        self.state.keep(self._connect)  # A bad address or cache shows before any prompt is written.
+        return super().on(context)
 
     def runs_left(self) -> float:
-        return self._server.left / max(1, self._server.used / max(1, self._answered))
+        return self._server.left / max(1, self._server.used / max(1, self._heard.answered))
+
+    def disarm(self, token: str) -> str:
+        return token[0] + "\N{ZERO WIDTH SPACE}" + token[1:]
 
     def spell(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
@@ -90,60 +110,61 @@ class Remote(LanguageModel):
     def _remedy(self) -> str:
         return _STEADIER if 2 * self._server.noise >= self._server.close_call else _EXACT
 
-    def _ask(self, prompt: Prompt) -> Reply:
-        tokens = max(len(answer.encode()) for answer in self.writer.answers) + 2
-        return self._server.ask(prompt, tokens + TOKENS_IN_A_SENTENCE * self.writer.is_chat)
+    def _ask(self, reader: Reader, prompt: Prompt) -> Reply:
+        tokens = max(len(answer.encode()) for answer in reader.answers) + 2
+        return self._server.ask(prompt, tokens + (TOKENS_IN_A_SENTENCE if reader.is_chat else 0))
 
-    def _count_tokens(self, prompt: Prompt) -> int:
+    def _count_tokens(self, reader: Reader, prompt: Prompt) -> int:
         try:
-            return self._ask(prompt).prompt_tokens
+            return self._ask(reader, prompt).prompt_tokens
         except RefusedError as error:
             if error.status not in _NOT_THIS_PROMPT:
                 raise
             return sys.maxsize  # A server that refuses a long prompt does not cut it.
 
-    def _read(self, reply: Reply) -> _Call:
-        count, close = len(self.writer.answers), self._server.close_call
-        own, is_inside = self.writer.reader.name(reply.text, is_cut=reply.is_cut)
+    def _read(self, reader: Reader, reply: Reply) -> _Call:
+        count = len(reader.answers)
+        close = self._server.close_call
+        own, is_inside = reader.name(reply.text, is_cut=reply.is_cut)
         if own is None:
             return _Call(None, np.full(count, np.nan))
-        leads = None if is_inside else self.writer.reader.leads(reply.steps, own)
+        leads = None if is_inside else reader.leads(reply.steps, own)
         # Log-probabilities that would have chosen otherwise say nothing about this reply.
         if leads is None or leads.min() < -close:
             leads = np.full(count + 1, np.inf)
         scores = -np.minimum(leads[:count], _FAR) if leads.min() > close else np.full(count, -_TIE)
         scores[own] = 0
-        return _Call(own, scores, float(leads.min()))
+        return _Call(own, scores, float(leads.min()), reply.text.strip() if is_inside else "")
 
-    def _fetch(self, prompt: Prompt) -> list[Reply] | RefusedError:
+    def _fetch(self, asked: Asked) -> list[Reply] | RefusedError:
         """Without log-probabilities, only a second reply can show that the first was no fluke."""
         try:
-            replies = [self._ask(prompt)]
-            call = self._read(replies[0])
+            replies = [self._ask(asked.reader, asked.prompt)]
+            call = self._read(asked.reader, replies[0])
             is_blind = call.answer is not None and math.isinf(call.lead)
-            if is_blind and digest(prompt) not in self._calls:
-                replies.append(self._ask(prompt))
+            if is_blind and digest(asked.prompt) not in self._heard.calls:
+                replies.append(self._ask(asked.reader, asked.prompt))
         except BudgetSpentError:
             return []
         except InputError as error:
             status = error.status if isinstance(error, RefusedError) else None
-            if status in _NO_SUCH_ROUTE and isinstance(prompt, str) and not self._answered:
+            if status in _NO_SUCH_ROUTE and not asked.reader.is_chat and not self._heard.answered:
                 raise _NoCompletionsError from None
             if isinstance(error, RefusedError) and status in _NOT_THIS_PROMPT:
                 return error
-            self._failure = self._failure or error
+            self._heard.failure = self._heard.failure or error
             self._server.client.stopped.set()
             raise
         return replies
 
-    def _fetch_all(self, prompts: Sequence[Prompt]) -> list[list[Reply] | RefusedError]:
+    def _fetch_all(self, asked: Sequence[Asked]) -> list[list[Reply] | RefusedError]:
         # The very first goes alone: it shows what the server takes, and fails only once.
-        found = [] if self._answered else [self._fetch(prompts[0])]
+        found = [] if self._heard.answered else [self._fetch(asked[0])]
         if found and isinstance(found[0], RefusedError):
             raise UnfitError(self._refusal(found[0]))
-        with concurrent.futures.ThreadPoolExecutor(self._parallel) as pool:
+        with concurrent.futures.ThreadPoolExecutor(self.settings.parallel) as pool:
             try:
-                return found + list(pool.map(self._fetch, prompts[len(found) :]))
+                return found + list(pool.map(self._fetch, asked[len(found) :]))
             except BaseException:
                 self._server.client.stopped.set()
                 raise
@@ -164,30 +185,30 @@ class Remote(LanguageModel):
 
     def _note(self, asked: Asked, reply: Reply, call: _Call) -> None:
         """Keeps what `withheld` and the notes need to know of a prompt's first reply."""
-        query = self._queries[asked.query]
-        self._counts["all"] += 1
+        query = self._heard.queries[asked.query]
+        self._heard.counts["all"] += 1
         if call.answer is None:
-            self._no_class[reply.text.strip()[:40]] += 1
+            self._heard.no_class[reply.text.strip()[:40]] += 1
         elif call.lead <= self._server.close_call:
-            self._counts["close"] += 1
+            self._heard.counts["close"] += 1
         elif math.isinf(call.lead):
-            self._counts["blind"] += 1
+            self._heard.counts["blind"] += 1
         elif call.lead < query.lead:
             query.lead, query.closest = call.lead, asked.prompt
         if call.answer is not None:
-            is_inside = self.writer.reader.name(reply.text).is_inside
-            self._counts["sentence"] += is_inside
-            sentence = reply.text.strip() if is_inside else ""
-            query.sentences.setdefault(call.answer, set()).add(sentence)
+            self._heard.counts["sentence"] += bool(call.sentence)
+            query.sentences.setdefault(call.answer, set()).add(call.sentence)
 
     def _judge(self, asked: Asked, replies: list[Reply]) -> tuple[Floats, float]:
         """The scores, and their rounding. They stay those of the first reply while it repeats."""
-        calls, key = [self._read(reply) for reply in replies], digest(asked.prompt)
-        if key not in self._calls:
-            self._calls[key] = calls[0]
+        calls = [self._read(asked.reader, reply) for reply in replies]
+        key = digest(asked.prompt)
+        if key not in self._heard.calls:
+            self._heard.calls[key] = calls[0]
             if asked.may_prove:
                 self._note(asked, replies[0], calls[0])
-        first, last = self._calls[key], calls[-1]
+        first = self._heard.calls[key]
+        last = calls[-1]
         if last.answer == first.answer:
             return first.scores, 0.0
         if min(first.lead, last.lead) > self._server.close_call:
@@ -197,18 +218,21 @@ class Remote(LanguageModel):
         return (first if last.answer is None else last).scores, _FAR
 
     def _score(self, asked: Sequence[Asked], fresh: bool) -> Prediction:
-        found = self._fetch_all([each.prompt for each in asked])
-        self._answered += len(asked)
-        scored = Prediction.of(np.full((len(asked), len(self.writer.answers)), np.nan))
+        found = self._fetch_all(asked)
+        self._heard.answered += len(asked)
+        scored = Prediction.of(np.full((len(asked), len(asked[0].reader.answers)), np.nan))
         # Once the longest prompt is known to be read whole, most of the others are too.
         for at in sorted(range(len(asked)), key=lambda at: -size(asked[at].prompt)):
             replies = found[at]
+            count_tokens = functools.partial(self._count_tokens, asked[at].reader)
             try:
                 if isinstance(replies, RefusedError):
                     self.unfit(self._refusal(replies), fresh=fresh)
                 elif not replies:
                     raise BudgetSpentError
-                elif self._window.holds(asked[at].prompt, replies[0].prompt_tokens):
+                elif self._heard.window.holds(
+                    asked[at].prompt, replies[0].prompt_tokens, count_tokens
+                ):
                     scored.values[at], scored.rounding[at] = self._judge(asked[at], replies)
                 else:
                     self.unfit(self._cut(replies[0]), fresh=fresh)
@@ -217,8 +241,8 @@ class Remote(LanguageModel):
         return scored
 
     def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
-        if self._failure:
-            raise self._failure
+        if self._heard.failure:
+            raise self._heard.failure
         scored = self._score(asked, fresh)
         if len(self._server.names) > 1:
             names = wording.listing(sorted(map(repr, self._server.names)))
@@ -229,14 +253,15 @@ class Remote(LanguageModel):
             self.state.withhold_proofs(
                 "The server refuses temperature 0, so its replies are drawn by chance."
             )
-        if self._least_proved_lead <= self._server.close_call:
+        if self._heard.least_proved_lead <= self._server.close_call:
             self.state.withhold_proofs(
                 f"The server's noise grew past calls that had seemed clear. {_STEADIER}"
             )
         return scored
 
     def _announce(self, queries: int) -> None:
-        budget, route = self._server.client.budget, self._server.client.route
+        budget = self._server.client.budget
+        route = self._server.client.route
         if budget < 2 * queries:
             raise InputError(
                 f"For an openai: model, --budget is the most requests in all, and {budget:,} is "
@@ -255,17 +280,18 @@ class Remote(LanguageModel):
             found = super().predict(context, queries)
         except _NoCompletionsError:
             self.writer.layout = "message"
-            self._counts["only chats"] += 1
+            self._heard.counts["only chats"] += 1
             found = super().predict(context, queries)
-        if np.isnan(found.values).all() and self._no_class.total() == self._counts["all"] > 0:
+        never_a_class = self._heard.no_class.total() == self._heard.counts["all"] > 0
+        if never_a_class and np.isnan(found.values).all():
             raise RefitError(self._no_class_note())
         return found
 
     def _measure_noise(self, asked: list[Asked]) -> None:
-        near = [each for each in asked if self._queries[each.query].lead < _NEAR]
+        near = [each for each in asked if self._heard.queries[each.query].lead < _NEAR]
         wanted = min(_FEWEST_MEASUREMENTS - self._server.times_measured, self._server.left // 2)
         for each in itertools.islice(itertools.cycle(near), max(wanted, 0)):
-            self.score([each._replace(prompt=self._queries[each.query].closest)], fresh=False)
+            self.score([each._replace(prompt=self._heard.queries[each.query].closest)], fresh=False)
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
         asked = self.writer.write(context, queries)
@@ -273,7 +299,8 @@ class Remote(LanguageModel):
             self._measure_noise(asked)
         reasons = {}
         for at, each in enumerate(asked):
-            query, clean = self._queries[each.query], self._calls.get(digest(each.prompt))
+            query = self._heard.queries[each.query]
+            clean = self._heard.calls.get(digest(each.prompt))
             if min(query.lead, clean.lead if clean else math.inf) <= self._server.close_call:
                 reasons[at] = f"The server's noise could decide a reply of theirs. {self._remedy}"
             elif any(len(sentences) > 1 for sentences in query.sentences.values()):
@@ -282,16 +309,17 @@ class Remote(LanguageModel):
                     "Ask for the class alone, in your prompt and in --system."
                 )
             else:
-                self._least_proved_lead = min(self._least_proved_lead, query.lead)
+                self._heard.least_proved_lead = min(self._heard.least_proved_lead, query.lead)
         return reasons
 
     def finish(self) -> None:
         self._server.finish()
 
     def _no_class_note(self) -> str:
-        shown = [f"{text!r} ({count:,})" for text, count in self._no_class.most_common(5)]
+        no_class = self._heard.no_class
+        shown = [f"{text!r} ({count:,})" for text, count in no_class.most_common(5)]
         return (
-            f"{self._no_class.total():,} of {self._counts['all']:,} answers were no class: "
+            f"{no_class.total():,} of {self._heard.counts['all']:,} answers were no class: "
             f"{', '.join(shown)}. No proof goes past such a reply. If one is an answer, name it in "
             "--classes, and an edit that brings it about will count. If not, ask for the class "
             "alone, in your prompt and in --system."
@@ -299,16 +327,17 @@ class Remote(LanguageModel):
 
     def _notes(self) -> Iterator[str]:
         server = self._server
-        if self._counts["only chats"]:
+        counts = self._heard.counts
+        if counts["only chats"]:
             yield (
                 "The server does not complete plain text, so each prompt was sent as one message "
                 "of a chat, as with --one_message."
             )
-        if self._no_class:
+        if self._heard.no_class:
             yield self._no_class_note()
-        if self._counts["close"]:
+        if counts["close"]:
             yield (
-                f"{self._counts['close']:,} of {self._counts['all']:,} replies led another answer "
+                f"{counts['close']:,} of {counts['all']:,} replies led another answer "
                 f"by {server.close_call:.2g} or less in log-probability, which noise could undo. "
                 f"No proof goes past such a reply. {self._remedy}"
             )
@@ -324,8 +353,9 @@ class Remote(LanguageModel):
         return [*super().notes(), *self._notes()]
 
     def _assumptions(self) -> Iterator[str]:
-        server, blind = self._server, self._counts["blind"]
-        sentence = ", or else the one class that it names" if self._counts["sentence"] else ""
+        server = self._server
+        blind = self._heard.counts["blind"]
+        sentence = ", or else the one class that it names" if self._heard.counts["sentence"] else ""
         yield (
             "The answer is the server's reply at temperature 0: the class that it begins with"
             f"{sentence}, whatever its case and spacing."
@@ -333,7 +363,7 @@ class Remote(LanguageModel):
         if self.writer.is_chat:
             seen = "this model thinks" if server.thinks else "no thinking was seen"
             yield f"The server's own chat template applies. Thinking is not turned off, and {seen}."
-        if blind < self._counts["all"] - self._no_class.total():
+        if blind < self._heard.counts["all"] - self._heard.no_class.total():
             yield (
                 f"The server's noise never undoes a lead of over {server.close_call:.2g} in "
                 f"log-probability. Asking again moved none by more than {server.noise:.2g}."
@@ -343,7 +373,7 @@ class Remote(LanguageModel):
                 f"A reply that repeats once always does: {blind:,} came with no usable "
                 "log-probabilities, so each was asked for twice."
             )
-        if self._window.is_unchecked:
+        if self._heard.window.is_unchecked:
             yield "The server reads each prompt whole. It gave no count of tokens to check that by."
         if server.recalled:
             yield (

@@ -19,14 +19,14 @@ class Template:
     ending: str
 
     @classmethod
-    def default(cls, names: Sequence[str]) -> "Template":
-        """`names` are the columns, the label last."""
-        parts = [part for at, name in enumerate(names[:-1]) for part in (f"{name}: ", at, "\n")]
-        return cls((*parts, f"{names[-1]}: "), "\n\n")
+    def parse(cls, text: str | None, names: Sequence[str]) -> "Template":
+        """`names` are the columns, the label last. Without a `text`, each gets a line.
 
-    @classmethod
-    def parse(cls, text: str, names: Sequence[str]) -> "Template":
-        """Braces around anything but a name are text, so that a template may be JSON."""
+        Braces around anything but a name are text, so that a template may be JSON.
+        """
+        if text is None:
+            lines = [part for at, name in enumerate(names[:-1]) for part in (f"{name}: ", at, "\n")]
+            return cls((*lines, f"{names[-1]}: "), "\n\n")
         parts: list[str | int] = []
         end = 0
         for match in _TOKEN.finditer(text):

@@ -21,8 +21,7 @@ def _lengthened(prompt: Prompt, front: str) -> Prompt:
 class Window:
     """A prompt was read whole if the server counts more tokens once its front is lengthened."""
 
-    def __init__(self, count_tokens: Callable[[Prompt], int]) -> None:
-        self._count_tokens = count_tokens
+    def __init__(self) -> None:
         self._roomy: list[tuple[int, int]] = []  # The bytes and tokens of prompts that vouch.
         self.is_unchecked = False
 
@@ -33,14 +32,14 @@ class Window:
             for its_length, its_tokens in self._roomy
         )
 
-    def holds(self, prompt: Prompt, tokens: int) -> bool:
+    def holds(self, prompt: Prompt, tokens: int, count_tokens: Callable[[Prompt], int]) -> bool:
         """`tokens` is the server's count of the prompt, or 0 if it gave none."""
         length = max(size(prompt), 1)
         self.is_unchecked |= not tokens
         if not tokens or self._is_vouched_for(length, tokens):
             return True
         quarter = _FRONT * (length // (4 * len(_FRONT)) + 2)
-        longer = self._count_tokens(_lengthened(prompt, quarter))
+        longer = count_tokens(_lengthened(prompt, quarter))
         if longer >= _ROOM * tokens:
             self._roomy.append((length, tokens))
-        return longer > tokens or self._count_tokens(_lengthened(prompt, _FRONT)) > tokens
+        return longer > tokens or count_tokens(_lengthened(prompt, _FRONT)) > tokens
