@@ -118,6 +118,6 @@ class ModelSize:
             2 * _SHIFT_BLOCK * self.prompt_bytes(self.length, gradients=False),
             0 if self.layers else 24 * blocks * self.features**2,  # A float64 matrix a block.
         )
-        # Two ascents, the second half as long; three scorings; and the search's 28 candidates.
-        prompts = 3 * climbers * steps // 2 + 3 * samples + 28 * np.maximum(samples // 16, 512)
+        # Two ascents, the second half as long; four scorings; and the search's 28 candidates.
+        prompts = 3 * climbers * steps // 2 + 4 * samples + 28 * np.maximum(samples // 16, 512)
         return Cost(count, self.length * int(prompts.sum()), peak, 1)

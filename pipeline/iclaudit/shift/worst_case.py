@@ -142,10 +142,11 @@ class WorstCase:
 
     def _search(
         self, radius: tf.Tensor, seed: tf.Tensor, steps: tf.Tensor, samples: Count
-    ) -> tuple[Mixture, tf.Tensor]:
+    ) -> tuple[Gaussian, Mixture, tf.Tensor]:
+        """The worst Gaussian and the worst mixture found, and whether the risk is unbounded."""
         if self.method != "mixture":
             found = self._ascend(self.nominal, radius, seed, steps, everywhere())
-            return Mixture.alone(found), tf.constant(False)
+            return found, Mixture.alone(found), tf.constant(False)
 
         def risk(weights: Gaussian, region: Region) -> tf.Tensor:
             unseen = -1 - _blocks(samples // _SCREENING)  # By the scoring, which counts up from 0.
@@ -160,7 +161,7 @@ class WorstCase:
             self.nominal, radius, seed, steps, everywhere(), origin, tf.constant(1.0)
         )
         tails = functools.partial(_tails, dimension=self.tasks.dimension)
-        return mixture.search(self.nominal, gaussian, radius, tails, risk, climb)
+        return gaussian, *mixture.search(self.nominal, gaussian, radius, tails, risk, climb)
 
     def scored(
         self, radius: tf.Tensor, seed: tf.Tensor, steps: Count, samples: Count, baseline: Any = None
@@ -177,8 +178,20 @@ class WorstCase:
             return self._risks(weights, region, seed, _blocks(samples))
 
         def searched() -> Scored:
-            found, unbounded = self._search(radius, seed, tf.convert_to_tensor(steps), samples)
-            return Scored(found, unbounded, baseline, mixture.total(found, risk))
+            climbs = tf.convert_to_tensor(steps)
+            gaussian, found, unbounded = self._search(radius, seed, climbs, samples)
+            plain = Scored(
+                Mixture.alone(gaussian), unbounded, baseline, risk(gaussian, everywhere())
+            )
+
+            def worse_of_both() -> Any:
+                # The search saw few draws, so its choice may be the milder one after all.
+                mixed = Scored(found, unbounded, baseline, mixture.total(found, risk))
+                milder = tf.reduce_mean(mixed.worst_risks) < tf.reduce_mean(plain.worst_risks)
+                return tf.cond(milder, lambda: plain, lambda: mixed)
+
+            worst: Scored = tf.cond(found.far_share > 0, worse_of_both, lambda: plain)
+            return worst
 
         unmoved = Scored(Mixture.alone(self.nominal), tf.constant(False), baseline, baseline)
         scored: Scored = tf.cond(radius > 0, searched, lambda: unmoved)
