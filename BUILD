@@ -1,5 +1,7 @@
 # Third-party packages come from the Python environment: see constraints.txt.
 
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
 py_library(
     name = "iclaudit_serving",
     srcs = glob(["serving/iclaudit_serving/**/*.py"]),
@@ -23,6 +25,7 @@ py_library(
 py_binary(
     name = "cli",
     srcs = ["pipeline/iclaudit/__main__.py"],
+    legacy_create_init = False,
     main = "pipeline/iclaudit/__main__.py",
     deps = [":iclaudit"],
 )
@@ -42,6 +45,9 @@ py_test(
         "README.md",
         "pyproject.toml",
     ],
+    env_inherit = ["PATH"],
+    # With an __init__.py in each folder, pytest would import the tests under other names.
+    legacy_create_init = False,
     main = "tests/run.py",
     deps = [":iclaudit"],
 )

@@ -74,6 +74,7 @@ def test_the_wheel_and_the_archive_hold_what_they_should(sources):
             "BUILD",
             "LICENSE",
             "MANIFEST.in",
+            "MODULE.bazel",
             "Makefile",
             "PKG-INFO",
             "README.md",
