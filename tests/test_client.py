@@ -39,9 +39,10 @@ class Mock(service_pb2.PredictionServiceServicer):
         self.seen.append({name: value.shape for name, value in inputs.items()})
         version = next(self.versions, 1)
         risk = tf.make_tensor_proto(version * inputs["radius"])
+        exact = tf.make_tensor_proto(inputs["radius"] == 0)
         return predict_pb2.PredictResponse(
             model_spec={"version": {"value": version}},
-            outputs={"nominal_risk": risk, "worst_risk": risk},
+            outputs={"nominal_risk": risk, "worst_risk": risk, "exact": exact},
         )
 
 
