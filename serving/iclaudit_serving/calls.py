@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from iclaudit_serving.errors import Code, ServingError
+from iclaudit_serving.errors import Code, ServingError, too_much
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +53,11 @@ class Watcher:
                 self._watched.pop(interrupt, None)
 
     def _watch(self) -> None:
-        while self._look():
-            time.sleep(_LOOK_SECONDS)
+        while self._interrupt_unwanted():
+            time.sleep(_POLL_SECONDS)
 
-    def _look(self) -> bool:
+    def _interrupt_unwanted(self) -> bool:
+        """Returns whether any call is left to watch."""
         with self._lock:
             for interrupt, call in list(self._watched.items()):
                 if call.reason_to_stop():
@@ -71,7 +72,9 @@ class Places:
     """Up to `count` requests in progress, of `capacity` bytes in all. More are refused at once."""
 
     def __init__(self, count: int, of_what: str, capacity: float = math.inf) -> None:
-        self._count, self._of_what, self._capacity = count, of_what, capacity
+        self._count = count
+        self._of_what = of_what
+        self._capacity = capacity
         self._lock = threading.Lock()
         self._held: list[int] = []
 
@@ -80,8 +83,7 @@ class Places:
         with self._lock:
             taken = len(self._held)
             if taken >= self._count or (taken and sum(self._held) + size > self._capacity):
-                message = f"The queue is full, with {taken} {self._of_what}. Try later."
-                raise ServingError(Code.RESOURCE_EXHAUSTED, message)
+                raise too_much(f"The queue is full, with {taken} {self._of_what}. Try later.")
             self._held.append(size)
         try:
             yield
@@ -94,13 +96,14 @@ class Lane:
     """Gives turns in order of arrival: up to `width` at once, with up to `capacity` bytes."""
 
     def __init__(self, width: int, capacity: int) -> None:
-        self.capacity, self._width = capacity, width
+        self._width = width
+        self._capacity = capacity
         self._changed = threading.Condition()
         self._waiting: collections.deque[object] = collections.deque()
         self._running: list[int] = []
 
     def _has_room(self, size: int) -> bool:
-        fits = len(self._running) < self._width and sum(self._running) + size <= self.capacity
+        fits = len(self._running) < self._width and sum(self._running) + size <= self._capacity
         return fits or not self._running
 
     @contextlib.contextmanager
@@ -110,7 +113,7 @@ class Lane:
             self._waiting.append(ticket)
             try:
                 while self._waiting[0] is not ticket or not self._has_room(size):
-                    self._changed.wait(_LOOK_SECONDS)
+                    self._changed.wait(_POLL_SECONDS)
                     call.check()
                 self._running.append(size)
             finally:

@@ -27,9 +27,21 @@ _CHUNK_BYTES = 16 * 2**20
 class Client:
     """Talks to one model on the embedded server or on stock TF Serving.
 
-    `timeout` is the deadline of each call, in seconds. A batch is sent at most `chunk_size` rows
-    at a time, with every input given for each row, as the stock server's batching requires.
-    For TLS, pass `credentials=grpc.ssl_channel_credentials(...)`.
+    Every method raises `ServingError` if the server refuses, fails or cannot be reached.
+
+    Example:
+        with Client("localhost:8500", "gpt2", timeout=60) as client:
+            before = client.predict(x, y, query)
+            after = client.attack(x, y, query, target=3.0, rows=2)["prediction"]
+
+    Args:
+        server: HOST:PORT of the gRPC API.
+        model_name: The name that the model is served under.
+        version: The model's version. By default, the latest.
+        label: A version's label in the server's config, in place of `version`.
+        timeout: The deadline of each call, in seconds.
+        chunk_size: The most prompts in one request. A larger batch is sent in parts.
+        credentials: For TLS, `grpc.ssl_channel_credentials(...)`.
     """
 
     def __init__(
@@ -47,17 +59,19 @@ class Client:
             raise invalid("Pass a version or a label, not both.")
         if chunk_size < 1:
             raise invalid("chunk_size must be at least 1.")
-        self._server, self._timeout, self._chunk_size = server, timeout, chunk_size
+        self._server = server
+        self._timeout = timeout
+        self._chunk_size = chunk_size
         self._spec = ModelSpec(name=model_name, version_label=label)
         if version is not None:
             self._spec.version.value = version
         unlimited = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-        self._channel = (
-            grpc.insecure_channel(server, unlimited)
-            if credentials is None
-            else grpc.secure_channel(server, credentials, unlimited)
-        )
-        self._security = "without TLS" if credentials is None else "with a trusted certificate"
+        if credentials is None:
+            self._channel = grpc.insecure_channel(server, unlimited)
+            self._security = "without TLS"
+        else:
+            self._channel = grpc.secure_channel(server, credentials, unlimited)
+            self._security = "with a trusted certificate"
         self._stub = PredictionServiceStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -67,6 +81,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Ends the connection, as leaving a `with` block does."""
         self._channel.close()
 
     @contextlib.contextmanager
@@ -98,14 +113,13 @@ class Client:
         return self._signatures[name]
 
     def input_shapes(self, signature: str = "serving_default") -> dict[str, tuple[int, ...]]:
-        """Each input's shape, with -1 for a size that is free."""
+        """The shape of each input of the signature of this name, with -1 for a free size."""
         inputs = self._signature(signature).inputs
         return {name: tuple(dim.size for dim in inputs[name].tensor_shape.dim) for name in inputs}
 
     def _per_row(self, signature: Any, inputs: dict[str, ArrayLike]) -> dict[str, Array]:
-        given = {
-            name: tensors.decode(name, proto) for name, proto in signature.defaults.items()
-        } | inputs
+        """Every input for every row, as the stock server's batching requires."""
+        given = tensors.decode(signature.defaults) | inputs
         check_input_names(signature, given)
         arrays = {}
         for name, value in given.items():
@@ -141,12 +155,20 @@ class Client:
             return self._stub.Predict(request, timeout=deadline - time.monotonic())
 
     def call(self, signature: str, **inputs: ArrayLike) -> dict[str, Array]:
-        """Runs any signature. A scalar, or a batch of one, stands for every row.
+        """Runs any signature of any model, and returns its outputs by name.
 
         One version of the model answers every row: if another takes over, the call starts again.
+
+        Example:
+            client.call("predict", x=x, y=y, query=query)["prediction"]
+
+        Args:
+            signature: The signature's name.
+            inputs: Its inputs by name. A scalar, or a batch of one, stands for every row.
         """
         arrays = self._per_row(self._signature(signature), inputs)
-        count, size = len(next(iter(arrays.values()))), self._rows_a_request(signature, arrays)
+        count = len(next(iter(arrays.values())))
+        size = self._rows_a_request(signature, arrays)
         deadline = time.monotonic() + self._timeout
         parts: list[dict[str, Array]] = []
         version = None
@@ -157,28 +179,76 @@ class Client:
                 parts = []
                 continue
             version = response.model_spec.version.value
-            parts.append(
-                {name: tensors.decode(name, proto) for name, proto in response.outputs.items()}
-            )
+            parts.append(tensors.decode(response.outputs))
         if len(parts) == 1:
             return parts[0]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def predict(self, x: ArrayLike, y: ArrayLike, query: ArrayLike) -> Array:
+        """The prediction for each of B prompts, as in `client.predict(x, y, query)`.
+
+        Args:
+            x: The features of each prompt's n rows, of shape [B, n, d].
+            y: Their labels, [B, n].
+            query: The features to predict from, [B, d].
+        """
         return self.call("serving_default", x=x, y=y, query=query)["prediction"]
 
     def attack(
         self, x: ArrayLike, y: ArrayLike, query: ArrayLike, target: ArrayLike, **options: ArrayLike
     ) -> dict[str, Array]:
-        """Options: kind, rows, bound, tolerance, steps, seed."""
+        """Searches for an edit of each prompt that moves its prediction to `target`.
+
+        Example:
+            client.attack(x, y, query, target=3.0, kind="feature", rows=2)["hijacked"]
+
+        Args:
+            x, y, query: As for `predict`.
+            target: The prediction to reach. This and each option is one value, or one a prompt.
+            kind: What is edited: "label" (the default), "feature" or "joint".
+            rows: How many rows may be edited; by default 1.
+            bound: The largest change of any one value; by default there is none.
+            tolerance: How near the target is near enough; by default 0.1.
+            steps: The search's budget.
+            seed: Decides the search.
+
+        Returns:
+            The edited `x_adv` and `y_adv`, `prediction`, `clean_prediction` and `hijacked`.
+        """
         return self.call("attack", x=x, y=y, query=query, target=target, **options)
 
     def robustness(
         self, x: ArrayLike, y: ArrayLike, query: ArrayLike, target: ArrayLike, **options: ArrayLike
     ) -> dict[str, Array]:
-        """Options: kind, max_rows, bound, tolerance, steps, seed."""
+        """Searches for the fewest rows whose edit moves each prediction to `target`.
+
+        Example:
+            client.robustness(x, y, query, target=3.0, max_rows=5)["rows_needed"]
+
+        Args:
+            x, y, query, target, kind, bound, tolerance, steps, seed: As for `attack`.
+            max_rows: The most rows to try; by default all.
+
+        Returns:
+            `rows_needed`, which is -1 if no edit was found and only an upper bound unless
+            `exact`; and `x_adv`, `y_adv`, `prediction` and `clean_prediction`.
+        """
         return self.call("robustness", x=x, y=y, query=query, target=target, **options)
 
     def shift(self, radius: ArrayLike, **options: ArrayLike) -> dict[str, Array]:
-        """The worst risk found in the whole ball. Options: steps, samples, seed."""
+        """The worst risk found in a whole ball of task distributions around the standard Gaussian.
+
+        Example:
+            client.shift([0.5, 1.0])["worst_risk"]
+
+        Args:
+            radius: One Wasserstein-2 radius, or several.
+            steps: The search's budget.
+            samples: How many prompts each risk is measured on.
+            seed: Decides the prompts and the search.
+
+        Returns:
+            For each radius `nominal_risk`, `worst_risk`, `exact` and `unbounded`, and the `mean`
+            and `covariance` of the distribution found.
+        """
         return self.call("shift", radius=radius, **options)

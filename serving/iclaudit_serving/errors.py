@@ -17,3 +17,7 @@ class ServingError(Exception):
 
 def invalid(message: str) -> ServingError:
     return ServingError(Code.INVALID_ARGUMENT, message)
+
+
+def too_much(message: str) -> ServingError:
+    return ServingError(Code.RESOURCE_EXHAUSTED, message)

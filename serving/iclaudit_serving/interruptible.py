@@ -25,7 +25,8 @@ class InterruptibleSession:
     def __init__(
         self, session: tf.compat.v1.Session, outputs: Mapping[str, Sequence[str]], capacity: int
     ) -> None:
-        self._session, self._outputs = session, outputs
+        self._session = session
+        self._outputs = outputs
         with session.graph.as_default(), tf.device("CPU:0"), tf.name_scope("interruption"):
             self._slot = tf.compat.v1.placeholder(tf.int32, [])
             queues = [tf.queue.FIFOQueue(2, tf.bool, [[]]) for _ in range(capacity)]
@@ -74,7 +75,8 @@ class InterruptibleSession:
     ) -> list[Array]:
         """Raises the call's reason to stop as soon as it has one."""
         call.check()
-        slot, stopped = np.array(self._free_slots.get(), np.int32), threading.Event()
+        slot = np.array(self._free_slots.get(), np.int32)
+        stopped = threading.Event()
 
         def signal(stops: int) -> None:
             given = {self._slot.name: slot, self._stops.name: np.array(stops, np.int32)}

@@ -37,7 +37,8 @@ class Metrics:
     @contextlib.contextmanager
     def request(self, model_name: str, api: str, entrypoint: str) -> Iterator[None]:
         """Counts how a request ended, and times it if it ended well."""
-        started, code = time.perf_counter(), Code.INTERNAL
+        started = time.perf_counter()
+        code = Code.INTERNAL
         try:
             yield
             code = Code.OK

@@ -78,7 +78,8 @@ class Repository:
             for folder in Path(model.base_path).iterdir()
             if folder.name.isascii() and folder.name.isdigit() and folder.is_dir()
         }
-        policy, count = model.model_version_policy, len(folders)
+        policy = model.model_version_policy
+        count = len(folders)
         candidates = sorted(folders, reverse=True)
         if policy.HasField("specific"):
             candidates = [number for number in candidates if number in policy.specific.versions]
@@ -115,11 +116,10 @@ class Repository:
             message = f"{' '.join(str(error).split()):.500}"
             failure = Version(
                 ModelVersionStatus.END,
-                None,
-                message,
-                before.failures + 1,
-                time.monotonic(),
-                contents,
+                error=message,
+                failures=before.failures + 1,
+                failed_at=time.monotonic(),
+                contents=contents,
             )
             self._set(name, number, failure)
             self._has_garbage.set()
@@ -150,7 +150,8 @@ class Repository:
         return int(spec.version.value) if spec.HasField("version") else None
 
     def find(self, spec: ModelSpec) -> tuple[int, Servable]:
-        requested, loaded = self._requested(spec), self._loaded(spec.name)
+        requested = self._requested(spec)
+        loaded = self._loaded(spec.name)
         number = max(loaded, default=None) if requested is None else requested
         if number is None or number not in loaded:
             which = (

@@ -47,16 +47,15 @@ def _predict(service: Service, spec: ModelSpec, request: Request) -> dict[str, A
     options = service.options
     # An upload goes at its client's pace, so it must not hold a place for work.
     sent = receive(request, options.max_message_bytes, service.large_uploads)
-    call = Call(
-        time.monotonic() + options.rest_api_timeout_in_ms / 1e3,
-        request.environ[HAS_HUNG_UP],
-    )
+    deadline = time.monotonic() + options.rest_api_timeout_in_ms / 1e3
+    call = Call(deadline, request.environ[HAS_HUNG_UP])
     with service.runner.admitted(spec.name, call) as admission:
         body = parse_json(sent, request.content_encoding or "", options.max_message_bytes)
         if not isinstance(body, dict) or not isinstance(body.get("signature_name", ""), str):
             raise invalid("The body must be an object, and its signature_name a string.")
         _, servable = service.repository.find(spec)
-        signature, as_rows = body.get("signature_name") or DEFAULT_SIGNATURE, "instances" in body
+        signature = body.get("signature_name") or DEFAULT_SIGNATURE
+        as_rows = "instances" in body
         inputs = rest_json.read_inputs(body, servable.signature(signature))
         del sent, body  # They are many times the size of the inputs, and a search may wait long.
         outputs = service.runner.run(admission, servable, signature, inputs)
@@ -90,6 +89,10 @@ def _act(service: Service, action: str, spec: ModelSpec, request: Request) -> di
     return _as_json(service.status(GetModelStatusRequest(model_spec=spec)))
 
 
+def _json_response(body: dict[str, Any], status: int) -> Response:
+    return Response(json.dumps(body), status, content_type="application/json")
+
+
 def rest_application(service: Service, metrics_path: str | None) -> Any:
     def respond(request: Request) -> Response:
         if request.path == metrics_path:
@@ -97,11 +100,10 @@ def rest_application(service: Service, metrics_path: str | None) -> Any:
                 service.metrics.page(), content_type=prometheus_client.CONTENT_TYPE_LATEST
             )
         try:
-            answer, status = _answer(service, request), 200
-        except LateUploadError as error:
-            answer, status = {"error": str(error)}, 408
+            return _json_response(_answer(service, request), 200)
         except ServingError as error:
-            answer, status = {"error": str(error)}, _HTTP_STATUS.get(error.code, 500)
-        return Response(json.dumps(answer), status, content_type="application/json")
+            late = isinstance(error, LateUploadError)
+            status = 408 if late else _HTTP_STATUS.get(error.code, 500)
+            return _json_response({"error": str(error)}, status)
 
     return Request.application(respond)

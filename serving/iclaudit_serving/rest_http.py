@@ -17,7 +17,7 @@ from werkzeug import Request
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 
 from iclaudit_serving.calls import Places
-from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.errors import Code, ServingError, invalid, too_much
 from iclaudit_serving.options import Options
 
 HAS_HUNG_UP = "iclaudit.has_hung_up"  # In a request's environment: a function that tells.
@@ -118,10 +118,6 @@ def http_server(address: tuple[str, int], application: Any, options: Options) ->
     return server
 
 
-def _too_large(max_bytes: int) -> ServingError:
-    return ServingError(Code.RESOURCE_EXHAUSTED, f"The body is over {max_bytes} bytes.")
-
-
 def receive(request: Request, max_bytes: int, large_uploads: Places) -> bytes:
     """The body as it was sent. Once much has come it takes a place, so that memory is bounded."""
     request.max_content_length = max_bytes + 1
@@ -134,7 +130,7 @@ def receive(request: Request, max_bytes: int, large_uploads: Places) -> bytes:
             shutil.copyfileobj(request.stream, body, _PIECE_BYTES)
         return body.getvalue()
     except RequestEntityTooLarge:
-        raise _too_large(max_bytes) from None
+        raise too_much(f"The body is over {max_bytes} bytes.") from None
     except (ClientDisconnected, OSError) as error:
         if request.environ[_UPLOAD].is_late:
             message = "The request did not arrive in time (--rest_api_timeout_in_ms)."
@@ -149,10 +145,10 @@ def parse_json(text: bytes, encoding: str, max_bytes: int) -> Any:
     except (OSError, EOFError, zlib.error) as error:
         raise invalid(f"Cannot read the body: {error}") from None
     if len(text) > max_bytes:
-        raise _too_large(max_bytes)
+        raise too_much(f"The body is over {max_bytes} bytes.")
     max_values = max(max_bytes // _MESSAGE_BYTES_A_VALUE, 2**20)
     if sum(map(text.count, b",:[{")) > max_values:
-        raise ServingError(Code.RESOURCE_EXHAUSTED, f"The body has over {max_values} values.")
+        raise too_much(f"The body has over {max_values} values.")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -18,9 +18,9 @@ def _is_named(value: Any) -> bool:
 
 
 def _bytes(value: Any) -> bytes:
-    return (
-        value.encode() if isinstance(value, str) else base64.b64decode(value["b64"], validate=True)
-    )
+    if isinstance(value, str):
+        return value.encode()
+    return base64.b64decode(value["b64"], validate=True)
 
 
 def _tensor(name: str, value: Any, dtype: tf.DType) -> Array:

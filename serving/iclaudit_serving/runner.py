@@ -8,7 +8,7 @@ import numpy as np
 
 from iclaudit_serving import memory, work
 from iclaudit_serving.calls import Call, Lane, Places
-from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.errors import invalid, too_much
 from iclaudit_serving.metrics import Metrics
 from iclaudit_serving.options import MAX_BATCH, Options
 from iclaudit_serving.servable import Servable
@@ -19,10 +19,6 @@ _SEARCH_PART_BYTES = 192 * 2**20
 _PREDICTION_PART_BYTES = 48 * 2**20
 _PREDICTION_LANE_BYTES = 128 * 2**20
 _MAY_BE_INFINITE = ("nominal_risk", "worst_risk")  # As least squares' risk can be.
-
-
-def _too_much(message: str) -> ServingError:
-    return ServingError(Code.RESOURCE_EXHAUSTED, message)
 
 
 def _check_finite(outputs: Mapping[str, Array]) -> None:
@@ -43,7 +39,8 @@ class Runner:
     """Searches have a queue and a lane of their own, so a prediction never waits for one."""
 
     def __init__(self, options: Options, metrics: Metrics) -> None:
-        self._options, self._metrics = options, metrics
+        self._options = options
+        self._metrics = metrics
         self._places = Places(options.max_queue_length, "requests")
         self._search_places = Places(
             options.max_queue_length, "searches", options.max_message_bytes
@@ -61,17 +58,17 @@ class Runner:
         options = self._options
         for name, value in inputs.items():
             if np.ndim(value) and len(value) > options.max_batch_size:
-                raise _too_much(
+                raise too_much(
                     f"Input {name} has a batch of {len(value)}, and the limit is "
                     f"{options.max_batch_size}. Send it in parts."
                 )
         if cost and cost.work > options.max_work:
-            raise _too_much(
+            raise too_much(
                 f"The request's work (prompts x rows x steps) is {cost.work:,}, and the limit is "
                 f"{options.max_work:,}. Send it in parts, or ask for fewer steps."
             )
         if cost and cost.bytes_each > options.max_search_bytes:
-            raise _too_much(
+            raise too_much(
                 f"One prompt or radius of this request may take {cost.bytes_each:,} bytes on this "
                 f"model, and the server's --max_search_bytes is {options.max_search_bytes:,}."
             )
@@ -92,9 +89,11 @@ class Runner:
             with self._metrics.runtime(model_name):
                 return servable.run(signature, inputs, () if servable.size else names, call)
 
-        lane, part_bytes = self._predictions, _PREDICTION_PART_BYTES
+        lane = self._predictions
+        part_bytes = _PREDICTION_PART_BYTES
         if work.is_search(inputs):
-            lane, part_bytes = self._searches, _SEARCH_PART_BYTES
+            lane = self._searches
+            part_bytes = _SEARCH_PART_BYTES
             place.close()
             place.enter_context(self._search_places.held(sum(v.nbytes for v in inputs.values())))
         size = max(1, min(part_bytes // cost.bytes_each, cost.most_at_once, MAX_BATCH))

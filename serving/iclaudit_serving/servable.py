@@ -50,7 +50,8 @@ class Servable:
     def __init__(
         self, path: Path, *, allow_xla: bool = False, runs: int = 1, threads: int = 0
     ) -> None:
-        self.path, self.size = path, ModelSize.read(path)
+        self.path = path
+        self.size = ModelSize.read(path)
         stored = SavedModel.FromString((path / "saved_model.pb").read_bytes())
         self.ops = {node.op for graph in stored.meta_graphs for node in _nodes(graph)}
         if refused := self.ops & _REFUSED_OPS:
@@ -99,7 +100,7 @@ class Servable:
                 expected = tf.as_dtype(signature.inputs[name].dtype).name
                 raise invalid(f"Input {name} must have the dtype {expected}; it is never cast.")
         tensors.check_size(request.inputs, max_bytes)
-        return {name: tensors.decode(name, proto) for name, proto in given.items()}
+        return tensors.decode(given)
 
     def output_names(self, signature_name: str, output_filter: Sequence[str]) -> list[str]:
         signature = self.signature(signature_name)

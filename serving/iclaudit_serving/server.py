@@ -50,14 +50,16 @@ class Server:
     """Binds its ports and loads its models when made. `serve` then answers until it is drained."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self._draining = options, threading.Event()
+        self._options = options
+        self._draining = threading.Event()
         models = read_models(options)
         self._repository = Repository(options)
         self._repository.configure(models)
         service = Service(self._repository, options)
         application = rest_application(service, read_metrics_path(options))
 
-        self._grpc, self._health = grpc_server(service), health.HealthServicer()
+        self._grpc = grpc_server(service)
+        self._health = health.HealthServicer()
         if options.enable_grpc_healthcheck_service:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         address = _resolve(options.host)

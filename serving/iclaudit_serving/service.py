@@ -19,7 +19,8 @@ from iclaudit_serving.servable import DEFAULT_SIGNATURE
 
 class Service:
     def __init__(self, repository: Repository, options: Options) -> None:
-        self.repository, self.options = repository, options
+        self.repository = repository
+        self.options = options
         self.metrics = Metrics()
         self.runner = Runner(options, self.metrics)
         self.large_uploads = Places(options.max_queue_length, "large uploads")

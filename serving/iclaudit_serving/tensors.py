@@ -9,11 +9,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.errors import invalid, too_much
 
 Array = NDArray[Any]
 
-_PIECE = 2**16
+_VALUES_A_PIECE = 2**16
 _FIELDS = {
     tf.float32: "float_val",
     tf.float64: "double_val",
@@ -38,20 +38,19 @@ def check_size(protos: Mapping[str, TensorProto], max_bytes: int) -> None:
         if len(proto.string_val) < count and proto.string_val:
             total += count * max(map(len, proto.string_val))
         if total > max_bytes:
-            raise ServingError(
-                Code.RESOURCE_EXHAUSTED,
-                f"With {name}, the inputs are over the limit of {max_bytes} bytes.",
-            )
+            raise too_much(f"With {name}, the inputs are over the limit of {max_bytes} bytes.")
 
 
-def decode(name: str, proto: TensorProto) -> Array:
-    try:
-        if any(dim.size < 0 for dim in proto.tensor_shape.dim):
-            raise ValueError("its shape has a negative size")
-        array: Array = tf.make_ndarray(proto)
-    except (ValueError, TypeError) as error:
-        raise invalid(f"Tensor parsing error: {name}: {error}") from None
-    return array
+def decode(protos: Mapping[str, TensorProto]) -> dict[str, Array]:
+    arrays = {}
+    for name, proto in protos.items():
+        try:
+            if any(dim.size < 0 for dim in proto.tensor_shape.dim):
+                raise ValueError("its shape has a negative size")
+            arrays[name] = tf.make_ndarray(proto)
+        except (ValueError, TypeError) as error:
+            raise invalid(f"Tensor parsing error: {name}: {error}") from None
+    return arrays
 
 
 def encode_into(proto: TensorProto, value: Array, dtype: tf.DType) -> None:
@@ -67,5 +66,5 @@ def encode_into(proto: TensorProto, value: Array, dtype: tf.DType) -> None:
     elif field == "half_val":
         flat = flat.view(np.uint16)
     # In pieces: a list of floats takes eight times their size, and other threads wait for it.
-    for start in range(0, len(flat), _PIECE):
-        getattr(proto, field).extend(flat[start : start + _PIECE].tolist())
+    for start in range(0, len(flat), _VALUES_A_PIECE):
+        getattr(proto, field).extend(flat[start : start + _VALUES_A_PIECE].tolist())

@@ -55,7 +55,8 @@ class ModelSize:
 
     @classmethod
     def of(cls, learner: Mapping[str, Any], task: Mapping[str, Any]) -> Self:
-        kind, length = str(learner["kind"]), int(task["length"])
+        kind = str(learner["kind"])
+        length = int(task["length"])
         max_rows = int(learner["max_rows"] or length) if kind in _TOKENS_A_ROW else MAX_ROWS
         sizes = (learner.get(name) for name in ("layers", "width", "heads"))
         layers, width, heads = (size if isinstance(size, int) else 0 for size in sizes)
@@ -85,7 +86,8 @@ class ModelSize:
 
     def prompt_bytes(self, rows: int, *, gradients: bool) -> int:
         """The factors count the copies that are alive at once."""
-        cells, gram = rows * (self.features + 1), (self.features + 1) ** 2
+        cells = rows * (self.features + 1)
+        gram = (self.features + 1) ** 2
         copies = (60 * cells + 16 * gram) if gradients else (24 * cells + 12 * gram)
         return 4 * (copies + self._model_floats(rows, gradients))
 

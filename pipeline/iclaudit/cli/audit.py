@@ -91,15 +91,15 @@ def _audit(values: flags.FlagValues, table: str) -> "AuditResult":
 
 
 def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None) -> None:
-    from iclaudit.audit.pages import data as output
+    from iclaudit.audit.pages import data
     from iclaudit.audit.pages.page import audit_page
     from iclaudit.cli.audit_folder import PAGE
 
-    tables = output.csv_tables(result)
+    tables = data.csv_tables(result)
     texts = {f"{name}.csv": rows.to_csv(index=False) for name, rows in tables.items()}
     folder.publish(texts | {PAGE: audit_page(result, min_rows)})
     print(f"Wrote {folder.path / PAGE}, with queries.csv and edits.csv beside it.", file=sys.stderr)
-    if left_out := output.edits_left_out(result):
+    if left_out := data.edits_left_out(result):
         print(left_out, file=sys.stderr)
 
 
@@ -115,16 +115,15 @@ def main(values: flags.FlagValues, table: str) -> int:
         folder.claimed() if folder else contextlib.nullcontext(),
         contextlib.redirect_stdout(sys.stderr),  # What a user's model prints is no result.
     ):
-        from iclaudit.audit.pages import data as output
-        from iclaudit.audit.pages import terminal as summary
+        from iclaudit.audit.pages import data, terminal
 
         result = _audit(values, table)
         if folder:
             _publish(folder, result, values.min_rows)
         if values.json:
-            results.writelines(output.json_pieces(result, values.min_rows))
+            results.writelines(data.json_pieces(result, values.min_rows))
         else:
-            results.write(summary.as_text(result, values.min_rows))
+            results.write(terminal.as_text(result, values.min_rows))
     if result.unfinished:
         raise KeyboardInterrupt
     return _EXIT_CODES[result.verdict(values.min_rows)] if values.min_rows else 0

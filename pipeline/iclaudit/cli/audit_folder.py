@@ -49,7 +49,8 @@ class AuditFolder:
             return bool(re.match(_UNMARKED_OPENINGS[name], file.read(1000).lstrip()))
 
     def _may_replace(self, name: str) -> bool:
-        file, mark = self.path / name, self.path / _MARK
+        file = self.path / name
+        mark = self.path / _MARK
         if self._is_input(name):
             return False
         if file.is_symlink():

@@ -41,10 +41,10 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     if (weights := Path(values.out, storage.WEIGHTS_FILE)).exists():
         raise in_the_way(weights, "--out")
     storage.save(garg.convert(run), values.out)
-    shape, task = run.shape, run.task
+    task = run.task
     print(
-        f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {shape.n_layer} layers of "
-        f"width {shape.n_embd}, for {task.dimension} features and up to {task.length} rows."
+        f"Wrote {values.out} from {run.checkpoint.name}: GPT-2 with {run.shape.n_layer} layers of "
+        f"width {run.shape.n_embd}, for {task.dimension} features and up to {task.length} rows."
     )
     if run.task_is_known:
         print(f"In a config, its task is {json.dumps(task.plain())}")

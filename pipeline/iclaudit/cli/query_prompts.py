@@ -27,23 +27,21 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
         raise InputError(
             f"Asking about the last {values.prompts} rows leaves no context. Lower --prompts."
         )
-    queries = (
-        read_queries(values.queries, table, decimal=values.decimal).x
-        if values.queries
-        else table.x[end:]
-    )
-    rows, count = slice(min(end, values.length or end)), len(queries)
-    x, y = np.tile(table.x[rows], (count, 1, 1)), np.tile(table.y[rows], (count, 1))
-    return checked(Prompts(x, y, queries, np.zeros(count)))
+    queries = table.x[end:]
+    if values.queries:
+        queries = read_queries(values.queries, table, decimal=values.decimal).x
+    length = min(end, values.length or end)
+    x = np.tile(table.x[:length], (len(queries), 1, 1))
+    y = np.tile(table.y[:length], (len(queries), 1))
+    return checked(Prompts(x, y, queries, np.zeros(len(queries))))
 
 
 def prompts_and_target(values: flags.FlagValues, features: int) -> tuple[dict[str, Any], Any]:
     if values.table:
         prompts = _from_table(values, features)
     else:
-        prompts = sample_prompts(
-            GaussianTasks(features, values.length or 15), values.prompts, values.seed
-        )
+        tasks = GaussianTasks(features, values.length or 15)
+        prompts = sample_prompts(tasks, values.prompts, values.seed)
     target = targets(prompts, seed=values.seed).numpy()
     arrays = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}
     return arrays, target if values.target is None else np.full_like(target, values.target)
