@@ -120,7 +120,7 @@ def test_shares_hold_for_every_set_of_rows():
     points = np.linalg.qr(random.standard_t(3, size=(11, 3)))[0]
     crowding, weights = Crowding(points), random.random(11)
     for rows in (1, 2, 4):
-        shares = crowding.leverage + crowding.neighbours(weights, rows) / weights
+        shares = crowding.shares(weights, rows)
         base, rate = crowding._tangent(3)
         for share in (shares[:, None], base + rate * rows, crowding.even_share(rows)):
             sets = (points / np.sqrt(share))[list(itertools.combinations(range(11), rows))]
@@ -162,7 +162,7 @@ def test_the_certificate_knows_its_own_gradient(kind):
     base = Base(question, region, np.ones(29, bool))
     certificate = Certificate(base, base, 0, question.goal.sides(0)[0])
     some = np.full(len(certificate.sites.count), 0.3)
-    sites = dataclasses.replace(certificate.sites, share=some * (kind != "add"), new_share=some)
+    sites = dataclasses.replace(certificate.sites, share=some * (kind != "add"), step_share=some)
     at = certificate.start() + 0.3
     slopes = [
         (certificate.bound(at + step, sites, 3)[0] - certificate.bound(at - step, sites, 3)[0])

@@ -7,12 +7,7 @@ import numpy as np
 from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof
-from iclaudit.audit.core.threats import (
-    Add,
-    ChangeBoth,
-    ChangeFeatures,
-    Drop,
-)
+from iclaudit.audit.core.threats import Add, ChangeBoth, ChangeFeatures, Drop
 from iclaudit.audit.linear.model import Linear, fit_of
 from iclaudit.audit.linear.rows.base import Base
 from iclaudit.audit.linear.rows.certificate import Certificate
@@ -27,9 +22,9 @@ _MOST_ROUNDING = 1e-3
 
 class _Prover:
     def __init__(self, question: Question) -> None:
-        self._question, threat = question, question.threat
+        self._question = question
         self._design = fit_of(question).design
-        self._region = None if threat.drops else Region.of(threat, self._design)
+        self._region = None if question.threat.drops else Region.of(question.threat, self._design)
         self._clean = Base(question, self._region, np.ones(len(question.context), bool))
         self._thinned = self._clean
 
@@ -37,16 +32,17 @@ class _Prover:
         question = self._question
         sides = sorted(question.goal.sides(query), key=lambda side: side.need)
         most = question.rows_to_try(query)
-        if question.goal.every:
+        if question.goal.every:  # Rows that are too few for one side are too few.
             known = 0
             for side in reversed(sides):
                 known = self._too_few(query, side, known, most, 1)
             return known + 1
-        for place, side in enumerate(sides):
+        for place, side in enumerate(sides):  # They must be too few for each side.
             most = self._too_few(query, side, 0, most, most if place else 1)
         return most + 1
 
     def _too_few(self, query: int, side: Side, known: int, most: int, start: int) -> int:
+        """From `known` to `most`: on all the rows, and then on ever fewer while that may help."""
         base = self._clean
         while known < most and side.need > side.rounding and base.determines(query):
             certificate = Certificate(self._clean, base, query, side)
@@ -58,7 +54,8 @@ class _Prover:
                 break
             if not np.array_equal(kept, self._thinned.kept):
                 self._thinned = Base(self._question, self._region, kept)
-            base, start = self._thinned, 1
+            base = self._thinned
+            start = 1
         return known
 
     def _common(self, query: int, few: int) -> Flags:
@@ -88,7 +85,7 @@ class RowsProof(Proof):
         )
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
-        # A bound that overflows or has no room is infinite, and proves nothing.
+        # A score that overflows is infinite, and proves nothing.
         with np.errstate(all="ignore"):
             prover = _Prover(question)
             rows = [(query, prover.rows_needed(query)) for query in question.unsettled()]

@@ -19,13 +19,16 @@ class Base:
     """
 
     def __init__(self, question: Question, region: Region | None, kept: Flags) -> None:
-        self.question, self.region, self.kept = question, region, kept
+        self.question = question
+        self.region = region
+        self.kept = kept
         context = question.context
         self._x = context.x if kept.all() else context.x[kept]
         self.fit = self._fit(self._x)
         self.points, self.errors = self.fit.locate(question.queries)
         self.rows = self.fit.rows if kept.all() else self.fit.coordinates(context.x)
 
+        # The two scalings differ only where the clean fit was got by taking a row out of another.
         cells, own = self._fit(context.x).design, self.fit.design
         slopes = self.fit.basis * (cells.spread / own.spread)[:, None]
         origin = self.fit.whiten(((cells.centre - own.centre) / own.spread)[None])
@@ -48,16 +51,19 @@ class Base:
     @functools.cached_property
     def holds_region(self) -> bool:
         """Whether every new row has coordinates here. If not, it may bring a new direction."""
-        region, pool = self.region, self.question.threat.pool
+        region = self.region
         if region is None or self.fit.is_complete:
             return True
-        if pool is not None:
+        if (pool := self.question.threat.pool) is not None:
             return self._spans(pool.x)
+        # It has if the rows span every way in which one may move. Then freezing the columns that
+        # move lowers their rank by the number of those ways.
         moves = region.radius[:, :-2].any(axis=0) | region.unbounded
         freedom = moves.sum() + sum(len(block.corners) - 1 for block in region.blocks)
         for block in region.blocks:
             moves[block.columns] = True
-        frozen, features = self._x.copy(), self.fit.design.sources[moves]
+        features = self.fit.design.sources[moves]
+        frozen = self._x.copy()
         frozen[:, features] = frozen[0, features]
         return bool(self._fit(frozen).basis.shape[1] + freedom == self.fit.basis.shape[1])
 
@@ -76,7 +82,10 @@ class Base:
 
     @functools.cached_property
     def travel(self) -> Floats:
-        """The squared distance that each row may move; for a new row, its leverage."""
+        """The squared distance that each row may move; for a new row, its leverage.
+
+        Infinity is always safe: the new row's loss then counts as 0.
+        """
         assert self.region is not None
         if self.region.unbounded.any() or not self.holds_region:
             return np.full(len(self.region.middle), np.inf)
@@ -85,7 +94,7 @@ class Base:
         return np.where(self.kept, self.region.farthest(self.rows, self.whiten), np.inf)
 
     @functools.cached_property
-    def slopes(self) -> Floats:
+    def witnesses(self) -> Floats:
         """A basis of the fits whose residuals are bounded: they ignore every unbounded column."""
         width = self.whiten.shape[1]
         if self.region is None or not self.region.unbounded.any():

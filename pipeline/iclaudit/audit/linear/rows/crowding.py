@@ -37,21 +37,28 @@ class Crowding:
         return overlaps
 
     def neighbours(self, weights: Floats, rows: int) -> Floats:
-        """For each row, the most weighted overlap that it can have with `rows - 1` others.
-
-        By Gershgorin, `leverage + neighbours / weights` are shares, for any positive weights.
-        """
+        """For each row, the most weighted overlap that it can have with `rows - 1` others."""
         if rows > 1 and len(weights) <= _MOST_PAIRED_ROWS:
             return top_sum(self._overlaps * weights, rows - 1)
-        length = np.sqrt(self.leverage)
+        length = np.sqrt(self.leverage)  # Two rows overlap by at most their lengths' product.
         return np.asarray(length * top_sum(length * weights, rows - 1))
+
+    def shares(self, weights: Floats, rows: int) -> Floats:
+        """Shares hold if their diagonal matrix exceeds the Gram matrix of any `rows` rows.
+
+        By Gershgorin's circles, scaled by any positive `weights`, these do.
+        """
+        return np.asarray(self.leverage + self.neighbours(weights, rows) / weights)
 
     @functools.cached_property
     def _all_together(self) -> float:
         return float(np.linalg.eigvalsh(self._points.T @ self._points)[-1])
 
     def even_share(self, rows: int) -> float:
-        """One share for all rows."""
+        """One share for all rows: the least of some bounds on their largest eigenvalue.
+
+        It is at most that of all the rows together, their own trace, and any `_tangent`.
+        """
         share = min(self._all_together, float(top_sum(self.leverage, rows)))
         count, width = self._points.shape
         pairs = width * (width + 1) // 2
@@ -79,7 +86,8 @@ class Crowding:
         excess `s` is at most `(s + soft)² / (4 * soft)`. That leaves a quadratic over a sphere.
         Any `cut` and `soft` will do; each round suits them to the last one's worst directions.
         """
-        squares, even = self._squares, self.leverage / self._points.shape[1]
+        squares = self._squares
+        even = self.leverage / self._points.shape[1]
         pairs = squares.shape[1]
         worst = np.eye(pairs, pairs + 1, 1) / pairs**0.5 if self._worst is None else self._worst
         for _ in range(_MOMENT_ROUNDS + (self._worst is None)):
@@ -92,11 +100,15 @@ class Crowding:
                 soft = np.sqrt((mean - cut) ** 2 + variance)
                 taken = (1 + (mean - cut) / soft).sum() / 2
                 low, high = (cut, high) if taken > rows else (low, cut)
-            scaled, excess = squares / (2 * soft**0.5)[:, None], (even - cut + soft) / soft**0.5 / 2
-            curve, slope = scaled.T @ scaled, scaled.T @ excess
+            # For that unit vector z, the excesses sum to at most |scaled z + excess|².
+            scaled = squares / (2 * soft**0.5)[:, None]
+            excess = (even - cut + soft) / soft**0.5 / 2
+            curve = scaled.T @ scaled
+            slope = scaled.T @ excess
             worst = curve @ worst + np.outer(slope, np.eye(1, pairs + 1))
             worst /= np.linalg.norm(worst) or 1.0
         self._worst = worst
+        # Add `price (1 - |z|²)` and let z go anywhere. Any price above the eigenvalues is a bound.
         values, vectors = np.linalg.eigh(curve)
         price = (values[-1] + np.linalg.norm(slope)) * np.geomspace(1e-4, 1, 60) + values[-1]
         most = price + ((vectors.T @ slope) ** 2 / (price[:, None] - values)).sum(axis=1)

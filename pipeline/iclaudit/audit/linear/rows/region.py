@@ -35,16 +35,18 @@ class Region:
     @classmethod
     def of(cls, threat: Threat, design: Design) -> "Region":
         """The features alone, until `labelled`."""
-        context, limits, width = threat.context, threat.limits, len(design.sources)
+        x = threat.context.x
+        width = len(design.sources)
         if threat.pool is not None:
             low = high = threat.pool.x
         else:
-            old = np.full_like(context.x[:1], np.nan) if threat.adds else context.x
-            low, high = limits.box(old, slice(-1))
+            old = np.full_like(x[:1], np.nan) if threat.adds else x
+            low, high = threat.limits.box(old, slice(-1))
         moves = np.asarray((low < high).any(axis=0))
         groups = [(np.array([feature]), True) for feature in design.categories]
-        blocks, low, high = [], design.standardise(low), design.standardise(high)
-        for features, complete in [*groups, *limits.one_hot]:
+        low, high = design.standardise(low), design.standardise(high)
+        blocks = []
+        for features, complete in [*groups, *threat.limits.one_hot]:
             if moves[features].any():
                 columns = np.flatnonzero(np.isin(design.sources, features))
                 ones = np.eye(len(columns) + (not complete), len(columns))
@@ -66,21 +68,27 @@ class Region:
         return Region(self.middle[rows], self.radius[rows], self.blocks, self.unbounded)
 
     def farthest(self, start: Floats, whiten: Floats) -> Floats:
-        """For each row, a bound on the squared length of `cells @ whiten - start`."""
-        axes, radius = whiten[:-1], self.radius[:, :-2]
-        centre = self.middle[:, :-1] @ whiten - start
-        sides = radius.max(axis=0)[:, None] * axes
-        gram = sides @ sides.T
-        spread = min(np.abs(gram).sum(), np.count_nonzero(gram.diagonal()) * _norm(sides) ** 2)
+        """For each row, a bound on the squared length of `cells @ whiten - start`.
+
+        That is a centre, plus a point of the box, plus a corner of each block. Each product of two
+        of these is bounded by itself.
+        """
+        axes = whiten[:-1]
+        radius = self.radius[:, :-2]
         corners = [block.corners @ axes[block.columns] for block in self.blocks]
+        centre = self.middle[:, :-1] @ whiten - start
         centre += sum(each.mean(axis=0) for each in corners)
         corners = [each - each.mean(axis=0) for each in corners]
-        across = sum((one @ other.T).max() for one in corners for other in corners)
-        along = (radius * np.abs(centre @ axes.T)).sum(axis=1)
-        along += sum((centre @ each.T).max(axis=1) for each in corners)
-        mixed = sum(np.abs(each @ sides.T).sum(axis=1).max() for each in corners)
-        mixed = min(mixed, abs(spread * across) ** 0.5)
-        return np.asarray((centre**2).sum(axis=1) + 2 * (along + mixed) + spread + across)
+        sides = radius.max(axis=0)[:, None] * axes
+        gram = sides @ sides.T
+        box_box = min(np.abs(gram).sum(), np.count_nonzero(gram.diagonal()) * _norm(sides) ** 2)
+        blocks_blocks = sum((one @ other.T).max() for one in corners for other in corners)
+        centre_rest = (radius * np.abs(centre @ axes.T)).sum(axis=1)
+        centre_rest += sum((centre @ each.T).max(axis=1) for each in corners)
+        box_blocks = sum(np.abs(each @ sides.T).sum(axis=1).max() for each in corners)
+        box_blocks = min(box_blocks, abs(box_box * blocks_blocks) ** 0.5)
+        mixed = 2 * (centre_rest + box_blocks)
+        return np.asarray((centre**2).sum(axis=1) + mixed + box_box + blocks_blocks)
 
     def highest(self, pair: Floats, curve: Floats, slope: Floats) -> Floats:
         """Each row's cells with the highest `a² + curve * b² + slope * b`, for `cells @ pair`.
@@ -92,26 +100,35 @@ class Region:
         if not (moving.any() or self.blocks):
             return self.middle
         signs, shifts = self._outline(pair, moving)
-        best, size = np.empty_like(self.middle), max(_CELLS_AT_ONCE // len(signs), 1)
+        best = np.empty_like(self.middle)
+        size = max(_CELLS_AT_ONCE // len(signs), 1)
         for start in range(0, len(best), size):
             at = slice(start, start + size)
             middle, radius = self.middle[at], self.radius[at]
             a, b = (
                 (middle @ one)[:, None] + (radius * one) @ signs.T + shifts @ one for one in pair.T
             )
-            da, db, a, b = a[:, 1:] - a[:, :-1], b[:, 1:] - b[:, :-1], a[:, :-1], b[:, :-1]
+            da, db = np.diff(a), np.diff(b)
+            a, b = a[:, :-1], b[:, :-1]
             bent = curve[at, None] * b
-            tilt = bent + slope[at, None]
-            rise, fall = 2 * a * da + (tilt + bent) * db, da * da + curve[at, None] * db * db
-            way = np.clip(rise / np.maximum(-2 * fall, 1e-300), 0, 1)
-            edge = (a * a + tilt * b + way * (rise + way * fall)).argmax(axis=1)
+            per_b = bent + slope[at, None]
+            # Along an edge it is a parabola in the `way` gone. If that opens upwards, the best is
+            # a vertex, and each vertex starts some edge.
+            linear = 2 * a * da + (per_b + bent) * db
+            square = da * da + curve[at, None] * db * db
+            way = np.clip(linear / np.maximum(-2 * square, 1e-300), 0, 1)
+            edge = (a * a + per_b * b + way * (linear + way * square)).argmax(axis=1)
             part = way[np.arange(len(edge)), edge][:, None]
             ends = [radius * signs[end] + shifts[end] for end in (edge, edge + 1)]
             best[at] = middle + (1 - part) * ends[0] + part * ends[1]
         return best
 
     def _outline(self, pair: Floats, moving: Flags) -> tuple[Floats, Floats]:
-        """Once round the polygon: each vertex's side of the box, and its blocks' cells."""
+        """Once round the polygon: each vertex's side of the box, and its blocks' cells.
+
+        A sum of polygons has all their edges, and one vertex between each two of their normals:
+        there each part lies furthest in that direction. Rows differ only in their edges' lengths.
+        """
         plane = pair[:, 0] + 1j * pair[:, 1]
         images = [block.corners @ plane[block.columns] for block in self.blocks]
         edges = np.concatenate([plane[moving], -plane[moving], *map(_hull_edges, images)])
