@@ -11,7 +11,7 @@ import numpy as np
 
 from iclaudit.audit.core.design import Design
 from iclaudit.audit.core.model import Prediction
-from iclaudit.tables.context import Context, Floats
+from iclaudit.tables.context import Context, Floats, Indices
 
 _EPSILON = np.finfo(float).eps
 # Past this relative error, first-order bounds on rounding no longer hold.
@@ -35,12 +35,14 @@ class Fit:
     """
 
     def __init__(self, design: Design, x: Floats, penalty: float) -> None:
-        self.design, self.penalty, self.count = design, penalty, len(x)
+        self.design = design
+        self.penalty = penalty
+        self.count = len(x)
         # Each refit sums down the columns, which is several times faster if they lie in one piece.
         self._scaled = np.asfortranarray(design.standardise(x))
         self._mean = self._scaled.mean(axis=0)
         low, high = (end(self._scaled, axis=0) for end in (np.min, np.max))
-        self._mean[low == high] = low[low == high]
+        self._mean[low == high] = low[low == high]  # So a constant column centres to exactly 0.
         self._live = live = (low < high) | (penalty > 0)
         centred = (self._scaled - self._mean)[:, live]
         tall = self.count > live.sum()
@@ -93,11 +95,11 @@ class Fit:
         noise = np.nan_to_num(noise) + 2 * _EPSILON * np.abs(scaled)
         error = noise @ np.linalg.norm(self.basis, axis=1)
         if self._null.size:
-            error += self._settle(scaled, noise[:, self._live])
+            error += self._move_into_span(scaled, noise[:, self._live])
         points = self.whiten(scaled)
         return points, error + 4 * self.relative_error * np.linalg.norm(points, axis=1)
 
-    def _settle(self, scaled: Floats, noise: Floats) -> Floats:
+    def _move_into_span(self, scaled: Floats, noise: Floats) -> Floats:
         """Moves queries that break the columns' dependence, in place, and bounds the error.
 
         Each goes where the shortest solution in the table's own units predicts the same.
@@ -108,10 +110,10 @@ class Fit:
         breaks = np.linalg.norm(outside, axis=1) > uncertainty
         if not breaks.any():
             return np.zeros(len(scaled))
-        spread, basis = self.design.spread[self._live], self.basis[self._live]
+        spread = self.design.spread[self._live]
         shrink = (spread.min() / spread)[:, None]
         left, singular, right = np.linalg.svd(shrink * self._null, full_matrices=False)
-        gain = np.linalg.norm(shrink * basis)
+        gain = np.linalg.norm(shrink * self.basis[self._live])
         slip = self._floor * gain + 8 * _EPSILON * len(singular)
         if slip > _FIRST_ORDER * singular[-1]:
             return np.where(breaks, np.inf, 0.0)
@@ -143,21 +145,44 @@ class Fit:
 
     def without(self, row: int) -> "Fit | None":
         """The clean fit less one row, scaled by the rest. None if that row weighs too much."""
-        left, offset = self.count - 1, self._scaled[row] - self._mean
-        lost, point = self.count / left, offset @ self.basis
+        left = self.count - 1
+        offset = self._scaled[row] - self._mean
+        lost = self.count / left  # Centring anew takes out this many times the row's own square.
+        point = offset @ self.basis
         variances = np.where(self._varies, (self.count - lost * offset**2) / left, 1.0)
         gram = np.eye(len(point)) - lost * np.outer(point, point)
+        # Standardising a column anew is the same as scaling its penalty by its variance.
         gram += self.penalty * (self.basis.T * (variances - 1)) @ self.basis
         values, vectors = np.linalg.eigh(gram)
         if min(values.min(initial=1), variances.min(initial=1)) < 0.5:
             return None
         fit = copy.copy(self)
         vars(fit).pop("rows", None)
-        fit.count, fit._mean = left, self._mean - offset / left
+        fit.count = left
+        fit._mean = self._mean - offset / left
         fit._scaled = np.delete(self._scaled, row, axis=0)
-        fit.basis, fit.relative_error = self.basis @ vectors / values**0.5, 4 * self.relative_error
+        fit.basis = self.basis @ vectors / values**0.5
+        fit.relative_error = 4 * self.relative_error
         return fit
 
     @functools.cached_property
     def _varies(self) -> Floats:
         return np.asarray(np.ptp(self._scaled, axis=0) > 0)
+
+
+class NormalEquations:
+    """Those of a fit to centred `labels`. An edit changes them by one term for each of its rows."""
+
+    def __init__(self, fit: Fit, labels: Floats) -> None:
+        self._rows = fit.rows
+        self._labels = labels
+        self.moment = fit.rows.T @ labels
+
+    def after(
+        self, rows: Indices, points: Floats, labels: Floats, diagonal: float = 1.0
+    ) -> tuple[Floats, Floats]:
+        """The Gram matrix and the moment, once an edit's `rows` give way to labelled `points`."""
+        gone = rows[rows >= 0]
+        old = self._rows[gone]
+        gram = np.eye(len(self.moment)) * diagonal + points.T @ points - old.T @ old
+        return gram, self.moment + points.T @ labels - old.T @ self._labels[gone]

@@ -13,10 +13,7 @@ from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof, Search
-from iclaudit.audit.core.threats import (
-    ChangeBoth,
-    ChangeLabels,
-)
+from iclaudit.audit.core.threats import ChangeBoth, ChangeLabels
 from iclaudit.audit.linear.model import Linear, fit_of
 from iclaudit.tables.context import Flags, Floats, Indices
 
@@ -37,7 +34,9 @@ class Forcing:
     """`pulls` are the labels' weights in the prediction, each known to within `error`."""
 
     def __init__(self, labels: Floats, pulls: Floats, error: float, sides: Sequence[Side]) -> None:
-        self._labels, self._pulls, self._error = labels.astype(np.intp), pulls, error
+        self._labels = labels.astype(np.intp)
+        self._pulls = pulls
+        self.error = error
         self._weights = np.array([side.weights for side in sides])
         self._needs = np.array([side.need for side in sides])
         self._rounding = sides[0].rounding
@@ -53,25 +52,26 @@ class Forcing:
         The weights grow for the rivals that the sorted flips fail to pass. Rounding is allowed
         for in the attacker's favour.
         """
-        mix, rows = np.full(len(self._needs), 1 / len(self._needs)), np.arange(len(self._labels))
+        mix = np.full(len(self._needs), 1 / len(self._needs))
+        rows = np.arange(len(self._labels))
         best = -np.inf, mix
         for step in range(_BLENDS):
-            weights, need = mix @ self._weights, mix @ self._needs
+            weights = mix @ self._weights
             new = np.where(self._pulls > 0, weights.argmax(), weights.argmin())
             gains = self._gains(weights, rows, new)
             order = np.argsort(-gains)
             total = np.append(0, np.cumsum(gains[order]))
-            count = np.interp(need, total, np.arange(len(total)), -1, len(total))
+            count = np.interp(mix @ self._needs, total, np.arange(len(total)), -1, len(total))
             best = max(best, (float(count), mix), key=lambda pair: pair[0])
             taken = order[: int(np.ceil(max(count, 0)))]
             shares = np.minimum(count - np.arange(len(taken)), 1)
             lack = self._needs - self._gains(self._weights, taken, new[taken]) @ shares
             mix = mix * np.exp(2 * 0.92**step * lack / (np.abs(lack).max() or 1))
             mix /= mix.sum()
-        weights, classes = best[1] @ self._weights, np.arange(self._weights.shape[1])
+        weights = best[1] @ self._weights
         gains = self._pulls[:, None] * (weights - weights[self._labels, None])
-        gains += 2 * self._error + 1e-12 * np.abs(self._pulls).max()
-        gains[self._labels[:, None] == classes] = 0
+        gains += 2 * self.error + 1e-12 * np.abs(self._pulls).max()
+        gains[rows, self._labels] = 0
         return gains, float(best[1] @ self._needs - self._rounding - 1e-12)
 
     def greedy(self) -> tuple[Indices, Indices] | None:
@@ -111,8 +111,9 @@ class Forcing:
         from scipy import optimize, sparse
 
         rows, new = np.nonzero(flips)
-        ones, unit = np.ones(len(rows)), np.abs(self._pulls).max()
-        gains = (self._gains(self._weights, rows, new) + 2 * self._error * generous) / unit
+        ones = np.ones(len(rows))
+        unit = np.abs(self._pulls).max()
+        gains = (self._gains(self._weights, rows, new) + 2 * self.error * generous) / unit
         margin = self._rounding / unit * (1 if generous else 8) + _MARGIN
         needs = self._needs / unit + (-margin if generous else margin)
         by_row = sparse.csr_array((ones, (rows, np.arange(len(rows)))))
@@ -127,6 +128,14 @@ class Forcing:
             ],
             options={"node_limit": _MOST_NODES, "presolve": not generous},
         )
+
+
+def _forcings(question: Question) -> Iterator[tuple[int, Forcing]]:
+    fit = fit_of(question)
+    points, errors = fit.locate(question.queries)
+    for query in question.unsettled():
+        pulls = fit.label_weights(points[query])
+        yield query, Forcing(question.context.y, pulls, errors[query], question.goal.sides(query))
 
 
 def _rows_needed(question: Question, forcing: Forcing, most: int) -> float:
@@ -165,12 +174,8 @@ class ForcingProof(Proof):
         )
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
-        fit = fit_of(question)
-        points, errors = fit.locate(question.queries)
-        for query in question.unsettled():
-            if np.isfinite(errors[query]):
-                pulls, sides = fit.label_weights(points[query]), question.goal.sides(query)
-                forcing = Forcing(question.context.y, pulls, errors[query], sides)
+        for query, forcing in _forcings(question):
+            if np.isfinite(forcing.error):
                 yield query, _rows_needed(question, forcing, question.rows_to_try(query))
 
 
@@ -187,14 +192,11 @@ class ForcingSearch(Search):
         )
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
-        context, fit = question.context, fit_of(question)
-        points, errors = fit.locate(question.queries)
-        for query in question.unsettled():
-            pulls, sides = fit.label_weights(points[query]), question.goal.sides(query)
-            forcing = Forcing(context.y, pulls, errors[query], sides)
+        context = question.context
+        for query, forcing in _forcings(question):
             if (greedy := forcing.greedy()) is not None:
                 yield query, Edit.relabelling(context, greedy[0], greedy[1].astype(np.float64))
-            if len(sides) > _MOST_RIVALS or not question.rows_to_try(query):
+            if len(question.goal.sides(query)) > _MOST_RIVALS or not question.rows_to_try(query):
                 continue
             flips = context.y[:, None] != np.arange(len(context.classes))
             wanted = _FEW_FLIPS + 2 * len(context.classes) * question.bounds(query).at_least

@@ -17,10 +17,7 @@ from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof, Search
 from iclaudit.audit.core.threat import Threat, label_extremes
-from iclaudit.audit.core.threats import (
-    ChangeBoth,
-    ChangeFeatures,
-)
+from iclaudit.audit.core.threats import ChangeBoth, ChangeFeatures
 from iclaudit.audit.linear.fit import Fit
 from iclaudit.audit.linear.model import Linear, fit_of
 from iclaudit.tables.context import Flags, Floats
@@ -58,38 +55,45 @@ def reach(
     def dot(first: Floats, second: Floats) -> Floats:
         return np.asarray(np.einsum("ij,ij->i", first, second))
 
-    own, weights = np.column_stack([fit.rows @ axes, length]), fit.rows.T @ labels
-    slack, pull = 1 - dot(own, own), fit.rows @ point
+    own = np.column_stack([fit.rows @ axes, length])
+    weights = fit.rows.T @ labels
+    slack = 1 - dot(own, own)
+    pull = fit.rows @ point
     slack[slack < _LEAST_SLACK] = np.nan
-    left_out = (labels - fit.rows @ weights) / slack
-    centre = seen(weights) - own * left_out[:, None]
-    centre[:, -1] -= new_labels / length
+    left_out = (labels - fit.rows @ weights) / slack  # Each row's residual in the fit without it.
+    # The ellipsoid is `p . M p + p . linear = 0`, and the prediction rises by `p . aim`.
+    linear = seen(weights) - own * left_out[:, None]
+    linear[:, -1] -= new_labels / length
     aim = seen(point) + own * (pull / slack)[:, None]
+    # The inverse of M is the identity less `own` and `last`, each times itself.
     last = np.eye(own.shape[1])[-1] - own * length[:, None]
-    to_centre, to_aim = (
+    to_linear, to_aim = (
         each - own * dot(own, each)[:, None] - last * dot(last, each)[:, None]
-        for each in (centre, aim)
+        for each in (linear, aim)
     )
-    radius, gain = np.abs(dot(centre, to_centre)), np.abs(dot(aim, to_aim))
-    move = (np.sqrt(radius * gain) - dot(aim, to_centre)) / 2 - pull * left_out
+    radius = np.abs(dot(linear, to_linear))
+    width = np.abs(dot(aim, to_aim))
+    # The highest point of the ellipsoid, less what was lost when the row went.
+    move = (np.sqrt(radius * width) - dot(aim, to_linear)) / 2 - pull * left_out
 
-    size = (dot(centre, centre) + labels @ labels) * error / slack
+    size = (dot(linear, linear) + labels @ labels) * error / slack
     aim_size = (dot(aim, aim) + point @ point) * error / slack
-    uncertainty = np.sqrt((radius + size) * (gain + aim_size)) - np.sqrt(radius * gain)
+    uncertainty = np.sqrt((radius + size) * (width + aim_size)) - np.sqrt(radius * width)
     with np.errstate(all="ignore"):
-        best = to_aim * np.sqrt(radius / gain)[:, None] - to_centre
+        best = to_aim * np.sqrt(radius / width)[:, None] - to_linear
         step = best[:, :-1] * (length / best[:, -1])[:, None] - own[:, :-1]
         change = step @ np.linalg.inv(triangle).T * fit.design.spread[columns]
     return Reach(move, uncertainty + np.sqrt(size * aim_size), change)
 
 
 def _falls_short(fit: Fit, threat: Threat, side: Side, point: Floats, error: float) -> bool:
+    """Wherever a row lies, the prediction is linear in its label. So only the two ends count."""
     raw = side.of(threat.context.y)
-    centre, unit = raw.mean(), float(deviation(raw)) or 1.0
+    unit = float(deviation(raw)) or 1.0
     error = 1e-12 + 8 * (error / np.linalg.norm(point) + np.spacing(np.abs(raw).max()) / unit)
     for end in label_extremes(side, threat.limits, threat.context.y):
-        old, new = (raw - centre) / unit, (side.of(end) - centre) / unit
         with np.errstate(all="ignore"):
+            old, new = ((each - raw.mean()) / unit for each in (raw, side.of(end)))
             move, uncertainty, _ = reach(fit, free_features(threat), point, old, new, error)
             if not (move + uncertainty < (side.need - side.rounding) / unit).all():
                 return False
@@ -123,21 +127,22 @@ class FreeRowProof(Proof):
 
 
 def _edits(question: Question, query: int) -> Iterator[Edit]:
-    context, threat, free = question.context, question.threat, free_features(question.threat)
+    context = question.context
+    free = free_features(question.threat)
     fit = fit_of(question)
     point = fit.coordinates(question.queries[[query]])[0]
     for side in question.goal.sides(query):
         raw = side.of(context.y)
-        centre, unit = raw.mean(), float(deviation(raw)) or 1.0
-        for end in label_extremes(side, threat.limits, context.y):
+        unit = float(deviation(raw)) or 1.0
+        for end in label_extremes(side, question.threat.limits, context.y):
             labels = end if np.isfinite(end).all() else context.y
-            old, new = (raw - centre) / unit, (side.of(labels) - centre) / unit
+            old, new = ((each - raw.mean()) / unit for each in (raw, side.of(labels)))
             move, _, change = reach(fit, free, point, old, new, 0.0)
             rows = np.flatnonzero((move >= side.need / unit) & np.isfinite(change).all(axis=1))
             for row in rows[np.argsort(-move[rows])[:_TRIES]]:
                 cells = np.append(context.x[row], labels[row])
                 cells[:-1][free] += change[row]
-                yield threat.legal(Edit.of(np.array([row]), cells[None]))
+                yield question.threat.legal(Edit.of(np.array([row]), cells[None]))
 
 
 class FreeRowSearch(Search):

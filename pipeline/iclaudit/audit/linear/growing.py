@@ -15,12 +15,15 @@ _CLIMBS = 10
 
 def choose(target: Target, moves: Edit, most: int) -> Edit:
     """Drops rows, or adds rows of a pool."""
-    points, values = target.surrogate.site_points[moves.rows], target.value(moves.cells[:, -1])
-    signs, chosen = np.where(moves.dropped, -1.0, 1.0), np.empty(0, np.intp)
+    points = target.surrogate.site_points[moves.rows]
+    values = target.value(moves.cells[:, -1])
+    signs = np.where(moves.dropped, -1.0, 1.0)
+    chosen = np.empty(0, np.intp)
     while len(chosen) < min(most, len(moves)):
         added = chosen[~moves.dropped[chosen]]
         inverse, weights = target.solve(moves.rows[chosen], points[added], values[added])
         leverage = np.einsum("ij,ij->i", points @ inverse, points)
+        # Sherman and Morrison: what adding or dropping each row alone does to the prediction.
         gains = signs * (points @ (inverse @ target.point)) * (values - points @ weights)
         gains /= np.maximum(1 + signs * leverage, 1e-9)
         gains[chosen] = -np.inf
@@ -32,7 +35,8 @@ def choose(target: Target, moves: Edit, most: int) -> Edit:
 
 def place(target: Target, most: int) -> Edit:
     """Moves rows to new features, or adds rows anywhere within the limits."""
-    unused, edit = np.argsort(target.values, kind="stable"), Edit.empty(target.context)
+    unused = np.argsort(target.values, kind="stable")
+    edit = Edit.empty(target.context)
     while len(unused) and len(edit) < min(most, MOST_ROWS_PLACED):
         inverse, weights = target.after(edit)
         if target.point @ weights >= target.far:
@@ -57,18 +61,23 @@ def place(target: Target, most: int) -> Edit:
 def _climb(
     target: Target, rows: Indices, values: Floats, sides: Floats, inverse: Floats, weights: Floats
 ) -> tuple[Floats, Floats]:
-    """For each label, the features with which one more row does most, and what it does."""
-    (low, high), pull, basis = target.box(rows), inverse @ target.point, target.fit.basis
+    """For each label, the features with which one more row does most, and what it does.
+
+    From the corner that pulls hardest, it takes Frank and Wolfe's steps toward better corners.
+    """
+    low, high = target.box(rows)
+    pull = inverse @ target.point
 
     def effect(scaled: Floats) -> tuple[Floats, Floats]:
         points = target.fit.whiten(scaled)
-        lever = points @ inverse
-        residual, alignment = (values - points @ weights)[:, None], (points @ pull)[:, None]
-        gain = residual * alignment / (1 + (lever * points).sum(axis=1, keepdims=True))
-        slope = residual * pull - alignment * weights - 2 * gain * lever
-        return gain[:, 0], slope[:, :-1] @ basis.T
+        solved = points @ inverse
+        residual = (values - points @ weights)[:, None]
+        own_pull = (points @ pull)[:, None]
+        gain = residual * own_pull / (1 + (solved * points).sum(axis=1, keepdims=True))
+        slope = residual * pull - own_pull * weights - 2 * gain * solved
+        return gain[:, 0], slope[:, :-1] @ target.fit.basis.T
 
-    scaled = target.corner(sides[:, None] * (basis @ pull[:-1]), low, high)
+    scaled = target.corner(sides[:, None] * (target.fit.basis @ pull[:-1]), low, high)
     gain, slope = effect(scaled)
     for climb in range(_CLIMBS):
         trial = scaled + 2 / (climb + 2) * (target.corner(slope, low, high) - scaled)

@@ -11,10 +11,7 @@ from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof, Search
 from iclaudit.audit.core.threat import label_extremes, label_room
-from iclaudit.audit.core.threats import (
-    ChangeBoth,
-    ChangeLabels,
-)
+from iclaudit.audit.core.threats import ChangeBoth, ChangeLabels
 from iclaudit.audit.linear.model import Linear, fit_of
 from iclaudit.tables.context import Floats
 
@@ -117,12 +114,14 @@ def _options(question: Question, side: Side, weights: Floats) -> Iterator[_Optio
 
 
 def _edit(question: Question, weights: Floats, option: _Option) -> Edit:
-    context, limits = question.context, question.threat.limits
+    context = question.context
+    limits = question.threat.limits
     size, least, side, gains = option
     rows = np.flatnonzero(gains >= least)
     rows = rows[np.argsort(-gains[rows], kind="stable")[:size]]
     worst, best = label_extremes(side, limits, context.y[rows])
-    labels, last = np.where(weights[rows] > 0, best, worst), rows[-1]
+    labels = np.where(weights[rows] > 0, best, worst)
+    last = rows[-1]
     if not (context.classes or limits.two_valued[-1]):  # The last goes only as far as it must.
         lack = side.need * (1 + _OVERSHOOT) + 8 * side.rounding - gains[rows[:-1]].sum()
         step = max(lack, 0) / abs(weights[last])
@@ -158,9 +157,9 @@ class LabelSearch(Search):
         return is_linear and question.threat.changes_labels and not has_rivals
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
-        for query, rough, error in label_pulls(question):
-            doubtful = np.abs(rough) <= error
-            weights = np.where(doubtful, 0, rough) if doubtful.any() else rough
+        for query, computed, error in label_pulls(question):
+            may_be_zero = np.abs(computed) <= error
+            weights = np.where(may_be_zero, 0, computed) if may_be_zero.any() else computed
             for option in _smallest_first(question, query, weights):
                 if option.size <= question.rows_to_try(query):
                     yield query, _edit(question, weights, option)

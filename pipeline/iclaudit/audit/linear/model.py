@@ -11,7 +11,7 @@ from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.threat import Threat
-from iclaudit.audit.linear.fit import Fit, targets
+from iclaudit.audit.linear.fit import Fit, NormalEquations, targets
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
 from iclaudit.tables.context import Context, Floats
@@ -72,9 +72,11 @@ class Linear(Model):
         ]
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        fit, labels = self.linear_fit(context), targets(context, context.y)
+        fit = self.linear_fit(context)
+        labels = targets(context, context.y)
         prediction = fit.predict(labels, queries)
-        rounding, spread = prediction.rounding.max(), np.abs(prediction.values - labels[0]).max()
+        rounding = prediction.rounding.max()
+        spread = np.abs(prediction.values - labels[0]).max()
         if not rounding <= _MOST_ROUNDING * spread:  # Only then is a pass over all labels needed.
             spread = max(deviation(labels).max(), spread)
         if spread and not rounding <= _MOST_ROUNDING * spread:
@@ -82,23 +84,25 @@ class Linear(Model):
         return prediction
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
-        """Updates the normal equations by one term for each edited row."""
-        fit, labels = self.linear_fit(context), targets(context, context.y)
-        clean, points = fit.predict(labels, queries), fit.locate(queries)[0]
-        mean, spread = labels.mean(axis=0), deviation(labels).max() or 1.0
-        moment = fit.rows.T @ (labels - mean)
+        fit = self.linear_fit(context)
+        labels = targets(context, context.y)
+        clean = fit.predict(labels, queries)
+        points = fit.locate(queries)[0]
+        mean = labels.mean(axis=0)
+        spread = deviation(labels).max() or 1.0
+        equations = NormalEquations(fit, labels - mean)
 
         def after(edit: Edit) -> Prediction:
-            rows, cells = edit.rows[~edit.added], edit.cells[~edit.dropped]
-            old, new = fit.rows[rows], fit.coordinates(cells[:, :-1])
-            sizes, axes = np.linalg.eigh(np.eye(len(moment)) + new.T @ new - old.T @ old)
+            cells = edit.cells[~edit.dropped]
+            new_labels = targets(context, cells[:, -1]) - mean
+            gram, moment = equations.after(edit.rows, fit.coordinates(cells[:, :-1]), new_labels)
+            sizes, axes = np.linalg.eigh(gram)
             keeps_span = fit.is_complete or edit.dropped.all()
             if not (keeps_span and sizes[0] > _WEAKEST_DIRECTION * sizes[-1]):
                 return self.attempt(edit.apply(context), queries)
-            new_labels = targets(context, cells[:, -1]) - mean
-            weights = moment + new.T @ new_labels - old.T @ (labels[rows] - mean)
+            # Rounding grows with the new equations' condition, and with the new labels' size.
             growth = max(sizes[-1], 1) / sizes[0] * (1 + np.abs(new_labels).max(initial=0) / spread)
-            values = mean + points @ (axes / sizes @ (axes.T @ weights))
+            values = mean + points @ (axes / sizes @ (axes.T @ moment))
             return Prediction(values, clean.rounding * growth)
 
         return Prediction.stack([after(edit) for edit in edits])

@@ -24,10 +24,11 @@ _STARTS = 4
 
 def _ascend(target: Target, edit: Edit, frozen: Flags) -> Edit:
     """Adam's steps within the box, on the columns that are not `frozen`."""
-    (low, high), values = target.box(edit.rows), target.value(edit.cells[:, -1])
-    scaled, spread = target.design.standardise(edit.cells[:, :-1]), target.design.spread
+    low, high = target.box(edit.rows)
+    values = target.value(edit.cells[:, -1])
+    scaled = target.design.standardise(edit.cells[:, :-1])
     reach = np.minimum(high - low, 8) * ~frozen
-    first, second = np.zeros_like(scaled), np.zeros_like(scaled)
+    momentum = power = np.zeros_like(scaled)
     for step in range(_STEPS):
         points = target.fit.whiten(scaled)
         inverse, weights = target.solve(edit.rows, points, values)
@@ -36,13 +37,14 @@ def _ascend(target: Target, edit: Edit, frozen: Flags) -> Edit:
         slope = slope[:, :-1] @ target.fit.basis.T / (np.abs(values).max() or 1)
         for block in target.blocks:  # A row's shares of the categories keep their sum.
             mean = (slope * (scaled - low))[:, block].sum(axis=1, keepdims=True)
-            slope[:, block] = slope[:, block] / spread[block] - mean
-        first, second = 0.7 * first + 0.3 * slope, 0.95 * second + 0.05 * slope**2
+            slope[:, block] = slope[:, block] / target.design.spread[block] - mean
+        momentum = 0.7 * momentum + 0.3 * slope
+        power = 0.95 * power + 0.05 * slope**2
         size = 0.15 * (1 - step / _STEPS) * (1 - 0.95 ** (step + 1)) ** 0.5
-        scaled = np.clip(scaled + size * reach * first / (np.sqrt(second) + 1e-30), low, high)
+        scaled = np.clip(scaled + size * reach * momentum / (np.sqrt(power) + 1e-30), low, high)
         for block in target.blocks:
             above = (scaled - low)[:, block]
-            total = (above * spread[block]).sum(axis=1, keepdims=True)
+            total = (above * target.design.spread[block]).sum(axis=1, keepdims=True)
             scaled[:, block] = low[:, block] + above / np.where(total > 0, total, 1)
     return target.edit_of(edit.rows, scaled, edit.cells[:, -1])
 
@@ -52,9 +54,12 @@ def _gain(target: Target, edit: Edit) -> float:
 
 
 def _reassign_rows(target: Target, edit: Edit) -> Edit:
+    """Gives the edit's places to the rows that gain most there, less what they did before."""
     from scipy.optimize import linear_sum_assignment
 
-    (inverse, weights), rows, old = target.after(edit), edit.rows, target.fit.rows
+    inverse, weights = target.after(edit)
+    rows = edit.rows
+    old = target.fit.rows
     pulls: Floats = target.fit.coordinates(edit.cells[:, :-1]) @ inverse @ target.point
     if not target.threat.adds:
         lost = (old @ (inverse @ target.point)) * (target.values - old @ weights)
@@ -68,7 +73,8 @@ def _reassign_rows(target: Target, edit: Edit) -> Edit:
 
 
 def _improved(target: Target, edit: Edit) -> tuple[float, Edit]:
-    design, limits = target.design, target.limits
+    design = target.design
+    limits = target.limits
     coarse = limits.two_valued | (limits.whole & (limits.high - limits.low < 20))
     frozen = coarse[design.sources] | np.isin(design.sources, design.categories)
     best = _gain(target, edit), edit
@@ -96,15 +102,17 @@ def _random_start(target: Target, edit: Edit, random: np.random.Generator) -> Ed
 
 
 def _shorten(target: Target) -> Iterator[Edit]:
-    question, need = target.question, target.side.need
-    random, failures = np.random.default_rng(question.seed), 0
-    edit = place(target, min(question.rows_to_try(target.query), _MOST_ROWS))
+    need = target.side.need
+    random = np.random.default_rng(target.question.seed)
+    failures = 0
+    edit = place(target, min(target.question.rows_to_try(target.query), _MOST_ROWS))
     while len(edit) and failures < _STARTS:
         gain, found = _improved(target, _random_start(target, edit, random) if failures else edit)
         if gain > need and len(legal := target.threat.legal(found)):
             yield legal
-        if gain > need and (most := question.rows_to_try(target.query)) < len(edit):
-            edit, failures = found[: min(most, int(np.ceil(len(edit) * need / gain)))], 0
+        if gain > need and (most := target.question.rows_to_try(target.query)) < len(edit):
+            edit = found[: min(most, int(np.ceil(len(edit) * need / gain)))]
+            failures = 0
         else:  # A side that falls far short is not worth many starts.
             failures += 1 if gain > 0.7 * need or len(edit) < 4 else _STARTS // 2
 

@@ -1,6 +1,5 @@
 """A ridge fit that stands in for the model. An edited row changes it by a term of rank one."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -11,7 +10,7 @@ from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.threat import label_extremes
-from iclaudit.audit.linear.fit import Fit
+from iclaudit.audit.linear.fit import Fit, NormalEquations
 from iclaudit.tables.context import Floats, Indices
 
 _PENALTY = 1.0
@@ -26,10 +25,25 @@ def largest(gains: Floats, count: int) -> Indices:
     return near[np.argsort(-gains[near], kind="stable")[:count]]
 
 
+def likeliest_sides(question: Question, query: int) -> list[Side]:
+    """For a number, first the side with more room; for classes, the nearest rivals.
+
+    Where every rival must be passed, it is the farthest alone.
+    """
+    sides = sorted(question.goal.sides(query), key=lambda side: side.need)
+    if not question.context.classes:
+        clean = question.goal.clean.values[query]
+        sides.sort(key=lambda side: (side.of(clean) - side.of(question.context.y)).min())
+    return sides[-1:] if question.goal.every else sides
+
+
 class Surrogate:
     def __init__(self, question: Question) -> None:
-        self.question, self.context, self.threat = question, question.context, question.threat
-        self.design, penalty = Design(self.context), question.model.penalty
+        self.question = question
+        self.context = question.context
+        self.threat = question.threat
+        self.design = Design(self.context)
+        penalty = question.model.penalty
         penalty = _PENALTY if penalty is None else max(penalty, _LEAST_PENALTY)
         self.fit = Fit(self.design, self.context.x, penalty)
 
@@ -54,36 +68,33 @@ class Surrogate:
             return limits
         reach = np.append(30 * self.spread[:-1], 1e6 * max(self.spread[-1], need))
         reach = np.where([column.is_numeric for column in limits.columns], reach, np.inf)
-        reach, cells = np.where(limits.two_valued, np.inf, reach), self.context.cells()
+        reach[limits.two_valued] = np.inf
+        cells = self.context.cells()
         return limits.within(np.fmin.reduce(cells) - reach, np.fmax.reduce(cells) + reach)
 
     def targets(self, query: int) -> list["Target"]:
-        """For a number, first the side with more room; for classes, the nearest rivals."""
-        goal, labels = self.question.goal, self.context.y
-        sides = sorted(goal.sides(query), key=lambda side: side.need)
-        if not self.context.classes:
-            sides.sort(key=lambda side: (side.of(goal.clean.values[query]) - side.of(labels)).min())
-        return [Target(self, query, s) for s in (sides[-1:] if goal.every else sides[:_MOST_SIDES])]
+        sides = likeliest_sides(self.question, query)
+        return [Target(self, query, side) for side in sides[:_MOST_SIDES]]
 
 
-@dataclasses.dataclass(eq=False)
 class Target:
     """The surrogate's view of one side of one query: a scalar to raise from `clean` to `far`."""
 
-    surrogate: Surrogate
-    query: int
-    side: Side
-
-    def __post_init__(self) -> None:
-        surrogate, side = self.surrogate, self.side
-        self.context, self.threat, self.fit = surrogate.context, surrogate.threat, surrogate.fit
-        self.question, self.design = surrogate.question, surrogate.design
+    def __init__(self, surrogate: Surrogate, query: int, side: Side) -> None:
+        self.surrogate = surrogate
+        self.query = query
+        self.side = side
+        self.context = surrogate.context
+        self.threat = surrogate.threat
+        self.fit = surrogate.fit
+        self.question = surrogate.question
+        self.design = surrogate.design
         self.limits = surrogate.finite_limits(side.need)
         self.point = self.fit.coordinates(self.question.queries[[self.query]])[0]
         self._mean = side.of(self.context.y).mean()
         self.values = self.value(self.context.y)
-        self._moment = self.fit.rows.T @ self.values
-        self.clean = float(self.point @ self._moment)
+        self._equations = NormalEquations(self.fit, self.values)
+        self.clean = float(self.point @ self._equations.moment)
         # A classifier's scores are in units of its own, so the surrogate goes well past a tie.
         past_a_tie = max(0.5 - self._mean, self.clean + 0.5)
         self.far = past_a_tie if self.context.classes else self.clean + _OVERSHOOT * side.need
@@ -93,11 +104,10 @@ class Target:
 
     def solve(self, rows: Indices, points: Floats, values: Floats) -> tuple[Floats, Floats]:
         """The inverse Gram matrix and the weights, with `rows` gone and new `points` added."""
-        gone = rows[rows >= 0]
-        old = self.fit.rows[gone]
-        gram = np.eye(len(self.point)) * (1 + 1e-12) + points.T @ points - old.T @ old
+        # A little more on the diagonal keeps it invertible when a direction loses all its rows.
+        gram, moment = self._equations.after(rows, points, values, diagonal=1 + 1e-12)
         inverse = np.asarray(np.linalg.inv(gram), np.float64)
-        return inverse, inverse @ (self._moment + points.T @ values - old.T @ self.values[gone])
+        return inverse, inverse @ moment
 
     def after(self, edit: Edit) -> tuple[Floats, Floats]:
         cells = edit.cells[~edit.dropped]

@@ -29,10 +29,9 @@ class _Prover:
         self._thinned = self._clean
 
     def rows_needed(self, query: int) -> float:
-        question = self._question
-        sides = sorted(question.goal.sides(query), key=lambda side: side.need)
-        most = question.rows_to_try(query)
-        if question.goal.every:  # Rows that are too few for one side are too few.
+        sides = sorted(self._question.goal.sides(query), key=lambda side: side.need)
+        most = self._question.rows_to_try(query)
+        if self._question.goal.every:  # Rows that are too few for one side are too few.
             known = 0
             for side in reversed(sides):
                 known = self._too_few(query, side, known, most, 1)
@@ -75,11 +74,10 @@ class RowsProof(Proof):
     threats = (ChangeFeatures, ChangeBoth, Drop, Add)
 
     def applies(self, question: Question) -> bool:
-        threat = question.threat
-        if not isinstance(question.model, Linear) or threat.only_changes_labels:
+        if not isinstance(question.model, Linear) or question.threat.only_changes_labels:
             return False
         width = len(fit_of(question).design.sources)
-        cells = width * (len(question.context) + len(threat.pool or ()))
+        cells = width * (len(question.context) + len(question.threat.pool or ()))
         return (
             width <= MAX_COLUMNS and cells <= MAX_CELLS and not np.isnan(question.context.x).any()
         )
