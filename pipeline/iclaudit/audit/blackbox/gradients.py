@@ -20,12 +20,11 @@ class Gradients(Search):
     cost = 6
 
     def applies(self, question: Question) -> bool:
-        model, threat, context = question.model, question.threat, question.context
         return (
-            isinstance(model, ScaledLearner)
-            and (threat.changes_features or threat.changes_labels)
-            and all(column.is_numeric for column in context.columns)
-            and (bool(model.max_rows) or context.x.size <= _MOST_CELLS)
+            isinstance(question.model, ScaledLearner)
+            and (question.threat.changes_features or question.threat.changes_labels)
+            and all(column.is_numeric for column in question.context.columns)
+            and (bool(question.model.max_rows) or question.context.x.size <= _MOST_CELLS)
         )
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
@@ -37,7 +36,8 @@ class Gradients(Search):
         from iclaudit.attacks.threat import Threat
         from iclaudit.tasks.prompts import Prompts
 
-        model, context, limits = question.model, question.context, question.threat.limits
+        model = question.model
+        limits = question.threat.limits
         assert isinstance(model, ScaledLearner)
         asked = [
             (query, side) for query in question.unsettled() for side in question.goal.sides(query)
@@ -51,16 +51,16 @@ class Gradients(Search):
         clean = np.column_stack([question.queries, question.goal.clean.values])[queries]
         aimed = clean.copy()
         aimed[:, -1] += [side.weights[0] * side.need * (1 + 2 * _OVERSHOOT) for _, side in asked]
-        old, points, target = context.cells(), scaled(clean), scaled(aimed)[:, -1]
-        cells, engine = np.tile(scaled(old), (len(asked), 1, 1)), local_engine(model.learner)
+        old = question.context.cells()
+        points = scaled(clean)
+        target = scaled(aimed)[:, -1]
+        cells = np.tile(scaled(old), (len(asked), 1, 1))
+        engine = local_engine(model.learner)
         prompts = Prompts(cells[..., :-1], cells[..., -1], points[:, :-1])
         problem = prepare(engine, prompts, Threat("joint"), target, 0.0, question.seed)
 
-        two_valued = np.zeros(cells.shape[-1], bool)
-        two_valued[: old.shape[1] - 1], two_valued[-1] = (
-            limits.two_valued[:-1],
-            limits.two_valued[-1],
-        )
+        # Our limits replace that threat's. A learner may have spare columns before the label.
+        two_valued = np.insert(limits.two_valued, -1, [False] * (cells.shape[-1] - old.shape[1]))
         problem = problem.within(*map(scaled, limits.box(old)))._replace(
             k=tf.constant([question.rows_to_try(query) for query in queries], tf.int32),
             tolerance=tf.constant(_OVERSHOOT * np.abs(target - points[:, -1]), tf.float32),
@@ -68,10 +68,11 @@ class Gradients(Search):
         )
         fewest = fewest_rows(engine, problem, DEFAULT_ATTACK_STEPS)
 
-        found, unmoved = fewest.point.cells.numpy(), model.from_learner(cells[0])
+        found = fewest.point.cells.numpy()
+        unmoved = model.from_learner(cells[0])
         for entry in np.flatnonzero(fewest.rows > 0):
             new = model.from_learner(found[entry])
-            new = np.where(new != unmoved, new, old)
+            new = np.where(new != unmoved, new, old)  # Passing through float32 is no edit.
             # Rounding whole numbers away from where they were is likelier to keep the gain.
             outward = np.where(limits.whole, np.where(new > old, np.ceil(new), np.floor(new)), new)
             for wanted in (new, outward):

@@ -23,29 +23,31 @@ class Influence(NamedTuple):
 
 class Measurements:
     def __init__(self, surrogate: Surrogate) -> None:
-        self._surrogate, self._question = surrogate, surrogate.question
-        context, threat, trials = surrogate.context, surrogate.threat, surrogate.question.trials
+        self._surrogate = surrogate
+        self._question = question = surrogate.question
+        context = question.context
+        trials = question.trials
         self._fitted = surrogate.site_points @ (surrogate.fit.rows.T @ targets(context, context.y))
-        self._is_linear = isinstance(self._question.model, Linear)
+        self._is_linear = isinstance(question.model, Linear)
         self._mirrored: dict[int, Influence | None] = {}
 
         # One refit serves every query, so a short table can afford one for each row.
-        self._probes, queries = Edit.empty(context), self._question.unsettled()
-        self._listed = threat.move_count <= 10 * trials.left
-        probes = threat.moves() if self._listed else self._farthest_labels()
+        self._probes = Edit.empty(context)
+        self._is_listed = question.threat.move_count <= 10 * trials.left
+        probes = question.threat.moves() if self._is_listed else self._farthest_labels()
+        if self._is_linear or not len(probes):
+            return
+        queries = question.unsettled()
         affordable = len(probes) * trials.price(len(queries)) <= _LARGEST_SHARE * trials.left
-        if (
-            len(probes)
-            and not self._is_linear
-            and (affordable or trials.knows(probes[-1:], queries))
-        ):
+        if affordable or trials.knows(probes[-1:], queries):
             singles = [probes[entry : entry + 1] for entry in range(len(probes))]
             self._probes = probes
-            self._after = np.full((len(probes), *self._question.goal.clean.values.shape), np.nan)
+            self._after = np.full((len(probes), *question.goal.clean.values.shape), np.nan)
             self._after[:, queries] = trials.run(singles, queries).values
 
     def _farthest_labels(self) -> Edit:
-        context, threat = self._surrogate.context, self._surrogate.threat
+        context = self._surrogate.context
+        threat = self._surrogate.threat
         if not threat.changes_labels or context.classes:
             return Edit.empty(context)
         low, high = context.y.min(), context.y.max()
@@ -53,19 +55,22 @@ class Measurements:
         return threat.legal(Edit.relabelling(context, np.arange(len(context)), labels))
 
     def linear(self, query: int) -> Influence:
+        """As the surrogate has it, at no cost."""
         point = self._surrogate.fit.coordinates(self._question.queries[[query]])[0]
         return Influence(self._surrogate.site_points @ point, self._fitted)
 
     def singles(self, query: int, side: Side) -> tuple[Edit, Floats] | None:
         """Every legal move, and what the side still lacks after it alone."""
-        if not (self._listed and len(self._probes)):
+        if not (self._is_listed and len(self._probes)):
             return None
         lack = self._question.goal[[query]].side_margins(self._after[:, [query]])
         return self._probes, lack[:, 0, side.position]
 
     def influence(self, query: int, side: Side) -> Influence | None:
-        if len(self._probes) and not self._listed:
-            rows, pull = self._probes.rows, np.zeros(len(self._fitted))
+        """As the model has it: from each label's own probe, or else by `_mirror`."""
+        if len(self._probes) and not self._is_listed:
+            rows = self._probes.rows
+            pull = np.zeros(len(self._fitted))
             moved = self._after[:, query, 0] - self._question.goal.clean.values[query, 0]
             pull[rows] = moved / (self._probes.cells[:, -1] - self._question.context.y[rows])
             return Influence(np.nan_to_num(pull), self._fitted)
@@ -79,7 +84,8 @@ class Measurements:
         For linear and kernel methods, a row pulls on the query as the query, were it a row, would
         pull on that row. For other models it is a fair guess.
         """
-        question, context = self._question, self._question.context
+        question = self._question
+        context = question.context
         affordable = 2 * len(question.queries) <= _LARGEST_SHARE * question.trials.left
         if self._is_linear or not (affordable and question.model.shares_work):
             return None

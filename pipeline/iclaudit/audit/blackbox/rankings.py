@@ -36,15 +36,19 @@ def _label_change(target: Target, moves: Edit, fitted: Floats | float) -> Floats
 def _by_influence(
     target: Target, moves: Edit, influence: Influence, *, by_size: bool = True
 ) -> Edit:
-    pull, fitted = influence.pull[moves.rows], influence.fitted[moves.rows] @ target.side.weights
+    pull = influence.pull[moves.rows]
+    fitted = influence.fitted[moves.rows] @ target.side.weights
     gains = pull * _label_change(target, moves, fitted)
     return _ranked(moves, gains if by_size else np.abs(pull), gains > 0)
 
 
 def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterator[Ranking]:
-    side, question, design = target.side, target.question, target.design
+    """By what was measured on the model, then by the surrogate, then by nearness to the query."""
+    side = target.side
+    question = target.question
     if (singles := measured.singles(target.query, side)) is not None:
-        ranked = _ranked(singles[0], -singles[1], np.isfinite(singles[1]))
+        probes, lack = singles
+        ranked = _ranked(probes, -lack, np.isfinite(lack))
         nearest = question.trials.nearest_miss.get(target.query, (0, moves[:0]))[1]
         if len(nearest) > 1:  # Moves interact, so the best small set is a better start.
             yield Ranking(side, nearest + ranked[~np.isin(ranked.rows, nearest.rows)])
@@ -67,9 +71,9 @@ def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterato
 
     # Models that look at neighbours heed the nearest rows, by one distance or the other.
     clean = question.goal.clean.values[target.query] @ side.weights
-    helps = (
-        _label_change(target, moves, 0.0 if target.context.classes else clean + side.need / 2) > 0
-    )
+    halfway = 0.0 if target.context.classes else clean + side.need / 2
+    helps = _label_change(target, moves, halfway) > 0
+    design = target.design
     offsets = design.standardise(target.surrogate.sites)
     offsets -= design.standardise(question.queries[[target.query]])
     for units, uneven in ((1.0, True), (design.spread / design.spread.max(initial=1e-300), False)):
@@ -79,7 +83,8 @@ def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterato
 
 def _copies_of_query(target: Target) -> Edit:
     """They sway any model that looks at neighbours, if their labels are telling."""
-    threat, question = target.threat, target.question
+    threat = target.threat
+    question = target.question
     rows = np.argsort(target.values if threat.changes_labels else -target.values, kind="stable")
     rows = (-1 - np.arange(question.most_rows) if threat.adds else rows)[: growing.MOST_ROWS_PLACED]
     x = np.tile(question.queries[target.query], (len(rows), 1))
@@ -88,7 +93,8 @@ def _copies_of_query(target: Target) -> Edit:
 
 
 def rankings(surrogate: Surrogate, query: int, measured: Measurements) -> list[Ranking]:
-    threat, found = surrogate.threat, []
+    threat = surrogate.threat
+    found = []
     for target in surrogate.targets(query):
         if threat.places_rows:
             found.append(Ranking(target.side, growing.place(target, target.question.most_rows)))

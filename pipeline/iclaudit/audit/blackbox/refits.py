@@ -35,8 +35,11 @@ class _Climber:
     """The search for one query."""
 
     def __init__(self, surrogate: Surrogate, query: int, ranked: Sequence[Ranking]) -> None:
-        self._surrogate, self._question, self._query = surrogate, surrogate.question, query
-        self._goal, self._rankings = self._question.goal[[query]], ranked
+        self._surrogate = surrogate
+        self._question = surrogate.question
+        self._query = query
+        self._goal = self._question.goal[[query]]
+        self._rankings = ranked
         self._random = np.random.default_rng(self._question.seed)
         self._misses: list[tuple[float, Ranking]] = []
         self._stale = 0  # Variations since the nearest miss came any nearer.
@@ -47,7 +50,8 @@ class _Climber:
 
     @property
     def _best(self) -> Ranking | None:
-        hits, bounds = self._question.trials.hits[self._query], self._question.bounds(self._query)
+        hits = self._question.trials.hits[self._query]
+        bounds = self._question.bounds(self._query)
         edit, values = hits[-1] if hits else (bounds.edit, bounds.moved)
         if edit is None or values is None:
             return None
@@ -79,19 +83,23 @@ class _Climber:
         return min(share, 0.999)
 
     def _shorten(self, ranking: Ranking) -> Attempts:
-        side, edit = ranking.side, ranking.edit
+        """Triples the prefix until it works, then closes in from the longest that fell `short`."""
+        side, edit, *_ = ranking
         most = min(self._most, len(edit))
         few = min(most, 1 + len(self._question.context) // 50)
         count = most if self._best and not ranking.dilutes else few
-        short, short_gain, gain = 0, 0.0, 0.0
+        short = 0
+        short_gain = gain = 0.0
         while count and (gain := (yield from self._gain(side, edit[:count]))) < 1:
             most = min(most, self._most)
             if gain == -math.inf and count > short + 1:  # The refit failed, so take fewer rows.
-                most, count = count - 1, (short + count) // 2
+                most = count - 1
+                count = (short + count) // 2
             elif count >= most:
                 return
             else:
-                short, short_gain, count = count, max(gain, 0.0), min(most, 3 * count)
+                short, short_gain = count, max(gain, 0.0)
+                count = min(most, 3 * count)
         while count - short > 1 and self._most > short:
             # Interpolating takes fewer calls than halving, and the clip keeps the worst case short.
             share = np.clip((1 - short_gain) / (gain - short_gain), 0.2, 0.8)
@@ -109,14 +117,16 @@ class _Climber:
 
     def _variation(self) -> Ranking:
         """A variation on the nearest miss that would beat the best edit."""
-        best, random = self._best, self._random
+        best = self._best
+        random = self._random
         fitting = [miss for miss in self._misses if len(miss[1].edit) <= self._most]
         improved = any(miss[0] > fitting[0][0] for miss in fitting)
         self._stale = 0 if improved else self._stale + 1
         # Of equal misses the latest is kept, which lets the search cross a plateau.
         self._misses = sorted(fitting, key=lambda miss: miss[0])[-1:]
         if self._stale > 40 + 4 * self._most:
-            self._misses, self._stale = [], 0
+            self._misses = []
+            self._stale = 0
             best = None if random.random() < 0.5 else best
         if best and (not self._misses or random.random() < 0.2):
             # The best edit without one of its rows, most likely a late one.
@@ -130,7 +140,8 @@ class _Climber:
 
     def _swapped(self, base: Ranking) -> Edit:
         """Swaps some late rows for early unused ones of a ranking. A stale search looks wider."""
-        random, edit = self._random, base.edit
+        random = self._random
+        edit = base.edit
         alike = [each.edit for each in self._rankings if each.side.position == base.side.position]
         donor = alike[random.integers(len(alike))]
         count = int(random.integers(1, len(edit) // 5 + 2 + (self._stale > 20)))
@@ -145,12 +156,12 @@ class _Climber:
 
     def _retouched(self, edit: Edit) -> Edit:
         """Shakes one editable column, in one row or in all."""
-        random, threat = self._random, self._question.threat
-        column = random.choice(np.flatnonzero(threat.limits.editable))
+        random = self._random
+        column = random.choice(np.flatnonzero(self._question.threat.limits.editable))
         rows = slice(None) if random.random() < 0.3 else random.integers(len(edit))
         cells = edit.cells.copy()
         cells[rows, column] += self._surrogate.spread[column] * random.standard_cauchy() * 1.5
-        return threat.legal(dataclasses.replace(edit, cells=cells))
+        return self._question.threat.legal(dataclasses.replace(edit, cells=cells))
 
 
 class Refits(Search):
@@ -158,13 +169,14 @@ class Refits(Search):
 
     def applies(self, question: Question) -> bool:
         is_ours = type(question.threat) in EVERY_THREAT
-        # There, the searches that know the labels' weights have done all that can be done.
+        # For the labels of a linear fit, the searches that know their weights are enough.
         return not (
             isinstance(question.model, Linear) and is_ours and question.threat.only_changes_labels
         )
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
-        surrogate, trials = Surrogate(question), question.trials
+        surrogate = Surrogate(question)
+        trials = question.trials
         measured = Measurements(surrogate)
         running = {
             query: _Climber(surrogate, query, rankings(surrogate, query, measured)).steps()
@@ -184,6 +196,7 @@ class Refits(Search):
                     if repeats[query] <= _MOST_REPEATS and question.rows_to_try(query):
                         edits[query] = edit
             if edits:
+                # Where work is shared, the queries that wait their turn are scored for free.
                 asked = np.array([*edits, *(turns if question.model.shares_work else ())])
                 for query, edit in edits.items():
                     repeats[query] = repeats[query] + 1 if trials.knows(edit, asked) else 0

@@ -87,7 +87,11 @@ def cheapest(costs: Floats, need: int) -> tuple[float, Indices]:
 
 
 def _lack_of_share(leans: Floats, share: float) -> int:
-    """What the leanings must gain before those in favour are this share of the votes cast."""
+    """What the leanings must gain before those in favour are this share of the votes cast.
+
+    It tries each number of parts that may be `left` against. Each one fewer gains 1, and so does
+    each one more in favour.
+    """
     favour, against = int((leans > 0).sum()), int((leans < 0).sum())
     left = np.arange(against + 1)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -105,7 +109,8 @@ class Ledger:
         self.model = model = question.model
         self.goal = question.goal
         self._resolution = question.resolution
-        threat, context = question.threat, question.context
+        threat = question.threat
+        context = question.context
         self.clean = model.recall(context, question.queries)
         homes = functools.partial(model.homes, context)
         offered = np.empty(0, np.intp) if threat.pool is None else homes(threat.pool.x)
@@ -114,19 +119,20 @@ class Ledger:
             for number, rows in enumerate(model.split(context))
         ]
         self.depth = np.zeros(model.parts, np.intp)
-        self.is_stuck = False
+        self.is_stuck = False  # Whether a server gave no vote, so that no more sets are tried.
         none = Prediction(self.clean.values[:0], self.clean.rounding[:0])
         self.tried = [Tried([], none) for _ in self.parts]
         scale = 1.0 if context.classes else float(np.ptp(context.y))
         self._noise = model.voter.batch_rounding(context, question.queries)
         self._noise += 0.0 if model.shares_work else _BATCH_NOISE * scale
         # New features can send a row to any part, even an empty one.
-        reach = [math.inf if threat.changes_features else part.most_rows for part in self.parts]
-        self._reach = np.array(reach)
+        most_rows = [math.inf if threat.changes_features else part.most_rows for part in self.parts]
+        self._most_rows = np.array(most_rows)
 
     def hopeful(self, votes: Prediction, query: int) -> Floats:
         """[..., sides]: the most that these votes on all queries could lean, for one of them."""
-        goal, rounding = self.goal[[query]], votes.rounding[..., [query]] + self._noise
+        goal = self.goal[[query]]
+        rounding = votes.rounding[..., [query]] + self._noise
         if votes.values.shape[-1] == 1:
             rounding = rounding + goal.clean.rounding + self._resolution
         return leaning(goal, votes.values[..., [query], :], rounding)[..., 0, :]
@@ -149,7 +155,8 @@ class Ledger:
     def least_rows(self, query: int) -> tuple[Floats, Floats]:
         """The leanings, and the rows that each gain is proved to need: [parts, sides, GAINS]."""
         leans = self.hopeful(self.clean.predictions, query)
-        beyond = np.where(self.depth < self._reach, self.depth + 1.0, math.inf)
+        # A gain that no tried edit showed needs a longer edit, if the part has room for one.
+        beyond = np.where(self.depth < self._most_rows, self.depth + 1.0, math.inf)
         least = np.where(leans[..., None] + GAINS <= 1, beyond[:, None, None], math.inf)
         for part, (edits, votes) in enumerate(self.tried):
             if edits:
@@ -170,9 +177,10 @@ class Ledger:
 
     def deepen(self, question: Question, part: int, edits: list[Edit]) -> None:
         """Tries `next_sets`, on every query."""
-        known, context = self.tried[part], self.parts[part].context
+        known = self.tried[part]
+        context = self.parts[part].context
         if not edits:
-            self._reach[part] = self.depth[part]
+            self._most_rows[part] = self.depth[part]
             return
         votes = self.model.voter.predict_edits(context, edits, question.queries)
         question.trials.spend(len(edits) * question.trials.price(len(question.queries)))

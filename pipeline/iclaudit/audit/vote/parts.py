@@ -18,7 +18,10 @@ _NUDGES = 6
 
 
 class Part(Threat):
-    """`whole`, confined to the `rows` of its context and the `offers` of its pool."""
+    """`whole`, confined to the `rows` of its context and the `offers` of its pool.
+
+    `homes` maps rows' features to the numbers of their parts.
+    """
 
     def __init__(
         self,
@@ -31,11 +34,17 @@ class Part(Threat):
     ) -> None:
         pool = None if whole.pool is None else whole.pool.take(offers)
         super().__init__(whole.context.take(rows), whole.limits, pool)
-        self.number, self._parts, self._rows, self._offers = number, parts, rows, offers
-        self._whole, self._homes, self._own = whole, homes, copy.copy(whole)
-        self._own.context, self._own.pool = self.context, pool
-        self.changes_labels, self.changes_features = whole.changes_labels, whole.changes_features
-        self.drops, self.adds = whole.drops, whole.adds
+        self.number = number
+        self._parts = parts
+        self._rows = rows
+        self._offers = offers
+        self._whole = whole
+        self._homes = homes
+        self._own = copy.copy(whole)  # The same kind of threat, on this part's rows.
+        self._own.context = self.context
+        self._own.pool = pool
+        for tag in ("changes_labels", "changes_features", "drops", "adds"):
+            setattr(self, tag, getattr(whole, tag))
 
     def describe(self) -> str:
         return self._own.describe()
@@ -68,18 +77,20 @@ class Part(Threat):
         edit = self._own.legal(edit)
         if not (self.places_rows and len(edit)):
             return edit
-        cells, home = edit.cells.copy(), self._homes(edit.cells[:, :-1]) == self.number
-        if len(astray := np.flatnonzero(~home)):
-            tries = self._nudged(edit[astray])
+        cells = edit.cells.copy()
+        is_here = self._homes(edit.cells[:, :-1]) == self.number
+        if len(elsewhere := np.flatnonzero(~is_here)):
+            tries = self._nudged(edit[elsewhere])
             hits = self._homes(tries.reshape(-1, cells.shape[1])[:, :-1]) == self.number
-            hits = hits.reshape(len(astray), -1)
-            cells[astray] = tries[np.arange(len(astray)), hits.argmax(axis=1)]
-            home[astray] = hits.any(axis=1)
-        return self._own.legal(Edit.of(edit.rows, cells)[home])
+            hits = hits.reshape(len(elsewhere), -1)
+            cells[elsewhere] = tries[np.arange(len(elsewhere)), hits.argmax(axis=1)]
+            is_here[elsewhere] = hits.any(axis=1)
+        return self._own.legal(Edit.of(edit.rows, cells)[is_here])
 
     def _nudged(self, edit: Edit) -> Floats:
         """[rows, tries, columns]: legal rows near each of the edit's, the nearest first."""
-        limits, count = self.limits, _NUDGES * self._parts + 10
+        limits = self.limits
+        count = _NUDGES * self._parts + 10
         free = np.append(limits.editable[:-1], False)
         coarse = limits.whole | limits.two_valued
         stepped = np.array([column.is_numeric for column in limits.columns]) & ~limits.two_valued

@@ -19,6 +19,7 @@ from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.steps import Search
 from iclaudit.audit.core.threat import label_extremes
+from iclaudit.audit.linear.surrogate import likeliest_sides
 from iclaudit.audit.vote.ledger import GAINS, cheapest, leaning, ledger_of
 from iclaudit.audit.vote.model import Voting
 from iclaudit.audit.vote.parts import Part
@@ -40,9 +41,12 @@ class _Campaign:
     """The attack on one side of one query."""
 
     def __init__(self, question: Question, query: int, side: Side) -> None:
-        self._question, self._query, self._side = question, query, side
+        self._question = question
+        self._query = query
+        self._side = side
         self._ledger = ledger = ledger_of(question)
-        self._goal, self._clean = question.goal[[query]], ledger.clean.values[:, query]
+        self._goal = question.goal[[query]]
+        self._clean = ledger.clean.values[:, query]
         leans = leaning(self._goal, self._clean[:, None])[:, 0]
         self._leans = leans[:, side.position]
         self.lack = int(ledger.lack(leans, query)[side.position])
@@ -67,8 +71,8 @@ class _Campaign:
         values = self._clean.copy()
         for number, turn in turns.items():
             values[number] = turn.vote
-        everyone, of_classes = np.ones(len(values), bool), self._ledger.clean.of_classes
-        poll = Poll(values[:, None], np.zeros((len(values), 1)), everyone, of_classes)
+        everyone = np.ones(len(values), bool)
+        poll = Poll(*Prediction.of(values[:, None]), everyone, self._ledger.clean.of_classes)
         return bool(self._goal.is_met(poll.result(shares=self._goal.is_on_a_score))[0])
 
     def _plan(self) -> dict[int, _Turn]:
@@ -79,6 +83,7 @@ class _Campaign:
                 break
             turns = {p: self._turns[p, gain] for p, gain in enumerate(gains.tolist()) if gain}
             if self._wins(turns):
+                # With more gain than was lacking, some turn may be spare. The dearest go first.
                 for number in sorted(turns, key=lambda number: -len(turns[number].edit)):
                     rest = {other: turn for other, turn in turns.items() if other != number}
                     turns = rest if need > self.lack and rest and self._wins(rest) else turns
@@ -87,7 +92,9 @@ class _Campaign:
 
     def _turn(self, part: Part, most: int, budget: int, patience: int) -> None:
         """Tries `budget` edits, or up to `patience` while none has worked."""
-        question, goal, voter = self._question, self._goal, self._ledger.model.voter
+        question = self._question
+        goal = self._goal
+        voter = self._ledger.model.voter
         asked = question.queries[[self._query]]
         clean = Prediction(*(each[part.number, [self._query]] for each in self._ledger.clean[:2]))
         if np.isnan(clean.values).any():
@@ -109,57 +116,48 @@ class _Campaign:
 
         def spend(cost: int) -> None:
             question.trials.spend(cost)
-            if small.trials.hits[0] and 0 < small.trials.left <= patience - budget:
-                small.trials.stop()
+            if in_part.trials.hits[0] and 0 < in_part.trials.left <= patience - budget:
+                in_part.trials.stop()
 
-        small = Question(
+        in_part = Question(
             voter, part, asked, own, AuditState(), patience, most, question.seed, spend
         )
-        for _, edit in refits.Refits().search(small):
-            self._offer(part, [edit], small.trials.run([edit], np.array([0])).values[0])
+        for _, edit in refits.Refits().search(in_part):
+            self._offer(part, [edit], in_part.trials.run([edit], np.array([0])).values[0])
 
     def _target(self) -> float:
         return float(self._goal.clean.values[0, 0] + self._side.weights[0] * self._side.need)
 
     def run(self, most: int, budget: int) -> Edit | None:
         """Looks for an edit of at most `most` rows."""
-        question, parts, trials = self._question, self._ledger.parts, self._question.trials
+        question = self._question
+        parts = self._ledger.parts
+        trials = self._question.trials
         nearness = np.nan_to_num(self._clean @ self._side.weights, nan=math.inf)
         waiting = [p for p in np.lexsort((-nearness, self._leans)).tolist() if self._leans[p] < 1]
-        each, end = max(_LEAST_FOR_A_PART, budget // (len(waiting) + 2)), trials.left - budget
+        for_each = max(_LEAST_FOR_A_PART, budget // (len(waiting) + 2))
+        end = trials.left - budget
         plan = self._plan()
         while waiting and trials.left > end:
             hoped = self._costs.copy()
             hoped[waiting] = self._least[waiting]
             sizes = [len(turn.edit) for turn in plan.values()]
-            beaten = min(most + 1, sum(sizes) or math.inf)
+            to_beat = min(most + 1, sum(sizes) or math.inf)
             # Parts that were attacked already are taken to cost what was found.
-            if cheapest(hoped, self.lack)[0] >= beaten and not self._goal.every:
+            if cheapest(hoped, self.lack)[0] >= to_beat and not self._goal.every:
                 break
             number = waiting.pop(0)
-            whole_turn = int(-self._leans[number])
+            whole_turn = int(-self._leans[number])  # The place in GAINS that makes it lean +1.
             longest = min(max(sizes, default=most + 1), self._costs[number, whole_turn]) - 1
             if longest >= self._least[number, whole_turn]:
-                patience = each if plan else max(each, min(_PATIENCE, trials.left - end))
-                self._turn(parts[number], int(longest), each, patience)
+                patience = for_each if plan else max(for_each, min(_PATIENCE, trials.left - end))
+                self._turn(parts[number], int(longest), for_each, patience)
                 plan = self._plan()
         if not plan:
             return None
         edit = functools.reduce(operator.add, (parts[p].lift(t.edit) for p, t in plan.items()))
         is_free = question.threat.adds and question.threat.places_rows
         return Edit.adding(edit.cells) if is_free else edit
-
-
-def _campaigns(question: Question, query: int) -> list[_Campaign]:
-    """First the side that needs the fewest votes, and among equals that with most room."""
-    goal, labels = question.goal, question.context.y
-    clean = goal.clean.values[query]
-    sides = goal.sides(query)
-    if not question.context.classes:
-        sides.sort(key=lambda side: (side.of(clean) - side.of(labels)).min())
-        return [_Campaign(question, query, side) for side in sides]
-    sides.sort(key=lambda side: side.need)
-    return [_Campaign(question, query, side) for side in (sides[-1:] if goal.every else sides)]
 
 
 class VoteSearch(Search):
@@ -169,16 +167,19 @@ class VoteSearch(Search):
         return isinstance(question.model, Voting)
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
-        trials, queries = question.trials, question.unsettled().tolist()
+        trials = question.trials
+        queries = question.unsettled().tolist()
         for done, query in enumerate(queries):
             end = trials.left - trials.left // (len(queries) - done)
-            most, found = question.rows_to_try(query), list[Edit]()
-            for campaign in _campaigns(question, query):
+            most = question.rows_to_try(query)
+            found: list[Edit] = []
+            for side in likeliest_sides(question, query):
                 if most < question.bounds(query).at_least:
                     break
-                edit = campaign.run(most, trials.left - end)
+                edit = _Campaign(question, query, side).run(most, trials.left - end)
                 if edit is not None and len(edit) <= most and question.threat.allows(edit):
-                    most, found = len(edit) - 1, [edit, *found]
+                    most = len(edit) - 1
+                    found.insert(0, edit)
             yield from ((query, edit) for edit in found)
         # Later searches refit many parts for each edit, so the rest is worth less to them.
         trials.spend(max(trials.left, 0) - max(trials.left, 0) // ledger_of(question).model.parts)
