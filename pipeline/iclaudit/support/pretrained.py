@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 _LOADED = ("model_", "model_config_", "model_path_")
+_CACHE_SIZE = "TABPFN_MODEL_CACHE_SIZE"
 
 
 class SharedWeights:
@@ -29,10 +29,11 @@ class SharedWeights:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if "tabpfn" in sys.modules and "TABPFN_MODEL_CACHE_SIZE" not in os.environ:
-                stack.enter_context(mock.patch.dict(os.environ, TABPFN_MODEL_CACHE_SIZE="4"))
+            if "tabpfn" in sys.modules and _CACHE_SIZE not in os.environ:
+                os.environ[_CACHE_SIZE] = "4"
+                stack.callback(os.environ.pop, _CACHE_SIZE, None)
             if tabicl := sys.modules.get("tabicl"):
                 for kind in (tabicl.TabICLClassifier, tabicl.TabICLRegressor):
-                    once = self._once(kind._load_model)
-                    stack.enter_context(mock.patch.object(kind, "_load_model", once))
+                    stack.callback(setattr, kind, "_load_model", kind._load_model)
+                    kind._load_model = self._once(kind._load_model)
             yield
