@@ -11,7 +11,7 @@ from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.linear import model as linear
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.support import references
+from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import model_name
 
@@ -49,7 +49,7 @@ def adapt(model: Any, settings: AuditSettings, state: AuditState, name: str | No
             adapted.state = state
             return adapted
     if is_text:
-        return adapt(references.resolve(model), settings, state, name)
+        return adapt(plugins.resolve_model(model), settings, state, name)
     raise InputError(
         f"The model {name} is neither a function (x, y, queries) nor has it `fit` and `predict`."
     )

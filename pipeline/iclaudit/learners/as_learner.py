@@ -17,7 +17,7 @@ from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.learners import storage
 from iclaudit.learners.base import Learner
 from iclaudit.learners.outside import ForwardOnly, table_by_table
-from iclaudit.support import plugins, references
+from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.graphs import as_graph
 from iclaudit.support.table_models import model_name
@@ -59,11 +59,11 @@ def _named(name: str) -> Any:
         return _solver(name.lower())
     if Path(name).is_dir():
         return storage.load(name)
-    if address := references.ADDRESS.fullmatch(name):
+    if address := plugins.ADDRESS.fullmatch(name):
         from iclaudit_serving import Client
 
         return ForwardOnly(Client(address["server"], address["name"]).predict)
-    return references.resolve(name)
+    return plugins.resolve_model(name)
 
 
 @functools.cache

@@ -11,8 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from iclaudit.support import quiet
 from iclaudit.support.errors import InputError, missing_extra
 
+ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
 _EXTRAS = {"tabicl": "tabular", "tabpfn": "tabular", "torch": "torch"}
 
 
@@ -34,6 +36,28 @@ def resolve(reference: str) -> Any:
         if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
             raise missing_extra(reference, _EXTRAS[error.name]) from None
         raise InputError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+def resolve_model(reference: str) -> Any:
+    """The named object itself if it is a model already, or else what calling it returns."""
+    if not is_reference(reference):
+        raise InputError(
+            f"{reference!r} is not a model. Give ols, ridge, a model's folder, module:factory, "
+            "hf:NAME, openai:NAME or grpc://HOST:PORT/NAME."
+        )
+    quiet.prepare_environment()
+    named = resolve(reference)
+    is_model = hasattr(named, "fit") or hasattr(named, "forward")
+    if not callable(named) or (is_model and not inspect.isclass(named)):
+        return named
+    try:
+        inspect.signature(named).bind()
+    except TypeError:
+        return named
+    try:
+        return named()
+    except Exception as error:
+        raise InputError(f"The model {reference} raised {type(error).__name__}: {error}") from error
 
 
 def build(reference: str, options: Mapping[str, Any], **offered: Any) -> Any:

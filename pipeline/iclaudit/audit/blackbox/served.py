@@ -9,7 +9,7 @@ from iclaudit.audit.core.model import Model, RefitError
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
-from iclaudit.support.references import ADDRESS
+from iclaudit.support.plugins import ADDRESS
 
 
 class Served(BatchFunction):
