@@ -74,7 +74,7 @@ def test_named_tasks_are_ranked_apart_and_their_figures_are_those_of_python(tmp_
 def test_the_tasks_to_score_on_retrain_nothing():
     def trainings(settings):
         jobs = plan_run(settings).every_job
-        return {job.key for job in jobs if job.function.endswith("train:run")}
+        return {job.key for job in jobs if job.work.id.endswith("train:run")}
 
     assert trainings(config()) == trainings(config(tasks=TWO_TASKS))
 

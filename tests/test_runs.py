@@ -14,7 +14,7 @@ import pytest
 import iclaudit
 from iclaudit.config.stages import Resources
 from iclaudit.runs import executors
-from iclaudit.runs.job import Job
+from iclaudit.runs.job import Job, Work
 from iclaudit.runs.scheduler import Scheduler
 from iclaudit.runs.store import Store
 from support import ICLAUDIT, STORED, command, results_of, wait_until
@@ -63,7 +63,10 @@ def test_renewed_workers_carry_on(tmp_path, monkeypatch):
     monkeypatch.setattr(executors, "_JOBS_PER_WORKER", 2)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "idle.py").write_text("import os\ndef run(_): return {'pid': os.getpid()}")
-    jobs = [Job(f"idle/{number}", "idle:run", 1, {"number": number}) for number in range(5)]
+    jobs = [
+        Job(f"idle/{number}", Work("idle", 1, "idle:run"), {"number": number})
+        for number in range(5)
+    ]
     store, executor = Store(tmp_path / "run"), executors.LocalExecutor(Resources(workers=1))
     with store.locked(), contextlib.closing(executor):
         Scheduler(jobs, store, executor).run()

@@ -12,7 +12,7 @@ import pytest
 import iclaudit
 from iclaudit.cli import main as cli
 from iclaudit.export import saved_model
-from iclaudit.runs.job import Job
+from iclaudit.runs.job import Job, Work
 from iclaudit.runs.store import Store
 from iclaudit.runs.worker import run_job
 from iclaudit.stages import pipeline, train
@@ -170,7 +170,9 @@ def test_a_folder_that_the_workers_do_not_share_is_an_error(run, tmp_path, monke
     monkeypatch.setattr(InProcess, "elsewhere", tmp_path / "node")
     run(code=2)
     assert "does not share the folder" in capsys.readouterr().err
-    refusal = run_job(Job("a/b", "os:abort", 1, {}), tmp_path / "other", tmp_path / "token")
+    refusal = run_job(
+        Job("a/b", Work("abort", 1, "os:abort"), {}), tmp_path / "other", tmp_path / "token"
+    )
     assert refusal.is_mistake
     assert not (tmp_path / "other").exists()
 
@@ -184,7 +186,10 @@ def keep_notes(context):
 
 
 def test_a_new_version_outdates_a_job_and_those_that_need_it(tmp_path):
-    store, parent = Store(tmp_path), Job("a/parent", f"{__name__}:keep_notes", 1, {"stop": False})
+    store, parent = (
+        Store(tmp_path),
+        Job("a/parent", Work("notes", 1, f"{__name__}:keep_notes"), {"stop": False}),
+    )
     child = dataclasses.replace(parent, name="a/child", inputs={"parent": parent})
     assert [run_job(job, tmp_path).error for job in (parent, child)] == [None, None]
     assert store.finished([parent, child]) == [parent, child]
@@ -193,8 +198,11 @@ def test_a_new_version_outdates_a_job_and_those_that_need_it(tmp_path):
 
 
 def test_a_checkpoint_is_resumed_only_while_its_input_stands(tmp_path):
-    store, parent = Store(tmp_path), Job("a/parent", f"{__name__}:keep_notes", 1, {"stop": False})
-    child = Job("a/child", parent.function, 1, {"stop": True}, {"parent": parent})
+    store, parent = (
+        Store(tmp_path),
+        Job("a/parent", Work("notes", 1, f"{__name__}:keep_notes"), {"stop": False}),
+    )
+    child = Job("a/child", parent.work, {"stop": True}, {"parent": parent})
     tries = store.scratch(child) / "checkpoints" / "tries"
     for job in (parent, child, child):
         run_job(job, tmp_path)
@@ -258,3 +266,16 @@ def test_a_run_of_the_first_release_keeps_its_training(tmp_path, monkeypatch):
 
     assert cli.run([*command, "--force"]) == 0
     assert first_steps == [10, 0, 0]
+
+
+def test_a_run_of_the_second_release_is_ours_and_retrains_nothing(tmp_path, monkeypatch):
+    shutil.unpack_archive(STORED / "v2" / "run.tar.xz", tmp_path, filter="data")
+    folder = tmp_path / "run"
+    assert Store(folder).is_a_run()
+    old = iclaudit.load(next(folder.glob("jobs/train/tuned.*/models/tuned")))
+    monkeypatch.setattr(pipeline, "LocalExecutor", InProcess)
+    monkeypatch.setattr(loop, "batches", None)  # Any step of training would fail.
+
+    assert cli.run(["run", f"--config={folder}/config.yaml", "--stages=train,attack"]) == 0
+    assert iclaudit.load(folder / "models" / "tuned").card == old.card
+    assert names(folder / "models") == ["lsa", "ridge", "tuned"]

@@ -8,23 +8,27 @@ import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 STOP_FILE = "stop"
 PROGRESS_FILE = "progress"
 _REPORT_SECONDS = 0.25
 
 
+class Work(NamedTuple):
+    """A kind of job. Only `function` stays out of a job's key, so the code is free to move."""
+
+    id: str
+    version: int  # Raise it when the function's results change.
+    function: str  # As `module:function`.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
-    """A function to call, as `module:function`, with JSON settings and finished input jobs.
-
-    The key covers all that decides the result. Raise `version` when the function's results change.
-    """
+    """Work to do on JSON settings and finished jobs. Its key covers all that decides its result."""
 
     name: str
-    function: str
-    version: int
+    work: Work
     settings: Mapping[str, Any]
     inputs: Mapping[str, "Job"] = dataclasses.field(default_factory=dict)
     sources: Sequence[str] = ()  # Hashes of the plug-ins and files that it reads.
@@ -35,7 +39,7 @@ class Job:
     @functools.cached_property
     def key(self) -> str:
         inputs = {role: job.key for role, job in self.inputs.items()}
-        parts = [self.function, self.version, self.settings, inputs, list(self.sources)]
+        parts = [self.work.id, self.work.version, self.settings, inputs, list(self.sources)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     @property

@@ -98,7 +98,7 @@ def _run(job: Job, store: Store) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
     context.output.mkdir()
     started, cpu_started = time.monotonic(), time.process_time()
-    notes: dict[str, Any] = plugins.resolve(job.function)(context) or {}
+    notes: dict[str, Any] = plugins.resolve(job.work.function)(context) or {}
     if context.logs.is_dir():
         shutil.copytree(context.logs, context.output / logs)
     record = {

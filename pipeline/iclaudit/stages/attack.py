@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.config.stages import ATTACKS, AttackSettings, Sweep, in_running_order
 from iclaudit.runs.job import Context, Job
-from iclaudit.stages import train
+from iclaudit.stages import train, works
 from iclaudit.stages.models import (
     columns,
     describe,
@@ -77,8 +77,7 @@ def job_for(config: Config, model: Model, task: ScoredTask, cell: Cell) -> Job:
     sources = [plugins.source_hash(name) for name in attacks if name not in ATTACKS]
     return Job(
         f"attack/{model.name}/{cell.label}",
-        f"{__name__}:run",
-        3,
+        works.ATTACK,
         settings,
         inputs,
         sources + task_sources(task),

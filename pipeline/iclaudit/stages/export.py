@@ -7,7 +7,7 @@ from iclaudit.config.run import Config
 from iclaudit.export import repository
 from iclaudit.runs.job import Context, Job
 from iclaudit.runs.store import Store
-from iclaudit.stages import train
+from iclaudit.stages import train, works
 from iclaudit.stages.models import describe, trained_learner
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
@@ -21,8 +21,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     return [
         Job(
             f"export/{model.name}",
-            f"{__name__}:run",
-            3,
+            works.EXPORT,
             describe(model) | {"xla": config.export.xla},
             {"model": train.job_for(config, model)},
         )

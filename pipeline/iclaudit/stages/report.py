@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from iclaudit.config.run import Config
 from iclaudit.runs.job import Context, Job, in_order
 from iclaudit.runs.store import gather_tables
+from iclaudit.stages import works
 
 SUMMARY_FILE = "summary.txt"
 
@@ -22,7 +23,7 @@ def plan(config: Config, earlier: Sequence[Job]) -> list[Job]:
         ),
         "measure": measure,
     }
-    return [Job("report/page", f"{__name__}:run", 3, settings, inputs)]
+    return [Job("report/page", works.REPORT, settings, inputs)]
 
 
 def run(context: Context) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Config, Model
 from iclaudit.config.training import TrainingSettings
-from iclaudit.runs.job import Context, Job
-from iclaudit.stages import train
+from iclaudit.runs.job import Context, Job, Work
+from iclaudit.stages import train, works
 from iclaudit.stages.models import columns, describe, identity, task_of, trained_learner
 from iclaudit.support.errors import InputError
 
@@ -21,7 +21,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
 
     shared = shift.model_dump(mode="json", include={"samples", "steps", "mean", "covariance"})
 
-    def jobs_of(model: Model, name: str, function: str, version: int, **details: Any) -> list[Job]:
+    def jobs_of(model: Model, name: str, work: Work, **details: Any) -> list[Job]:
         tasks = [task for task in config.scored_on(model) if task.settings.kind == "gaussian"]
         if not tasks:
             raise InputError(
@@ -36,8 +36,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
         return [
             Job(
                 f"shift/{model.name}/{name}{task.suffix}",
-                f"{__name__}:{function}",
-                version,
+                work,
                 describe(model, task)
                 | shared
                 | {"prompt_seed": config.seed, **details}
@@ -57,9 +56,9 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     jobs = []
     for (name, how), values in radii.items():
         asked = {"method": how, "radii": sorted(values), "rise": shift.tolerated_rise}
-        jobs += jobs_of(config.expanded[name], how, "run_worst", 3, **asked)
+        jobs += jobs_of(config.expanded[name], how, works.WORST_SHIFT, **asked)
     for model in config.matching(shift.models, "shift.models") if shift.everyday else ():
-        jobs += jobs_of(model, "everyday", "run_everyday", 2)
+        jobs += jobs_of(model, "everyday", works.EVERYDAY_SHIFT)
     for number, question in enumerate(shift.examples_needed, 1):
         for model in config.matching(question.models, "shift.examples_needed.models"):
             training = model.training.plain() if question.retrain and model.training else None
@@ -69,7 +68,7 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
                 )
             details = question.model_dump(mode="json", exclude={"models", "retrain"})
             details |= {"training": training, "trained_on": model.task.plain()}
-            jobs += jobs_of(model, f"examples{number}", "run_examples", 3, **details)
+            jobs += jobs_of(model, f"examples{number}", works.EXAMPLES_NEEDED, **details)
     return jobs
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from iclaudit.config.run import Config
 from iclaudit.runs.job import Context, Job
+from iclaudit.stages import works
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
@@ -23,15 +24,12 @@ def plan(config: Config, _: Sequence[Job]) -> list[Job]:
     with Path(text.path).open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
     reading = text.model_dump(mode="json", include={"path", "encoder", "sentences", "max_tokens"})
-    embed = Job(
-        "text/embed", f"{__name__}:run_embed", 1, reading | {"seed": config.seed}, sources=[content]
-    )
+    embed = Job("text/embed", works.EMBED, reading | {"seed": config.seed}, sources=[content])
     shared = text.model_dump(mode="json", include={"dimension", "length", "epochs", "radii"})
     return [
         Job(
             f"text/width{width}-seed{seed}",
-            f"{__name__}:run_head",
-            1,
+            works.TEXT_HEAD,
             shared | {"width": width, "seed": seed},
             {"embeddings": embed},
             columns={"task": Path(text.path).name},

@@ -12,6 +12,7 @@ from iclaudit.config.components import LearnerSettings, TaskSettings
 from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.config.training import TrainingSettings
 from iclaudit.runs.job import Context, Job
+from iclaudit.stages import works
 from iclaudit.stages.models import (
     columns,
     describe,
@@ -40,8 +41,7 @@ def _scoring_job(config: Config, model: Model, task: ScoredTask) -> Job:
     is_own = task.settings == model.task
     return Job(
         f"train/{model.name}/clean-error{task.suffix}",
-        f"{__name__}:run_scoring",
-        1,
+        works.SCORE,
         describe(model, task) | {"prompt_seed": config.seed, "is_own_task": is_own},
         {"model": job_for(config, model)},
         task_sources(task),
@@ -61,12 +61,12 @@ def job_for(config: Config, model: Model) -> Job:
         "prompt_seed": config.seed,
     }
     inputs = {"parent": job_for(config, model.parent)} if model.parent else {}
-    name, function = f"train/{model.name}", f"{__name__}:run"
+    name = f"train/{model.name}"
     # Version 2 scores a model in another way, but trains it as version 1 did.
     older_inputs = {role: job.earlier for role, job in inputs.items() if job.earlier}
-    earlier = Job(name, function, 1, settings, older_inputs, sources)
+    earlier = Job(name, works.TRAIN._replace(version=1), settings, older_inputs, sources)
     labels = columns(model, config.named(model.task))
-    return Job(name, function, 2, settings, inputs, sources, earlier, columns=labels)
+    return Job(name, works.TRAIN, settings, inputs, sources, earlier, columns=labels)
 
 
 def _starting_point(context: Context) -> Any:

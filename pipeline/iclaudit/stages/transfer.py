@@ -5,7 +5,7 @@ from typing import Any
 
 from iclaudit.config.run import Config, Model, ScoredTask
 from iclaudit.runs.job import Context, Job
-from iclaudit.stages import attack, train
+from iclaudit.stages import attack, train, works
 from iclaudit.stages.models import columns, describe, trained_learner
 from iclaudit.support.errors import InputError
 
@@ -48,7 +48,7 @@ def _job(
         "tolerance": sources[0].settings["tolerance"],
     }
     name = f"transfer/{study}/{victim.name}{task.suffix.replace('-', '/', 1)}"
-    return Job(name, f"{__name__}:run", 3, details, inputs, columns=columns(victim, task))
+    return Job(name, works.TRANSFER, details, inputs, columns=columns(victim, task))
 
 
 def run(context: Context) -> dict[str, Any]:
