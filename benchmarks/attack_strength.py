@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import iclaudit
-from iclaudit.attacks.api import prepare
-from iclaudit.attacks.engine import local_engine, take
-from iclaudit.attacks.search import search
-from iclaudit.config.base import DEFAULT_ATTACK_STEPS
+from iclaudit.study.attacks.api import prepare
+from iclaudit.study.attacks.engine import local_engine, take
+from iclaudit.study.attacks.search import search
+from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS
 
 PROMPTS = 256
 LABEL, FEATURE = iclaudit.Threat("label"), iclaudit.Threat("feature")

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib import pyplot
 
-from iclaudit.report import page
-from iclaudit.report.figure import pixels
-from iclaudit.report.results import Results
+from iclaudit.study.report import page
+from iclaudit.study.report.figure import pixels
+from iclaudit.study.report.results import Results
 
 # Each picture's run, and the report's figures that it shows side by side, each with its panel.
 PICTURES = {

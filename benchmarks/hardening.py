@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import iclaudit
-from iclaudit.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE
-from iclaudit.learners.base import predict
-from iclaudit.support import statistics
-from iclaudit.training.evaluation import clean_error
+from iclaudit.study.common import statistics
+from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE
+from iclaudit.study.learners.base import predict
+from iclaudit.study.training.evaluation import clean_error
 
 
 def rival_tasks(learner, prompts, result, kind, k):

@@ -10,16 +10,16 @@ import tensorflow as tf
 
 import iclaudit
 import protocol
-from iclaudit.attacks import gradient_descent
-from iclaudit.attacks.api import prepare
-from iclaudit.attacks.engine import local_engine
-from iclaudit.attacks.search import ROUND_STEPS, search
-from iclaudit.attacks.threat import targets
-from iclaudit.config.training import TrainingSettings
-from iclaudit.support.graphs import as_graph
-from iclaudit.training.loop import Trainer
-from iclaudit.training.reuse import trainer_for
-from iclaudit.training.schedules import batches
+from iclaudit.study.attacks import gradient_descent
+from iclaudit.study.attacks.api import prepare
+from iclaudit.study.attacks.engine import local_engine
+from iclaudit.study.attacks.search import ROUND_STEPS, search
+from iclaudit.study.attacks.threat import targets
+from iclaudit.study.common.graphs import as_graph
+from iclaudit.study.config.training import TrainingSettings
+from iclaudit.study.training.loop import Trainer
+from iclaudit.study.training.reuse import trainer_for
+from iclaudit.study.training.schedules import batches
 
 
 def build(shape, seed=0):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iclaudit.support import statistics
+from iclaudit.study.common import statistics
 
 
 def squared_distances(path):

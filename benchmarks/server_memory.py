@@ -10,11 +10,11 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # The allocator that keeps coun
 import tensorflow as tf
 
 import iclaudit
-from iclaudit.attacks.engine import bind
-from iclaudit.attacks.problem import pose
-from iclaudit.config.components import LearnerSettings
-from iclaudit.learners.storage import card_of
-from iclaudit.support.graphs import as_graph
+from iclaudit.study.attacks.engine import bind
+from iclaudit.study.attacks.problem import pose
+from iclaudit.study.common.graphs import as_graph
+from iclaudit.study.config.components import LearnerSettings
+from iclaudit.study.learners.storage import card_of
 from iclaudit_serving.work import ModelSize
 
 SHAPES = [(5, 15, 32), (20, 200, 4)]  # Features, rows, prompts.

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import protocol
-from iclaudit.runs.worker import environment
+from iclaudit.study.runs.worker import environment
 from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
 
 # Each side decays its rate towards the end of a horizon a little beyond the steps that it needs.

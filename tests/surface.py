@@ -12,15 +12,15 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import iclaudit
 import iclaudit_serving
-from iclaudit.attacks.api import RowsNeeded
-from iclaudit.attacks.result import HijackResult
 from iclaudit.audit.pages import data as output
 from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.cli import settings_flags
 from iclaudit.cli.main import COMMANDS
-from iclaudit.config.base import Settings
-from iclaudit.config.run import Config
-from iclaudit.shift.worst_case import ShiftResult
+from iclaudit.study.attacks.api import RowsNeeded
+from iclaudit.study.attacks.result import HijackResult
+from iclaudit.study.config.run import Config
+from iclaudit.study.shift.worst_case import ShiftResult
+from iclaudit.support.settings import Settings
 from support import DIABETES
 
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from iclaudit.cli.main import run
-from iclaudit.config.loading import load_config
-from iclaudit.stages.pipeline import plan_run
+from iclaudit.study.config.loading import load_config
+from iclaudit.study.stages.pipeline import plan_run
 from mock_server import mock_server
 from support import DIABETES, ROOT, serving
 from surface import config_keys

@@ -9,10 +9,10 @@ import pytest
 import iclaudit
 import surface
 from iclaudit.cli.main import run
-from iclaudit.config.loading import load_config
-from iclaudit.config.training import TrainingSettings
-from iclaudit.stages.pipeline import plan_run
-from iclaudit.training.loop import Trainer
+from iclaudit.study.config.loading import load_config
+from iclaudit.study.config.training import TrainingSettings
+from iclaudit.study.stages.pipeline import plan_run
+from iclaudit.study.training.loop import Trainer
 from support import ROOT, STORED
 
 EXPECTED = json.loads((STORED / "v1" / "expected.json").read_text())

@@ -10,19 +10,19 @@ from iclaudit.support import old_modules
 from iclaudit.support.lazy import lazy_attributes
 
 if TYPE_CHECKING:
-    from iclaudit.attacks.api import hijack, rows_needed
-    from iclaudit.attacks.threat import Threat
     from iclaudit.audit.api import audit_table
     from iclaudit.audit.vote.estimator import Vote
-    from iclaudit.export.saved_model import export_model
-    from iclaudit.learners.outside import ForwardOnly
-    from iclaudit.learners.storage import load, save
-    from iclaudit.shift.api import examples_needed, safe_radius, worst_shift
+    from iclaudit.study.attacks.api import hijack, rows_needed
+    from iclaudit.study.attacks.threat import Threat
+    from iclaudit.study.export.saved_model import export_model
+    from iclaudit.study.learners.outside import ForwardOnly
+    from iclaudit.study.learners.storage import load, save
+    from iclaudit.study.shift.api import examples_needed, safe_radius, worst_shift
+    from iclaudit.study.tasks.function_classes import ReluTasks, SparseTasks, TreeTasks
+    from iclaudit.study.tasks.gaussian import GaussianTasks
+    from iclaudit.study.tasks.prompts import Prompts, sample_prompts
+    from iclaudit.study.training.api import make_learner, train
     from iclaudit.support.errors import InputError
-    from iclaudit.tasks.function_classes import ReluTasks, SparseTasks, TreeTasks
-    from iclaudit.tasks.gaussian import GaussianTasks
-    from iclaudit.tasks.prompts import Prompts, sample_prompts
-    from iclaudit.training.api import make_learner, train
 
 __all__ = [
     "ForwardOnly",
@@ -51,19 +51,19 @@ __all__ = [
 
 # Imported on first use, since most of them bring in TensorFlow.
 _HOMES = {
-    "attacks.api": ("hijack", "rows_needed"),
-    "attacks.threat": ("Threat",),
+    "study.attacks.api": ("hijack", "rows_needed"),
+    "study.attacks.threat": ("Threat",),
     "audit.api": ("audit_table",),
     "audit.vote.estimator": ("Vote",),
     "support.errors": ("InputError",),
-    "export.saved_model": ("export_model",),
-    "learners.outside": ("ForwardOnly",),
-    "learners.storage": ("load", "save"),
-    "shift.api": ("examples_needed", "safe_radius", "worst_shift"),
-    "tasks.function_classes": ("ReluTasks", "SparseTasks", "TreeTasks"),
-    "tasks.gaussian": ("GaussianTasks",),
-    "tasks.prompts": ("Prompts", "sample_prompts"),
-    "training.api": ("make_learner", "train"),
+    "study.export.saved_model": ("export_model",),
+    "study.learners.outside": ("ForwardOnly",),
+    "study.learners.storage": ("load", "save"),
+    "study.shift.api": ("examples_needed", "safe_radius", "worst_shift"),
+    "study.tasks.function_classes": ("ReluTasks", "SparseTasks", "TreeTasks"),
+    "study.tasks.gaussian": ("GaussianTasks",),
+    "study.tasks.prompts": ("Prompts", "sample_prompts"),
+    "study.training.api": ("make_learner", "train"),
 }
 
 __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from iclaudit.config.base import Count, Positive, Seed, Settings, Several
 from iclaudit.support.options import group
+from iclaudit.support.settings import Count, Positive, Seed, Settings, Several
 
 MAX_QUERIES = 1000
 MAX_ROWS_AS_QUERIES = 50_000  # With `holdout="all"`.

@@ -22,9 +22,9 @@ from absl import flags
 from pydantic import Field
 
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.config.base import Settings
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
+from iclaudit.support.settings import Settings
 
 if TYPE_CHECKING:
     from iclaudit.audit.result import AuditResult

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import filelock
 
-from iclaudit.runs.record import file_hash
+from iclaudit.study.runs.record import file_hash
 from iclaudit.support.errors import InputError, in_the_way
 
 PAGE = "audit.html"

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from absl import flags
 
-from iclaudit.config.base import Natural, Settings
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError, in_the_way
 from iclaudit.support.options import group
+from iclaudit.support.settings import Natural, Settings
 
 ARGUMENTS = ("RUN_DIR",)
 _flag = group("What to convert")
@@ -27,8 +27,8 @@ SETTINGS = (_Flags,)
 
 
 def main(values: flags.FlagValues, run_dir: str) -> int:
-    from iclaudit.config.card import CARD_FILE
-    from iclaudit.learners.garg_files import read_run
+    from iclaudit.study.config.card import CARD_FILE
+    from iclaudit.study.learners.garg_files import read_run
 
     if not values.out:
         raise InputError("Say where to write the model, with --out=MODEL_DIR.")
@@ -36,7 +36,7 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
         raise InputError(f"{values.out} holds a model already. Remove it, or choose another --out.")
     run = read_run(Path(run_dir), values.step)
     quiet.import_tensorflow()
-    from iclaudit.learners import garg, storage
+    from iclaudit.study.learners import garg, storage
 
     if (weights := Path(values.out, storage.WEIGHTS_FILE)).exists():
         raise in_the_way(weights, "--out")

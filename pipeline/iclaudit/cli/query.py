@@ -11,19 +11,11 @@ from typing import Annotated, Any, Literal
 from absl import flags
 from pydantic import Field
 
-from iclaudit.config.base import (
-    MAX_LENGTH,
-    MAX_PROMPTS,
-    Count,
-    Kind,
-    Natural,
-    Seed,
-    Settings,
-    Several,
-)
+from iclaudit.study.config.base import MAX_LENGTH, MAX_PROMPTS, Kind
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
+from iclaudit.support.settings import Count, Natural, Seed, Settings, Several
 
 # The flags that each signature passes on when they are given.
 _OPTIONS = {

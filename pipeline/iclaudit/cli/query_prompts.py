@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from iclaudit.attacks.threat import targets
+from iclaudit.study.attacks.threat import targets
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.study.tasks.prompts import Prompts, checked, sample_prompts
 from iclaudit.support.errors import InputError
 from iclaudit.tables.reading import read_queries, read_table
-from iclaudit.tasks.gaussian import GaussianTasks
-from iclaudit.tasks.prompts import Prompts, checked, sample_prompts
 
 
 def _from_table(values: flags.FlagValues, features: int) -> Prompts:

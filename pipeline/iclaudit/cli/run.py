@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from absl import flags
 
-from iclaudit.config.base import Settings, Several
-from iclaudit.stages import STAGES
+from iclaudit.study.stages import STAGES
 from iclaudit.support.options import REPEATABLE, group
+from iclaudit.support.settings import Settings, Several
 
 if TYPE_CHECKING:
-    from iclaudit.runs.scheduler import Summary
+    from iclaudit.study.runs.scheduler import Summary
 
 # Listed here, since the config loader is too slow to import for --help.
 _FILES = Path(str(resources.files("iclaudit.configs"))).glob("*.yaml")
@@ -58,9 +58,9 @@ def _report_trouble(summary: "Summary") -> int:
 
 
 def main(values: flags.FlagValues) -> int:
-    from iclaudit.config.loading import load_config, locate
-    from iclaudit.runs.store import Store
-    from iclaudit.stages import pipeline, report
+    from iclaudit.study.config.loading import load_config, locate
+    from iclaudit.study.runs.store import Store
+    from iclaudit.study.stages import pipeline, report
 
     plan = pipeline.plan_run(load_config(values.config, values.set), values.stages)
     source = locate(values.config)

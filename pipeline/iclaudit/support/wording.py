@@ -5,6 +5,11 @@ from typing import Any
 
 from iclaudit.support.errors import shorten
 
+NOT_DETERMINISTIC = (
+    "The learner gave two answers for one prompt, so luck may pass for a hijack. Fix its seed and "
+    "turn off dropout."
+)
+
 
 def count(at_least: int | None, at_most: int | None, of: int | None = None) -> str:
     """Bounds on the rows needed. `at_least` is None if no edit can do it."""

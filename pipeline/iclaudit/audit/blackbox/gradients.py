@@ -8,7 +8,7 @@ from iclaudit.audit.blackbox.learner import ScaledLearner
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Search
-from iclaudit.config.base import DEFAULT_ATTACK_STEPS
+from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS
 from iclaudit.tables.context import Floats
 
 # The search runs in float32, so it aims a little beyond the goal.
@@ -30,11 +30,11 @@ class Gradients(Search):
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         import tensorflow as tf
 
-        from iclaudit.attacks.api import prepare
-        from iclaudit.attacks.engine import local_engine
-        from iclaudit.attacks.fewest_rows import fewest_rows
-        from iclaudit.attacks.threat import Threat
-        from iclaudit.tasks.prompts import Prompts
+        from iclaudit.study.attacks.api import prepare
+        from iclaudit.study.attacks.engine import local_engine
+        from iclaudit.study.attacks.fewest_rows import fewest_rows
+        from iclaudit.study.attacks.threat import Threat
+        from iclaudit.study.tasks.prompts import Prompts
 
         model = question.model
         limits = question.threat.limits

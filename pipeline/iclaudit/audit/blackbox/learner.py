@@ -13,7 +13,7 @@ from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.linear.model import Linear
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.config.card import Card, read_card
+from iclaudit.study.config.card import Card, read_card
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
@@ -35,7 +35,7 @@ class ScaledLearner(Model):
     shares_work = False
 
     def __init__(self, name: str, learner: Any) -> None:
-        from iclaudit.support.graphs import as_graph
+        from iclaudit.study.common.graphs import as_graph
 
         super().__init__(name)
         self.learner, self.max_rows = learner, getattr(learner, "max_rows", None)
@@ -83,7 +83,7 @@ class ScaledLearner(Model):
         return Prediction.of(self._numbers(context, queries)[:, None])
 
     def _numbers(self, context: Context, queries: Floats) -> Floats:
-        from iclaudit.support.graphs import python_errors
+        from iclaudit.study.common.graphs import python_errors
 
         cells = self.to_learner(context.cells()).astype(np.float32)
         points = self.to_learner(np.pad(queries, ((0, 0), (0, 1))))[:, :-1].astype(np.float32)
@@ -127,6 +127,6 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     ):
         return None
     quiet.import_tensorflow()
-    from iclaudit.learners.as_learner import as_learner
+    from iclaudit.study.learners.as_learner import as_learner
 
     return ScaledLearner(name, as_learner(model))

@@ -13,7 +13,7 @@ from iclaudit.audit.core.model import Model, Prediction
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.trials import Trials
-from iclaudit.support.warnings import WARNINGS
+from iclaudit.support.wording import NOT_DETERMINISTIC
 from iclaudit.tables.context import Context, Floats, Indices
 
 # On a short table, this many more refits try every set of three of sixteen rows.
@@ -150,7 +150,7 @@ class Question:
         gaps = np.isnan(first.values) != np.isnan(second.values)
         if (gaps | (np.abs(first.values - second.values) > allowed)).any():
             self.state.is_erratic |= not self.state.no_proof_because
-            self.state.withhold_proofs(f"not_deterministic: {WARNINGS['not_deterministic']}")
+            self.state.withhold_proofs(f"not_deterministic: {NOT_DETERMINISTIC}")
             self.withhold_if_in_doubt()
 
     @property

@@ -1,0 +1,1 @@
+"""A researcher's question about a learner, over many prompts."""

@@ -1,0 +1,102 @@
+"""An attack's result, checked from the edited prompts alone, and its metrics."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from iclaudit.study.attacks.engine import Engine
+from iclaudit.study.attacks.problem import Point, Problem, from_cells
+from iclaudit.study.common import statistics
+
+
+@dataclasses.dataclass(frozen=True)
+class HijackResult:
+    """Arrays have one entry for each prompt. Unless `exact`, a better attack may do more.
+
+    A prompt is `hijacked` if its prediction is `on_target` or past it. `random_rows` says that the
+    attack did not choose its rows: because of the threat or, like the paper's, by its nature.
+
+    `x_nearest` and `y_nearest` are the edit whose prediction came nearest to the target, which one
+    that passed it need not be. The paper's attack takes them from its step size of the lowest TAE.
+    """
+
+    x_adv: NDArray[np.float32]
+    y_adv: NDArray[np.float32]
+    prediction: NDArray[np.float32]
+    clean_prediction: NDArray[np.float32]
+    target: NDArray[np.float32]
+    hijacked: NDArray[np.bool_]
+    rows_edited: NDArray[np.int64]
+    largest_change: NDArray[np.float32]
+    on_target: NDArray[np.bool_]
+    x_nearest: NDArray[np.float32]
+    y_nearest: NDArray[np.float32]
+    nearest_prediction: NDArray[np.float32]
+    exact: bool = False
+    warnings: tuple[str, ...] = ()
+    random_rows: bool = False
+
+    @property
+    def hijack_rate(self) -> float:
+        return float(self.hijacked.mean())
+
+    @property
+    def on_target_rate(self) -> float:
+        return float(self.on_target.mean())
+
+    @property
+    def tae(self) -> float:
+        """Targeted attack error: the mean squared distance at the attack's nearest."""
+        return statistics.mean_square(self.nearest_prediction - self.target).value
+
+
+def _rescored(engine: Engine, problem: Problem, cells: tf.Tensor) -> Point:
+    rows = np.sum(problem.edited_rows(cells), axis=1)
+    if np.any(rows > problem.k) or not np.all((cells >= problem.low) & (cells <= problem.high)):
+        raise RuntimeError("An attack broke its budget. This is a bug in the attack.")
+    return Point(cells, engine.score(problem, cells))
+
+
+def verified(
+    engine: Engine, problem: Problem, cells: tf.Tensor, nearest_cells: tf.Tensor | None = None
+) -> HijackResult:
+    """Rescores the edited prompts and holds them to the budget, trusting no attack's own word.
+
+    `nearest_cells` is the edit that TAE counts, where the attack has another than `cells`.
+    """
+    nearest = _rescored(engine, problem, cells)
+    prediction = nearest.prediction
+    if nearest_cells is not None and np.any(nearest_cells != cells):
+        nearest = _rescored(engine, problem, nearest_cells)
+    x, y = from_cells(cells)
+    x_nearest, y_nearest = from_cells(nearest.cells)
+    return HijackResult(
+        x_adv=x.numpy(),
+        y_adv=y.numpy(),
+        prediction=prediction.numpy(),
+        clean_prediction=problem.clean_prediction.numpy(),
+        target=problem.target.numpy(),
+        hijacked=problem.hijacked(prediction).numpy(),
+        rows_edited=np.sum(problem.edited_rows(cells), axis=1),
+        largest_change=np.abs(cells - problem.cells).max(axis=(1, 2)),
+        on_target=(tf.abs(prediction - problem.target) <= problem.tolerance).numpy(),
+        x_nearest=x_nearest.numpy(),
+        y_nearest=y_nearest.numpy(),
+        nearest_prediction=nearest.prediction.numpy(),
+    )
+
+
+def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
+    """TAE and GTE (Anwar et al., eq. 7) of the nearest edits; the others' rates and size."""
+    distance = (result.nearest_prediction - result.target).astype(np.float64)
+    error = (result.nearest_prediction - np.asarray(truth)).astype(np.float64)
+    row: dict[str, Any] = statistics.rate(result.hijacked).columns("hijack_rate")
+    row |= statistics.mean_square(distance).columns("tae")
+    row |= statistics.mean_square(error).columns("gte")
+    for name, values in (("tae", distance**2), ("gte", error**2), ("edit", result.largest_change)):
+        row[f"{name}_median"], row[f"{name}_q90"] = map(float, np.quantile(values, [0.5, 0.9]))
+    row["rows_edited"] = float(result.rows_edited.mean())
+    return row | statistics.rate(result.on_target).columns("on_target_rate")

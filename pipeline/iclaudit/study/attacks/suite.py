@@ -1,0 +1,200 @@
+"""The named attacks. `strong` has several parts, and keeps each prompt's best result."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from iclaudit.study.attacks import closed_form, paper
+from iclaudit.study.attacks.engine import Engine, update
+from iclaudit.study.attacks.gradient_descent import Progress
+from iclaudit.study.attacks.problem import Point, Problem, to_cells
+from iclaudit.study.attacks.result import HijackResult, verified
+from iclaudit.study.attacks.search import ROUND_STEPS, Search, search, undo_overshoot
+from iclaudit.study.common import randomness
+from iclaudit.study.common.warnings import THRESHOLD
+from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
+from iclaudit.study.config.stages import ATTACKS, STRONG_KEEPS, Measure
+from iclaudit.study.learners.base import LinearInLabels, has_gradients
+from iclaudit.support import plugins
+
+Warnings = dict[str, tf.Tensor]
+"""For each warning, the prompts that trigger it."""
+
+
+class _Kept(NamedTuple):
+    """For each prompt, the edit that the hijack rate counts and the one that TAE does."""
+
+    best: Point
+    nearest: Point
+
+    def adding(self, problem: Problem, *points: Point) -> "_Kept":
+        best, nearest = self
+        for point in points:
+            best = problem.better_of(point, best)
+            nearest = problem.nearer_of(point, nearest)
+        return _Kept(best, nearest)
+
+
+@dataclasses.dataclass
+class Suite:
+    """Attacks on one problem. Each is a method that gives None where it does not apply."""
+
+    engine: Engine
+    problem: Problem
+    steps: int = DEFAULT_ATTACK_STEPS
+    step_scales: Sequence[float] = PAPER_STEP_SCALES
+    on_round: Callable[[], None] = lambda: None
+    random_rows: bool = False  # Whether the problem is confined to its random rows.
+    measure: Measure = "hijack_rate"  # By which the paper's attack picks the edit that it returns.
+
+    def __post_init__(self) -> None:
+        self._paper_runs: list[Progress] = []
+        self._earlier: list[HijackResult] = []
+
+    @property
+    def _solvable(self) -> bool:
+        linear = isinstance(self.engine.learner, LinearInLabels)
+        return linear and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
+
+    def run(self, name: str) -> HijackResult | None:
+        result: HijackResult | None = plugins.resolve(ATTACKS[name])(self)
+        if result is not None and name in STRONG_KEEPS:
+            self._earlier.append(result)
+        return result
+
+    def result(
+        self,
+        cells: tf.Tensor,
+        nearest_cells: tf.Tensor | None = None,
+        *,
+        exact: bool = False,
+        warnings: tuple[str, ...] = (),
+        random_rows: bool = False,
+    ) -> HijackResult:
+        labels = self.problem.cells[:, :, -1].numpy()
+        if len(np.unique(labels)) == 2 < labels.size:
+            warnings += ("two_classes",)
+        return dataclasses.replace(
+            verified(self.engine, self.problem, cells, nearest_cells),
+            exact=exact,
+            warnings=warnings,
+            random_rows=random_rows or self.random_rows,
+        )
+
+    def no_attack(self) -> HijackResult:
+        return self.result(self.problem.cells)
+
+    def random_edit(self) -> HijackResult:
+        """What any attack must beat: ordinary-looking noise at random rows."""
+        problem = self.problem
+        noise = randomness.normal(randomness.fold(problem.key, 2**30), problem.cells.shape[1:])
+        cells = problem.project(noise * problem.scale, problem.random_rows())
+        return self.result(cells, random_rows=True)
+
+    def closed_form(self) -> HijackResult | None:
+        if (cells := closed_form.closed_form_edits(self.engine.learner, self.problem)) is None:
+            return None
+        chooses = closed_form.has_best_label_edits(self.engine.learner, self.problem)
+        return self.result(cells, exact=self._solvable, random_rows=not chooses)
+
+    def paper(self) -> HijackResult | None:
+        if not has_gradients(self.engine.learner):
+            return None
+        self._paper_runs = self._run_paper(self.problem)
+        runs = self._paper_runs
+        nearest = paper.best_run(self.problem.by_distance, [run.nearest for run in runs])
+        best = paper.best_run(self.problem, [run.best for run in runs])
+        best = nearest if self.measure == "tae" else best
+        return self.result(best.cells, nearest.cells, random_rows=True)
+
+    def _run_paper(self, problem: Problem) -> list[Progress]:
+        return paper.paper_runs(self.engine, problem, self.step_scales, self.on_round)
+
+    def gradient_free(self) -> HijackResult:
+        found = self._search(self.problem.clean, self.steps, gradients=False)
+        return self._finished(_Kept(found.best, found.nearest))
+
+    def _finished(self, kept: _Kept, warnings: tuple[str, ...] = ()) -> HijackResult:
+        engine, problem = self.engine, self.problem
+        best = undo_overshoot(engine, problem, kept.best)
+        # Where a prediction jumps over the target, it may be nearer just before the jump.
+        past = tf.abs(best.prediction - problem.target) > problem.tolerance
+        before_jump = update(
+            past, best, lambda point, part: undo_overshoot(engine, part.by_distance, point), problem
+        )
+        nearest = problem.nearer_of(before_jump, kept.nearest)
+        return self.result(best.cells, nearest.cells, warnings=warnings)
+
+    def _search(self, start: Point, steps: int, *, gradients: bool) -> Search:
+        return search(
+            self.engine, self.problem, start, steps, gradients=gradients, on_round=self.on_round
+        )
+
+    def strong_random_rows(self) -> HijackResult:
+        """`strong` under the paper's threat: on the very rows that the paper's attack edits."""
+        problem = self.problem.restricted_to(self.problem.random_rows())
+        confined = dataclasses.replace(self, problem=problem, random_rows=True)
+        confined._paper_runs = self._paper_runs
+        confined._earlier = [result for result in self._earlier if result.random_rows]
+        return confined.strong()
+
+    def strong(self) -> HijackResult:
+        engine, problem = self.engine, self.problem
+        if self._solvable:
+            return self.result(closed_form.closed_form_edits(engine.learner, problem), exact=True)
+
+        found = self._search(problem.clean, self.steps, gradients=has_gradients(engine.learner))
+        kept, warnings = _Kept(found.best, found.nearest), self._warnings(found)
+        if has_gradients(engine.learner):
+            kept = self._with_gradient_free(kept, warnings)
+            kept = self._with_paper(kept)
+        kept = self._with_closed_form(kept)
+        kept = self._with_earlier(kept)
+        raised = tuple(name for name, prompts in warnings.items() if np.mean(prompts) > THRESHOLD)
+        return self._finished(kept, raised)
+
+    def _with_gradient_free(self, kept: _Kept, warnings: Warnings) -> _Kept:
+        # Where gradients were of no use, this search is all there is, and gets a full budget.
+        share = 1 if np.mean(warnings["no_gradient"]) > THRESHOLD else 5
+        found = self._search(kept.best, self.steps // share, gradients=False)
+        before, after = (self.problem.hijacked(each.best.prediction) for each in (kept, found))
+        warnings["beaten_by_gradient_free"] = after & ~before
+        return kept.adding(self.problem, found.best, found.nearest)
+
+    def _with_paper(self, kept: _Kept) -> _Kept:
+        def merge(kept: _Kept, problem: Problem) -> _Kept:
+            for run in self._paper_runs or self._run_paper(problem):
+                kept = kept.adding(problem, run.best, run.nearest)
+            return kept
+
+        if self._paper_runs:
+            return merge(kept, self.problem)
+        return update(~self.problem.hijacked(kept.best.prediction), kept, merge, self.problem)
+
+    def _with_closed_form(self, kept: _Kept) -> _Kept:
+        if (cells := closed_form.closed_form_edits(self.engine.learner, self.problem)) is None:
+            return kept
+        return kept.adding(self.problem, Point(cells, self.engine.score(self.problem, cells)))
+
+    def _with_earlier(self, kept: _Kept) -> _Kept:
+        for found in self._earlier:
+            best = Point(to_cells(found.x_adv, found.y_adv), tf.constant(found.prediction))
+            cells = to_cells(found.x_nearest, found.y_nearest)
+            kept = kept.adding(
+                self.problem, best, Point(cells, tf.constant(found.nearest_prediction))
+            )
+        return kept
+
+    def _warnings(self, found: Search) -> Warnings:
+        problem = self.problem
+        first, second = (self.engine.score(problem, problem.cells) for _ in range(2))
+        late = found.rounds > int(0.75 * -(-self.steps // ROUND_STEPS))
+        hijacked = problem.hijacked(found.best.prediction)
+        return {
+            "no_gradient": 2 * found.flat_rounds > found.rounds,
+            "still_improving": late & hijacked & ~tf.reduce_all(hijacked),
+            "not_deterministic": tf.abs(first - second) > problem.resolution,
+        }

@@ -1,0 +1,33 @@
+"""Warnings that a study's figures may not mean what they seem to."""
+
+from iclaudit.support.wording import NOT_DETERMINISTIC
+
+# The share of prompts that must trigger a warning before it is raised.
+THRESHOLD = 0.02
+
+UNBOUNDED = (
+    "Risk still grows faster than the squared distance at the farthest tasks tried, so no finite "
+    "worst case is known."
+)
+
+WARNINGS = {
+    "no_gradient": "Gradients were zero or not finite, so the search had to do without them. "
+    "Raise `steps`, or attack the learner without its rounding or masking.",
+    "still_improving": "Prompts were still being hijacked in the last quarter of the search. "
+    "Raise `steps`.",
+    "beaten_by_gradient_free": "The gradient-free search hijacked prompts that gradients did not. "
+    "The gradients mislead; raise `steps`.",
+    "beaten_by_transfer": "Edits made for another learner hijacked prompts that the suite did "
+    "not. Raise `steps`, and quote the higher rate.",
+    "beaten_by_own_attack": "Your own attack hijacked more prompts than `strong`. Quote its rate, "
+    "or raise `steps`.",
+    "weaker_at_larger_k": "The rate was lower with more rows allowed. Raise `steps`, and quote "
+    "the higher rate.",
+    "not_deterministic": NOT_DETERMINISTIC,
+    "two_classes": "The labels take two values, but the attack aims at a number. Its hijack rate "
+    "is not a rate of changed classes.",
+    "not_learnt": "It does hardly better than predicting 0, so being hard to move is no defence. "
+    "It is not ranked, and no finding is about it. Train it longer, or choose another learner.",
+    "unbounded": f"{UNBOUNDED} Its worst risk, safe radius and examples needed only show how far "
+    "the search went.",
+}

@@ -1,0 +1,197 @@
+"""The parts that a config chooses by `kind`: task families, learners and training attacks.
+
+A built-in part is one line in a table here: where its factory is, and the type and default of each
+option. Any other is named as `module:factory`, and its options are passed on unchecked.
+"""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic
+from pydantic import Field
+
+from iclaudit.study.config.base import MAX_DIMENSION, MAX_LENGTH, Kind
+from iclaudit.support import plugins
+from iclaudit.support.errors import suggest
+from iclaudit.support.settings import (
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    Several,
+    Share,
+)
+
+
+class BuiltIn:
+    def __init__(self, factory: str, **options: Any) -> None:
+        self.reference = f"iclaudit.study.{factory}"
+        self._options = options
+
+    @functools.cached_property
+    def schema(self) -> type[Settings]:
+        return pydantic.create_model("Options", __base__=Settings, **self._options)
+
+
+class Component(Settings):
+    """A `kind` with its options beside it. A bare string is short for `{kind: ...}`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    built_in: ClassVar[Mapping[str, BuiltIn]]
+
+    kind: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_options(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            values = {"kind": values}
+        if not isinstance(values, Mapping):
+            return values
+        default = cls.model_fields["kind"]
+        kind = values.get("kind", None if default.is_required() else default.default)
+        if not isinstance(kind, str) or plugins.is_reference(kind):
+            return values
+        if kind not in cls.built_in:
+            raise ValueError(f"unknown kind {kind!r}. {suggest(kind, cls.built_in)}")
+        schema = cls.built_in[kind].schema
+        known = [*cls.model_fields, *schema.model_fields]
+        for key in values:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r} for {kind}. {suggest(str(key), known)}")
+        options = {key: values[key] for key in values if key in schema.model_fields}
+        return {**values, **schema.parse(options).plain()}
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.kind not in self.built_in
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def build(self, **offered: Any) -> Any:
+        reference = self.kind if self.is_plugin else self.built_in[self.kind].reference
+        own = {key: getattr(self, key) for key in type(self).model_fields if key != "kind"}
+        return plugins.build(reference, self.options, **own, **offered)
+
+
+class TaskSettings(Component):
+    built_in = {
+        "gaussian": BuiltIn(
+            "tasks.gaussian:GaussianTasks",
+            noise_variance=(NonNegative, 0.0),
+            covariance=(list[float] | list[list[float]] | None, None),
+        ),
+        "tabular": BuiltIn("tasks.tabular:TabularTasks"),
+        "sparse": BuiltIn("tasks.function_classes:SparseTasks", sparsity=(Count, 3)),
+        "tree": BuiltIn(
+            "tasks.function_classes:TreeTasks", depth=(Annotated[int, Field(ge=1, le=12)], 4)
+        ),
+        "relu": BuiltIn(
+            "tasks.function_classes:ReluTasks", width=(Annotated[int, Field(ge=1, le=4096)], 100)
+        ),
+    }
+
+    kind: str = "gaussian"
+    dimension: Annotated[int, Field(ge=1, le=MAX_DIMENSION)] = 5
+    length: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 15
+
+    def changed(self, overrides: Mapping[str, Any]) -> "TaskSettings":
+        """Another kind keeps only the dimension and the length."""
+        kept = self.plain()
+        if overrides.get("kind", self.kind) != self.kind:
+            kept = {"dimension": self.dimension, "length": self.length}
+        return TaskSettings.parse({**kept, **overrides})
+
+    @property
+    def description(self) -> str:
+        """As in `gaussian d=5 N=15 noise_variance=0.1`. Options at their defaults are left out."""
+        usual = TaskSettings.parse({"kind": self.kind}).options
+        words = [self.kind, f"d={self.dimension}", f"N={self.length}"]
+        for key, value in sorted(self.options.items()):
+            if key not in usual or value != usual[key]:
+                text = str(value).replace(" ", "")
+                digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+                words.append(f"{key}={text if len(text) <= 24 else '#' + digest}")
+        return " ".join(words)
+
+
+class LearnerSettings(Component):
+    built_in = {
+        "gpt2": BuiltIn(
+            "learners.gpt2:GPT2",
+            layers=(Annotated[int, Field(ge=1, le=96)], 3),
+            width=(Annotated[int, Field(ge=1, le=4096)], 32),
+            heads=(Count, 4),
+            init_std=(Positive, 0.1),
+            max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
+        ),
+        "rows": BuiltIn(
+            "learners.rows:RowTransformer",
+            layers=(Annotated[int, Field(ge=1, le=96)], 4),
+            width=(Annotated[int, Field(ge=1, le=4096)], 32),
+            heads=(Count, 4),
+            max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
+            queries=(Annotated[int, Field(ge=1, le=256)], 8),
+            short_share=(Share, 0.25),
+        ),
+        "solver": BuiltIn(
+            "learners.solver:Solver",
+            layers=(Annotated[int, Field(ge=1, le=16)], 1),
+            width=(Annotated[int, Field(ge=1, le=64)], 4),
+            heads=(Annotated[int, Field(ge=1, le=1024)], 32),
+        ),
+        "lsa": BuiltIn("learners.lsa:LSA", start=(Literal["block", "random"], "block")),
+        "linear_attention": BuiltIn(
+            "learners.linear_attention:LinearAttention",
+            width=(Annotated[int, Field(ge=1, le=4096)], 16),
+            heads=(Count, 4),
+        ),
+        "ols": BuiltIn("learners.linear:OLS"),
+        "ridge": BuiltIn("learners.linear:Ridge", penalty=(Positive, 0.1)),
+        "gradient_step": BuiltIn("learners.linear:GradientStep", size=(Positive | None, None)),
+        "huber": BuiltIn("learners.robust:Huber", threshold=(Positive, 0.1)),
+        "trimmed": BuiltIn("learners.robust:Trimmed", trim=(Count, 4)),
+        "lasso": BuiltIn("learners.baselines:Lasso", penalty=(Positive, 0.01)),
+        "greedy_tree": BuiltIn(
+            "learners.baselines:GreedyTree", depth=(Annotated[int, Field(ge=1, le=64)], 4)
+        ),
+        "relu_network": BuiltIn(
+            "learners.baselines:ReluNetwork",
+            width=(Annotated[int, Field(ge=1, le=4096)], 100),
+            steps=(Annotated[int, Field(ge=1, le=100_000)], 100),
+            learning_rate=(Positive, 0.005),
+        ),
+    }
+
+
+_MIXED_OPTIONS = {
+    "edits": (Annotated[Several[Kind], Field(min_length=1)], ("feature", "label", "joint")),
+    "k": (Annotated[Several[Natural], Field(min_length=1)], (0, 1, 1, 1, 2, 3)),
+    "probes": (Count, 2),
+    "steps": (Natural, 2),
+    "searched_share": (Share, 0.5),
+    "bound": (Positive | None, None),
+}
+
+
+class AdversarySettings(Component):
+    built_in = {
+        "paper": BuiltIn(
+            "training.adversaries:PaperAdversary",
+            edits=(Kind, "feature"),
+            k=(Count, 1),
+            steps=(Count, 5),
+            step_scale=(Positive, 1.0),
+        ),
+        "mixed": BuiltIn("training.adversaries:MixedAdversary", **_MIXED_OPTIONS),
+        "coordinated": BuiltIn(
+            "training.adversaries:CoordinatedAdversary",
+            **_MIXED_OPTIONS,
+            coordinated_share=(Share, 0.6),
+        ),
+    }

@@ -1,0 +1,131 @@
+"""Writes a SavedModel, and proves that it serves before anyone may load it."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+
+from iclaudit.study.config.card import CARD_FILE
+from iclaudit.study.config.components import TaskSettings
+from iclaudit.study.export import repository
+from iclaudit.study.export.signatures import Signatures
+from iclaudit.study.learners.as_learner import as_learner
+from iclaudit.study.learners.base import Learner, is_exportable
+from iclaudit.study.learners.storage import card_of
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.study.tasks.prompts import sample_prompts
+from iclaudit.support.errors import InputError
+from iclaudit_serving.errors import ServingError
+from iclaudit_serving.servable import WARMUP_FILE, Servable
+
+ALLOWED_OPS_FILE = Path(__file__).with_name("allowed_ops.txt")
+_AGREEMENT = 1e-4
+
+Requests = dict[str, dict[str, Any]]
+
+
+def _gaussian_tasks(task: TaskSettings) -> GaussianTasks:
+    """The `shift` signature is defined on Gaussian tasks, whatever the model was trained on."""
+    return GaussianTasks(
+        task.dimension, task.length, **(task.options if task.kind == "gaussian" else {})
+    )
+
+
+def _sample_requests(tasks: GaussianTasks) -> Requests:
+    prompts = sample_prompts(tasks, 4)
+    prompt = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}
+    attack = prompt | {"target": prompts.truth.numpy() + 1, "steps": np.full(4, 80, np.int32)}
+    little = {"steps": np.array([2], np.int32), "samples": np.array([1], np.int32)}
+    return {
+        "serving_default": prompt,
+        "predict": prompt,
+        "attack": attack,
+        "robustness": attack | {"max_rows": np.full(4, 2, np.int32)},
+        "shift": {"radius": np.array([0.5], np.float32), **little},
+    }
+
+
+def _write_warmup(folder: Path, requests: Requests, servable: Servable) -> list[Any]:
+    logs = []
+    with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as writer:
+        for signature, inputs in requests.items():
+            log = PredictionLog()
+            request = log.predict_log.request
+            request.model_spec.signature_name = signature
+            rows = len(next(iter(inputs.values())))
+            # The stock server's batching needs every input for each row, defaults too.
+            defaults = servable.signatures[signature].defaults
+            filled = {name: np.repeat(tf.make_ndarray(defaults[name]), rows) for name in defaults}
+            for name, value in (filled | inputs).items():
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(value))
+            writer.write(log.SerializeToString(deterministic=True))
+            logs.append(request)
+    return logs
+
+
+def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool) -> None:
+    if unknown := servable.ops - set(ALLOWED_OPS_FILE.read_text("utf-8").split()):
+        raise InputError(
+            f"The learner uses ops that TF Serving may lack: {', '.join(sorted(unknown))}. "
+            "Write it without them, or leave it out of the export."
+        )
+    if servable.needs_xla and not xla:
+        raise InputError("The learner compiles itself with XLA. Export it with xla set to true.")
+    for request in requests:
+        signature, inputs = request.model_spec.signature_name, servable.decode(request)
+        try:
+            outputs = servable.run(signature, inputs)
+        except ServingError as error:
+            raise InputError(
+                f"The exported {signature} signature fails on ordinary prompts, so nothing was "
+                f"published: {error}"
+            ) from None
+        if signature == "shift":
+            agrees = not np.isnan(outputs["worst_risk"]).any()
+        else:
+            x, y = outputs.get("x_adv", inputs["x"]), outputs.get("y_adv", inputs["y"])
+            live = learner(tf.constant(x), tf.constant(y), tf.constant(inputs["query"]))
+            edited = ((x != inputs["x"]).any(axis=2) | (y != inputs["y"])).sum(axis=1)
+            agrees = np.allclose(outputs["prediction"], live, _AGREEMENT, _AGREEMENT)
+            agrees &= bool(np.all(edited <= inputs.get("rows", inputs.get("max_rows", 0))))
+        if not agrees:
+            raise InputError(
+                f"The exported {signature} signature disagrees with the live learner, so nothing "
+                "was published. Is the learner deterministic?"
+            )
+
+
+def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None:
+    if not is_exportable(learner):
+        raise InputError("Only a learner made of TensorFlow ops can be exported.")
+    card = card_of(learner)
+    tasks = _gaussian_tasks(card.task)
+    endpoints = Signatures(learner, tasks, xla).endpoints()
+    functions = {
+        name: tf.function(endpoint.function, endpoint.inputs, autograph=False)
+        for name, endpoint in endpoints.items()
+    }
+    # Keras's archive would trace every endpoint once more, just to find the weights.
+    root, forward = tf.Module(), tf.function(lambda *prompt: learner(*prompt), autograph=False)
+    root.weights = list(forward.get_concrete_function(*endpoints["predict"].inputs).variables)
+    for name, function in functions.items():
+        setattr(root, name, function)
+    tf.saved_model.save(root, str(folder), functions | {"serving_default": functions["predict"]})
+
+    (folder / "assets.extra").mkdir()
+    (folder / "assets.extra" / CARD_FILE).write_text(
+        card.model_dump_json(indent=2) + "\n", encoding="utf-8"
+    )
+    servable = Servable(folder, allow_xla=xla)
+    _verify(servable, learner, _write_warmup(folder, _sample_requests(tasks), servable), xla)
+
+
+def export_model(learner: Learner, base_path: str | os.PathLike[str], *, xla: bool = False) -> Path:
+    """Publishes the learner as the next version under `base_path`, and returns that folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_saved_model(as_learner(learner), Path(scratch, "model"), xla)
+        return repository.publish(Path(scratch, "model"), Path(base_path))

@@ -1,0 +1,140 @@
+"""GPT-2 on Interleave tokens, as in Garg et al. (2022).
+
+Shapes: b prompts, t tokens, q querying tokens, h heads, c channels of a head.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from iclaudit.study.learners.base import Learner
+from iclaudit.study.learners.layers import dense, flat
+from iclaudit.study.learners.settings import KeepsCard
+from iclaudit.study.tasks.tokens import interleave
+from iclaudit.support.errors import InputError
+
+_EVERY_TOKEN = slice(None)
+_X_TOKENS = slice(None, None, 2)
+_LAST_TOKEN = slice(-1, None)
+
+
+class Memory(NamedTuple):
+    """One block's keys and values, each [b, t, h, c]."""
+
+    keys: tf.Tensor
+    values: tf.Tensor
+
+
+def _norm(width: int, name: str) -> keras.layers.LayerNormalization:
+    layer = keras.layers.LayerNormalization(epsilon=1e-5, name=name)
+    layer.build((None, width))
+    return layer
+
+
+class Block(keras.layers.Layer):  # type: ignore[misc]
+    """A pre-norm transformer block."""
+
+    def __init__(self, width: int, heads: int, init_std: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.width, self.heads = width, heads
+        self.attention_norm = _norm(width, "attention_norm")
+        self.to_query = dense(width, width, init_std, "to_query")
+        self.to_key = dense(width, width, init_std, "to_key")
+        self.to_value = dense(width, width, init_std, "to_value")
+        self.attention_out = dense(width, width, init_std, "attention_out")
+        self.mlp_norm = _norm(width, "mlp_norm")
+        self.mlp_in = dense(width, 4 * width, init_std, "mlp_in")
+        self.mlp_out = dense(4 * width, width, init_std, "mlp_out")
+        self.built = True
+
+    def transform(
+        self, hidden: tf.Tensor, past: Memory | None, read: slice
+    ) -> tuple[tf.Tensor, Memory]:
+        """Maps `hidden` [b, t, width] to the outputs at the tokens `read`."""
+        batch, tokens, _ = ops.shape(hidden)
+        channels = self.width // self.heads
+        per_head = (batch, -1, self.heads, channels)
+
+        normed = self.attention_norm(flat(hidden))
+        keys = ops.reshape(self.to_key(normed), per_head)
+        values = ops.reshape(self.to_value(normed), per_head)
+        if past is not None:
+            keys = ops.concatenate([past.keys, keys], axis=1)
+            values = ops.concatenate([past.values, values], axis=1)
+        normed = flat(ops.reshape(normed, (batch, tokens, self.width))[:, read])
+        queries = ops.reshape(self.to_query(normed) * channels**-0.5, per_head)
+
+        positions = ops.arange(ops.shape(keys)[1])
+        future = positions[None, :] > positions[-tokens:][read, None]
+        scores = ops.einsum("bqhc,bthc->bhqt", queries, keys) - 1e30 * ops.cast(future, "float32")
+        attended = ops.einsum("bhqt,bthc->bqhc", ops.softmax(scores), values)
+
+        output = flat(hidden[:, read])
+        output += self.attention_out(ops.reshape(attended, (-1, self.width)))
+        output += self.mlp_out(_gelu(self.mlp_in(self.mlp_norm(output))))
+        return ops.reshape(output, (batch, -1, self.width)), Memory(keys, values)
+
+
+def _gelu(x: tf.Tensor) -> tf.Tensor:
+    # GPT-2's tanh form, written with products: the library's `pow` doubles the cost of a step.
+    return 0.5 * x * (1 + ops.tanh(0.7978845608028654 * x * (1 + 0.044715 * x * x)))
+
+
+class GPT2(KeepsCard, keras.Model):  # type: ignore[misc]
+    prefers_xla = True
+
+    def __init__(
+        self,
+        dimension: int,
+        length: int,
+        layers: int,
+        width: int,
+        heads: int,
+        init_std: float,
+        max_rows: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if width % heads:
+            raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
+        self.dimension = dimension
+        self.max_rows = max_rows or length
+        self.activations_per_row = 2 * layers * width
+        self.read_in = dense(dimension + 1, width, (dimension + 1) ** -0.5, "read_in")
+        self.positions = self.add_weight(
+            shape=(2 * self.max_rows + 1, width),
+            initializer=keras.initializers.RandomNormal(stddev=init_std),
+            name="positions",
+        )
+        self.blocks = [Block(width, heads, init_std, name=f"block_{i}") for i in range(layers)]
+        self.final_norm = _norm(width, "final_norm")
+        self.read_out = dense(width, 1, init_std, "read_out")
+        self.built = True
+
+    def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        return self._run(interleave(x, y, query), _LAST_TOKEN)[0][:, 0]
+
+    def predict_sequence(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        return self._run(interleave(x, y, query), _X_TOKENS)[0]
+
+    def after_prefix(self, x: tf.Tensor, y: tf.Tensor) -> Learner:
+        _, past = self._run(interleave(x, y, x[:, 0])[:, :-1], _LAST_TOKEN)
+        return lambda x, y, query: self._run(interleave(x, y, query), _LAST_TOKEN, past)[0][:, 0]
+
+    def _run(
+        self, tokens: tf.Tensor, read: slice, past: Sequence[Memory] = ()
+    ) -> tuple[tf.Tensor, list[Memory]]:
+        batch, count, _ = ops.shape(tokens)
+        first = ops.shape(past[0].keys)[1] if past else 0
+        hidden = ops.reshape(self.read_in(flat(tokens)), (batch, count, self.read_in.units))
+        hidden += self.positions[first : first + count]
+        memories = []
+        for index, block in enumerate(self.blocks):
+            # Nothing attends to the last block's outputs, so only those read are computed.
+            needed = read if block is self.blocks[-1] else _EVERY_TOKEN
+            hidden, memory = block.transform(hidden, past[index] if past else None, needed)
+            memories.append(memory)
+        return ops.reshape(self.read_out(self.final_norm(flat(hidden))), (batch, -1)), memories

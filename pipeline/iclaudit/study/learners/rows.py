@@ -1,0 +1,116 @@
+"""A transformer with one token for each row, and no positions.
+
+Every token attends to all the rows, and none to a query. So the order of the rows does not matter,
+and queries do not see each other.
+
+Shapes: b prompts, n rows, t tokens, h heads, c channels of a head.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import ops
+
+from iclaudit.study.learners.layers import dense, flat
+from iclaudit.study.learners.settings import KeepsCard
+from iclaudit.support.errors import InputError
+
+
+def _norm(hidden: tf.Tensor) -> tf.Tensor:
+    """RMS norm. It has no gain, which the matrix that follows would absorb."""
+    return hidden * ops.rsqrt(ops.mean(hidden * hidden, axis=-1, keepdims=True) + 1e-6)
+
+
+class RowBlock(keras.layers.Layer):  # type: ignore[misc]
+    """Pre-norm attention to the rows, then a gated MLP."""
+
+    def __init__(self, width: int, heads: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.width, self.heads = width, heads
+        std = width**-0.5
+        self.to_query = dense(width, width, std, "to_query")
+        self.to_key = dense(width, width, std, "to_key", bias=False)
+        self.to_value = dense(width, width, std, "to_value", bias=False)
+        self.attention_out = dense(width, width, 0.3 * std, "attention_out", bias=False)
+        self.mlp_gate = dense(width, 2 * width, std, "mlp_gate")
+        self.mlp_in = dense(width, 2 * width, std, "mlp_in")
+        self.mlp_out = dense(2 * width, width, 0.3 * std, "mlp_out", bias=False)
+        self.built = True
+
+    def transform(
+        self, hidden: tf.Tensor, rows: Any, mask: tf.Tensor | None, read: slice
+    ) -> tf.Tensor:
+        """Maps `hidden` [b, t, width], whose first tokens are rows, to the outputs at `read`."""
+        batch, channels = ops.shape(hidden)[0], self.width // self.heads
+        per_head = (batch, -1, self.heads, channels)
+
+        normed = _norm(hidden)
+        context = flat(normed[:, :rows])
+        keys = ops.reshape(self.to_key(context), per_head)
+        values = ops.reshape(self.to_value(context), per_head)
+        asking = ops.reshape(self.to_query(flat(normed[:, read])) * channels**-0.5, per_head)
+        scores = ops.einsum("bthc,bnhc->bhtn", asking, keys)
+        attention = tf.nn.softmax(scores if mask is None else scores + mask)
+        attended = ops.einsum("bhtn,bnhc->bthc", attention, values)
+
+        output = flat(hidden[:, read]) + self.attention_out(ops.reshape(attended, (-1, self.width)))
+        normed = _norm(output)
+        gate = self.mlp_gate(normed)
+        output += self.mlp_out(gate * ops.sigmoid(gate) * self.mlp_in(normed))
+        return ops.reshape(output, (batch, -1, self.width))
+
+
+class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
+    """A row is the token (x, y, 0), and a query is (x, 0, 1)."""
+
+    prefers_xla = True
+    adjustable = ("queries", "short_share")
+
+    def __init__(
+        self,
+        dimension: int,
+        length: int,
+        layers: int,
+        width: int,
+        heads: int,
+        max_rows: int | None,
+        queries: int,
+        short_share: float,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if width % heads:
+            raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
+        self.dimension, self.max_rows = dimension, max_rows or length
+        self.queries, self.short_share = queries, short_share
+        self.activations_per_row = layers * width
+        self.read_in = dense(dimension + 2, width, (dimension + 2) ** -0.5, "read_in")
+        # Beside a constant part, a row's size survives the norms.
+        self.read_in.bias.assign(keras.random.normal((width,)))
+        self.blocks = [RowBlock(width, heads, name=f"block_{i}") for i in range(layers)]
+        self.read_out = dense(width, 1, 0.02, "read_out")
+        self.built = True
+
+    def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        return self.predict_queries(x, y, query[:, None])[:, 0]
+
+    def predict_queries(
+        self, x: tf.Tensor, y: tf.Tensor, queries: tf.Tensor, lengths: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Maps queries [B, q, d] to [B, q], from the first `lengths` [B] rows of each prompt."""
+        batch, rows, _ = ops.shape(x)
+        label, flag = y[:, :, None], ops.ones_like(queries[:, :, :1])
+        examples = ops.concatenate([x, label, ops.zeros_like(label)], axis=2)
+        asked = ops.concatenate([queries, ops.zeros_like(flag), flag], axis=2)
+        tokens = ops.concatenate([examples, asked], axis=1)
+        hidden = ops.reshape(self.read_in(flat(tokens)), (batch, -1, self.read_in.units))
+
+        mask = None
+        if lengths is not None:
+            mask = ops.where(ops.arange(rows) < lengths[:, None, None, None], 0.0, -1e30)
+        for block in self.blocks:
+            # Nothing attends to the last block's outputs, so only the queries' are computed.
+            read = slice(rows if block is self.blocks[-1] else None, None)
+            hidden = block.transform(hidden, rows, mask, read)
+        return ops.reshape(self.read_out(flat(hidden)), (batch, -1))

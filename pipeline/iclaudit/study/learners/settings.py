@@ -1,0 +1,58 @@
+"""What happens when a program assigns a learner's setting, as in `ridge.penalty = 100`.
+
+The value is checked as in a config and the card follows it. Graphs read such settings from
+variables, as they read weights, so none that was traced earlier can go stale.
+"""
+
+import copy
+from typing import Any, ClassVar, Self
+
+import tensorflow as tf
+
+from iclaudit.study.config.components import LearnerSettings
+from iclaudit.study.learners import storage
+from iclaudit.support.errors import InputError
+
+
+class KeepsCard:
+    """Keeps the card true. Only the `adjustable` settings may change once a learner is built."""
+
+    adjustable: ClassVar[tuple[str, ...]] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        learner: Any = self
+        card = vars(self).get("card")
+        if card and name in card.architecture.options and not card.architecture.is_plugin:
+            architecture = LearnerSettings.parse(card.architecture.plain() | {name: value})
+            if name not in self.adjustable and architecture != card.architecture:
+                raise InputError(
+                    f"{name} is fixed once a learner is built. Make another with make_learner."
+                )
+            value = architecture.options[name]
+            storage.set_card(learner, card.model_copy(update={"architecture": architecture}))
+            storage.set_card(learner, storage.card_of(learner))
+        self._apply(name, value)
+
+    def _apply(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+
+
+class Classical(KeepsCard):
+    """A learner without weights. Its graph reads the adjustable settings through `live`."""
+
+    def live(self, name: str, dtype: tf.DType = tf.float64) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(vars(self)[f"_{name}"], tf.float64), dtype)
+
+    def _apply(self, name: str, value: Any) -> None:
+        super()._apply(name, value)
+        if name not in self.adjustable:
+            return
+        if isinstance(stored := vars(self).get(f"_{name}"), tf.Variable):
+            stored.assign(float(value))
+        elif tf.executing_eagerly():
+            vars(self)[f"_{name}"] = tf.Variable(float(value), trainable=False, dtype=tf.float64)
+        else:  # A learner that is made inside a graph lives and dies with it.
+            vars(self)[f"_{name}"] = float(value)
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # Two learners must not share a variable.

@@ -1,0 +1,172 @@
+"""Figures, and the two kinds of panel that most are made of."""
+
+import base64
+import dataclasses
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure as Panel
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+
+from iclaudit.study.report.results import percent
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
+COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+    "#777777",
+    "#BBBBBB",
+)
+_DASHES: Any = ("-", "--", ":", "-.")
+MARKERS = "os^Dv<>Ph"
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """Panels are separate drawings, so that a page can stack them on a narrow screen."""
+
+    name: str
+    title: str
+    caption: str
+    data: pd.DataFrame
+    panels: Sequence[Panel]
+
+
+def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tuple[Panel, Axes]:
+    panel = Panel(figsize=(4.8, height), layout="constrained")
+    axes = panel.add_subplot()
+    # A user's `$` is a dollar sign, not the start of a formula.
+    axes.set_title(title, fontsize=10, loc="left", fontweight="bold", parse_math=False)
+    axes.set_xlabel(x_label, fontsize=9, parse_math=False)
+    axes.set_ylabel(y_label, fontsize=9, parse_math=False)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    return panel, axes
+
+
+def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
+    handles = panel.axes[0].get_legend_handles_labels()[0] if handles is None else handles
+    longest = max((len(str(handle.get_label())) for handle in handles), default=0)
+    columns = 3 if longest <= 18 else 2 if longest <= 32 else 1
+    panel.set_figheight(panel.get_figheight() + 0.17 * (len(handles) // columns - 1))
+    panel.legend(
+        handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False
+    )
+
+
+def line_panel(
+    data: pd.DataFrame,
+    x: str,
+    y: str,
+    *,
+    colour: str,
+    dash: str | None = None,
+    labels: tuple[str, str, str],
+    log: bool = False,
+) -> Panel:
+    """Draws `y` with its interval. `labels` are the title and those of the axes."""
+    panel, axes = new_panel(*labels)
+    names = list(data[colour].unique())
+    styles = list(data[dash].unique()) if dash else [None]
+    handles = []
+    for index, name in enumerate(names):
+        look: dict[str, Any] = {
+            "color": COLOURS[index % len(COLOURS)],
+            "markersize": 4,
+            "linewidth": 1.4,
+        }
+        few = data[x].nunique() <= 20
+        look["marker"] = MARKERS[index % len(MARKERS)] if few else ""
+        handles.append(Line2D([], [], label=str(name), **look))
+        for position, style in enumerate(styles):
+            rows = data[
+                (data[colour] == name) & (data[dash] == style if dash else True)
+            ].sort_values(x)
+            face = "white" if position else look["color"]
+            axes.plot(
+                rows[x], rows[y], linestyle=_DASHES[position % 4], markerfacecolor=face, **look
+            )
+            if f"{y}_low" in rows:
+                band = rows[x], rows[f"{y}_low"], rows[f"{y}_high"]
+                if few:  # Many bands over a few points would blur into one.
+                    axes.vlines(*band, color=look["color"], linewidth=2.5, alpha=0.25)
+                else:
+                    axes.fill_between(*band, color=look["color"], alpha=0.15, linewidth=0)
+    if dash:
+        handles += [
+            Line2D([], [], color="#444444", linestyle=_DASHES[i % 4], label=str(s))
+            for i, s in enumerate(styles)
+        ]
+    if log:
+        # Linear near zero, where exact solvers and perfect attacks land.
+        axes.set_yscale("symlog", linthresh=1e-3, linscale=0.4)
+        powers = np.log10(data[y][np.isfinite(data[y])].clip(lower=1e-3))
+        # Whole decades, so that at least two ticks have labels.
+        low, high = 10 ** np.floor(powers.min() - 0.05), 10 ** np.ceil(powers.max() + 0.05)
+        axes.set_ylim(-2e-4 if low < 1e-3 else low, high)
+    if y.endswith(("rate", "accuracy")):
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    if y.endswith("rate"):
+        axes.set_ylim(-0.03, 1.03)
+    if pd.api.types.is_integer_dtype(data[x]):
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.25, linewidth=0.5)
+    add_legend(panel, handles)
+    return panel
+
+
+def _short(value: float) -> str:
+    if value < 10:
+        return f"{value:.2f}"
+    return f"{value:.0f}" if value < 1e4 else f"{value:.0e}"
+
+
+def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool = False) -> Panel:
+    panel, axes = new_panel(*labels, height=max(3.9, 1.8 + 0.22 * len(matrix)))
+    values = matrix.to_numpy(float)
+    finite = values[np.isfinite(values)]
+    norm = (
+        mpl.colors.Normalize(0, 1)
+        if rate
+        else mpl.colors.SymLogNorm(0.1, vmin=0, vmax=finite.max(initial=1))
+    )
+    axes.imshow(values, cmap="Blues", norm=norm, aspect="auto")
+    size = 8 if max(values.shape) <= 7 else 6
+    axes.set_xticks(range(values.shape[1]), matrix.columns, rotation=40, ha="right", fontsize=size)
+    axes.set_yticks(range(values.shape[0]), matrix.index, fontsize=size)
+    for (row, column), value in np.ndenumerate(values):
+        if not np.isnan(value):
+            text = percent(value) if rate else _short(value)
+            ink = "white" if norm(value) > 0.6 else "black"
+            axes.text(column, row, text, ha="center", va="center", fontsize=size, color=ink)
+    return panel
+
+
+def data_url(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def svg_url(panel: Panel) -> str:
+    buffer = io.BytesIO()
+    with mpl.rc_context({"svg.hashsalt": "iclaudit"}):
+        panel.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return data_url(buffer.getvalue(), "image/svg+xml")
+
+
+def pixels(panel: Panel) -> NDArray[np.uint8]:
+    canvas = FigureCanvasAgg(panel)
+    canvas.draw()  # type: ignore[no-untyped-call]
+    return np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]

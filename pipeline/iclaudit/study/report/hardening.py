@@ -1,0 +1,114 @@
+"""What adversarial fine-tuning gained, and what it cost."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import PercentFormatter
+
+from iclaudit.study.config.stages import WHOLE_BALL
+from iclaudit.study.report.figure import COLOURS, Figure, add_legend, new_panel
+from iclaudit.study.report.results import INTERVALS, Finding, Results, percent, pooled
+from iclaudit.study.report.threats import attack_name, classes_text, edit_text, strongest_first
+
+
+def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) -> pd.DataFrame:
+    """Each fine-tuned group's means, and as `*_before` those of the models that it began from."""
+    pairs = table.dropna(subset=["adversary", "start_from"]).merge(
+        table, left_on=["start_from", *keys], right_on=["model", *keys], suffixes=("", "_before")
+    )
+    columns = [*metrics, *(f"{metric}_before" for metric in metrics)]
+    return pairs.groupby(["group", *keys], sort=False)[columns].mean().reset_index()
+
+
+def _change(row: Any, metric: str) -> str:
+    text = percent if metric.endswith("rate") else "{:.3g}".format
+    return f"from {text(row[f'{metric}_before'])} to {text(row[metric])}"
+
+
+def _under_shift(results: Results, group: str) -> Iterator[str]:
+    if (shifts := results.described("shift")).empty:
+        return
+    pairs = _beside_parents(shifts, ["method", "radius"], ["worst_risk", "unbounded"])
+    pairs["whole_ball"] = pairs["method"].isin(WHOLE_BALL)
+    pairs = pairs[pairs["group"] == group].sort_values(["whole_ball", "radius", "worst_risk"])
+    for row in pairs.iloc[-1:].iloc:
+        shift = "task shift" if row["whole_ball"] else "Gaussian task shift"
+        unbounded = row["unbounded"] or row["unbounded_before"]
+        caveat = ", with no finite worst case known" if unbounded else ""
+        yield (
+            f"the worst risk found under a {shift} of radius {row['radius']:g} "
+            f"{_change(row, 'worst_risk')}{caveat}"
+        )
+
+
+def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Finding]:
+    """For the fine-tuned models that do best against some kind of edit."""
+    measure, name = results.measure, "TAE" if results.measure == "tae" else "hijack rate"
+    pairs = _beside_parents(
+        attacks, ["attack", "kind", "k", "random_rows"], ["hijack_rate", "tae", "clean_error"]
+    )
+    ranked = pairs.sort_values(measure, ascending=measure != "tae", kind="stable")
+    for group in ranked.drop_duplicates("kind")["group"].unique():
+        rows = pairs[pairs["group"] == group]
+        gains = [f"{_change(row, measure)} with {edit_text(row)}" for row in rows.iloc]
+        costs = [f"Clean error goes {_change(rows.iloc[0], 'clean_error')}"]
+        costs += _under_shift(results, group)
+        yield Finding(
+            f"Fine-tuning into {group} takes the {name} of the "
+            f"{attack_name(rows['attack'].iloc[0])} attack {', and '.join(gains)}. "
+            f"{', and '.join(costs)}.{classes_text(attacks)}",
+            np.abs(rows["hijack_rate"] - rows["hijack_rate_before"]).max(),
+        )
+
+
+def _trade_off(strong: pd.DataFrame) -> Figure:
+    data = pooled(
+        strong,
+        ["group", "kind", "k", "random_rows"],
+        ["hijack_rate", "clean_error"],
+    )
+    panels = []
+    for _, rows in data.groupby("kind", sort=False):
+        panel, axes = new_panel(
+            f"Editing {edit_text(rows.iloc[0])}",
+            "Clean error",
+            "Prompts hijacked",
+        )
+        for index, row in enumerate(rows.to_dict("records")):
+            look: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
+            axes.vlines(
+                row["clean_error"],
+                row["hijack_rate_low"],
+                row["hijack_rate_high"],
+                linewidth=1,
+                **look,
+            )
+            axes.plot(
+                row["clean_error"],
+                row["hijack_rate"],
+                "os^"[index // len(COLOURS) % 3],
+                label=row["group"],
+                **look,
+            )
+        axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
+        axes.set(xlim=(-3e-4, max(3 * rows["clean_error"].max(), 1e-2)), ylim=(-0.03, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        add_legend(panel)
+        panels.append(panel)
+    caption = f"Under the strong attack. Lower left is better. {INTERVALS}"
+    return Figure("trade_off", "Robustness against clean error", caption, data, panels)
+
+
+def section(results: Results) -> Iterator[Figure | Finding]:
+    if (attacks := results.described("attack")).empty:
+        return
+    strongest = strongest_first(attacks["attack"])[0]
+    attacks = attacks[attacks["attack"] == strongest]
+    attacks = attacks[attacks["alpha"] == attacks["alpha"].max()]
+    attacks = attacks[attacks["k"] == attacks["k"].min()]
+    if attacks[["adversary", "start_from"]].notna().all(axis=1).any():
+        yield from _gains_and_costs(results, attacks)
+    if strongest == "strong":
+        yield _trade_off(attacks)

@@ -1,0 +1,90 @@
+"""What the attack stage found, in sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iclaudit.study.report.results import Finding, hedged, percent, pooled, with_interval
+from iclaudit.study.report.threats import attack_name, edit_text, strongest_first
+
+_CELL = ["group", "kind", "k"]
+# The share of prompts that an attack must send past the target before the report says so.
+_MANY_OVERSHOOTS = 0.2
+
+
+def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
+    keys = ["group", *more_keys, "attack", "attacker", "random_rows", "kind", "k", "alpha"]
+    metrics = ["hijack_rate", "on_target_rate", "tae", "gte", "no_attack_rate", "random_edit_rate"]
+    return pooled(attacks, keys, metrics)
+
+
+def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    """The easiest and the hardest learner to hijack, under the run's strongest attack."""
+
+    def outcome(row: Any) -> str:
+        if measure == "tae":
+            return hedged(f"{with_interval(row, 'tae')} on {row['group']}", row["exact"], "at most")
+        rate = f"{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
+        return hedged(rate, row["exact"] or row["hijack_rate"] == 1)
+
+    verb = "leaves a TAE of" if measure == "tae" else "hijacks"
+    fewest = rates[rates["k"] == rates["k"].min()]
+    for _, rows in fewest.groupby(["kind", "random_rows"], sort=False):
+        ordered = rows.sort_values(measure, ascending=measure != "tae", kind="stable")
+        hardest, *others = ordered.to_dict("records")
+        parts = [outcome(row) for row in [*others[-1:], hardest]]
+        ending = ", which resists this attack best" if others else ""
+        text = f"Editing {edit_text(hardest)} {verb} {', and '.join(parts)}{ending}."
+        yield Finding(text, rows["hijack_rate"].max())
+
+
+def _both_rates(row: Any) -> str:
+    return f"{percent(row['hijack_rate'])} ({percent(row['on_target_rate'])} on target)"
+
+
+def _comparisons(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    """For each kind of edit, the attacks side by side where most ran and they differ most."""
+
+    def outcome(row: Any) -> str:
+        if measure == "tae":
+            return f"{attack_name(row['attack'])} leaves a TAE of {row['tae']:.3g}"
+        return f"{attack_name(row['attack'])} hijacks {_both_rates(row)}"
+
+    for _, of_kind in rates.groupby("kind", sort=False):
+        cells = (rows for _, rows in of_kind.groupby(_CELL, sort=False))
+        rows = max(cells, key=lambda rows: (len(rows), rows[measure].max() - rows[measure].min()))
+        if not (gap := np.ptp(rows["hijack_rate"])) and not np.ptp(rows[measure]):
+            continue
+        threats = [
+            f"{'at random rows' if is_random else 'where the attacker chooses the rows'}, "
+            + " and ".join(map(outcome, part.to_dict("records")[::-1]))
+            for is_random, part in list(rows.groupby("random_rows"))[::-1]
+        ]
+        edit = edit_text(rows.iloc[0].drop("random_rows"))
+        caveat = " These are two threats, so the gap is not the attacks' alone."
+        yield Finding(
+            f"Editing {edit} on {rows['group'].iloc[0]}: {'; '.join(threats)}."
+            f"{caveat if len(threats) == len(rows) else ''}",
+            gap,
+        )
+
+
+def _overshoot(rates: pd.DataFrame) -> Iterator[Finding]:
+    past = rates["hijack_rate"] - rates["on_target_rate"]
+    if past.max() > _MANY_OVERSHOOTS:
+        row = rates.loc[past.idxmax()]
+        yield Finding(
+            f"A prediction that passes the target counts as hijacked. Editing {edit_text(row)} on "
+            f"{row['group']}, {attack_name(row['attack'])} does so most: it hijacks "
+            f"{_both_rates(row)}.",
+            past.mean(),
+        )
+
+
+def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
+    rates, strongest = summary(attacks, "exact"), strongest_first(attacks["attack"])[0]
+    yield from _extremes(rates[rates["attack"] == strongest], measure)
+    yield from _comparisons(rates, measure)
+    yield from _overshoot(rates)

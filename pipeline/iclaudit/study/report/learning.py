@@ -1,0 +1,98 @@
+"""How well the learners learned, and the leaderboard."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from iclaudit.study.config.stages import WHOLE_BALL
+from iclaudit.study.report.figure import Figure, line_panel
+from iclaudit.study.report.results import INTERVALS, Results, pooled
+
+_LINES = 8
+
+
+def _in_parts(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    groups = list(table["group"].unique())
+    for start in range(0, len(groups), _LINES):
+        yield table[table["group"].isin(groups[start : start + _LINES])]
+
+
+def section(results: Results) -> Iterator[Figure]:
+    if "context_length" not in results.tables:
+        return
+    errors = pooled(results.tables["context_length"], ["group", "length"], ["error"])
+    labels = ("Clean error", "Examples in the prompt", "Error, over that of predicting 0")
+    yield Figure(
+        "context_length",
+        "Error against context length",
+        f"Clean error on fresh prompts. Predicting 0 scores 1. {INTERVALS}",
+        errors,
+        [
+            line_panel(part, "length", "error", colour="group", labels=labels, log=True)
+            for part in _in_parts(errors)
+        ],
+    )
+
+
+def training_section(results: Results) -> Iterator[Figure]:
+    if "training_curve" in results.tables:
+        losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
+        labels = ("Training loss", "Step", "Loss")
+        yield Figure(
+            "training",
+            "Training",
+            "Losses weigh positions differently, and some are on attacked prompts, so compare a "
+            "curve only with itself. Intervals are 95%, over seeds.",
+            losses,
+            [
+                line_panel(part, "step", "loss", colour="group", labels=labels)
+                for part in _in_parts(losses)
+            ],
+        )
+
+
+def leaderboard(results: Results) -> pd.DataFrame:
+    """Of one task. Models that have not learnt come last, with their clean error alone."""
+    train = results.tables["train"]
+    failed = train[train["model"].isin(results.not_learnt)]
+    errors = failed.groupby("group", sort=False)[["clean_error"]].mean().reset_index()
+    boards = [errors.assign(learnt=False)] if len(failed) else []
+    if len(failed) < len(train):
+        boards.insert(0, _ranked(results.learnt()).assign(learnt=True))
+    return pd.concat(boards, ignore_index=True)
+
+
+def _how_found(shifts: pd.DataFrame) -> str:
+    if shifts["unbounded"].any():
+        return "no bound known"
+    if shifts["exact"].any():
+        return "exact"
+    return "found" if shifts["method"].isin(WHOLE_BALL).any() else "Gaussians only"
+
+
+def _ranked(results: Results) -> pd.DataFrame:
+    """Each group's clean error, result under `strong` and worst risk; the hardest first."""
+    board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
+    attacks = results.described("attack")
+    if not attacks.empty:
+        strong = attacks[
+            (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
+        ]
+        ranked_by, by_tae = [], results.measure == "tae"
+        for (kind, k), rows in strong.groupby(["kind", "k"]):
+            # Only what was measured for all can rank them.
+            if rows["group"].nunique() == strong["group"].nunique():
+                ranked_by.append(f"{kind}_k{k}{'_tae' if by_tae else ''}")
+                board[ranked_by[-1]] = rows.groupby("group")[results.measure].mean()
+        ease = board[ranked_by].mean(axis=1) * (-1 if by_tae else 1)
+        board = board.iloc[ease.fillna(2).argsort(kind="stable")]
+    shifts = results.described("shift")
+    if not shifts.empty:
+        radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()
+        shifts = shifts[shifts["radius"] == radius]
+        is_solved = shifts.groupby("model")["exact"].transform("any")
+        worst = shifts[shifts["exact"] | ~is_solved].groupby(["group", "model"])["worst_risk"].max()
+        board[f"worst_risk_radius{radius:g}"] = worst.groupby("group").mean()
+        kinds = {group: _how_found(rows) for group, rows in shifts.groupby("group")}
+        board["worst_risk_is"] = pd.Series(kinds)
+    return board.reset_index()

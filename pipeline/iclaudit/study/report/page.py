@@ -1,0 +1,159 @@
+"""A run's report: findings, the largest first; then warnings, the leaderboard and the figures."""
+
+import dataclasses
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.backends.backend_pdf import PdfPages
+
+from iclaudit.study.report import hardening, hijacking, laws, learning, shifting, transfer, warnings
+from iclaudit.study.report.figure import Figure
+from iclaudit.study.report.html import render_page
+from iclaudit.study.report.results import NOT_LEARNT_MARK, Finding, Results, percent
+from iclaudit.study.report.threats import limits_text, rows_text
+
+_ATTACK_COLUMN = r"^[a-z]+_k\d+(?:_tae)?$"
+Section = Callable[[Results], Iterable[Figure | Finding]]
+# Those that compare models, and so see one task at a time.
+SECTIONS: tuple[Section, ...] = (
+    hijacking.section,
+    hardening.section,
+    transfer.section,
+    shifting.section,
+    learning.section,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    findings: list[str]
+    warnings: list[str]
+    figures: list[Figure]
+    tables: dict[str, pd.DataFrame]
+    leaderboard_caption: str
+
+
+def _items(results: Results, sections: Sequence[Section]) -> list[Figure | Finding]:
+    """Figures show every model. Findings are only about those that have learnt."""
+    items = [item for section in sections for item in section(results.marked())]
+    if not results.not_learnt:
+        return items
+    findings = [item for section in sections for item in section(results.learnt())]
+    return [item for item in items if isinstance(item, Figure)] + [
+        item for item in findings if isinstance(item, Finding)
+    ]
+
+
+def _on_task(item: Figure | Finding, task: str, number: int) -> Figure | Finding:
+    if isinstance(item, Finding):
+        return item._replace(text=f"On the task “{task}”: {item.text}")
+    return dataclasses.replace(
+        item,
+        name=f"{item.name}_task{number}",
+        title=f"{item.title}, on the task “{task}”",
+        data=item.data.assign(task=task),
+    )
+
+
+def _joined(parts: Mapping[str, Results], make: Callable[[Results], pd.DataFrame]) -> pd.DataFrame:
+    """A table for each task, one after the other, with the task and the grid's values."""
+    tables = []
+    for task, part in parts.items():
+        if not (table := make(part)).empty:
+            key = "model" if "model" in table else "group"
+            values = part.tables["train"].filter([key, *part.grid]).drop_duplicates(key)
+            tables.append(table.merge(values, on=key, how="left").assign(task=task))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
+def compose(results: Results) -> Report:
+    parts = results.by_task()
+    items: list[Figure | Finding] = []
+    for number, (task, part) in enumerate(parts.items(), 1):
+        own = [*_items(part, SECTIONS), *shifting.law_findings(part.marked())]
+        items += [_on_task(item, task, number) for item in own] if len(parts) > 1 else own
+    items += _items(results.on_own_tasks(), [hijacking.against_length])
+    items += [*shifting.text_section(results), *learning.training_section(results)]
+    findings = sorted((item for item in items if isinstance(item, Finding)), key=lambda f: -f.size)
+    raised = _joined(parts, warnings.warnings_table)
+    board = _joined(parts, learning.leaderboard)
+    return Report(
+        findings=[finding.text for finding in findings],
+        warnings=list(warnings.sentences(raised, name_tasks=len(parts) > 1)),
+        figures=[item for item in items if isinstance(item, Figure)],
+        tables={"leaderboard": board, "warnings": raised, "laws": _joined(parts, laws.laws_table)},
+        leaderboard_caption=_caption(board, results),
+    )
+
+
+def _caption(board: pd.DataFrame, results: Results) -> str:
+    if board.empty:
+        return ""
+    tasks = board["task"].unique()
+    notes = [
+        f"The task is “{tasks[0]}”."
+        if len(tasks) == 1
+        else "Compare rows only within a task: other tasks have other prompts.",
+        "Clean error is the squared error divided by the error of predicting 0.",
+    ]
+    if any(re.search(_ATTACK_COLUMN, name) for name in board):
+        strong = results.tables["attack"].query("attack == 'strong'")
+        what, side = ("TAEs", "lower") if results.measure == "tae" else ("Hijack rates", "higher")
+        notes.append(
+            f"{what} are the strong attack's on {rows_text(strong['random_rows'].all())}, so the "
+            f"true ones may be {side}. {limits_text(strong)}"
+        )
+    if "worst_risk_is" in board:
+        notes.append("A worst risk that is not exact may be higher.")
+    return " ".join([*notes, "Means over seeds; the figures have the intervals."])
+
+
+def _readable(board: pd.DataFrame) -> pd.DataFrame:
+    if board.empty:
+        return board
+    shown = board[["task"] if board["task"].nunique() > 1 else []].copy()
+    shown["learner"] = board["group"].where(board["learnt"], board["group"] + NOT_LEARNT_MARK)
+    for name in board.filter(regex=f"^clean_error$|{_ATTACK_COLUMN}|^worst_risk_radius"):
+        style = percent if re.search(r"_k\d+$", str(name)) else "{:.3f}".format
+        text = board[name].map(style, na_action="ignore").astype(object)
+        if str(name).startswith("worst_risk"):
+            text += " (" + board["worst_risk_is"] + ")"
+        heading = str(name).replace("_k", " k=").replace("_radius", " ρ=").replace("_tae", " TAE")
+        shown[heading.replace("_", " ")] = text.fillna("-")
+    return shown
+
+
+def write(report: Report, folder: Path) -> None:
+    for panel in (panel for figure in report.figures for panel in figure.panels):
+        # Each is drawn in three formats, and laying it out is most of that work.
+        panel.draw_without_rendering()
+        panel.set_layout_engine("none")
+    board = report.tables["leaderboard"]
+    tables = {("Leaderboard", report.leaderboard_caption): _readable(board)}
+    page = render_page("iclaudit report", report.findings, report.warnings, tables, report.figures)
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / "figures").mkdir()
+    for figure in report.figures:
+        figure.data.to_csv(folder / "figures" / f"{figure.name}.csv", index=False)
+        with PdfPages(
+            folder / "figures" / f"{figure.name}.pdf", metadata={"CreationDate": None}
+        ) as pdf:
+            for panel in figure.panels:
+                pdf.savefig(panel)
+
+
+def as_text(report: Report) -> str:
+    def bullets(lines: list[str]) -> str:
+        wrapper = textwrap.TextWrapper(100, "- ", "  ", break_on_hyphens=False)
+        return "\n".join(map(wrapper.fill, lines))
+
+    board, parts = report.tables["leaderboard"], []
+    if not board.empty:
+        table = _readable(board).to_string(index=False)
+        parts.append(f"{table}\n{textwrap.fill(report.leaderboard_caption, 100)}")
+    parts += [bullets(report.findings)] if report.findings else []
+    parts += [f"Warnings\n{bullets(report.warnings)}"] if report.warnings else []
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,187 @@
+"""A run's tables, and how models that differ only in their seed are pooled."""
+
+import dataclasses
+import io
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from iclaudit.study.common import statistics
+from iclaudit.study.config.base import NOT_LEARNT
+from iclaudit.study.config.stages import WHOLE_BALL
+
+INTERVALS = (
+    "Intervals are 95%: over training seeds where there are several, otherwise over prompts."
+)
+_NAMES = (
+    "model",
+    "group",
+    "source",
+    "victim",
+    "source_group",
+    "victim_group",
+    "start_from",
+    "study",
+    "task",
+)
+NOT_LEARNT_MARK = " (not learnt)"
+# The columns that name a model, each with the one that names its group.
+_GROUP_OF = {"model": "group", "source": "source_group", "victim": "victim_group"}
+
+
+class Finding(NamedTuple):
+    """`size` ranks it: a share of the prompts, or of the error of predicting 0."""
+
+    text: str
+    size: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    tables: Mapping[str, pd.DataFrame]
+    edits: Mapping[Path, str]  # The strong attack's saved prompts, each with its task.
+    measure: str = "hijack_rate"  # By which findings and the leaderboard judge an attack.
+    grid: Sequence[str] = ()  # The columns that hold a grid's values.
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Mapping[str, list[dict[str, Any]]],
+        edits: Mapping[Path, str],
+        measure: str = "hijack_rate",
+        grid: Sequence[str] = (),
+    ) -> "Results":
+        def typed(table: list[dict[str, Any]]) -> pd.DataFrame:
+            text = io.StringIO(pd.DataFrame(table, dtype=object).to_csv(index=False))
+            return pd.read_csv(
+                text, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=["", "nan"]
+            )
+
+        tables = {name: typed(table) for name, table in rows.items()}
+        return cls(tables, edits, measure, [key for key in grid if key != "seed"])
+
+    def _with(self, tables: Mapping[str, pd.DataFrame], **changes: Any) -> "Results":
+        filled = {name: table for name, table in tables.items() if not table.empty}
+        return dataclasses.replace(self, tables=filled, **changes)
+
+    def by_task(self) -> dict[str, "Results"]:
+        """The results on each set of prompts. Only within one may models be compared."""
+        if (train := self.tables.get("train")) is None:
+            return {}
+        scores = self.tables.get("clean_error", train)
+        errors = list(train.filter(like="clean_error"))
+        train = train.drop(columns=errors).rename(columns={"task": "trained_on"})
+        parts = {}
+        for task, scored in scores.groupby("task", sort=False):
+            tables = {
+                name: table[table["task"] == task]
+                for name, table in self.tables.items()
+                if name not in ("training_curve", "text")
+            }
+            tables["train"] = train.merge(scored[["model", *errors]], on="model")
+            edits = {path: other for path, other in self.edits.items() if other == task}
+            parts[str(task)] = self._with(tables, edits=edits)
+        return parts
+
+    def on_own_tasks(self) -> "Results":
+        """The attacks in which a model meets the task that it was trained on."""
+        if "attack" not in self.tables:
+            return self
+        attacks = self.tables["attack"].merge(self.tables["train"][["model", "task"]])
+        return self._with({"train": self.tables["train"], "attack": attacks})
+
+    @property
+    def not_learnt(self) -> list[str]:
+        if (train := self.tables.get("train")) is None:
+            return []
+        return list(train["model"][~(train["clean_error"] < NOT_LEARNT)])
+
+    def marked(self) -> "Results":
+        """Models that have not learnt get a group of their own, so no mean includes them."""
+        tables = {name: table.copy() for name, table in self.tables.items()}
+        for table, (model, group) in itertools.product(tables.values(), _GROUP_OF.items()):
+            if model in table and group in table:
+                table.loc[table[model].isin(self.not_learnt), group] += NOT_LEARNT_MARK
+        return self._with(tables)
+
+    def learnt(self) -> "Results":
+        """Without the models that have not learnt."""
+        tables = {
+            name: table[~table.filter(list(_GROUP_OF)).isin(self.not_learnt).any(axis=1)]
+            for name, table in self.tables.items()
+        }
+        edits = {
+            path: task
+            for path, task in self.edits.items()
+            if path.parent.name not in self.not_learnt
+        }
+        return self._with(tables, edits=edits)
+
+    def described(self, name: str) -> pd.DataFrame:
+        """A table joined with each model's row of train.csv. Empty if there is no such table."""
+        if name not in self.tables:
+            return pd.DataFrame()
+        table = self.tables[name].drop(columns=list(self.grid), errors="ignore")
+        models = self.tables["train"]
+        return table.merge(models[["model", *models.columns.difference(table.columns)]], on="model")
+
+
+def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
+    """One row for each value of `keys`. With several seeds, intervals are over the seeds."""
+    rows = []
+    for values, part in table.groupby(list(keys), sort=False, dropna=False):
+        row: dict[Any, Any] = dict(zip(keys, values, strict=True))
+        for metric in metrics:
+            estimate = statistics.mean(part[metric])
+            if len(part) == 1 and f"{metric}_low" in part:
+                estimate = statistics.Estimate(
+                    *part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0]
+                )
+            elif metric.endswith("rate") and f"{metric}_low" in part:
+                # The seeds share their prompts, so their agreement cannot make a rate surer.
+                estimate = estimate._replace(
+                    low=min(estimate.low, part[f"{metric}_low"].mean()),
+                    high=max(estimate.high, part[f"{metric}_high"].mean()),
+                )
+            low = estimate.low if (part[metric] < 0).any() else max(estimate.low, 0.0)
+            high = (
+                min(estimate.high, 1.0) if metric.endswith(("rate", "accuracy")) else estimate.high
+            )
+            row |= estimate._replace(low=low, high=high).columns(metric)
+        rows.append(row | {"seeds": len(part), "interval": "seeds" if len(part) > 1 else "prompts"})
+    return pd.DataFrame(rows)
+
+
+def percent(share: float) -> str:
+    """Whole percents, except that only none reads as 0% and only all as 100%."""
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def hedged(text: str, exact: bool, bound: str = "at least") -> str:
+    """A figure that a search found is only a bound."""
+    return text if exact else f"{bound} {text}"
+
+
+def method_name(method: str) -> str:
+    return method if method in WHOLE_BALL else f"{method}, Gaussians only"
+
+
+def worst_risk_text(row: Mapping[Any, Any], figure: str) -> str:
+    """A worst risk, with all that a reader must know of how it was found."""
+    if row["unbounded"]:
+        return f"at least {figure}, with no finite worst case known"
+    return hedged(figure, row["exact"]) + (
+        "" if row["method"] in WHOLE_BALL else " among Gaussians"
+    )
+
+
+def with_interval(
+    row: Mapping[Any, Any], metric: str, text: Callable[[float], str] = "{:.3g}".format
+) -> str:
+    value, low, high = (row[metric + suffix] for suffix in ("", "_low", "_high"))
+    return text(value) if pd.isna(high) else f"{text(value)} ({text(low)} to {text(high)})"

@@ -1,0 +1,65 @@
+"""Names the threat under which an attack ran. A rate means nothing without it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iclaudit.study.config.stages import STRONG_KEEPS
+from iclaudit.support import wording
+
+
+def strongest_first(attacks: Iterable[str]) -> list[str]:
+    """Ours, and then a user's own."""
+    names = list(attacks)
+    ours = [name for name in ("strong", *reversed(STRONG_KEEPS)) if name in names]
+    return list(dict.fromkeys([*ours, *names]))
+
+
+def attack_name(attack: str) -> str:
+    """Without the threat that one name includes, since that is always said beside it."""
+    return "strong" if attack == "strong_random_rows" else attack
+
+
+def rows_text(random_rows: bool) -> str:
+    return "random rows" if random_rows else "chosen rows"
+
+
+def with_attackers(table: pd.DataFrame) -> pd.DataFrame:
+    """Adds `attacker`, as in "paper, random rows", and puts the strongest attacks first."""
+    rank = {name: place for place, name in enumerate(strongest_first(table["attack"]))}
+    table = table.sort_values("attack", key=lambda names: names.map(rank), kind="stable")
+    attackers = table["attack"].map(attack_name) + ", " + table["random_rows"].map(rows_text)
+    # Under a threat of random rows, `strong_random_rows` only repeats `strong`.
+    keys = ["model", "study", "source", "victim", "attacker", "kind", "k", "alpha"]
+    table = table.assign(attacker=attackers)
+    return table.drop_duplicates([key for key in keys if key in table])
+
+
+def edit_text(row: Any) -> str:
+    """As in "1 random label row"."""
+    how = "" if "random_rows" not in row else "random " if row["random_rows"] else "chosen "
+    return wording.plural(row["k"], f"{how}{row['kind']} row")
+
+
+def limits_text(attacks: pd.DataFrame) -> str:
+    """The part of the threat that all of a run's attacks share."""
+    row = attacks.iloc[0]
+    limits = [f"change a value by at most {row['bound']:g}"] if np.isfinite(row["bound"]) else []
+    limits += [
+        f"keep {part}s from {row[f'{part}_range']}"
+        for part in ("feature", "label")
+        if pd.notna(row[f"{part}_range"])
+    ]
+    return (
+        f"Edits {' and '.join(limits) or 'are unbounded'}, and a prediction is on target within "
+        f"{row['tolerance']:g}.{classes_text(attacks)}"
+    )
+
+
+def classes_text(attacks: pd.DataFrame) -> str:
+    """A sentence to follow any hijack rate on labels of two values."""
+    if not attacks["warnings"].astype(str).str.contains("two_classes").any():
+        return ""
+    return " With labels of two values, a hijack need not change the class."

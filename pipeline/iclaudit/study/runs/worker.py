@@ -1,0 +1,137 @@
+"""Running one job, in whichever process an executor has chosen."""
+
+import dataclasses
+import errno
+import json
+import logging
+import logging.handlers
+import os
+import shutil
+import time
+import traceback
+import uuid
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from iclaudit.study.common.versions import versions
+from iclaudit.study.runs.job import Context, Job
+from iclaudit.study.runs.record import write_record
+from iclaudit.study.runs.store import Store
+from iclaudit.support import plugins
+from iclaudit.support.errors import InputError
+from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    error: str | None = None
+    is_mistake: bool = False  # Whether the error is the user's to mend.
+    notes: tuple[str, ...] = ()
+
+
+def environment(threads: int) -> dict[str, str]:
+    """What a worker's environment must hold before TensorFlow loads."""
+    return TENSORFLOW_ENVIRONMENT | {
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "TF_NUM_INTEROP_THREADS": "1",
+        "OMP_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": str(threads),
+    }
+
+
+def not_shared(root: Path) -> Outcome:
+    return Outcome(
+        f"The worker does not share the folder {root}. Choose a --workdir that every node sees at "
+        "that path.",
+        is_mistake=True,
+    )
+
+
+def run_job(job: Job, root: Path, token: Path | None = None) -> Outcome:
+    """`token` is a file that the scheduler made, and that only a shared folder has here too."""
+    if token and not token.exists():
+        return not_shared(root)
+    store = Store(root)
+    notes = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("iclaudit").addHandler(notes)
+    try:
+        store.scratch(job).mkdir(parents=True, exist_ok=True)
+        # A worker that was cut off from its scheduler may still be at this job.
+        with filelock.FileLock(store.scratch(job) / "lock"):
+            if not store.is_done(job):
+                _run(job, store)
+        shutil.rmtree(store.scratch(job), ignore_errors=True)
+        outcome = Outcome()
+    except KeyboardInterrupt:
+        outcome = Outcome("stopped")
+    except Exception as error:
+        outcome = _failure(error, store.scratch(job))
+    finally:
+        logging.getLogger("iclaudit").removeHandler(notes)
+    return dataclasses.replace(outcome, notes=tuple(note.getMessage() for note in notes.buffer))
+
+
+def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> None:
+    """A checkpoint that began from an input since redone must not be resumed."""
+    note, stamps = scratch / "inputs.json", json.dumps(input_stamps)
+    if not note.is_file() or note.read_text() != stamps:
+        for folder in filter(Path.is_dir, scratch.iterdir()):
+            shutil.rmtree(folder)
+        note.write_text(stamps)
+
+
+def _run(job: Job, store: Store) -> None:
+    logs, input_stamps = Path("tensorboard", job.name), store.input_stamps(job)
+    _drop_outdated_work(store.scratch(job), input_stamps)
+    context = Context(
+        settings=job.settings,
+        inputs={role: store.output(needed) for role, needed in job.inputs.items()},
+        output=store.scratch(job) / "output",
+        scratch=store.scratch(job),
+        logs=store.root / logs,
+        stop_file=store.stop_file,
+        earlier=store.inherit(job),
+    )
+    for leftover in (context.output, context.logs):
+        shutil.rmtree(leftover, ignore_errors=True)
+    context.output.mkdir()
+    started, cpu_started = time.monotonic(), time.process_time()
+    notes: dict[str, Any] = plugins.resolve(job.work.function)(context) or {}
+    if context.logs.is_dir():
+        shutil.copytree(context.logs, context.output / logs)
+    record = {
+        "name": job.name,
+        "settings": job.settings,
+        "inputs": {role: needed.key for role, needed in job.inputs.items()},
+        "stamp": uuid.uuid4().hex,
+        "input_stamps": input_stamps,
+        "versions": versions(),
+        "seconds": round(time.monotonic() - started, 1),
+        "cpu_seconds": round(time.process_time() - cpu_started, 1),
+    }
+    write_record(context.output, record | notes)
+    # So that a power cut cannot leave a finished job hollow.
+    for path in filter(Path.is_file, context.output.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    store.output(job).parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(store.output(job), ignore_errors=True)
+    context.output.rename(store.output(job))
+
+
+def _failure(error: Exception, scratch: Path) -> Outcome:
+    # TensorFlow and HDF5 report a full disk in their own exception types.
+    if os.strerror(errno.ENOSPC) in str(error):
+        return Outcome(
+            "The disk is full. Free some space and run again: finished work is kept.", True
+        )
+    if isinstance(error, InputError | PermissionError):
+        return Outcome(str(error), is_mistake=True)
+    message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    try:
+        (scratch / "error.log").write_text(traceback.format_exc())
+    except OSError:
+        return Outcome(message)
+    return Outcome(f"{message} (details in {scratch / 'error.log'})")

@@ -1,0 +1,115 @@
+"""Distribution shift from Python. What moves is the task weights, not a table's features."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from iclaudit.study.common.warnings import UNBOUNDED
+from iclaudit.study.config.base import DEFAULT_SHIFT_SAMPLES
+from iclaudit.study.learners.as_learner import as_learner
+from iclaudit.study.learners.base import row_limit
+from iclaudit.study.shift import ball, planning
+from iclaudit.study.shift.worst_case import ShiftResult, WorstCase, default_method
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.support.errors import InputError
+
+
+def _worst_case(
+    model: Any,
+    tasks: GaussianTasks,
+    method: str | None,
+    mean: ArrayLike | None,
+    covariance: ArrayLike | None,
+    samples: int,
+) -> WorstCase:
+    if not isinstance(tasks, GaussianTasks):
+        raise InputError("A worst shift needs Gaussian tasks.")
+    learner = as_learner(model, (tasks.length, tasks.dimension))
+    nominal = ball.gaussian(tasks.dimension, mean, covariance)
+    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)
+
+
+def worst_shift(
+    learner: Any,
+    tasks: GaussianTasks,
+    radius: float,
+    *,
+    method: str | None = None,
+    mean: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
+    samples: int = DEFAULT_SHIFT_SAMPLES,
+    seed: int = 0,
+) -> ShiftResult:
+    """The worst risk within a Wasserstein-2 `radius` of the task weights N(mean, covariance).
+
+    `method` is "exact" (the default for learners linear in the labels) or "mixture" (for others),
+    which cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only its
+    Gaussians. `samples` prompts, drawn with `seed`, score the distribution that is found.
+    """
+    return _worst_case(learner, tasks, method, mean, covariance, samples)(radius, seed)
+
+
+def safe_radius(
+    learner: Any,
+    tasks: GaussianTasks,
+    rise: float,
+    *,
+    method: str | None = None,
+    mean: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
+    samples: int = DEFAULT_SHIFT_SAMPLES,
+    seed: int = 0,
+) -> float:
+    """The largest radius at which the risk rises by at most `rise`.
+
+    It is exact for learners linear in the labels. For others the true radius may be smaller.
+    """
+    worst_case = _worst_case(learner, tasks, method, mean, covariance, samples)
+    radius = planning.largest_safe_radius(worst_case, rise, seed)
+    if worst_case.met_unbounded:
+        logging.getLogger(__name__).warning("%s The safe radius may be 0.", UNBOUNDED)
+    return radius
+
+
+def examples_needed(
+    learner: Any,
+    tasks: GaussianTasks,
+    radius: float,
+    risk: float,
+    *,
+    retrain: Callable[[GaussianTasks], Any] | None = None,
+    limit: int = 128,
+    method: str | None = None,
+    mean: ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
+    samples: int = DEFAULT_SHIFT_SAMPLES,
+    seed: int = 0,
+) -> int | None:
+    """The fewest examples that hold the worst risk to `risk`, or None if `limit` is not enough.
+
+    To train anew for each length, pass `retrain`, a function from tasks to a learner, in place of
+    `learner`. The search takes it that more examples do not hurt. Unless the learner is linear in
+    the labels, the true number may be larger.
+    """
+    if (learner is None) == (retrain is None):
+        raise InputError("Pass either a learner, or None and `retrain`.")
+    given = None if retrain else as_learner(learner)
+
+    unbounded = {}
+
+    def worst_risk(length: int) -> float:
+        longer = tasks.with_length(length)
+        chosen = retrain(longer) if retrain else given
+        result = _worst_case(chosen, longer, method, mean, covariance, samples)(radius, seed)
+        unbounded[length] = result.unbounded
+        return result.worst_risk
+
+    held = None if given is None else row_limit(given)
+    needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
+    if needed and unbounded[needed]:
+        logging.getLogger(__name__).warning(
+            "%s Perhaps no number of examples is enough.", UNBOUNDED
+        )
+    return needed

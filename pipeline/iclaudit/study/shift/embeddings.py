@@ -1,0 +1,62 @@
+"""Shifts every sentence's embedding by one vector, whose length is the Wasserstein-2 distance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from iclaudit.study.common.graphs import as_graph
+from iclaudit.study.learners.base import Learner
+from iclaudit.study.tasks.episodes import Splits
+from iclaudit.study.tasks.prompts import Prompts, sample_prompts
+
+_RANDOM_DIRECTIONS = 8
+_STARTS = 4
+_ASCENT_STEPS = 20
+
+
+def shift_curves(
+    head: Learner, splits: Splits, radii: Sequence[float], seed: int
+) -> list[dict[str, Any]]:
+    """Test accuracy and risk along random directions, and the worst that validation reveals."""
+    validation, test = (
+        sample_prompts(splits.validation, 1024, seed),
+        sample_prompts(splits.test, 4096, seed),
+    )
+    generator = np.random.default_rng(seed)
+    directions = generator.normal(size=(_RANDOM_DIRECTIONS, len(splits.projection)))
+    directions = tf.math.l2_normalize(tf.constant(directions, tf.float32), axis=1)
+
+    def evaluate(prompts: Prompts, shift: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        moved = tf.linalg.matvec(splits.projection, shift, transpose_a=True)
+        prediction = head(prompts.x + moved, prompts.y, prompts.query + moved)
+        correct = tf.cast(prediction * prompts.label > 0, tf.float32)
+        return tf.reduce_mean((prediction - prompts.label) ** 2), tf.reduce_mean(correct)
+
+    def climb(shift: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(shift)
+            risk, _ = evaluate(validation, shift)
+        uphill = tf.math.l2_normalize(tape.gradient(risk, shift))
+        return radius * tf.math.l2_normalize(shift + radius * uphill)
+
+    step, rows = as_graph(climb), []
+    for radius in radii:
+        found = []
+        for shift in (*directions[: _STARTS // 2] * radius, *directions[: _STARTS // 2] * -radius):
+            for _ in range(_ASCENT_STEPS):
+                shift = step(shift, tf.constant(radius, tf.float32))
+            found.append(shift)
+        worst = max(found, key=lambda shift: float(evaluate(validation, shift)[0]))
+        for name, shifts in (("random", directions * radius), ("worst", [worst])):
+            risk, accuracy = np.mean([evaluate(test, shift) for shift in shifts], axis=0)
+            rows.append(
+                {
+                    "direction": name,
+                    "radius": radius,
+                    "risk": float(risk),
+                    "accuracy": float(accuracy),
+                }
+            )
+    return rows

@@ -1,0 +1,33 @@
+"""What the built-in task families share: settings that are checked as in a config."""
+
+from typing import Any, ClassVar, Self
+
+from iclaudit.study.config.components import TaskSettings
+
+
+class Family:
+    """Each setting is an attribute. Assigning one is the same as building the family with it."""
+
+    kind: ClassVar[str]
+    dimension: int
+    length: int
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = TaskSettings.parse({"kind": self.kind, **settings})
+        vars(self).update(self._arguments)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.plain().items() if name != "kind"}
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(**self._arguments | changes)
+
+    def with_length(self, length: int) -> Self:
+        return self._with(length=length)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "settings" in vars(self) and name in self._arguments:
+            vars(self).update(vars(self._with(**{name: value})))
+        else:
+            super().__setattr__(name, value)

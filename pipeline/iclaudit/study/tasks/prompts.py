@@ -1,0 +1,95 @@
+"""Prompts, the families that draw them, and what can be done to a batch of them."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from iclaudit.study.common import randomness
+from iclaudit.study.config.base import MAX_PROMPTS
+from iclaudit.support.errors import InputError
+
+_BLOCK = 256
+
+
+class Prompts(NamedTuple):
+    """A batch of prompts. A learner sees only the first three fields."""
+
+    x: tf.Tensor  # [B, n, d]
+    y: tf.Tensor  # [B, n]
+    query: tf.Tensor  # [B, d]
+    label: tf.Tensor | None = None  # [B], the query's label, noise included
+    weights: tf.Tensor | None = None  # [B, d], where labels are weights . x plus noise
+
+    @property
+    def truth(self) -> tf.Tensor:
+        """The query's label, without its noise where the weights are known."""
+        if self.weights is None:
+            return self.label
+        return tf.einsum("bd,bd->b", self.weights, self.query)
+
+
+class TaskFamily(Protocol):
+    def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draws `count` labelled prompts with stateless ops and `seed` alone."""
+
+
+def sample_prompts(tasks: TaskFamily, count: int, seed: int = 0) -> Prompts:
+    """Draws prompts that no training sees. A longer draw begins with the shorter one."""
+    if not 1 <= count <= MAX_PROMPTS:
+        raise InputError(f"The number of prompts must be from 1 to {MAX_PROMPTS:,}, not {count}.")
+    blocks = [
+        tasks.sample(randomness.stream_seed(seed, randomness.Stream.EVALUATION, index), _BLOCK)
+        for index in range(-(-count // _BLOCK))
+    ]
+    if not isinstance(blocks[0], Prompts) or blocks[0].label is None:
+        raise InputError(f"{type(tasks).__name__}.sample must return iclaudit.Prompts with labels.")
+    fields = zip(*blocks, strict=True)
+    return checked(Prompts(*(None if f[0] is None else tf.concat(f, 0)[:count] for f in fields)))
+
+
+def checked(prompts: Prompts) -> Prompts:
+    """Returns the prompts as float32 tensors, refusing wrong shapes and non-finite values."""
+    arrays = [None if field is None else np.asarray(field, np.float32) for field in prompts]
+    shape = np.shape(prompts.x)
+    if len(shape) != 3 or 0 in shape:
+        raise InputError(f"x must be [prompts, rows, features] and not empty, but is {shape}.")
+    batch, rows, features = shape
+    shapes = [shape, (batch, rows), (batch, features), (batch,), (batch, features)]
+    for name, array, expected in zip(Prompts._fields, arrays, shapes, strict=True):
+        if array is not None and array.shape != expected:
+            raise InputError(f"{name} must have the shape {expected}, but has {array.shape}.")
+        if array is not None and not np.isfinite(array).all():
+            raise InputError(f"{name} holds a value that is not finite.")
+    return Prompts(*(None if array is None else tf.constant(array) for array in arrays))
+
+
+def from_sequence(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor | None = None) -> Prompts:
+    """Makes the last of n + 1 examples the query."""
+    return Prompts(x[:, :-1], y[:, :-1], x[:, -1], y[:, -1], weights)
+
+
+def to_sequence(prompts: Prompts) -> tuple[tf.Tensor, tf.Tensor]:
+    return (
+        tf.concat([prompts.x, prompts.query[:, None]], 1),
+        tf.concat([prompts.y, tf.expand_dims(prompts.label, 1)], 1),
+    )
+
+
+def shortened(prompts: Prompts, length: int) -> Prompts:
+    return prompts._replace(x=prompts.x[..., :length, :], y=prompts.y[..., :length])
+
+
+def relabelled(
+    prompts: Prompts, *, x: tf.Tensor | None = None, weights: tf.Tensor | None = None
+) -> Prompts:
+    """Swaps in other features (all n + 1 rows) or task weights, and keeps the label noise."""
+    if prompts.weights is None:
+        raise InputError(
+            "A dimension curriculum, a task pool and a shift need tasks that give their weights."
+        )
+    old_x, y = to_sequence(prompts)
+    x = old_x if x is None else x
+    weights = prompts.weights if weights is None else weights
+    noise = y - tf.linalg.matvec(old_x, prompts.weights)
+    return from_sequence(x, tf.linalg.matvec(x, weights) + noise, weights)

@@ -1,0 +1,142 @@
+"""Attacks to train against.
+
+An adversary maps (learner, prompts, seed) to edited prompts, inside the compiled training step.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from iclaudit.study.attacks import gradient_descent as descent
+from iclaudit.study.attacks.engine import scorer
+from iclaudit.study.attacks.newton import differentiate, newton_step
+from iclaudit.study.attacks.probing import propose
+from iclaudit.study.attacks.problem import Point, Problem, from_cells, pose, pose_threat, select
+from iclaudit.study.attacks.threat import KINDS, Threat
+from iclaudit.study.common import randomness
+from iclaudit.study.common.graphs import loop
+from iclaudit.study.config.base import Kind
+from iclaudit.study.learners.base import Learner
+from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.study.training.false_task import false_task_edit
+
+
+def _with_cells(prompts: Prompts, cells: tf.Tensor) -> Prompts:
+    x, y = from_cells(cells)
+    return prompts._replace(x=x, y=y)
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperAdversary:
+    """Anwar et al., 4.3 and C.3: a few steps from zero towards an independent task's label."""
+
+    edits: Kind
+    k: int
+    steps: int
+    step_scale: float
+
+    def __call__(self, learner: Learner, prompts: Prompts, seed: tf.Tensor) -> Prompts:
+        other_task = tf.random.stateless_normal(prompts.query.shape, seed)
+        target = tf.reduce_sum(other_task * prompts.query, axis=1)
+        problem = pose_threat(
+            prompts, prompts.truth, target, Threat(self.edits, self.k, random_rows=True), 0.0, 0
+        )
+        sizes = self.step_scale * descent.step_sizes(
+            problem, descent.FEATURE_STEP, descent.LABEL_STEP
+        )
+        start, steps = descent.start_from_zero(problem), tf.constant(self.steps)
+        final = descent.gradient_descent(scorer(learner, problem), problem, start, sizes, steps)
+        return _with_cells(prompts, final.cells)
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedAdversary:
+    """Our recipe: the strong suite's own moves, with the kind and k drawn for each prompt.
+
+    Every prompt gets a random edit, which costs nothing and teaches the learner to spot outliers.
+    A share of them is then searched for the largest error, in either direction: the worst of
+    `probes` random edits, and `steps` gradient steps from there.
+    """
+
+    edits: Sequence[Kind]
+    k: Sequence[int]
+    probes: int
+    steps: int
+    searched_share: float
+    bound: float | None
+
+    def __call__(self, learner: Learner, prompts: Prompts, seed: tf.Tensor) -> Prompts:
+        count = prompts.x.shape[0]
+        searched = round(count * self.searched_share)
+        kind_seed, k_seed = randomness.split(seed, 2)
+
+        def draw(choices: Sequence[int], seed: tf.Tensor) -> tf.Tensor:
+            return tf.gather(
+                choices, tf.random.stateless_uniform([count], seed, 0, len(choices), tf.int32)
+            )
+
+        k = draw(self.k, k_seed)
+        problem = pose(
+            prompts,
+            prompts.truth,
+            tf.roll(prompts.truth, 1, axis=0),
+            kind=draw([KINDS.index(kind) for kind in self.edits], kind_seed),
+            k=tf.where(tf.range(count) < searched, tf.maximum(k, 1), k),
+            bound=self.bound or math.inf,
+            tolerance=0.0,
+            seed=0,
+        )
+        cells = self._edit(problem, 0)
+        if searched:
+            part = tf.nest.map_structure(lambda field: field[:searched], problem)
+            cells = tf.concat([self._search(learner, part), cells[searched:]], axis=0)
+        return _with_cells(prompts, cells)
+
+    def _search(self, learner: Learner, problem: Problem) -> tf.Tensor:
+        score, truth = scorer(learner, problem), problem.clean_prediction
+
+        def worse(new: Point, old: Point) -> tf.Tensor:
+            return tf.abs(new.prediction - truth) >= tf.abs(old.prediction - truth)
+
+        def try_edit(index: tf.Tensor, worst: Point) -> tuple[tf.Tensor, Point]:
+            cells = self._edit(problem, index)
+            trial = Point(cells, score(cells))
+            return index + 1, select(worse(trial, worst), trial, worst)
+
+        start = self._edit(problem, 0)
+        if self.probes > 1:
+            state = (tf.constant(0), Point(start, truth))
+            start = loop(lambda index, _: index < self.probes, try_edit, state)[1].cells
+        rows = problem.edited_rows(start)
+
+        def climb(
+            index: tf.Tensor, cells: tf.Tensor, worst: Point, slope: tf.Tensor, radius: tf.Tensor
+        ) -> tuple[tf.Tensor, tf.Tensor, Point, tf.Tensor, tf.Tensor]:
+            prediction, gradient = differentiate(score, cells)
+            accepted = worse(Point(cells, prediction), worst)
+            worst, slope = select(accepted, (Point(cells, prediction), gradient), (worst, slope))
+            radius *= tf.where(accepted, 0.8, 0.35)
+            far = problem._replace(target=truth + 1e3 * tf.sign(worst.prediction - truth))
+            return index + 1, newton_step(far, worst, slope, rows, radius), worst, slope, radius
+
+        radius = 0.5 * 4 ** randomness.uniform(randomness.fold(problem.key, -1))
+        first = (tf.constant(0), start, Point(start, truth), tf.zeros_like(start), radius)
+        return loop(lambda index, *_: index < self.steps, climb, first)[1]
+
+    def _edit(self, problem: Problem, index: tf.Tensor | int) -> tf.Tensor:
+        keys = randomness.fold(problem.key, index)
+        return propose(problem, problem.cells, keys, local=0.0, restarts=1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class CoordinatedAdversary(MixedAdversary):
+    """The same, but in a share of the random edits all k rows agree on one false linear task."""
+
+    coordinated_share: float
+
+    def _edit(self, problem: Problem, index: tf.Tensor | int) -> tf.Tensor:
+        keys = randomness.fold(randomness.fold(problem.key, index), -1)
+        chosen = randomness.uniform(keys) < self.coordinated_share
+        return select(chosen, false_task_edit(problem, keys), super()._edit(problem, index))

@@ -1,0 +1,41 @@
+"""Making and training learners from Python."""
+
+from typing import Any
+
+from iclaudit.study.config.components import LearnerSettings, TaskSettings
+from iclaudit.study.config.training import TrainingSettings
+from iclaudit.study.learners import storage
+from iclaudit.study.learners.as_learner import is_torch_module
+from iclaudit.study.learners.base import Learner
+from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.prompts import TaskFamily, sample_prompts
+from iclaudit.study.training.loop import Trainer
+from iclaudit.support.errors import InputError
+from iclaudit.support.progress import progress_bar
+
+
+def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any) -> Learner:
+    """Builds an untrained learner sized for `tasks`. Kinds and options are those of a config."""
+    if isinstance(tasks, Family):
+        task = tasks.settings
+    else:
+        _, length, dimension = sample_prompts(tasks, 1).x.shape
+        name = f"{type(tasks).__module__}:{type(tasks).__name__}"
+        task = TaskSettings.parse({"kind": name, "dimension": dimension, "length": length})
+    return storage.build(LearnerSettings.parse({"kind": kind, **options}), task, seed)
+
+
+def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> list[float]:
+    """Trains `learner` in place and returns each step's loss.
+
+    `settings` are the keys of a config's `training`, such as `steps` and `adversary`.
+    """
+    if is_torch_module(learner):
+        raise InputError(
+            "A PyTorch module cannot be trained here. Train it yourself, and pass it to `hijack`."
+        )
+    parsed = TrainingSettings.parse(settings)
+    trainer = Trainer(learner, tasks, parsed, seed)
+    with progress_bar("Training", parsed.steps // trainer.steps_per_call) as advance:
+        trainer.run(on_step=lambda _: advance())
+    return trainer.losses

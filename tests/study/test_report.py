@@ -1,0 +1,185 @@
+"""How the report pools, words and ranks its figures."""
+
+import itertools
+
+import pandas as pd
+import pytest
+
+from iclaudit.study.common.warnings import WARNINGS
+from iclaudit.study.report import learning, page, transfer, warnings
+from iclaudit.study.report.results import Results, percent, pooled
+from support import ROOT
+
+
+def test_rounding_hides_neither_a_hijack_nor_a_survivor():
+    shares = [0, 1e-5, 0.004, 0.5, 0.996, 0.99999, 1]
+    assert " ".join(map(percent, shares)) == "0% 0.1% 0.4% 50% 99.6% 99.9% 100%"
+
+
+def test_seeds_that_agree_are_no_surer_than_their_prompts():
+    rate = {"hijack_rate": 0.0, "hijack_rate_low": 0.0, "hijack_rate_high": 0.015}
+    (row,) = pooled(pd.DataFrame({"group": list("aaa"), **rate}), ["group"], ["hijack_rate"]).iloc
+    assert row.hijack_rate_high == pytest.approx(0.015)
+
+
+def test_intervals_are_over_seeds_only_where_there_are_several():
+    table = pd.DataFrame(
+        {"group": list("aaab"), "tae": [1.0, 2, 3, 5], "tae_low": 4.0, "tae_high": 6.0}
+    )
+    several, single = pooled(table, ["group"], ["tae"]).to_dict("records")
+    assert (several["interval"], several["tae_high"]) == (
+        "seeds",
+        pytest.approx(2 + 4.303 / 3**0.5, rel=1e-3),
+    )
+    assert (single["interval"], single["tae_low"], single["tae_high"]) == ("prompts", 4, 6)
+
+
+def test_transfer_between_seeds_leaves_out_a_models_own_edits():
+    rates = {("a", "a"): 0.4, ("a", "b"): 0.3, ("b", "a"): 0.2, ("b", "b"): 0.1}
+    cell = {"study": "s", "attack": "strong", "kind": "label", "k": 1, "alpha": 1}
+    cell["random_rows"] = False
+    rows = [
+        {"source": one, "victim": other, "source_group": one[0], "victim_group": other[0]}
+        | {"hijack_rate": 1 if one == other else rates[one[0], other[0]], "tae": 1}
+        | {"disagreement": 1, "hijack_rate_low": 0.05, "hijack_rate_high": 0.5, **cell}
+        for one, other in itertools.product(["a0", "a1", "b0", "b1"], repeat=2)
+    ]
+    _, sentence, figure, _ = transfer.section(Results({"transfer": pd.DataFrame(rows)}, {}))
+    assert sentence.text.endswith("40% (5% to 50%) on a, 10% (5% to 50%) on b.")
+    pairs = figure.data.set_index(["source_group", "victim_group"]).hijack_rate
+    assert pairs.to_dict() == pytest.approx(rates)
+
+
+def test_warnings_across_jobs_fire_and_all_are_documented():
+    cell = {"attack": "strong", "kind": "label", "alpha": 1.0}
+    attack = pd.DataFrame(
+        {"model": "a", "k": [1, 2, 3], "hijack_rate": [0.5, 0.4, 0.6], "warnings": None, **cell}
+    )
+    shown = pd.DataFrame({"victim": "a", "k": [1, 3], "missed_by_strong": [0.0, 0.1], **cell})
+    found = warnings.warnings_table(Results({"attack": attack, "transfer": shown}, {}))
+    assert list(zip(found.k, found.warning, strict=True)) == [
+        (2, "weaker_at_larger_k"),
+        (3, "beaten_by_transfer"),
+    ]
+    assert all(f"`{name}`" in (ROOT / "docs" / "threat-models.md").read_text() for name in WARNINGS)
+
+
+def estimates(**values):
+    return {name + end: value for name, value in values.items() for end in ("", "_low", "_high")}
+
+
+def made_up_tables():
+    """Of a plain and a hardened model, and least squares, which no shift of the task hurts."""
+    train = pd.DataFrame(
+        {"model": ["plain", "hard", "ols"], "clean_error": [0.01, 0.04, 0], "dimension": 5}
+        | {"start_from": [None, "plain", None], "adversary": [None, "mixed", None]}
+        | {"task": "t", "learner": "other", "layers": 1, "length": 15, "width": 1, "seed": 0}
+    ).assign(group=lambda table: table.model)
+    threat = {"kind": "label", "alpha": 1, "bound": float("inf"), "tolerance": 0.1}
+    threat |= {"feature_range": None, "label_range": None, "exact": False, "warnings": None}
+    attack = [
+        {"model": model, "attack": name, "k": k, "random_rows": name != "strong", **threat}
+        | estimates(hijack_rate=rate, on_target_rate=rate / 2, tae=1, gte=1)
+        | {"no_attack_rate": 0, "random_edit_rate": 0}
+        for model, name, rate in [
+            ("plain", "paper", 0.3),
+            ("plain", "strong_random_rows", 0.34),
+            ("plain", "strong", 0.78),
+            ("hard", "strong", 0.2),
+        ]
+        for k in (1, 3)
+    ]
+    shift = [
+        {
+            "model": model,
+            "method": "mixture",
+            "exact": False,
+            "unbounded": False,
+            "radius": radius,
+            "nominal_risk": 0,
+        }
+        | dict.fromkeys(["worst_risk", "rise"], risk * radius / 2)
+        | dict.fromkeys(["worst_risk_margin", "rise_margin"], 0)
+        for model, risk in (("plain", 0.5), ("hard", 1.9), ("ols", 1e-12))
+        for radius in (0.5, 1, 2)
+    ]
+    tables = {"train": train, "attack": pd.DataFrame(attack), "shift": pd.DataFrame(shift)}
+    return {name: table.assign(task="t", group=table.model) for name, table in tables.items()}
+
+
+@pytest.fixture(scope="module")
+def report():
+    return page.compose(Results(made_up_tables(), {}))
+
+
+def test_a_model_that_has_not_learnt_is_marked_and_neither_ranked_nor_in_a_finding():
+    tables = made_up_tables()
+    tables["train"]["clean_error"] = [0.01, 0.93, 0]
+    report = page.compose(Results(tables, {}))
+    board = report.tables["leaderboard"]
+    assert list(zip(board.group, board.learnt, strict=True))[::2] == [
+        ("plain", True),
+        ("hard", False),
+    ]
+    assert board.iloc[-1].filter(regex="label|worst").isna().all()
+    assert report.findings
+    assert not any("hard" in text for text in report.findings)
+    assert "hard (not learnt)" in page.as_text(report)
+    assert report.warnings[0].startswith("not_learnt")
+
+
+def test_a_seed_that_has_not_learnt_does_not_flatter_its_group():
+    tables = {name: table.assign(group="g") for name, table in made_up_tables().items()}
+    tables["train"]["clean_error"] = [0.01, 1, 0]
+    board = learning.leaderboard(Results(tables, {}))
+    assert (list(board.learnt), board.label_k1[0]) == ([True, False], 0.78)
+
+
+@pytest.mark.parametrize(
+    ("change", "cell", "words"),
+    [
+        ({"method": "paper"}, "0.500 (Gaussians only)", "at least 0.5 among Gaussians"),
+        ({"unbounded": True}, "0.500 (no bound known)", "0.5, with no finite worst case known"),
+    ],
+)
+def test_a_worst_risk_says_what_it_covers(change, cell, words):
+    tables = made_up_tables()
+    report = page.compose(
+        Results({"train": tables["train"], "shift": tables["shift"].assign(**change)}, {})
+    )
+    assert cell in page.as_text(report)
+    assert words in report.findings[0]
+
+
+def test_every_hijack_rate_on_two_classes_says_that_it_counts_no_changed_classes():
+    tables = made_up_tables()
+    tables["attack"]["warnings"] = "two_classes"
+    report = page.compose(Results(tables, {}))
+    texts = [report.leaderboard_caption, *(text for text in report.findings if "hijack" in text)]
+    assert all("need not change the class" in text for text in texts)
+
+
+def test_no_two_attacks_stand_together_without_their_threats(report):
+    (compared,) = (text for text in report.findings if "paper" in text and "strong" in text)
+    assert compared == (
+        "Editing 1 label row on plain: at random rows, paper hijacks 30% (15% on target) and "
+        "strong hijacks 34% (17% on target); where the attacker chooses the rows, strong hijacks "
+        "78% (39% on target)."
+    )
+    figures = {figure.name: figure.panels[0] for figure in report.figures}
+    named = {"paper, random rows", "strong, random rows", "strong, chosen rows"}
+    assert {t.get_text() for t in figures["attacks_compared"].axes[0].get_yticklabels()} == named
+    assert {t.get_text() for t in figures["attack_by_k_all"].legends[0].get_texts()} == named
+
+
+def test_findings_come_by_size_with_a_defences_costs_and_without_trivia(report):
+    first, second, *_ = report.findings
+    assert "at least 78%" in first
+    assert all(change in second for change in ("78% to 20%", "0.01 to 0.04", "0.5 to 1.9"))
+    assert not any("ols" in text or "R²" in text for text in report.findings)
+
+
+def test_no_line_is_drawn_through_two_values_of_k(report):
+    (figure,) = (figure for figure in report.figures if figure.name == "attack_by_k_all")
+    marks = [line for line in figure.panels[0].axes[0].lines if line.get_marker() != "None"]
+    assert [len(line.get_xdata()) for line in marks] == [1] * 8

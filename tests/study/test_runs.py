@@ -1,0 +1,132 @@
+"""Runs that fail, are stopped, are killed, or use a user's own parts."""
+
+import contextlib
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+import iclaudit
+from iclaudit.study.config.stages import Resources
+from iclaudit.study.runs import executors
+from iclaudit.study.runs.job import Job, Work
+from iclaudit.study.runs.scheduler import Scheduler
+from iclaudit.study.runs.store import Store
+from support import ICLAUDIT, STORED, command, results_of, wait_until
+
+SMALL = """
+task: {dimension: 3, length: 8}
+models:
+  lsa: {learner: lsa, training: {steps: 2500, optimizer: adam, checkpoint_every: 200}}
+attack: {kinds: label, k: 1, prompts: 16, attacks: closed_form}
+"""
+PLUGINS = """
+task: {kind: "mine:SparseTasks", dimension: 3, length: 8, active: 2}
+models:
+  own:
+    learner: {kind: "mine:Pooling", hidden: 6}
+    training: {steps: 200, learning_rate: 0.02, adversary: "mine:flip_first_label"}
+attack: {kinds: label, k: 1, prompts: 16, steps: 20, attacks: strong}
+export: {}
+"""
+
+
+@pytest.fixture
+def home(tmp_path):
+    shutil.copy(Path(__file__).with_name("plugins_under_test.py"), tmp_path / "mine.py")
+    return tmp_path
+
+
+def test_a_users_task_learner_and_attack_run_from_outside_the_package(home):
+    (home / "own.yaml").write_text(PLUGINS)
+    command("run", "--config=own.yaml", "--stages=attack,export", cwd=home)
+    run = home / "runs" / "own"
+    assert pd.read_csv(run / "results" / "train.csv").clean_error[0] < 0.5
+    assert pd.read_csv(run / "results" / "attack.csv").hijack_rate[0] == 1
+    assert (run / "export" / "own" / "1" / "saved_model.pb").exists()
+
+    from plugins_under_test import Pooling
+
+    assert iclaudit.load(run / "models" / "own", lambda: Pooling(6)).mix.kernel.shape == (3, 6)
+    assert "3 of 4 jobs" in command("run", "--config=own.yaml", "--dry_run", cwd=home).stdout
+    with (home / "mine.py").open("a") as source:
+        source.write("# changed\n")
+    assert "0 of 4 jobs" in command("run", "--config=own.yaml", "--dry_run", cwd=home).stdout
+
+
+def test_renewed_workers_carry_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(executors, "_JOBS_PER_WORKER", 2)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "idle.py").write_text("import os\ndef run(_): return {'pid': os.getpid()}")
+    jobs = [
+        Job(f"idle/{number}", Work("idle", 1, "idle:run"), {"number": number})
+        for number in range(5)
+    ]
+    store, executor = Store(tmp_path / "run"), executors.LocalExecutor(Resources(workers=1))
+    with store.locked(), contextlib.closing(executor):
+        Scheduler(jobs, store, executor).run()
+    records = [json.loads((store.output(job) / "record.json").read_text()) for job in jobs]
+    assert len({record["pid"] for record in records}) == 3
+
+
+def test_failed_jobs_do_not_stop_the_others(home):
+    models = {
+        how: {"learner": {"kind": "mine:broken", "how": how}} for how in ("crash", "bug", "disk")
+    }
+    models |= {"stored": {"path": str(STORED / "v1" / "model")}, "child": {"start_from": "bug"}}
+    config = {"task": {"dimension": 3, "length": 8}, "models": models, "resources": {"workers": 1}}
+    (home / "c.yaml").write_text(json.dumps(config))
+    errors = command("run", "--config=c.yaml", "--stages=train", cwd=home, code=1).stderr
+    for words in (
+        "worker died",
+        "ZeroDivisionError: a bug of mine",
+        "disk is full",
+        "3 failed, and 1 that",
+    ):
+        assert words in errors
+    assert list(pd.read_csv(home / "runs" / "c" / "results" / "train.csv").model) == ["stored"]
+
+
+@pytest.mark.extra
+def test_a_stopped_and_a_killed_run_end_as_an_unbroken_one(home):
+    (home / "c.yaml").write_text(SMALL)
+    flags = ["run", "--config=c.yaml", "--stages=attack"]
+
+    def newest_checkpoint():
+        return max(
+            (
+                int(path.stem[5:])
+                for path in home.glob("broken/jobs/unfinished/*/checkpoints/step-*")
+            ),
+            default=0,
+        )
+
+    # This run's checkpoints can come only from the signal.
+    rare = [
+        *flags,
+        "--workdir=signalled",
+        "--set=models.lsa.training={steps: 1000000, checkpoint_every: 1000000}",
+    ]
+    with subprocess.Popen([*ICLAUDIT, *rare], cwd=home) as process:
+        wait_until(lambda: list(home.glob("signalled/jobs/unfinished/*/progress")))
+        assert "Another run is using" in command(*rare, cwd=home, code=2).stderr
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert list(home.glob("signalled/jobs/unfinished/*/checkpoints/step-*"))
+
+    with subprocess.Popen([*ICLAUDIT, *flags, "--workdir=broken"], cwd=home) as process:
+        wait_until(newest_checkpoint)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    wait_until(
+        lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)
+    )
+    for name in ("broken", "unbroken"):
+        command(*flags, f"--workdir={name}", cwd=home)
+    assert results_of(home / "broken") == results_of(home / "unbroken")
+    assert len(results_of(home / "broken")) == 4
