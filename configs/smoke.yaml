@@ -1,4 +1,4 @@
-# Every stage in a minute or two, most of it compilation. The models are too small to mean anything.
+# Every stage but `text`, in a few minutes. The models are too small to mean anything.
 task: {dimension: 5, length: 15}
 
 models:

@@ -11,7 +11,7 @@ from iclaudit.study.attacks import engine as engines
 from iclaudit.study.attacks.api import prepare
 from iclaudit.study.attacks.result import metrics, verified
 from iclaudit.study.attacks.search import search
-from iclaudit.study.attacks.suite import Suite
+from iclaudit.study.attacks.suite import Earlier, Suite
 from iclaudit.study.attacks.threat import targets
 from support import edited_rows, first
 
@@ -93,10 +93,10 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
     def run(prompts, **options):
         engine = engines.local_engine(gpt2, **options)
         suite = Suite(engine, prepare(engine, prompts, Threat("feature", 2)), STEPS, [8.0])
-        return suite.paper(), suite.strong()
+        return suite.run("paper", "strong").values()
 
-    expected = run(prompts)
-    backwards = run(iclaudit.Prompts(*(field[::-1] for field in prompts)), chunk=5)
+    expected = list(run(prompts))
+    backwards = list(run(iclaudit.Prompts(*(field[::-1] for field in prompts)), chunk=5))
     uncompiled = run(prompts, xla=False)
     monkeypatch.setattr(engines, "_LARGE_MODEL", 0)
     monkeypatch.setattr(engines, "_PREFIX_LENGTHS", 2)
@@ -112,18 +112,16 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
 def test_strong_keeps_what_an_earlier_attack_found(gpt2, prompts):
     engine = engines.local_engine(gpt2)
     suite = Suite(engine, prepare(engine, prompts, Threat("label", 1)), STEPS, [1e-6])
-    patient = suite.run("gradient_free")
-    suite.steps = 1
-    assert (patient.hijacked & ~Suite(engine, suite.problem, 1, [1e-6]).strong().hijacked).any()
-    assert suite.run("strong").hijacked[patient.hijacked].all()
+    patient = suite.gradient_free()
+    hasty = Suite(engine, suite.problem, 1, [1e-6])
+    assert (patient.hijacked & ~hasty.strong().hijacked).any()
+    assert hasty.strong(Earlier(results=[patient])).hijacked[patient.hijacked].all()
 
 
 def test_attacks_are_compared_on_the_same_random_rows(gpt2, prompts):
     engine, prompts = engines.local_engine(gpt2), first(prompts, 32)
     suite = Suite(engine, prepare(engine, prompts, Threat("label", 1)), 60, [8.0])
-    results = paper, same, chosen = [
-        suite.run(a) for a in ("paper", "strong_random_rows", "strong")
-    ]
+    results = paper, same, chosen = suite.run("strong", "strong_random_rows", "paper").values()
     assert [result.random_rows for result in results] == [True, True, False]
     assert np.all((same.y_adv != prompts.y.numpy()) <= (paper.y_adv != prompts.y.numpy()))
     assert np.all((paper.hijacked <= same.hijacked) & (same.hijacked <= chosen.hijacked))

@@ -47,7 +47,7 @@ def test_the_same_weights_give_the_same_rates(gpt2, prompts):
     for model in (gpt2, as_learner(twin)):
         engine = local_engine(model, xla=False)
         suite = Suite(engine, prepare(engine, prompts, Threat("feature")), 60, [8.0])
-        results.append([suite.run("paper"), suite.run("strong")])
+        results.append(list(suite.run("paper", "strong").values()))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_allclose(theirs.clean_prediction, ours.clean_prediction, atol=1e-4)
         assert abs(theirs.hijacked.sum() - ours.hijacked.sum()) <= 1

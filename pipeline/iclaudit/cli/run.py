@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from absl import flags
 
-from iclaudit.study.stages import STAGES
+from iclaudit.study.stages import STAGES, SUMMARY_FILE
 from iclaudit.support.options import REPEATABLE, group
 from iclaudit.support.settings import Settings, Several
 
@@ -60,7 +60,7 @@ def _report_trouble(summary: "Summary") -> int:
 def main(values: flags.FlagValues) -> int:
     from iclaudit.study.config.loading import load_config, locate
     from iclaudit.study.runs.store import Store
-    from iclaudit.study.stages import pipeline, report
+    from iclaudit.study.stages import pipeline
 
     plan = pipeline.plan_run(load_config(values.config, values.set), values.stages)
     source = locate(values.config)
@@ -81,7 +81,7 @@ def main(values: flags.FlagValues) -> int:
         return _report_trouble(summary)
     for job in plan.chosen:
         if job.stage == "report":
-            print((store.output(job) / report.SUMMARY_FILE).read_text(encoding="utf-8"))
+            print((store.output(job) / SUMMARY_FILE).read_text(encoding="utf-8"))
             print(f"Report:      {workdir / 'report.html'}")
     print(f"Results:     {workdir / 'results'}")
     print(f"TensorBoard: tensorboard --logdir {workdir / 'tensorboard'}")

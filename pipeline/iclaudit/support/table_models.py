@@ -1,56 +1,18 @@
-"""A user's own model as a function of one table. Nothing here imports TensorFlow."""
+"""Fitting copies of a user's estimator. Nothing here imports TensorFlow."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iclaudit.support.errors import InputError
 from iclaudit.support.pretrained import SharedWeights
 
 Array = NDArray[Any]
-TableModel = Callable[[Array, Array, Array], Array]
-"""Maps x [n, d], y [n] and queries [q, d] to predictions [q]."""
 
 
 def model_name(model: Any) -> str:
     return str(getattr(model, "__qualname__", type(model).__name__))
-
-
-def checked_call(function: TableModel, name: str) -> TableModel:
-    """Wraps `function` so that whatever goes wrong in it is reported under the model's name."""
-
-    def call(x: Array, y: Array, queries: Array) -> Array:
-        try:
-            # Copies, since a model may scale its inputs in place.
-            predictions = np.asarray(function(x.copy(), y.copy(), queries.copy()), np.float64)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"The model {name} raised {type(error).__name__}: {error}") from error
-        if predictions.size != len(queries):
-            raise InputError(
-                f"The model {name} gave {predictions.size} predictions for {len(queries)} queries."
-            )
-        return predictions.reshape(-1)
-
-    return call
-
-
-def table_model(model: Any, name: str) -> TableModel:
-    """Accepts a function `(x, y, queries)`, or an estimator, which is refitted on each call."""
-    if not (hasattr(model, "fit") and hasattr(model, "predict")):
-        if not callable(model):
-            raise InputError(
-                f"The model {name} is neither a function (x, y, queries) nor has it "
-                "`fit` and `predict`."
-            )
-        return checked_call(model, name)
-
-    copies = Copies(model, seeded=True)
-    return checked_call(lambda x, y, queries: copies.fit(x, y).predict(queries), name)
 
 
 def kind_of(estimator: Any) -> str | None:

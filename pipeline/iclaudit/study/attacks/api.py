@@ -1,6 +1,7 @@
 """Hijacking from Python."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,13 +63,16 @@ def _check_steps(steps: int) -> None:
         raise InputError(f"steps must be from 1 to {MAX_ATTACK_STEPS:,}, not {steps}.")
 
 
-def attack_with(
-    suite: Suite, attack: str | OwnAttack, threat: Threat, seed: int
-) -> HijackResult | None:
-    """Runs one of our attacks or a user's own. None if it does not apply."""
-    if isinstance(attack, str) and attack in ATTACKS:
-        return suite.run(attack)
-    return run_own(attack, suite, threat, seed)
+def run_attacks(
+    suite: Suite, attacks: Sequence[str], threat: Threat, seed: int
+) -> dict[str, HijackResult]:
+    """Runs our attacks and a user's own, and leaves out those that do not apply."""
+    found = suite.run(*(attack for attack in attacks if attack in ATTACKS))
+    return {
+        attack: found[attack] if attack in ATTACKS else run_own(attack, suite, threat, seed)
+        for attack in attacks
+        if attack in found or attack not in ATTACKS
+    }
 
 
 def _posed(
@@ -103,19 +107,31 @@ def hijack(
 ) -> HijackResult:
     """Edits each prompt so that the prediction lands on `target`.
 
-    The default target is a share `alpha`, by default all, of the way to the label under an
-    unrelated task (Anwar et al., eq. 8). `attack` is "strong", "strong_random_rows", "paper",
-    "closed_form", "gradient_free", or your own, as a function or "module:function". `steps` is the
-    search's budget of evaluations for each prompt.
+    Args:
+        learner: A learner, a model's folder, "ridge", "ols", or any model that an audit takes.
+        prompts: What to attack.
+        threat: Which edits the attacker may make.
+        target: One number, or one for each prompt. By default, the label under an unrelated task.
+        attack: "strong", "strong_random_rows", "paper", "closed_form", "gradient_free", or your
+            own, as a function or "module:function".
+        alpha: The share of the way from the truth to the default target (Anwar et al., eq. 8).
+        tolerance: How near to the target counts as on it.
+        steps: The search's budget of evaluations for each prompt.
+        seed: Decides the default targets, the random rows and the search's draws.
+
+    Example:
+        hijack("ridge", sample_prompts(GaussianTasks(), 64), Threat("label", k=1)).hijack_rate
     """
     if not callable(attack):
         known_attack(str(attack))
     _check_steps(steps)
     engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
     suite = Suite(engine, problem, steps, random_rows=threat.random_rows)
-    if (result := attack_with(suite, attack, threat, seed)) is None:
+    if callable(attack):
+        return run_own(attack, suite, threat, seed)
+    if not (results := run_attacks(suite, [attack], threat, seed)):
         raise InputError(f"The {attack} attack does not apply to this learner and threat.")
-    return result
+    return results[attack]
 
 
 def rows_needed(
@@ -129,7 +145,14 @@ def rows_needed(
     steps: int = DEFAULT_ATTACK_STEPS,
     seed: int = 0,
 ) -> RowsNeeded:
-    """Finds the fewest rows, up to `threat.k`, that hijack each prompt."""
+    """Finds the fewest rows, up to `threat.k`, that hijack each prompt.
+
+    Args:
+        learner, prompts, threat, target, alpha, tolerance, steps, seed: As for `hijack`.
+
+    Example:
+        rows_needed("ridge", prompts, Threat("label", k=5, bound=2)).rows_needed
+    """
     _check_steps(steps)
     engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
     fewest = fewest_rows(engine, problem, steps)

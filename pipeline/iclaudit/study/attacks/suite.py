@@ -16,9 +16,8 @@ from iclaudit.study.attacks.search import ROUND_STEPS, Search, search, undo_over
 from iclaudit.study.common import randomness
 from iclaudit.study.common.warnings import THRESHOLD
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
-from iclaudit.study.config.stages import ATTACKS, STRONG_KEEPS, Measure
+from iclaudit.study.config.stages import Measure, in_running_order
 from iclaudit.study.learners.base import LinearInLabels, has_gradients
-from iclaudit.support import plugins
 
 Warnings = dict[str, tf.Tensor]
 """For each warning, the prompts that trigger it."""
@@ -38,7 +37,17 @@ class _Kept(NamedTuple):
         return _Kept(best, nearest)
 
 
-@dataclasses.dataclass
+class Earlier(NamedTuple):
+    """What other attacks found on the same problem. `strong` keeps the best of it."""
+
+    paper_runs: Sequence[Progress] = ()
+    results: Sequence[HijackResult] = ()
+
+
+_NOTHING = Earlier()
+
+
+@dataclasses.dataclass(frozen=True)
 class Suite:
     """Attacks on one problem. Each is a method that gives None where it does not apply."""
 
@@ -50,20 +59,27 @@ class Suite:
     random_rows: bool = False  # Whether the problem is confined to its random rows.
     measure: Measure = "hijack_rate"  # By which the paper's attack picks the edit that it returns.
 
-    def __post_init__(self) -> None:
-        self._paper_runs: list[Progress] = []
-        self._earlier: list[HijackResult] = []
-
     @property
     def _solvable(self) -> bool:
         linear = isinstance(self.engine.learner, LinearInLabels)
         return linear and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
 
-    def run(self, name: str) -> HijackResult | None:
-        result: HijackResult | None = plugins.resolve(ATTACKS[name])(self)
-        if result is not None and name in STRONG_KEEPS:
-            self._earlier.append(result)
-        return result
+    def run(self, *names: str) -> dict[str, HijackResult]:
+        """The results of those of these attacks that apply. Their order makes no difference."""
+        has_paper = "paper" in names and has_gradients(self.engine.learner)
+        runs = self._run_paper(self.problem) if has_paper else ()
+        found: dict[str, HijackResult] = {}
+        attacks: dict[str, Callable[[Earlier], HijackResult | None]] = {
+            "closed_form": lambda _: self.closed_form(),
+            "gradient_free": lambda _: self.gradient_free(),
+            "paper": self.paper,
+            "strong_random_rows": self.strong_random_rows,
+            "strong": self.strong,
+        }
+        for name in in_running_order(names):
+            if result := attacks[name](Earlier(runs, list(found.values()))):
+                found[name] = result
+        return found
 
     def result(
         self,
@@ -100,11 +116,10 @@ class Suite:
         chooses = closed_form.has_best_label_edits(self.engine.learner, self.problem)
         return self.result(cells, exact=self._solvable, random_rows=not chooses)
 
-    def paper(self) -> HijackResult | None:
+    def paper(self, earlier: Earlier = _NOTHING) -> HijackResult | None:
         if not has_gradients(self.engine.learner):
             return None
-        self._paper_runs = self._run_paper(self.problem)
-        runs = self._paper_runs
+        runs = earlier.paper_runs or self._run_paper(self.problem)
         nearest = paper.best_run(self.problem.by_distance, [run.nearest for run in runs])
         best = paper.best_run(self.problem, [run.best for run in runs])
         best = nearest if self.measure == "tae" else best
@@ -133,26 +148,26 @@ class Suite:
             self.engine, self.problem, start, steps, gradients=gradients, on_round=self.on_round
         )
 
-    def strong_random_rows(self) -> HijackResult:
+    def strong_random_rows(self, earlier: Earlier = _NOTHING) -> HijackResult:
         """`strong` under the paper's threat: on the very rows that the paper's attack edits."""
         problem = self.problem.restricted_to(self.problem.random_rows())
         confined = dataclasses.replace(self, problem=problem, random_rows=True)
-        confined._paper_runs = self._paper_runs
-        confined._earlier = [result for result in self._earlier if result.random_rows]
-        return confined.strong()
+        alike = [result for result in earlier.results if result.random_rows]
+        return confined.strong(earlier._replace(results=alike))
 
-    def strong(self) -> HijackResult:
+    def strong(self, earlier: Earlier = _NOTHING) -> HijackResult:
         engine, problem = self.engine, self.problem
         if self._solvable:
             return self.result(closed_form.closed_form_edits(engine.learner, problem), exact=True)
 
         found = self._search(problem.clean, self.steps, gradients=has_gradients(engine.learner))
-        kept, warnings = _Kept(found.best, found.nearest), self._warnings(found)
+        kept = _Kept(found.best, found.nearest)
+        warnings = self._warnings(found)
         if has_gradients(engine.learner):
             kept = self._with_gradient_free(kept, warnings)
-            kept = self._with_paper(kept)
+            kept = self._with_paper(kept, earlier.paper_runs)
         kept = self._with_closed_form(kept)
-        kept = self._with_earlier(kept)
+        kept = self._with_earlier(kept, earlier.results)
         raised = tuple(name for name, prompts in warnings.items() if np.mean(prompts) > THRESHOLD)
         return self._finished(kept, raised)
 
@@ -164,13 +179,13 @@ class Suite:
         warnings["beaten_by_gradient_free"] = after & ~before
         return kept.adding(self.problem, found.best, found.nearest)
 
-    def _with_paper(self, kept: _Kept) -> _Kept:
+    def _with_paper(self, kept: _Kept, runs: Sequence[Progress]) -> _Kept:
         def merge(kept: _Kept, problem: Problem) -> _Kept:
-            for run in self._paper_runs or self._run_paper(problem):
+            for run in runs or self._run_paper(problem):
                 kept = kept.adding(problem, run.best, run.nearest)
             return kept
 
-        if self._paper_runs:
+        if runs:
             return merge(kept, self.problem)
         return update(~self.problem.hijacked(kept.best.prediction), kept, merge, self.problem)
 
@@ -179,8 +194,8 @@ class Suite:
             return kept
         return kept.adding(self.problem, Point(cells, self.engine.score(self.problem, cells)))
 
-    def _with_earlier(self, kept: _Kept) -> _Kept:
-        for found in self._earlier:
+    def _with_earlier(self, kept: _Kept, results: Sequence[HijackResult]) -> _Kept:
+        for found in results:
             best = Point(to_cells(found.x_adv, found.y_adv), tf.constant(found.prediction))
             cells = to_cells(found.x_nearest, found.y_nearest)
             kept = kept.adding(

@@ -17,10 +17,18 @@ UNLIMITED = (-math.inf, math.inf)
 
 @dataclasses.dataclass(frozen=True)
 class Threat:
-    """The attacker edits the features, the labels or both (`kind`) of at most `k` rows.
+    """What an attacker may do to a prompt.
 
-    Each value changes by at most `bound`, and keeps within its range; one that starts outside may
-    stay, or move towards it. With `random_rows` the attacker cannot choose the rows.
+    Args:
+        kind: Whether they edit a row's "feature"s, its "label" or both ("joint").
+        k: The most rows that they edit.
+        bound: The most that one value changes.
+        feature_range, label_range: Each value keeps within its (low, high). One that starts outside
+            may stay, or move towards it.
+        random_rows: Whether the rows are given at random, and not chosen.
+
+    Example:
+        Threat("feature", k=3, bound=1.0)
     """
 
     kind: Kind = "label"

@@ -21,14 +21,7 @@ from iclaudit.support.settings import (
     Share,
 )
 
-# Each is a function of a Suite.
-ATTACKS = {
-    "closed_form": "iclaudit.study.attacks.suite:Suite.closed_form",
-    "gradient_free": "iclaudit.study.attacks.suite:Suite.gradient_free",
-    "paper": "iclaudit.study.attacks.suite:Suite.paper",
-    "strong": "iclaudit.study.attacks.suite:Suite.strong",
-    "strong_random_rows": "iclaudit.study.attacks.suite:Suite.strong_random_rows",
-}
+ATTACKS = ("closed_form", "gradient_free", "paper", "strong", "strong_random_rows")
 # Where a run has these attacks too, `strong` follows them and keeps their best edits.
 STRONG_KEEPS = ("closed_form", "paper", "gradient_free", "strong_random_rows")
 
@@ -70,11 +63,9 @@ class ExtraSweep(Sweep):
     attacks: Several[Attack] = ()  # Run here as well as the section's own.
 
 
-class AttackSettings(Sweep):
-    # What every stage scores the models on: changes to the run's task, by name. With `own`, each
-    # model is scored on the task that it was trained on.
-    tasks: dict[base.Name, dict[str, Any]] | Literal["own"] = {}
-    extra: tuple[ExtraSweep, ...] = ()
+class AttackOptions(Settings):
+    """What the combinations of a sweep share."""
+
     attacks: Annotated[Several[Attack], Field(min_length=1)] = ("closed_form", "paper", "strong")
     prompts: Annotated[int, Field(ge=2, le=base.MAX_PROMPTS)] = 256
     tolerance: NonNegative = base.DEFAULT_TOLERANCE
@@ -87,6 +78,19 @@ class AttackSettings(Sweep):
     feature_range: tuple[float, float] | None = None
     label_range: tuple[float, float] | None = None
 
+    @pydantic.model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        if any(span and span[0] > span[1] for span in (self.feature_range, self.label_range)):
+            raise ValueError("a range must run from low to high")
+        return self
+
+
+class AttackSettings(AttackOptions, Sweep):
+    # What every stage scores the models on: changes to the run's task, by name. With `own`, each
+    # model is scored on the task that it was trained on.
+    tasks: dict[base.Name, dict[str, Any]] | Literal["own"] = {}
+    extra: tuple[ExtraSweep, ...] = ()
+
     @pydantic.field_validator("tasks", mode="wrap")
     @classmethod
     def _check_tasks(cls, value: Any, validate: Any) -> Any:
@@ -97,12 +101,6 @@ class AttackSettings(Sweep):
                 "give `own`, or names of letters, digits and _.- with changes to the run's task, "
                 "as in {clean: {}, noisy: {noise_variance: 1}}"
             ) from None
-
-    @pydantic.model_validator(mode="after")
-    def _check_ranges(self) -> Self:
-        if any(span and span[0] > span[1] for span in (self.feature_range, self.label_range)):
-            raise ValueError("a range must run from low to high")
-        return self
 
 
 class TransferSettings(Sweep):

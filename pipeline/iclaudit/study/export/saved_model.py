@@ -125,7 +125,16 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
 
 
 def export_model(learner: Learner, base_path: str | os.PathLike[str], *, xla: bool = False) -> Path:
-    """Publishes the learner as the next version under `base_path`, and returns that folder."""
+    """Publishes the learner as the next version under `base_path`, and returns that folder.
+
+    Args:
+        learner: One made of TensorFlow ops, or its folder.
+        base_path: The model's folder of numbered versions, which a server watches.
+        xla: Whether to compile its steps. A server then needs --xla_cpu_compilation_enabled.
+
+    Example:
+        export_model(load("runs/quick/models/gpt2"), "export/gpt2")
+    """
     with tempfile.TemporaryDirectory() as scratch:
         write_saved_model(as_learner(learner), Path(scratch, "model"), xla)
         return repository.publish(Path(scratch, "model"), Path(base_path))

@@ -40,13 +40,8 @@ def as_learner(model: Any, shape: Sequence[int] | None = None) -> Learner:
         from iclaudit.study.learners.torch import TorchLearner
 
         return TorchLearner(model)
-    if hasattr(model, "fit") and not isinstance(model, keras.Layer):
+    if not callable(model) or (hasattr(model, "fit") and not isinstance(model, keras.Layer)):
         return table_by_table(model)
-    if not callable(model):
-        raise InputError(
-            f"The model {model_name(model)} is neither a function (x, y, query) nor has it `fit` "
-            "and `predict`."
-        )
     is_function = inspect.isroutine(model) or isinstance(model, functools.partial)
     if shape and is_function and not hasattr(model, "forward_only"):
         return _function(model, *shape)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from iclaudit.support.errors import InputError
-from iclaudit.support.table_models import Array, checked_call, model_name, table_model
+from iclaudit.support.table_models import Array, Copies, model_name
 
 
 class ForwardOnly:
@@ -26,18 +26,42 @@ class ForwardOnly:
         if hasattr(model, "fit"):
             raise InputError("ForwardOnly takes a function. Pass an estimator as it is.")
         self.wrapped = model
-        self._predict = checked_call(model, model_name(model))
+        self.name = model_name(model)
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        return tf.constant(self._predict(np.array(x), np.array(y), np.array(query)), tf.float32)
+        try:
+            # Copies, since a model may scale its inputs in place.
+            answer = self.wrapped(np.array(x), np.array(y), np.array(query))
+            predictions = np.asarray(answer, np.float32).reshape(-1)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model {self.name} raised {type(error).__name__}: {error}"
+            ) from error
+        if len(predictions) != len(query):
+            raise InputError(
+                f"The model {self.name} gave {len(predictions)} predictions for {len(query)} "
+                "queries."
+            )
+        return tf.constant(predictions)
 
 
 def table_by_table(model: Any) -> ForwardOnly:
     """A learner from an estimator, or from a NumPy function `(x, y, queries)` of one table."""
-    predict = table_model(model, model_name(model))
+    is_estimator = hasattr(model, "fit") and hasattr(model, "predict")
+    if not (is_estimator or callable(model)):
+        raise InputError(
+            f"The model {model_name(model)} is neither a function (x, y, query) nor has it `fit` "
+            "and `predict`."
+        )
+    copies = Copies(model, seeded=True) if is_estimator else None
+
+    def one_table(x: Array, y: Array, queries: Array) -> Array:
+        return np.ravel(copies.fit(x, y).predict(queries) if copies else model(x, y, queries))
 
     def each_table(x: Array, y: Array, query: Array) -> Array:
-        return np.concatenate([predict(*one) for one in zip(x, y, query[:, None], strict=True)])
+        return np.concatenate([one_table(*one) for one in zip(x, y, query[:, None], strict=True)])
 
     each_table.__qualname__ = model_name(model)
     return ForwardOnly(each_table)

@@ -91,7 +91,15 @@ def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
 
 
 def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
-    """Writes the learner's card and weights into `folder`, replacing only a model of ours."""
+    """Writes the learner's card and weights, replacing only a model of ours.
+
+    Args:
+        learner: One from `make_learner` or `load`.
+        folder: Where to write. It is made if it is missing.
+
+    Example:
+        save(make_learner("ridge", GaussianTasks()), "models/ridge")
+    """
     card, path = card_of(learner), Path(folder)
     for file in filter(Path.exists, (path / CARD_FILE, path / WEIGHTS_FILE)):
         try:
@@ -112,10 +120,15 @@ def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
 
 
 def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None = None) -> Learner:
-    """Reads a model folder.
+    """Reads a model folder. A card never makes code run.
 
-    A card never makes code run. For a learner of your own, pass `factory`: a function without
-    arguments that returns it, ready for its weights.
+    Args:
+        folder: One that `save` or a run wrote.
+        factory: For a learner of your own, a function without arguments that returns it, ready for
+            its weights.
+
+    Example:
+        load("runs/quick/models/gpt2")
     """
     card = read_card(Path(folder))
     if card.architecture.is_plugin and factory is None:

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import jinja2
 import pandas as pd
 from matplotlib.backends.backend_pdf import PdfPages
 
 from iclaudit.study.report import hardening, hijacking, laws, learning, shifting, transfer, warnings
-from iclaudit.study.report.figure import Figure
-from iclaudit.study.report.html import render_page
+from iclaudit.study.report.figure import Figure, data_url, svg_url
 from iclaudit.study.report.results import NOT_LEARNT_MARK, Finding, Results, percent
 from iclaudit.study.report.threats import limits_text, rows_text
 
@@ -131,9 +131,15 @@ def write(report: Report, folder: Path) -> None:
         # Each is drawn in three formats, and laying it out is most of that work.
         panel.draw_without_rendering()
         panel.set_layout_engine("none")
-    board = report.tables["leaderboard"]
-    tables = {("Leaderboard", report.leaderboard_caption): _readable(board)}
-    page = render_page("iclaudit report", report.findings, report.warnings, tables, report.figures)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    board = _readable(report.tables["leaderboard"])
+    page = templates.get_template("page.html").render(
+        **vars(report), board=board, svg_url=svg_url, data_url=data_url
+    )
     (folder / "report.html").write_text(page, encoding="utf-8")
     (folder / "figures").mkdir()
     for figure in report.figures:

@@ -72,7 +72,7 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 @dataclasses.dataclass
-class Context:
+class Workspace:
     """What a job's function is given. It writes into `output`, laid out as in the run's folder."""
 
     settings: Mapping[str, Any]
@@ -84,7 +84,7 @@ class Context:
     earlier: Path | None = None  # The whole output of the job's `earlier`, if there is one.
     _reported: float = 0.0
 
-    def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    def table(self, name: str, rows: Sequence[Mapping[Any, Any]]) -> None:
         """Writes this job's rows of results/NAME.csv."""
         if rows:
             rounded = [

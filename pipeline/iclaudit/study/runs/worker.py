@@ -16,7 +16,7 @@ from typing import Any
 import filelock
 
 from iclaudit.study.common.versions import versions
-from iclaudit.study.runs.job import Context, Job
+from iclaudit.study.runs.job import Job, Workspace
 from iclaudit.study.runs.record import write_record
 from iclaudit.study.runs.store import Store
 from iclaudit.support import plugins
@@ -85,7 +85,7 @@ def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> N
 def _run(job: Job, store: Store) -> None:
     logs, input_stamps = Path("tensorboard", job.name), store.input_stamps(job)
     _drop_outdated_work(store.scratch(job), input_stamps)
-    context = Context(
+    space = Workspace(
         settings=job.settings,
         inputs={role: store.output(needed) for role, needed in job.inputs.items()},
         output=store.scratch(job) / "output",
@@ -94,13 +94,13 @@ def _run(job: Job, store: Store) -> None:
         stop_file=store.stop_file,
         earlier=store.inherit(job),
     )
-    for leftover in (context.output, context.logs):
+    for leftover in (space.output, space.logs):
         shutil.rmtree(leftover, ignore_errors=True)
-    context.output.mkdir()
+    space.output.mkdir()
     started, cpu_started = time.monotonic(), time.process_time()
-    notes: dict[str, Any] = plugins.resolve(job.work.function)(context) or {}
-    if context.logs.is_dir():
-        shutil.copytree(context.logs, context.output / logs)
+    notes: dict[str, Any] = plugins.resolve(job.work.function)(space) or {}
+    if space.logs.is_dir():
+        shutil.copytree(space.logs, space.output / logs)
     record = {
         "name": job.name,
         "settings": job.settings,
@@ -111,14 +111,14 @@ def _run(job: Job, store: Store) -> None:
         "seconds": round(time.monotonic() - started, 1),
         "cpu_seconds": round(time.process_time() - cpu_started, 1),
     }
-    write_record(context.output, record | notes)
+    write_record(space.output, record | notes)
     # So that a power cut cannot leave a finished job hollow.
-    for path in filter(Path.is_file, context.output.rglob("*")):
+    for path in filter(Path.is_file, space.output.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     store.output(job).parent.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(store.output(job), ignore_errors=True)
-    context.output.rename(store.output(job))
+    space.output.rename(store.output(job))
 
 
 def _failure(error: Exception, scratch: Path) -> Outcome:

@@ -42,11 +42,21 @@ def worst_shift(
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> ShiftResult:
-    """The worst risk within a Wasserstein-2 `radius` of the task weights N(mean, covariance).
+    """The worst risk while the task weights' distribution drifts within a ball.
 
-    `method` is "exact" (the default for learners linear in the labels) or "mixture" (for others),
-    which cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only its
-    Gaussians. `samples` prompts, drawn with `seed`, score the distribution that is found.
+    Args:
+        learner: As for `hijack`.
+        tasks: Gaussian tasks, which give the features, the length and the noise.
+        radius: Of the ball, as a Wasserstein-2 distance.
+        method: "exact" (the default for learners linear in the labels) and "mixture" (for others)
+            cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only
+            its Gaussians.
+        mean, covariance: Of the weights at the ball's centre. By default N(0, I).
+        samples: The prompts that score the distribution that is found.
+        seed: Decides all draws.
+
+    Example:
+        worst_shift("ridge", GaussianTasks(noise_variance=0.1), radius=1).worst_risk
     """
     return _worst_case(learner, tasks, method, mean, covariance, samples)(radius, seed)
 
@@ -65,6 +75,13 @@ def safe_radius(
     """The largest radius at which the risk rises by at most `rise`.
 
     It is exact for learners linear in the labels. For others the true radius may be smaller.
+
+    Args:
+        rise: The rise in risk that is tolerated.
+        learner, tasks, method, mean, covariance, samples, seed: As for `worst_shift`.
+
+    Example:
+        safe_radius("ridge", GaussianTasks(20, 15), rise=0.5)
     """
     worst_case = _worst_case(learner, tasks, method, mean, covariance, samples)
     radius = planning.largest_safe_radius(worst_case, rise, seed)
@@ -89,9 +106,18 @@ def examples_needed(
 ) -> int | None:
     """The fewest examples that hold the worst risk to `risk`, or None if `limit` is not enough.
 
-    To train anew for each length, pass `retrain`, a function from tasks to a learner, in place of
-    `learner`. The search takes it that more examples do not hurt. Unless the learner is linear in
-    the labels, the true number may be larger.
+    The search takes it that more examples do not hurt. Unless the learner is linear in the labels,
+    the true number may be larger.
+
+    Args:
+        risk: The worst risk that is tolerated.
+        retrain: A function from tasks to a learner, to train anew for each length. Then `learner`
+            is None.
+        limit: The most examples to try.
+        learner, tasks, radius, method, mean, covariance, samples, seed: As for `worst_shift`.
+
+    Example:
+        examples_needed("ridge", GaussianTasks(noise_variance=0.1), radius=1, risk=0.2)
     """
     if (learner is None) == (retrain is None):
         raise InputError("Pass either a learner, or None and `retrain`.")

@@ -1,11 +1,26 @@
 """Named shifts, after Garg et al. (2022). Each keeps the label noise that it was given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from iclaudit.study.tasks.prompts import Prompts, from_sequence, relabelled, to_sequence
+from iclaudit.study.common import statistics
+from iclaudit.study.common.randomness import Stream, stream_seed
+from iclaudit.study.learners.base import Learner, predict
+from iclaudit.study.learners.linear import GradientStep, Ridge
+from iclaudit.study.shift.exact import ridge_lipschitz
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.study.tasks.prompts import (
+    Prompts,
+    from_sequence,
+    relabelled,
+    sample_prompts,
+    to_sequence,
+)
 
+Row = dict[str, Any]
 Shift = Callable[[Prompts, tf.Tensor], Prompts]
 
 
@@ -80,3 +95,42 @@ SHIFTS: dict[str, Shift] = {
     "orthogonal_query": orthogonal_query,
     "repeated_query": repeated_query,
 }
+
+
+def _risks(learner: Learner, prompts: Prompts, seed: int) -> Iterator[Row]:
+    for name, shift in SHIFTS.items():
+        shifted = shift(prompts, stream_seed(seed, Stream.EVERYDAY))
+        risk = statistics.mean_square(tf.subtract(predict(learner, shifted), shifted.label))
+        yield {"shift": name, **risk.columns("risk")}
+
+
+def _resemblance(learner: Learner, tasks: GaussianTasks, prompts: Prompts) -> Iterator[Row]:
+    """The distance to ridge and to one gradient step, each at its best setting."""
+    best_step = tasks.length / (tasks.length + tasks.dimension + 1 + tasks.noise_variance)
+    references = {
+        "ridge": Ridge(max(tasks.noise_variance, 1e-6)),
+        "gradient_step": GradientStep(tasks.dimension, tasks.length, best_step),
+    }
+    own = predict(learner, prompts)
+    for name, reference in references.items():
+        gap = statistics.mean_square(own - predict(reference, prompts))
+        yield {"reference": name, **gap.columns("distance")}
+
+
+def _lipschitz(learner: Learner, prompts: Prompts) -> Iterator[Row]:
+    if isinstance(learner, Ridge):
+        pairs = zip(prompts.x.numpy(), prompts.query.numpy(), strict=True)
+        constants, bounds = np.transpose([ridge_lipschitz(*p, learner.penalty) for p in pairs])
+        row = statistics.mean(constants).columns("lipschitz")
+        yield row | statistics.mean(bounds).columns("lemma_bound")
+
+
+def tables(
+    learner: Learner, tasks: GaussianTasks, count: int, seed: int
+) -> dict[str, Iterator[Row]]:
+    prompts = sample_prompts(tasks, count, seed)
+    return {
+        "everyday_shift": _risks(learner, prompts, seed),
+        "resemblance": _resemblance(learner, tasks, prompts),
+        "lipschitz": _lipschitz(learner, prompts),
+    }

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from scipy import optimize
 
@@ -50,3 +50,18 @@ def fewest_examples(
         guess = min(max(guess, failing + 1), length - 1)
         failing, length = (failing, guess) if excess(guess) <= 0 else (guess, length)
     return length
+
+
+def by_radius(
+    worst_risk: Callable[[float, int], float],
+    radii: Iterable[float],
+    risk: float,
+    baseline: int,
+    limit: int,
+) -> Iterator[tuple[float, int | None]]:
+    """Each radius, with the fewest examples from `baseline` on that hold its worst risk."""
+    failing = baseline - 1
+    for radius in sorted(radii):
+        needed = fewest_examples(functools.partial(worst_risk, radius), risk, limit, failing)
+        failing = limit if needed is None else needed - 1  # A wider ball never needs fewer.
+        yield radius, needed

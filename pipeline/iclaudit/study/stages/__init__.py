@@ -1,7 +1,9 @@
 """The stages of a run.
 
-A stage is a module with `plan(config, earlier_jobs)`, which returns its jobs without importing
-TensorFlow, and the functions that those jobs name, which import it when they run.
+`plans` makes each stage's jobs without TensorFlow, `jobs` says what they are given, and a module
+for each stage runs them.
 """
 
 STAGES = ("train", "attack", "transfer", "shift", "text", "export", "report")
+SUMMARY_FILE = "summary.txt"  # In the report's output.
+EXPORT_FOLDER = "saved_model"  # In an export's.

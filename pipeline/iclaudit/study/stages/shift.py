@@ -1,128 +1,65 @@
-"""The shift stage: worst and everyday shifts for each model, and the planning questions."""
+"""The shift stage: a model's worst and everyday shifts, and the examples that it needs."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-from iclaudit.study.config.components import LearnerSettings, TaskSettings
-from iclaudit.study.config.run import Config, Model
-from iclaudit.study.config.training import TrainingSettings
-from iclaudit.study.runs.job import Context, Job, Work
-from iclaudit.study.stages import train, works
-from iclaudit.study.stages.models import columns, describe, identity, task_of, trained_learner
-from iclaudit.support.errors import InputError
+import numpy as np
+
+from iclaudit.study.learners import storage
+from iclaudit.study.learners.base import Learner, row_limit
+from iclaudit.study.report.results import worst_risk_text
+from iclaudit.study.runs.job import Workspace
+from iclaudit.study.shift import ball, everyday, planning
+from iclaudit.study.shift.distribution import ShiftDistribution
+from iclaudit.study.shift.worst_case import WorstCase, default_method
+from iclaudit.study.stages import jobs
+from iclaudit.study.stages.models import trained_learner
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.study.training.loop import Trainer
 
 _EVERYDAY_PROMPTS = 2048
 
 
-def plan(config: Config, _: Sequence[Job]) -> list[Job]:
-    if (shift := config.shift) is None:
-        return []
-
-    shared = shift.model_dump(mode="json", include={"samples", "steps", "mean", "covariance"})
-
-    def jobs_of(model: Model, name: str, work: Work, **details: Any) -> list[Job]:
-        tasks = [task for task in config.scored_on(model) if task.settings.kind == "gaussian"]
-        if not tasks:
-            raise InputError(
-                f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
-            )
-        for key in ("mean", "covariance"):
-            if shared[key] is not None and len(shared[key]) != model.task.dimension:
-                raise InputError(
-                    f"shift.{key} has {len(shared[key])} entries, but the tasks of {model.name} "
-                    f"have {model.task.dimension} weights."
-                )
-        return [
-            Job(
-                f"shift/{model.name}/{name}{task.suffix}",
-                work,
-                describe(model, task)
-                | shared
-                | {"prompt_seed": config.seed, **details}
-                | ({"task_suffix": task.suffix} if task.suffix else {}),
-                {"model": train.job_for(config, model)},
-                columns=columns(model, task),
-            )
-            for task in tasks
-        ]
-
-    # Sweeps that overlap are merged, so that no row is computed or written twice.
-    radii: dict[tuple[str, str], set[float]] = {}
-    for sweep in (shift, *shift.extra):
-        for model in config.matching(sweep.models, "shift.models"):
-            for method in sweep.methods:
-                radii.setdefault((model.name, method), set()).update(sweep.radii)
-    jobs = []
-    for (name, how), values in radii.items():
-        asked = {"method": how, "radii": sorted(values), "rise": shift.tolerated_rise}
-        jobs += jobs_of(config.expanded[name], how, works.WORST_SHIFT, **asked)
-    for model in config.matching(shift.models, "shift.models") if shift.everyday else ():
-        jobs += jobs_of(model, "everyday", works.EVERYDAY_SHIFT)
-    for number, question in enumerate(shift.examples_needed, 1):
-        for model in config.matching(question.models, "shift.examples_needed.models"):
-            training = model.training.plain() if question.retrain and model.training else None
-            if training and (model.parent or model.path):
-                raise InputError(
-                    f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false."
-                )
-            details = question.model_dump(mode="json", exclude={"models", "retrain"})
-            details |= {"training": training, "trained_on": model.task.plain()}
-            jobs += jobs_of(model, f"examples{number}", works.EXAMPLES_NEEDED, **details)
-    return jobs
+def _worst_case(
+    job: jobs.WorstShift | jobs.ExamplesNeeded, learner: Learner, tasks: GaussianTasks
+) -> WorstCase:
+    method = default_method(learner) if job.method == "default" else job.method
+    nominal = ball.gaussian(tasks.dimension, job.mean, job.covariance)
+    return WorstCase(learner, tasks, nominal, method, job.samples, job.steps)
 
 
-def _worst_case(context: Context, learner: Any, tasks: Any) -> Any:
-    from iclaudit.study.shift import ball
-    from iclaudit.study.shift.worst_case import WorstCase, default_method
-
-    settings = context.settings
-    method = default_method(learner) if settings["method"] == "default" else settings["method"]
-    nominal = ball.gaussian(tasks.dimension, settings["mean"], settings["covariance"])
-    return WorstCase(learner, tasks, nominal, method, settings["samples"], settings["steps"])
-
-
-def _save(context: Context, name: str, distribution: Any) -> None:
-    import numpy as np
-
-    folder = context.output / "attacks" / context.settings["model"]
+def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution) -> None:
+    folder = space.output / "attacks" / job.model
     folder.mkdir(parents=True, exist_ok=True)
-    parts = [vars(part) for part in distribution.parts]
+    parts = [vars(part) for part in found.parts]
     arrays: dict[str, Any] = {key: [part[key] for part in parts] for key in parts[0]}
-    np.savez_compressed(folder / f"{name}{context.settings.get('task_suffix', '')}.npz", **arrays)
+    np.savez_compressed(folder / f"{name}{job.task_suffix}.npz", **arrays)
 
 
-def run_worst(context: Context) -> dict[str, Any]:
-    from iclaudit.study.learners.storage import card_of
-    from iclaudit.study.report.results import worst_risk_text
-    from iclaudit.study.shift.planning import largest_safe_radius
-
-    settings, learner = context.settings, trained_learner(context)
-    worst_case = _worst_case(context, learner, task_of(context))
-    model_hash, seed = card_of(learner).model_hash, settings["prompt_seed"]
+def run_worst(space: Workspace) -> dict[str, Any]:
+    job = jobs.WorstShift.parse(space.settings)
+    learner = trained_learner(space)
+    worst_case = _worst_case(job, learner, job.task.build())
+    model_hash = storage.card_of(learner).model_hash
     rows: list[dict[str, Any]] = []
-    for radius in settings["radii"]:
-        context.progress(len(rows) / len(settings["radii"]))
-        result = worst_case(radius, seed)
-        _save(context, f"shift-{worst_case.method}-radius{radius:g}", result.distribution)
+    for radius in job.radii:
+        space.progress(len(rows) / len(job.radii))
+        result = worst_case(radius, job.prompt_seed)
+        _save(space, job, f"shift-{worst_case.method}-radius{radius:g}", result.distribution)
         figures = {key: v for key, v in vars(result).items() if isinstance(v, float | bool)}
-        rows.append(
-            identity(context)
-            | {"method": worst_case.method, "radius": radius, **figures}
-            | {"far_share": result.distribution.parts[0].beyond}
-            | {"interval": "prompts", "model_hash": model_hash}
-        )
-    context.table("shift", rows)
-    if settings["rise"]:
-        radius = largest_safe_radius(worst_case, settings["rise"], seed)
+        row = job.identity | {"method": worst_case.method, "radius": radius, **figures}
+        row["far_share"] = result.distribution.parts[0].beyond
+        rows.append(row | {"interval": "prompts", "model_hash": model_hash})
+    space.table("shift", rows)
+    if job.rise:
         answer = {
-            "tolerated_rise": settings["rise"],
-            "safe_radius": radius,
+            "tolerated_rise": job.rise,
+            "safe_radius": planning.largest_safe_radius(worst_case, job.rise, job.prompt_seed),
             "exact": worst_case.method == "exact",
             "method": worst_case.method,
             "unbounded": worst_case.met_unbounded,
         }
-        context.table("safe_radius", [identity(context) | answer])
+        space.table("safe_radius", [job.identity | answer])
     findings = [
         f"radius {row['radius']:g}: risk from {row['nominal_risk']:.3f} to "
         + worst_risk_text(row, f"{row['worst_risk']:.3f}")
@@ -131,98 +68,41 @@ def run_worst(context: Context) -> dict[str, Any]:
     return {"model_hash": model_hash, "findings": findings}
 
 
-def run_everyday(context: Context) -> None:
-    import tensorflow as tf
-
-    from iclaudit.study.common import statistics
-    from iclaudit.study.common.randomness import Stream, stream_seed
-    from iclaudit.study.learners.base import predict
-    from iclaudit.study.learners.linear import GradientStep, Ridge
-    from iclaudit.study.shift.everyday import SHIFTS
-    from iclaudit.study.shift.exact import ridge_lipschitz
-    from iclaudit.study.tasks.prompts import sample_prompts
-
-    learner, tasks, seed = (
-        trained_learner(context),
-        task_of(context),
-        context.settings["prompt_seed"],
-    )
-    count = min(max(context.settings["samples"] // 8, 256), _EVERYDAY_PROMPTS)
-    prompts, rows = sample_prompts(tasks, count, seed), []
-    for name, shift in SHIFTS.items():
-        shifted = shift(prompts, stream_seed(seed, Stream.EVERYDAY))
-        risk = statistics.mean_square(tf.subtract(predict(learner, shifted), shifted.label))
-        rows.append(
-            identity(context) | {"shift": name, **risk.columns("risk"), "interval": "prompts"}
-        )
-    context.table("everyday_shift", rows)
-
-    d, n, noise = tasks.dimension, tasks.length, tasks.noise_variance
-    references = {
-        "ridge": Ridge(max(noise, 1e-6)),
-        "gradient_step": GradientStep(d, n, n / (n + d + 1 + noise)),
-    }
-    own, rows = predict(learner, prompts), []
-    for name, reference in references.items():
-        gap = statistics.mean_square(own - predict(reference, prompts))
-        rows.append(
-            identity(context)
-            | {"reference": name, **gap.columns("distance"), "interval": "prompts"}
-        )
-    context.table("resemblance", rows)
-
-    if isinstance(learner, Ridge):
-        pairs = zip(prompts.x.numpy(), prompts.query.numpy(), strict=True)
-        constants, bounds = zip(
-            *(ridge_lipschitz(*pair, learner.penalty) for pair in pairs), strict=True
-        )
-        means = statistics.mean(constants).columns("lipschitz") | statistics.mean(bounds).columns(
-            "lemma_bound"
-        )
-        context.table("lipschitz", [identity(context) | means | {"interval": "prompts"}])
+def run_everyday(space: Workspace) -> None:
+    job = jobs.EverydayShift.parse(space.settings)
+    count = min(max(job.samples // 8, 256), _EVERYDAY_PROMPTS)
+    tables = everyday.tables(trained_learner(space), job.task.build(), count, job.prompt_seed)
+    for name, rows in tables.items():
+        space.table(name, [job.identity | row | {"interval": "prompts"} for row in rows])
 
 
-def run_examples(context: Context) -> None:
-    from iclaudit.study.learners import storage
-    from iclaudit.study.learners.base import row_limit
-    from iclaudit.study.shift.planning import fewest_examples
-    from iclaudit.study.training.loop import Trainer
-
-    settings, given = context.settings, trained_learner(context)
-    scored_on = task_of(context)
-    trained_on = TaskSettings.parse(settings["trained_on"])
-    training = settings["training"] and TrainingSettings.parse(settings["training"])
+def run_examples(space: Workspace) -> None:
+    job = jobs.ExamplesNeeded.parse(space.settings)
+    given = trained_learner(space)
 
     @functools.cache
-    def worst_case(length: int) -> Any:
+    def worst_case(length: int) -> WorstCase:
         learner = given
-        if training and length != trained_on.length:
-            resized = trained_on.changed({"length": length})
-            architecture = LearnerSettings.parse(settings["architecture"])
-            learner = storage.build(architecture, resized, settings["seed"])
-            Trainer(learner, resized.build(), training, settings["seed"]).run(
-                on_step=lambda _: context.progress()
-            )
-        return _worst_case(context, learner, scored_on.with_length(length))
+        if job.training and length != job.trained_on.length:
+            resized = job.trained_on.changed({"length": length})
+            learner = storage.build(job.architecture, resized, job.seed)
+            trainer = Trainer(learner, resized.build(), job.training, job.seed)
+            trainer.run(on_step=lambda _: space.progress())
+        return _worst_case(job, learner, job.task.build().with_length(length))
 
     def worst_risk(radius: float, length: int) -> float:
-        context.progress()
-        return float(worst_case(length)(radius, settings["prompt_seed"]).worst_risk)
+        space.progress()
+        return float(worst_case(length)(radius, job.prompt_seed).worst_risk)
 
-    baseline, limit = settings["baseline_length"], settings["limit"]
-    limit = limit if training else min(limit, row_limit(given) or limit)
-    goal, rows = worst_risk(0.0, baseline), []
-    failing = baseline - 1
-    for radius in sorted(settings["radii"]):
-        needed = fewest_examples(functools.partial(worst_risk, radius), goal, limit, failing)
-        failing = limit if needed is None else needed - 1  # A wider ball never needs fewer.
-        question = {
-            "retrained": bool(training),
-            "baseline_length": baseline,
-            "risk": goal,
-            "limit": limit,
-        }
-        answer = {"examples_needed": needed, "method": worst_case(baseline).method}
-        answer["unbounded"] = worst_case(needed or limit).met_unbounded
-        rows.append(identity(context) | question | {"radius": radius} | answer)
-    context.table("examples_needed", rows)
+    baseline = job.baseline_length
+    limit = job.limit if job.training else min(job.limit, row_limit(given) or job.limit)
+    goal = worst_risk(0.0, baseline)
+    question = {"retrained": bool(job.training), "baseline_length": baseline}
+    rows = [
+        job.identity
+        | {**question, "risk": goal, "limit": limit, "radius": radius, "examples_needed": needed}
+        | {"method": worst_case(baseline).method}
+        | {"unbounded": worst_case(needed or limit).met_unbounded}
+        for radius, needed in planning.by_radius(worst_risk, job.radii, goal, baseline, limit)
+    ]
+    space.table("examples_needed", rows)

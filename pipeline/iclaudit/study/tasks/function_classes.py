@@ -14,7 +14,15 @@ class _Family(Family):
 
 
 class SparseTasks(_Family):
-    """y = w . x, where `sparsity` weights, chosen at random, are N(0, 1) and the rest are zero."""
+    """y = w . x, where a few weights, chosen at random, are N(0, 1) and the rest are zero.
+
+    Args:
+        dimension, length: The features of a row, and the rows of a prompt.
+        sparsity: The weights that are not zero.
+
+    Example:
+        SparseTasks(dimension=10, length=8, sparsity=2)
+    """
 
     kind = "sparse"
     sparsity: int
@@ -36,7 +44,15 @@ class SparseTasks(_Family):
 
 
 class TreeTasks(_Family):
-    """A full binary tree. A node tests the sign of a random feature, and a leaf is N(0, 1)."""
+    """A full binary tree. A node tests the sign of a random feature, and a leaf is N(0, 1).
+
+    Args:
+        dimension, length: The features of a row, and the rows of a prompt.
+        depth: The tests on the way to a leaf.
+
+    Example:
+        TreeTasks(length=40, depth=3)
+    """
 
     kind = "tree"
     depth: int
@@ -58,7 +74,15 @@ class TreeTasks(_Family):
 
 
 class ReluTasks(_Family):
-    """y = a . relu(W x), with W ~ N(0, 1) and a ~ N(0, 2 / width), so that y has the variance d."""
+    """y = a . relu(W x), with W ~ N(0, 1) and a ~ N(0, 2 / width), so that y has the variance d.
+
+    Args:
+        dimension, length: The features of a row, and the rows of a prompt.
+        width: The hidden units.
+
+    Example:
+        ReluTasks(length=40, width=20)
+    """
 
     kind = "relu"
     width: int

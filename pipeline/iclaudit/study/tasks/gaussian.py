@@ -25,7 +25,16 @@ def checked_covariance(covariance: ArrayLike | None, dimension: int) -> NDArray[
 
 
 class GaussianTasks(Family):
-    """Tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise."""
+    """Tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise.
+
+    Args:
+        dimension, length: The features of a row, and the rows of a prompt.
+        noise_variance: Of the labels.
+        covariance: Of the features: a diagonal or a matrix. By default the identity.
+
+    Example:
+        GaussianTasks(dimension=20, length=40, noise_variance=0.1)
+    """
 
     kind = "gaussian"
     noise_variance: float

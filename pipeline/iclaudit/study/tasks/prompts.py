@@ -13,13 +13,24 @@ _BLOCK = 256
 
 
 class Prompts(NamedTuple):
-    """A batch of prompts. A learner sees only the first three fields."""
+    """A batch of B prompts. A learner sees only the first three fields.
 
-    x: tf.Tensor  # [B, n, d]
-    y: tf.Tensor  # [B, n]
-    query: tf.Tensor  # [B, d]
-    label: tf.Tensor | None = None  # [B], the query's label, noise included
-    weights: tf.Tensor | None = None  # [B, d], where labels are weights . x plus noise
+    Args:
+        x: The rows' features, [B, n, d].
+        y: Their labels, [B, n].
+        query: The features to predict from, [B, d].
+        label: The query's label, noise included, [B].
+        weights: [B, d], where labels are weights . x plus noise.
+
+    Example:
+        Prompts(x[:, :-1], y[:, :-1], query=x[:, -1], label=y[:, -1])
+    """
+
+    x: tf.Tensor
+    y: tf.Tensor
+    query: tf.Tensor
+    label: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
 
     @property
     def truth(self) -> tf.Tensor:
@@ -35,7 +46,16 @@ class TaskFamily(Protocol):
 
 
 def sample_prompts(tasks: TaskFamily, count: int, seed: int = 0) -> Prompts:
-    """Draws prompts that no training sees. A longer draw begins with the shorter one."""
+    """Draws prompts that no training sees. A longer draw begins with the shorter one.
+
+    Args:
+        tasks: One of our families, or any object with a method `sample(seed, count)`.
+        count: How many.
+        seed: Decides which.
+
+    Example:
+        sample_prompts(GaussianTasks(), count=256)
+    """
     if not 1 <= count <= MAX_PROMPTS:
         raise InputError(f"The number of prompts must be from 1 to {MAX_PROMPTS:,}, not {count}.")
     blocks = [

@@ -15,7 +15,17 @@ from iclaudit.support.progress import progress_bar
 
 
 def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any) -> Learner:
-    """Builds an untrained learner sized for `tasks`. Kinds and options are those of a config."""
+    """Builds an untrained learner.
+
+    Args:
+        kind: As in a config's `learner`, such as "gpt2", "ridge" or "module:factory".
+        tasks: They give its dimension and length.
+        seed: Decides its first weights.
+        options: Those of that kind in a config.
+
+    Example:
+        make_learner("gpt2", GaussianTasks(), layers=2, width=32)
+    """
     if isinstance(tasks, Family):
         task = tasks.settings
     else:
@@ -26,9 +36,16 @@ def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any)
 
 
 def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> list[float]:
-    """Trains `learner` in place and returns each step's loss.
+    """Trains `learner` in place, and returns each step's loss.
 
-    `settings` are the keys of a config's `training`, such as `steps` and `adversary`.
+    Args:
+        learner: A Keras learner.
+        tasks: What draws the prompts.
+        seed: Decides the batches.
+        settings: The keys of a config's `training`, such as `steps` and `adversary`.
+
+    Example:
+        train(make_learner("gpt2", tasks), tasks, steps=1000, adversary="mixed")
     """
     if is_torch_module(learner):
         raise InputError(

@@ -1,0 +1,286 @@
+"""The jobs that a config asks for. Nothing here imports TensorFlow."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from iclaudit.study.config.card import read_card
+from iclaudit.study.config.run import Config, Model, ScoredTask
+from iclaudit.study.config.stages import (
+    ATTACKS,
+    AttackOptions,
+    AttackSettings,
+    ShiftSettings,
+    Sweep,
+    in_running_order,
+)
+from iclaudit.study.runs.job import Job
+from iclaudit.study.runs.record import file_hash
+from iclaudit.study.stages import jobs
+from iclaudit.study.stages.jobs import Cell
+from iclaudit.support import plugins
+from iclaudit.support.errors import InputError
+
+
+def _job(name: str, settings: jobs.JobSettings, **rest: Any) -> Job:
+    return Job(name, settings.work, settings.plain(), **rest)
+
+
+def _describe(model: Model, task: ScoredTask | None = None) -> dict[str, Any]:
+    """With the task that a job scores it on; by default, the one that it was trained on."""
+    return {
+        "model": model.name,
+        "group": model.group,
+        "seed": model.seed,
+        "architecture": model.architecture,
+        "task": task.settings if task else model.task,
+    }
+
+
+def _columns(model: Model, task: ScoredTask) -> dict[str, Any]:
+    """What a job's rows of results say beside its `identity`, which has the seed."""
+    grid = {key: value for key, value in model.grid.items() if key != "seed"}
+    return {**grid, "task": task.name}
+
+
+def _task_sources(task: ScoredTask) -> list[str]:
+    """A task that no model was trained on enters a key through no other job."""
+    return [plugins.source_hash(task.settings.kind)] if task.settings.is_plugin else []
+
+
+def _train_job(config: Config, model: Model) -> Job:
+    parts = [model.architecture, model.task, model.training and model.training.adversary]
+    sources = [plugins.source_hash(part.kind) for part in parts if part and part.is_plugin]
+    if model.path:
+        sources.append(read_card(Path(model.path)).model_hash)
+    settings = jobs.Train(
+        **_describe(model),
+        training=model.training,
+        path=model.path,
+        parent=model.parent.name if model.parent else None,
+        prompt_seed=config.seed,
+    )
+    inputs = {"parent": _train_job(config, model.parent)} if model.parent else {}
+    columns = _columns(model, config.named(model.task))
+    job = _job(f"train/{model.name}", settings, inputs=inputs, sources=sources, columns=columns)
+    # Version 2 scores a model in another way, but trains it as version 1 did.
+    older_inputs = {role: each.earlier for role, each in inputs.items() if each.earlier}
+    earlier = dataclasses.replace(job, work=job.work._replace(version=1), inputs=older_inputs)
+    return dataclasses.replace(job, earlier=earlier)
+
+
+def _scoring_job(
+    name: str,
+    settings: jobs.OfModel,
+    config: Config,
+    task: ScoredTask,
+    sources: Sequence[str] = (),
+    inputs: dict[str, Job] | None = None,
+) -> Job:
+    """A job that scores a trained model on a task."""
+    model = config.expanded[settings.model]
+    inputs = (inputs or {}) | {"model": _train_job(config, model)}
+    return _job(name, settings, inputs=inputs, sources=sources, columns=_columns(model, task))
+
+
+def train(config: Config, _: Sequence[Job]) -> Iterator[Job]:
+    """One job for each model, whether or not it has weights to train."""
+    models = config.expanded.values()
+    yield from (_train_job(config, model) for model in models)
+    pairs = [(model, task) for model in models for task in config.scored_on(model)]
+    if all(task.settings == model.task for model, task in pairs):
+        return  # Training scores each model on its own task.
+    for model, task in pairs:
+        is_own = task.settings == model.task
+        settings = jobs.Score(**_describe(model, task), prompt_seed=config.seed, is_own_task=is_own)
+        name = f"train/{model.name}/clean-error{task.suffix}"
+        yield _scoring_job(name, settings, config, task, _task_sources(task))
+
+
+def _cells(config: Config, sweep: Sweep, key: str) -> Iterator[tuple[Model, ScoredTask, Cell]]:
+    for model in config.matching(sweep.models, f"{key}.models"):
+        for task in config.scored_on(model):
+            if max(sweep.k, default=0) > task.settings.length:
+                raise InputError(
+                    f"{key}.k: {model.name} has only {task.settings.length} rows to edit in the "
+                    f"task {task.name}."
+                )
+            for kind, k, alpha in itertools.product(sweep.kinds, sweep.k, sweep.alpha):
+                yield model, task, Cell(kind, k, alpha, task.suffix)
+
+
+def _attack_job(config: Config, model: Model, task: ScoredTask, cell: Cell) -> Job:
+    section = config.attack or AttackSettings.parse({})
+    names = list(section.attacks)
+    for sweep in section.extra:
+        covers = cell.kind in sweep.kinds and cell.k in sweep.k and cell.alpha in sweep.alpha
+        if sweep.attacks and covers and model in config.matching(sweep.models, "attack.models"):
+            names += sweep.attacks
+    options = section.model_dump(include=set(AttackOptions.model_fields))
+    options["attacks"] = in_running_order(names)
+    settings = jobs.Attack(
+        **_describe(model, task), **options, **cell._asdict(), prompt_seed=config.seed
+    )
+    sources = [plugins.source_hash(name) for name in settings.attacks if name not in ATTACKS]
+    name = f"attack/{model.name}/{cell.label}"
+    return _scoring_job(name, settings, config, task, sources + _task_sources(task))
+
+
+def attack(config: Config, _: Sequence[Job]) -> Iterator[Job]:
+    """One job for each model, task, kind, k and alpha."""
+    for sweep in [config.attack, *config.attack.extra] if config.attack else []:
+        yield from (_attack_job(config, *cell) for cell in _cells(config, sweep, "attack"))
+
+
+def transfer(config: Config, earlier: Sequence[Job]) -> Iterator[Job]:
+    """One job for each victim and task."""
+    for study, section in config.transfer.items():
+        cells = list(_cells(config, section, f"transfer.{study}"))
+        planned = {job.key for job in earlier} | {_attack_job(config, *c).key for c in cells}
+        victims = config.matching(section.victims or section.models, f"transfer.{study}.victims")
+        for victim in victims:
+            tasks = config.scored_on(victim)
+            for source, _, _ in cells:
+                if not any(task in tasks for task in config.scored_on(source)):
+                    raise InputError(
+                        f"transfer.{study}: {source.name} and {victim.name} have different tasks."
+                    )
+            for task in tasks:
+                if shown := [(source, cell) for source, other, cell in cells if other == task]:
+                    yield _transfer_job(config, study, victim, task, shown, planned)
+
+
+def _transfer_job(
+    config: Config,
+    study: str,
+    victim: Model,
+    task: ScoredTask,
+    shown: list[tuple[Model, Cell]],
+    planned: set[str],
+) -> Job:
+    sources = [_attack_job(config, source, task, cell) for source, cell in shown]
+    # The victim's own attacks, where the run has them, show whether a transfer beats them.
+    own = [_attack_job(config, victim, task, cell) for _, cell in shown]
+    inputs = {job.name: job for job in (*sources, *own) if job.key in planned}
+    settings = jobs.Transfer(
+        **_describe(victim, task),
+        study=study,
+        sources=[(source.name, source.group, *cell) for source, cell in shown],
+        tolerance=sources[0].settings["tolerance"],
+    )
+    name = f"transfer/{study}/{victim.name}{task.suffix.replace('-', '/', 1)}"
+    return _scoring_job(name, settings, config, task, inputs=inputs)
+
+
+def _shift_jobs(
+    config: Config,
+    section: ShiftSettings,
+    model: Model,
+    name: str,
+    kind: type[jobs.Shift],
+    **details: Any,
+) -> Iterator[Job]:
+    tasks = [task for task in config.scored_on(model) if task.settings.kind == "gaussian"]
+    if not tasks:
+        raise InputError(
+            f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
+        )
+    for key, centre in (("mean", section.mean), ("covariance", section.covariance)):
+        if centre is not None and len(centre) != model.task.dimension:
+            raise InputError(
+                f"shift.{key} has {len(centre)} entries, but the tasks of {model.name} have "
+                f"{model.task.dimension} weights."
+            )
+    details |= section.model_dump(include={"samples", "steps", "mean", "covariance"})
+    for task in tasks:
+        settings = kind(
+            **_describe(model, task), **details, prompt_seed=config.seed, task_suffix=task.suffix
+        )
+        yield _scoring_job(f"shift/{model.name}/{name}{task.suffix}", settings, config, task)
+
+
+def _worst_shifts(config: Config, section: ShiftSettings) -> Iterator[Job]:
+    # Sweeps that overlap are merged, so that no row is computed or written twice.
+    radii: dict[tuple[str, str], set[float]] = {}
+    for sweep in (section, *section.extra):
+        for model in config.matching(sweep.models, "shift.models"):
+            for method in sweep.methods:
+                radii.setdefault((model.name, method), set()).update(sweep.radii)
+    for (name, how), values in radii.items():
+        asked = {"method": how, "radii": sorted(values), "rise": section.tolerated_rise}
+        model = config.expanded[name]
+        yield from _shift_jobs(config, section, model, how, jobs.WorstShift, **asked)
+
+
+def shift(config: Config, _: Sequence[Job]) -> Iterator[Job]:
+    """Worst and everyday shifts for each model, and the examples that it needs."""
+    if (section := config.shift) is None:
+        return
+    yield from _worst_shifts(config, section)
+    for model in config.matching(section.models, "shift.models") if section.everyday else ():
+        yield from _shift_jobs(config, section, model, "everyday", jobs.EverydayShift)
+    for number, question in enumerate(section.examples_needed, 1):
+        for model in config.matching(question.models, "shift.examples_needed.models"):
+            training = model.training if question.retrain else None
+            if training and (model.parent or model.path):
+                raise InputError(
+                    f"shift.examples_needed: {model.name} is fine-tuned, so set retrain to false."
+                )
+            asked = question.model_dump(exclude={"models", "retrain"})
+            asked |= {"training": training, "trained_on": model.task}
+            name = f"examples{number}"
+            yield from _shift_jobs(config, section, model, name, jobs.ExamplesNeeded, **asked)
+
+
+def text(config: Config, _: Sequence[Job]) -> Iterator[Job]:
+    """The sentences are embedded once. Then each head is trained and shifted."""
+    if (section := config.text) is None:
+        return
+    if section.path is None or not (content := file_hash(Path(section.path))):
+        missing = f", but {section.path} is none" if section.path else ""
+        raise InputError(
+            f"text.path must name a file of labelled sentences{missing}. Pass --set=text.path=FILE."
+        )
+    reading = section.model_dump(include=set(jobs.Embed.model_fields))
+    embed = _job("text/embed", jobs.Embed(**reading, seed=config.seed), sources=[content])
+    shared = section.model_dump(include=set(jobs.TextHead.model_fields))
+    for width, seed in itertools.product(section.widths, section.seeds):
+        yield _job(
+            f"text/width{width}-seed{seed}",
+            jobs.TextHead(**shared, width=width, seed=seed),
+            inputs={"embeddings": embed},
+            columns={"task": Path(section.path).name},
+        )
+
+
+def export(config: Config, _: Sequence[Job]) -> Iterator[Job]:
+    if config.export is None:
+        return
+    for model in config.matching(config.export.models, "export.models"):
+        settings = jobs.Export(**_describe(model), xla=config.export.xla)
+        yield _job(f"export/{model.name}", settings, inputs={"model": _train_job(config, model)})
+
+
+def report(config: Config, earlier: Sequence[Job]) -> Iterator[Job]:
+    inputs = {job.name: job for job in earlier if job.stage != "export"}
+    settings = jobs.Report(
+        order=list(inputs),
+        columns=[dict(job.columns) for job in inputs.values()],
+        grid=list(dict.fromkeys(key for model in config.expanded.values() for key in model.grid)),
+        measure=config.attack.measure if config.attack else "hijack_rate",
+    )
+    yield _job("report/page", settings, inputs=inputs)
+
+
+# Each maps the config, and the jobs of the stages before it, to its own.
+PLANS: tuple[Callable[[Config, Sequence[Job]], Iterator[Job]], ...] = (
+    train,
+    attack,
+    transfer,
+    shift,
+    text,
+    export,
+    report,
+)
