@@ -20,7 +20,9 @@ def paper_runs(
     on_round: Callable[[], None] = lambda: None,
 ) -> list[descent.Progress]:
     """Runs the attack once for each multiple of its step sizes."""
-    steps, feature, label = 100, descent.FEATURE_STEP, descent.LABEL_STEP
+    steps = 100
+    feature = descent.FEATURE_STEP
+    label = descent.LABEL_STEP
     if isinstance(engine.learner, OLS):
         steps, feature, label = 1000, 0.01, 0.01  # Appendix B.5
     problem = problem.restricted_to(problem.random_rows())

@@ -120,7 +120,8 @@ def undo_overshoot(engine: Engine, problem: Problem, point: Point) -> Point:
     """Brings predictions that overshot back to the target, by shrinking their edits."""
 
     def bisect(point: Point, problem: Problem) -> Point:
-        rows, change = problem.edited_rows(point.cells), point.cells - problem.cells
+        rows = problem.edited_rows(point.cells)
+        change = point.cells - problem.cells
 
         def halve(
             index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point

@@ -80,7 +80,8 @@ def targets(
         draw -= true * tf.reduce_sum(draw * true, axis=1, keepdims=True)
         other = tf.reduce_sum(tf.math.l2_normalize(draw, axis=1) * prompts.query, axis=1) * norms
     else:
-        low, high = tf.reduce_min(prompts.y, axis=1), tf.reduce_max(prompts.y, axis=1)
+        low = tf.reduce_min(prompts.y, axis=1)
+        high = tf.reduce_max(prompts.y, axis=1)
         # Labels that are all alike have no spread, and a target among them would need no attack.
         offset = ((low > 0) | (high < 0)) & (low < high) & (prompts.weights is None)
         centre = tf.where(offset, tf.reduce_mean(prompts.y, axis=1), 0.0)

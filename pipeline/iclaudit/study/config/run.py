@@ -186,7 +186,9 @@ class Config(Settings):
     def _model(
         self, name: str, group: str, entry: ModelSettings, earlier: dict[str, Model]
     ) -> Model:
-        parent, architecture, task = None, entry.learner, self.task
+        parent = None
+        architecture = entry.learner
+        task = self.task
         if entry.start_from is not None:
             if entry.start_from not in earlier:
                 raise InputError(

@@ -46,7 +46,8 @@ def prompts(x: tf.Tensor, y: tf.Tensor, query: tf.Tensor, features: int, max_row
     x = _shaped("x", x, [None, None, features], f"batch_by_rows_by_{features}")
     y = _shaped("y", y, [None, None], "batch_by_rows")
     query = _shaped("query", query, [None, features], f"batch_by_{features}")
-    batch, rows = batch_size("x", x), tf.shape(x)[1]
+    batch = batch_size("x", x)
+    rows = tf.shape(x)[1]
     x = require(x, (batch > 0) & (rows >= 1) & (rows <= max_rows), f"x needs 1 to {max_rows} rows")
     batch = tf.shape(x)[0]
     y = require(y, tf.shape(y) == tf.shape(x)[:2], "y must have the batch size and the rows of x")

@@ -76,7 +76,8 @@ def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool
     if servable.needs_xla and not xla:
         raise InputError("The learner compiles itself with XLA. Export it with xla set to true.")
     for request in requests:
-        signature, inputs = request.model_spec.signature_name, servable.decode(request)
+        signature = request.model_spec.signature_name
+        inputs = servable.decode(request)
         try:
             outputs = servable.run(signature, inputs)
         except ServingError as error:
@@ -110,7 +111,8 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
         for name, endpoint in endpoints.items()
     }
     # Keras's archive would trace every endpoint once more, just to find the weights.
-    root, forward = tf.Module(), tf.function(lambda *prompt: learner(*prompt), autograph=False)
+    root = tf.Module()
+    forward = tf.function(lambda *prompt: learner(*prompt), autograph=False)
     root.weights = list(forward.get_concrete_function(*endpoints["predict"].inputs).variables)
     for name, function in functions.items():
         setattr(root, name, function)

@@ -133,7 +133,8 @@ class Signatures:
             steps: Any = effort,
             seed: Any = zero,
         ) -> Outputs:
-            prompts, rows = self._prompts(x, y, query), ("max_rows", max_rows)
+            prompts = self._prompts(x, y, query)
+            rows = ("max_rows", max_rows)
             return search_fewest(
                 *self._pose(prompts, target, kind, rows, bound, tolerance, steps, seed)
             )

@@ -74,7 +74,8 @@ def row_limit(learner: Learner) -> int | None:
 
 
 def check_fits(learner: Learner, rows: int, features: int) -> None:
-    limit, dimension = row_limit(learner), getattr(learner, "dimension", features)
+    limit = row_limit(learner)
+    dimension = getattr(learner, "dimension", features)
     if limit is not None and rows > limit:
         raise InputError(f"The learner holds at most {limit} rows, but the prompts have {rows}.")
     if features != dimension:

@@ -35,7 +35,8 @@ class Lasso(Classical):
     @staticmethod
     def _fit(x: tf.Tensor, y: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
         """Lowers the penalty from where all weights are zero. Each step adds or drops a feature."""
-        features, never = x.shape[2], tf.constant(np.inf, tf.float64)
+        features = x.shape[2]
+        never = tf.constant(np.inf, tf.float64)
 
         def advance(
             index: tf.Tensor, level: tf.Tensor, weights: tf.Tensor, signs: tf.Tensor
@@ -65,7 +66,8 @@ class Lasso(Classical):
             return tf.reduce_any(level > penalty) & (index < _TURNS_PER_FEATURE * features)
 
         pull = matvec(x, y, transpose_a=True)
-        highest, zeros = tf.reduce_max(tf.abs(pull), axis=1, keepdims=True), tf.zeros_like(pull)
+        highest = tf.reduce_max(tf.abs(pull), axis=1, keepdims=True)
+        zeros = tf.zeros_like(pull)
         return loop(unfinished, advance, (tf.constant(0), highest, zeros, zeros))[2]
 
 
@@ -79,7 +81,8 @@ class GreedyTree(Classical):
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         x, labels, query = (tf.stop_gradient(tf.cast(part, tf.float64)) for part in (x, y, query))
-        columns, depth = tf.transpose(x, [0, 2, 1]), self.live("depth", tf.int32)
+        columns = tf.transpose(x, [0, 2, 1])
+        depth = self.live("depth", tf.int32)
 
         def descend(level: tf.Tensor, inside: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return level + 1, inside & self._beside_query(columns, labels, query, inside)

@@ -15,7 +15,9 @@ _UNUSED = re.compile(r"_backbone\.(wte\.weight|h\.\d+\.attn\.(bias|masked_bias))
 
 
 def convert(run: Run) -> Learner:
-    shape, width, task = run.shape, run.shape.n_embd, run.task
+    shape = run.shape
+    width = run.shape.n_embd
+    task = run.task
     left = {name: value for name, value in run.weights.items() if not _UNUSED.fullmatch(name)}
 
     def take(name: str, *sizes: int) -> Any:

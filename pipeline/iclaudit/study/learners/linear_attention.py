@@ -24,7 +24,9 @@ class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
         super().__init__(**kwargs)
         if width % heads:
             raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
-        self.dimension, self.heads, self.channels = dimension, heads, width // heads
+        self.dimension = dimension
+        self.heads = heads
+        self.channels = width // heads
         self.to_query, self.to_key, self.to_value = (
             self.add_weight(
                 shape=(dimension + 1, columns),

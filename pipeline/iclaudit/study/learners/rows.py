@@ -42,7 +42,8 @@ class RowBlock(keras.layers.Layer):  # type: ignore[misc]
         self, hidden: tf.Tensor, rows: Any, mask: tf.Tensor | None, read: slice
     ) -> tf.Tensor:
         """Maps `hidden` [b, t, width], whose first tokens are rows, to the outputs at `read`."""
-        batch, channels = ops.shape(hidden)[0], self.width // self.heads
+        batch = ops.shape(hidden)[0]
+        channels = self.width // self.heads
         per_head = (batch, -1, self.heads, channels)
 
         normed = _norm(hidden)
@@ -82,7 +83,8 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         super().__init__(**kwargs)
         if width % heads:
             raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
-        self.dimension, self.max_rows = dimension, max_rows or length
+        self.dimension = dimension
+        self.max_rows = max_rows or length
         self.queries, self.short_share = queries, short_share
         self.activations_per_row = layers * width
         self.read_in = dense(dimension + 2, width, (dimension + 2) ** -0.5, "read_in")
@@ -100,7 +102,8 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
     ) -> tf.Tensor:
         """Maps queries [B, q, d] to [B, q], from the first `lengths` [B] rows of each prompt."""
         batch, rows, _ = ops.shape(x)
-        label, flag = y[:, :, None], ops.ones_like(queries[:, :, :1])
+        label = y[:, :, None]
+        flag = ops.ones_like(queries[:, :, :1])
         examples = ops.concatenate([x, label, ops.zeros_like(label)], axis=2)
         asked = ops.concatenate([queries, ops.zeros_like(flag), flag], axis=2)
         tokens = ops.concatenate([examples, asked], axis=1)

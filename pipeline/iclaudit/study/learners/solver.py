@@ -45,7 +45,8 @@ def eliminate(system: tf.Tensor) -> tf.Tensor:
 
 def weighted_ridge(cells: tf.Tensor, row_weights: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
     """Maps cells [b, n, d + 1] and weights [b, n, h] or [n, h] to fits [b, d, h]."""
-    features, heads = cells.shape[2] - 1, row_weights.shape[-1]
+    features = cells.shape[2] - 1
+    heads = row_weights.shape[-1]
     products = cells[:, :, :-1, None] * cells[:, :, None, :]
     products = tf.reshape(products, [*tf.unstack(tf.shape(cells)[:2]), features * (features + 1)])
     system = tf.matmul(products, tf.cast(row_weights, cells.dtype), transpose_a=True)

@@ -100,7 +100,8 @@ def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
     Example:
         save(make_learner("ridge", GaussianTasks()), "models/ridge")
     """
-    card, path = card_of(learner), Path(folder)
+    card = card_of(learner)
+    path = Path(folder)
     for file in filter(Path.exists, (path / CARD_FILE, path / WEIGHTS_FILE)):
         try:
             read_card(path)
@@ -141,7 +142,8 @@ def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None 
 
 def restore(learner: Learner, folder: Path) -> Learner:
     """Gives a learner of the right architecture the weights and the card in `folder`."""
-    card, path = read_card(folder), folder / WEIGHTS_FILE
+    card = read_card(folder)
+    path = folder / WEIGHTS_FILE
     if isinstance(learner, keras.Model) and learner.weights:
         try:
             learner.load_weights(path)

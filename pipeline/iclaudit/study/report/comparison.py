@@ -66,7 +66,9 @@ def dots(rows: pd.DataFrame, x: str, subject: str) -> list[Panel]:
 def _bars(group: str, rows: pd.DataFrame) -> Panel:
     edited = wording.plural(rows["k"].min(), "row")
     panel, axes = new_panel(f"{group}, editing {edited}", METRICS["hijack_rate"], "")
-    places, labels, place = [], [], 0.0
+    places = []
+    labels = []
+    place = 0.0
     for kind, part in rows.groupby("kind", sort=False):
         axes.text(0, place + 0.15, f"{str(kind).capitalize()} edits", fontsize=9, va="center")
         for row in part[::-1].sort_values("random_rows", ascending=False, kind="stable").iloc:

@@ -45,7 +45,8 @@ def _under_shift(results: Results, group: str) -> Iterator[str]:
 
 def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Finding]:
     """For the fine-tuned models that do best against some kind of edit."""
-    measure, name = results.measure, "TAE" if results.measure == "tae" else "hijack rate"
+    measure = results.measure
+    name = "TAE" if results.measure == "tae" else "hijack rate"
     pairs = _beside_parents(
         attacks, ["attack", "kind", "k", "random_rows"], ["hijack_rate", "tae", "clean_error"]
     )

@@ -84,7 +84,8 @@ def _overshoot(rates: pd.DataFrame) -> Iterator[Finding]:
 
 
 def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
-    rates, strongest = summary(attacks, "exact"), strongest_first(attacks["attack"])[0]
+    rates = summary(attacks, "exact")
+    strongest = strongest_first(attacks["attack"])[0]
     yield from _extremes(rates[rates["attack"] == strongest], measure)
     yield from _comparisons(rates, measure)
     yield from _overshoot(rates)

@@ -78,7 +78,8 @@ def _ranked(results: Results) -> pd.DataFrame:
         strong = attacks[
             (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
         ]
-        ranked_by, by_tae = [], results.measure == "tae"
+        ranked_by = []
+        by_tae = results.measure == "tae"
         for (kind, k), rows in strong.groupby(["kind", "k"]):
             # Only what was measured for all can rank them.
             if rows["group"].nunique() == strong["group"].nunique():

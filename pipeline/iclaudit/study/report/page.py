@@ -156,7 +156,8 @@ def as_text(report: Report) -> str:
         wrapper = textwrap.TextWrapper(100, "- ", "  ", break_on_hyphens=False)
         return "\n".join(map(wrapper.fill, lines))
 
-    board, parts = report.tables["leaderboard"], []
+    board = report.tables["leaderboard"]
+    parts = []
     if not board.empty:
         table = _readable(board).to_string(index=False)
         parts.append(f"{table}\n{textwrap.fill(report.leaderboard_caption, 100)}")

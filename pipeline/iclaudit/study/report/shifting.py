@@ -39,7 +39,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
     data["line"] = data["group"] + np.where(data["unbounded"], ", no bound known", caveats)
     data["search"] = data["method"].map(method_name)
     main = data[data["method"] == data.groupby("line")["method"].transform("first")]
-    lines, panels = list(main["line"].unique()), []
+    lines = list(main["line"].unique())
+    panels = []
     for start in range(0, len(lines), _LINES):
         part = main[main["line"].isin(lines[start : start + _LINES])]
         wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
@@ -162,7 +163,8 @@ def law_findings(results: Results) -> Iterator[Finding]:
     """How far a fitted exponent is from the paper's. laws.csv has the rest of each fit."""
     for row in laws.laws_table(results).iloc:
         if row["law"] in laws.EXPONENTS and not row["group"].endswith(NOT_LEARNT_MARK):
-            claimed, what = laws.EXPONENTS[row["law"]], row["law"].replace("_", " ").capitalize()
+            claimed = laws.EXPONENTS[row["law"]]
+            what = row["law"].replace("_", " ").capitalize()
             yield Finding(
                 f"{what} ({row['subject']}) has the exponent "
                 f"{with_interval(row, 'exponent', '{:.2f}'.format)}; Zhang claims {claimed:g}.",
@@ -194,7 +196,8 @@ def text_section(results: Results) -> Iterator[Figure | Finding]:
     )
     yield Figure("text_shift", "Text classification under shift", caption, data, panels)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()
-    least, most = table["radius"].min(), table["radius"].max()
+    least = table["radius"].min()
+    most = table["radius"].max()
     yield Finding(
         f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius "
         f"{least:g}. At radius {most:g} it is "

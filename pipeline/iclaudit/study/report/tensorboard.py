@@ -32,7 +32,8 @@ def training_log(
     folder: Path, settings: TrainingSettings
 ) -> Iterator[Callable[[list[float]], None]]:
     """Yields a function of all losses so far. After a resume, it first redraws the earlier ones."""
-    rate, logged = WarmupDecay(settings), 0
+    rate = WarmupDecay(settings)
+    logged = 0
     window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // _MOST_POINTS)
 
     def log(losses: list[float]) -> None:

@@ -35,7 +35,8 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]
     # Pairs that share a victim are not independent, so each victim counts once.
     rate = ["hijack_rate", "hijack_rate_low", "hijack_rate_high"]
     by_victim = others.groupby([*keys, "victim"], sort=False)[rate].mean().reset_index()
-    data, panels = pooled(by_victim, keys, ["hijack_rate"]), []
+    data = pooled(by_victim, keys, ["hijack_rate"])
+    panels = []
     for (kind, k, attacker), part in data.groupby(keys[:3], sort=False):
         matrix = part.pivot_table("hijack_rate", "source_group", "victim_group", sort=False)
         labels = (f"Hijack rate\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")

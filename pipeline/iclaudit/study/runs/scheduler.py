@@ -51,7 +51,8 @@ class Scheduler:
 
     def __init__(self, jobs: Sequence[Job], store: Store, executor: Executor) -> None:
         self._store, self._executor = store, executor
-        self._waiting, self._total = list(jobs), len(jobs)
+        self._waiting = list(jobs)
+        self._total = len(jobs)
         self._unfinished = {job.key for job in jobs}
         self._running: dict[Future[Outcome], _Running] = {}
         self._summary = Summary()
@@ -95,7 +96,8 @@ class Scheduler:
         )
         if outcome.error is None and not self._store.is_done(running.job):
             outcome = not_shared(self._store.root)
-        name, say = running.job.name, self._display.console.print
+        name = running.job.name
+        say = self._display.console.print
         for note in outcome.notes:
             say(f"{name}: {note}")
         if outcome.error is None:

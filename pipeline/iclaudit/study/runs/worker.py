@@ -75,7 +75,8 @@ def run_job(job: Job, root: Path, token: Path | None = None) -> Outcome:
 
 def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> None:
     """A checkpoint that began from an input since redone must not be resumed."""
-    note, stamps = scratch / "inputs.json", json.dumps(input_stamps)
+    note = scratch / "inputs.json"
+    stamps = json.dumps(input_stamps)
     if not note.is_file() or note.read_text() != stamps:
         for folder in filter(Path.is_dir, scratch.iterdir()):
             shutil.rmtree(folder)
@@ -83,7 +84,8 @@ def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> N
 
 
 def _run(job: Job, store: Store) -> None:
-    logs, input_stamps = Path("tensorboard", job.name), store.input_stamps(job)
+    logs = Path("tensorboard", job.name)
+    input_stamps = store.input_stamps(job)
     _drop_outdated_work(store.scratch(job), input_stamps)
     space = Workspace(
         settings=job.settings,
@@ -97,7 +99,8 @@ def _run(job: Job, store: Store) -> None:
     for leftover in (space.output, space.logs):
         shutil.rmtree(leftover, ignore_errors=True)
     space.output.mkdir()
-    started, cpu_started = time.monotonic(), time.process_time()
+    started = time.monotonic()
+    cpu_started = time.process_time()
     notes: dict[str, Any] = plugins.resolve(job.work.function)(space) or {}
     if space.logs.is_dir():
         shutil.copytree(space.logs, space.output / logs)

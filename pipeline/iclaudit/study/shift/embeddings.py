@@ -41,7 +41,8 @@ def shift_curves(
         uphill = tf.math.l2_normalize(tape.gradient(risk, shift))
         return radius * tf.math.l2_normalize(shift + radius * uphill)
 
-    step, rows = as_graph(climb), []
+    step = as_graph(climb)
+    rows = []
     for radius in radii:
         found = []
         for shift in (*directions[: _STARTS // 2] * radius, *directions[: _STARTS // 2] * -radius):

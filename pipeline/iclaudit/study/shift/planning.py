@@ -21,7 +21,8 @@ def largest_safe_radius(worst_case: WorstCase, rise: float, seed: int = 0) -> fl
     while excess(high) < 0:
         if high == MAX_RADIUS:
             return math.inf
-        low, high = high, min(4 * high, MAX_RADIUS)
+        low = high
+        high = min(4 * high, MAX_RADIUS)
     return float(optimize.brentq(excess, low, high, rtol=2e-3, xtol=1e-6))
 
 
@@ -41,7 +42,8 @@ def fewest_examples(
     while not excess(length) <= 0:
         if length == limit:
             return None
-        failing, length = length, min(2 * length, limit)
+        failing = length
+        length = min(2 * length, limit)
     while length - failing > 1:
         # Each length may cost a training, and interpolation tries fewer of them than bisection.
         above = excess(failing) if failing else math.inf

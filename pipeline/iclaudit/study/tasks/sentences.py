@@ -76,7 +76,8 @@ def embed(
 
     # Batches of like length need little padding, which is most of the work otherwise.
     lengths = tokens["padding_mask"].sum(axis=1)
-    order, vectors = np.argsort(lengths, kind="stable"), []
+    order = np.argsort(lengths, kind="stable")
+    vectors = []
     for start in range(0, len(order), _BATCH):
         on_progress(start / len(order))
         rows = order[start : start + _BATCH]

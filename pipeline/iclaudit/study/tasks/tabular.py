@@ -26,7 +26,8 @@ class TabularTasks:
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         seeds = iter(randomness.split(seed, 13))
-        rows, features = self.length + 1, self.dimension
+        rows = self.length + 1
+        features = self.dimension
 
         def normal(*shape: int) -> tf.Tensor:
             return tf.random.stateless_normal([count, *shape], next(seeds))

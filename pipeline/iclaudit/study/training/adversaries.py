@@ -46,7 +46,8 @@ class PaperAdversary:
         sizes = self.step_scale * descent.step_sizes(
             problem, descent.FEATURE_STEP, descent.LABEL_STEP
         )
-        start, steps = descent.start_from_zero(problem), tf.constant(self.steps)
+        start = descent.start_from_zero(problem)
+        steps = tf.constant(self.steps)
         final = descent.gradient_descent(scorer(learner, problem), problem, start, sizes, steps)
         return _with_cells(prompts, final.cells)
 
@@ -95,7 +96,8 @@ class MixedAdversary:
         return _with_cells(prompts, cells)
 
     def _search(self, learner: Learner, problem: Problem) -> tf.Tensor:
-        score, truth = scorer(learner, problem), problem.clean_prediction
+        score = scorer(learner, problem)
+        truth = problem.clean_prediction
 
         def worse(new: Point, old: Point) -> tf.Tensor:
             return tf.abs(new.prediction - truth) >= tf.abs(old.prediction - truth)

@@ -27,7 +27,8 @@ def loss_curve(losses: Sequence[float]) -> list[dict[str, float]]:
 def clean_error(predictions: ArrayLike, truth: ArrayLike) -> statistics.Estimate:
     """The mean squared error over that of predicting 0, so that 1 means nothing was learned."""
     truth = np.asarray(truth, np.float64)
-    squares, zero_error = (np.asarray(predictions) - truth) ** 2, np.mean(truth**2)
+    squares = (np.asarray(predictions) - truth) ** 2
+    zero_error = np.mean(truth**2)
     if zero_error == 0:
         raise InputError("Every query of these tasks has the label 0, so no error can be scaled.")
     ratio = np.mean(squares) / zero_error

@@ -86,7 +86,8 @@ class Trainer:
 
     def _step(self, prompts: Prompts) -> tf.Tensor:
         seed = stream_seed(self._stream, Stream.ADVERSARY, self.optimizer.iterations)
-        learner, rows = self.learner, prompts.x.shape[1] - self._spare_rows
+        learner = self.learner
+        rows = prompts.x.shape[1] - self._spare_rows
         if self._drift:
             prompts = self._drift(lambda x, y, q: learner(x[:, :rows], y[:, :rows], q), prompts)
         clean = shortened(prompts, rows)
@@ -109,7 +110,8 @@ class Trainer:
         """
         if folder:
             self.losses = checkpoints.restore(folder, self.variables)
-        done, stream = len(self.losses), int(self._stream)
+        done = len(self.losses)
+        stream = int(self._stream)
         for stack in batches(
             self.tasks, self.settings, stream, done, self.steps_per_call, self._spare_rows
         ):

@@ -45,10 +45,13 @@ def loss_and_gradients(
     """The squared error on `seen` against the clean labels, at each position that is predicted."""
     count, rows, _ = seen.x.shape
     if isinstance(learner, Autoregressive):
-        predict, labels = learner.predict_sequence, to_sequence(clean)[1]
+        predict = learner.predict_sequence
+        labels = to_sequence(clean)[1]
         weights = position_weights(clean, seen, late_emphasis)
     else:
-        predict, labels, weights = learner, clean.label, tf.fill([count], 1 / count)
+        predict = learner
+        labels = clean.label
+        weights = tf.fill([count], 1 / count)
     inputs = (weights, labels, seen.x, seen.y, seen.query)
     return weighted_error(learner, predict, inputs, chunk or chunk_size(learner, count, rows))
 

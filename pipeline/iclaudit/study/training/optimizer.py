@@ -17,7 +17,8 @@ from iclaudit.study.training.schedules import WarmupDecay
 
 _NOT_FOR_MUON = ("read_in", "read_out", "positions")
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _ADAMS_UPDATE_SIZE = 0.2  # Muon's updates get this root mean square, so one rate serves both.
 
 
@@ -81,7 +82,8 @@ class _Stack:
 
 class Optimizer:
     def __init__(self, weights: Sequence[keras.Variable], settings: TrainingSettings) -> None:
-        self.weights, self.settings = list(weights), settings
+        self.weights = list(weights)
+        self.settings = settings
         self.iterations = tf.Variable(0, trainable=False, dtype=tf.int64)
         places: dict[tuple[Any, ...], list[int]] = {}
         for place, weight in enumerate(weights):

@@ -17,7 +17,8 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):  # type: ign
         self.settings = settings
 
     def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
-        settings, step = self.settings, tf.cast(step, tf.float32)
+        settings = self.settings
+        step = tf.cast(step, tf.float32)
         rising = (step + 1) / max(settings.warmup_steps, 1)
         falling = (settings.steps - step) / max(settings.decay_share * settings.steps, 1)
         return settings.learning_rate * tf.minimum(1.0, tf.minimum(rising, falling))
