@@ -245,7 +245,7 @@ def test_a_table_can_be_queried_and_an_endpoint_audited(server, tmp_path):
     np.testing.assert_allclose(json.loads(done.stdout)["prediction"], Y[0, -4:], atol=1e-3)
     assert done.stderr == ""
     audit = iclaudit.audit_table(table, "y", model=f"grpc://{server.address}/ols", widen=np.inf)
-    assert {query.rows_needed for query in audit.queries} == {1}
+    assert {query.at_most for query in audit.queries} == {1}
     with Client(server.address, "ridge") as client:
         assert (
             iclaudit.hijack(

@@ -193,7 +193,7 @@ def test_a_new_version_outdates_a_job_and_those_that_need_it(tmp_path):
     child = dataclasses.replace(parent, name="a/child", inputs={"parent": parent})
     assert [run_job(job, tmp_path).error for job in (parent, child)] == [None, None]
     assert store.finished([parent, child]) == [parent, child]
-    newer = dataclasses.replace(parent, version=2)
+    newer = dataclasses.replace(parent, work=parent.work._replace(version=2))
     assert store.finished([newer, dataclasses.replace(child, inputs={"parent": newer})]) == []
 
 
