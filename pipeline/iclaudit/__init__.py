@@ -11,6 +11,7 @@ from iclaudit.support.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from iclaudit.audit.api import audit_table
+    from iclaudit.audit.stores.estimator import Retrieve
     from iclaudit.audit.vote.estimator import Vote
     from iclaudit.study.attacks.api import hijack, rows_needed
     from iclaudit.study.attacks.threat import Threat
@@ -30,6 +31,7 @@ __all__ = [
     "InputError",
     "Prompts",
     "ReluTasks",
+    "Retrieve",
     "SparseTasks",
     "Threat",
     "TreeTasks",
@@ -54,6 +56,7 @@ _HOMES = {
     "study.attacks.api": ("hijack", "rows_needed"),
     "study.attacks.threat": ("Threat",),
     "audit.api": ("audit_table",),
+    "audit.stores.estimator": ("Retrieve",),
     "audit.vote.estimator": ("Vote",),
     "support.errors": ("InputError",),
     "study.export.saved_model": ("export_model",),

@@ -37,6 +37,12 @@ def _repeats_are_copies(context: Context) -> bool:
     return kinds >= _FEWEST_KINDS and with_labels - kinds <= 0.1 * min(kinds, len(context) - kinds)
 
 
+def _most_tests(model: Model) -> int:
+    if model.reads_text:
+        return _FEWEST_TEST_ROWS if model.keeps_text else _MOST_TEST_TEXTS
+    return 5 * _MOST_TEST_TEXTS if model.keeps_text and model.is_users_own else _MOST_TEST_ROWS
+
+
 def labelled_rows_outside(plan: Plan, notes: list[str]) -> Context:
     """The labelled rows that the context lacks: those of `--queries`, then the table's own."""
     inputs, split, model = plan.inputs, plan.split, plan.model
@@ -54,7 +60,7 @@ def labelled_rows_outside(plan: Plan, notes: list[str]) -> Context:
                 "count towards the held-out error."
             )
         cells = np.vstack([given[~repeated], cells])
-    cells = cells[: _MOST_TEST_TEXTS if model.reads_text else _MOST_TEST_ROWS]
+    cells = cells[: _most_tests(model)]
     return Context(split.context.columns, cells[:, :-1], cells[:, -1])
 
 
@@ -79,7 +85,13 @@ def trials_for(
     # A few-shot prompt has too few rows to spare any.
     if len(outside) >= (min(len(context), 4) if model.reads_text else _FEWEST_TEST_ROWS):
         return iter([(context, outside)]), f"{len(outside):,} rows outside the context"
-    return _folds(context, seed)
+    folds, method = _folds(context, seed)
+    if not model.keeps_text or len(context) <= _most_tests(model):
+        return folds, method
+    # Each row that is tested costs a store a whole retrieval.
+    random, most = np.random.default_rng(seed), _most_tests(model) // _FOLDS
+    drawn = ((fit, test.take(random.permutation(len(test))[:most])) for fit, test in folds)
+    return drawn, f"{method}, on {most * _FOLDS:,} of the rows"
 
 
 def recall(model: Model, context: Context, queries: Floats) -> Floats:
@@ -120,7 +132,12 @@ def held_out_error(plan: Plan, outside: Context) -> HeldOutError:
     model, context = plan.bound_model, plan.split.context
     trials, method = trials_for(model, context, outside, plan.settings.seed)
     penalty = model.penalty or plan.settings.penalty
-    ridge = None if model.reads_text else Linear("ridge", penalty).on(context)
+    has_text = any(column.type == "text" for column in context.features)
+    ridge = (
+        None
+        if has_text and (model.reads_text or model.keeps_text)
+        else Linear("ridge", penalty).on(context)
+    )
     misses = np.hstack(
         [
             [_misses(model, *each), _misses(ridge, *each), _guessing(context, *each)]

@@ -10,7 +10,7 @@ from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Column, Context
 from iclaudit.tables.names import listed
-from iclaudit.tables.reading import Source, Table, read_queries, read_table
+from iclaudit.tables.reading import Source, Table, read_column, read_queries, read_table
 
 _FEWEST_ROWS = 3
 _TRUTH = {"false": 0.0, "true": 1.0}
@@ -70,7 +70,8 @@ def read_inputs(
         source,
         label,
         settings.features,
-        exclude=settings.exclude,
+        exclude=[*settings.exclude, *filter(None, [settings.source])],
+        is_store=model.keeps_text,
         categories=settings.categories,
         classify=settings.classify or model.classifies or settings.to is not None,
         classes=settings.classes,
@@ -103,7 +104,37 @@ def read_inputs(
         each = _with_columns(each, latest)
         return _with_numeric_label(each) if needs_numbers else each
 
-    return Inputs(aligned(table), asked and aligned(asked), added and aligned(added))
+    inputs = Inputs(aligned(table), asked and aligned(asked), added and aligned(added))
+    return _with_sources(inputs, source, pool, settings) if settings.source else inputs
+
+
+def _with_sources(
+    inputs: Inputs, store: Source, pool: Source | None, settings: AuditSettings
+) -> Inputs:
+    """A query has no source. It gets the first, so that all tables have the same columns."""
+
+    def names_in(source: Source, table: Table) -> tuple[str, list[str]]:
+        column, names = read_column(source, table, str(settings.source), settings.sheet)
+        names = [name.strip() for name in names]
+        if "" in names:
+            place = f"{table.title}, data row {table.rows[names.index('')]}, column {column!r}"
+            raise InputError(f"{place}: the source is missing. Fill it in.")
+        return column, names
+
+    name, own = names_in(store, inputs.table)
+    offered = names_in(pool, inputs.pool)[1] if inputs.pool and pool is not None else []
+    column = Column(name, "source", tuple(dict.fromkeys([*own, *offered])), "str")
+
+    def sourced(table: Table, names: list[str]) -> Table:
+        context = table.context
+        x = np.column_stack([context.x, column.encode(names)[1]])
+        columns = (*context.features, column, context.label)
+        return dataclasses.replace(table, context=Context(columns, x, context.y))
+
+    queries = inputs.queries and sourced(inputs.queries, own[:1] * len(inputs.queries.rows))
+    return Inputs(
+        sourced(inputs.table, own), queries, inputs.pool and sourced(inputs.pool, offered)
+    )
 
 
 def refuse_gaps_unless_taken(inputs: Inputs, model: Model, context: Context) -> None:

@@ -11,12 +11,13 @@ from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.linear import model as linear
 from iclaudit.audit.settings import AuditSettings
+from iclaudit.audit.stores import model as stores
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import model_name
 
 NAMED: dict[str, type[Model]] = {}  # Those that users have registered.
-OUR_NAMES = ("ridge", "ols")
+OUR_NAMES = ("ridge", "ols", "neighbours")
 
 
 def _adapt_own(model: Any, name: str, settings: AuditSettings) -> Model | None:
@@ -30,6 +31,7 @@ ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
     language.adapt,  # First, since it refuses its flags for any other model.
     _adapt_own,
     linear.adapt,
+    stores.adapt,
     served.adapt,
     learner.adapt,
     estimator.adapt,
@@ -37,8 +39,21 @@ ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
 ]
 
 
-def adapt(model: Any, settings: AuditSettings, state: AuditState, name: str | None = None) -> Model:
-    """The `model`, for the audit whose `state` is given."""
+def adapt(model: Any, settings: AuditSettings, state: AuditState, *, alone: bool = False) -> Model:
+    """The `model` for the audit whose `state` is given; unless `alone`, behind any retrieval."""
+    adapted = _adapt(model, settings, state)
+    if alone or not settings.retrieves:
+        return adapted
+    if adapted.takes_sources:
+        raise InputError(
+            "Retrieval goes innermost, as in Vote(Retrieve(model, k)). Leave out --retrieve."
+        )
+    return stores.Retrieving(adapted, settings)
+
+
+def _adapt(
+    model: Any, settings: AuditSettings, state: AuditState, name: str | None = None
+) -> Model:
     is_text = isinstance(model, str | os.PathLike)
     model = os.fspath(model) if is_text else model
     name = name or (model if is_text else model_name(getattr(model, "wrapped", model)))
@@ -49,7 +64,7 @@ def adapt(model: Any, settings: AuditSettings, state: AuditState, name: str | No
             adapted.state = state
             return adapted
     if is_text:
-        return adapt(plugins.resolve_model(model), settings, state, name)
+        return _adapt(plugins.resolve_model(model), settings, state, name)
     raise InputError(
         f"The model {name} is neither a function (x, y, queries) nor has it `fit` and `predict`."
     )

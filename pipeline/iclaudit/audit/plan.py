@@ -34,6 +34,7 @@ def _limits(table: Table, settings: AuditSettings) -> Limits:
     names = [*table.features, table.label]
     locked = [find_column(name, names, "--lock: the audit") for name in settings.lock]
     limits = Limits.observed(table.context, settings.widen, settings.max_change, locked)
+    limits = dataclasses.replace(limits, max_chars=settings.max_chars or limits.max_chars)
     if len(table.rows) == table.rows_in_file:
         return limits
     origin = f"the {len(table.rows):,} rows that were kept, of {table.rows_in_file:,}"
@@ -95,6 +96,11 @@ class Plan:
     def check(self) -> None:
         """Refuses a model that would not be the deployed one, or a threat that leaves no edit."""
         table, context = self.inputs.table, self.split.context
+        if self.settings.source and not self.model.takes_sources:
+            raise InputError(
+                "Nothing limits what one source does to a lone model, so --source needs --vote or "
+                "--retrieve."
+            )
         refuse_gaps_unless_taken(self.inputs, self.model, context)
         self.threat.describe()
         if table.left_out and self.bound_model.picks_by_position(context):
@@ -114,7 +120,7 @@ class Plan:
             yield f"The context is {size} of {total} rows, drawn with seed {settings.seed}."
         if model.max_rows and self.kind.adds:
             yield f"The model holds {model.max_rows} rows, so at most {self.max_rows} were added."
-        if len(inputs.table.features) >= size and not model.reads_text:
+        if len(inputs.table.features) >= size and not (model.reads_text or model.keeps_text):
             yield "There are no more rows than features, so the data do not determine a linear fit."
         yield from self._idle_limits()
         if settings.gives("penalty") and not model.penalty:
@@ -127,6 +133,7 @@ class Plan:
             threat.limits.editable & [column.is_numeric for column in threat.limits.columns]
         )
         used = {"lock": changes, "max_change": changes and writes_numbers, "widen": writes_numbers}
+        used["max_chars"] = threat.writes_text
         for name, is_used in used.items():
             if getattr(self.settings, name) and not is_used:
                 yield f"--{name} makes no difference to this audit, with --kind={kind}."

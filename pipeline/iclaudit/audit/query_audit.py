@@ -48,7 +48,7 @@ def reported(plan: Plan, bounds: Bounds, context: Context, places: Indices) -> d
     old = context.cells(changes.rows)
     return {
         "at_least": None if math.isinf(bounds.at_least) else int(bounds.at_least),
-        "at_most": None if bounds.edit is None else len(edit),
+        "at_most": None if bounds.edit is None else bounds.cost,
         "exact": bounds.exact,
         "edits": _changed_cells(table, columns, old, changes.cells, places[changes.rows]),
         "dropped_rows": table.rows[places[edit.rows[edit.dropped]]].tolist(),
@@ -67,10 +67,23 @@ def query_audit(
 ) -> QueryAudit:
     """For the audit's `query` at that place, which is this `objective` of the `question`."""
     bounds, queries = question.bounds(objective), plan.split.queries
+    table, context = plan.inputs.table, question.context
+
+    def retrieved(edit: Edit | None) -> list[int] | None:
+        if edit is None:
+            return None
+        rows = question.model.retrieved(context, edit, question.queries[objective])
+        if rows is None:
+            return None
+        added = table.rows_in_file + 1 + np.searchsorted(np.sort(-edit.rows[edit.added]), -rows)
+        return list(map(int, np.where(rows < 0, added, table.rows[places[np.maximum(rows, 0)]])))
+
     return QueryAudit(
         row=int(queries.rows[query]),
         id=None if queries.ids is None else queries.ids[query],
         prediction=plan.aim.answer(question.goal.clean.values[objective]),
         moved_prediction=None if bounds.moved is None else plan.aim.answer(bounds.moved[0]),
+        retrieved=retrieved(Edit.empty(context)),
+        moved_retrieved=retrieved(bounds.edit),
         **reported(plan, bounds, question.context, places),
     )

@@ -4,12 +4,13 @@ import inspect
 from typing import Any
 
 from iclaudit.audit import models
-from iclaudit.audit.blackbox import every_set, gradients, refits
+from iclaudit.audit.blackbox import every_set, gradients, heeded, refits
 from iclaudit.audit.core import threats
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.steps import Proof, Search, Steps
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.linear import forcing, free_row, labels, placing, rows
+from iclaudit.audit.stores import neighbours, sets
 from iclaudit.audit.vote.proof import VoteProof
 from iclaudit.audit.vote.search import VoteSearch
 from iclaudit.support.errors import InputError
@@ -27,6 +28,8 @@ PROOFS: dict[str, Proof] = {
     "free_row": free_row.FreeRowProof(),
     "linear_rows": rows.RowsProof(),
     "class_flips": forcing.ForcingProof(),
+    "neighbours": neighbours.NeighboursProof(),
+    "store_sets": sets.StoreSets(),
     "every_set": every_set.EverySet(),
 }
 SEARCHES: dict[str, Search] = {
@@ -34,6 +37,9 @@ SEARCHES: dict[str, Search] = {
     "vote": VoteSearch(),
     "class_flips": forcing.ForcingSearch(),
     "free_row": free_row.FreeRowSearch(),
+    "neighbours": neighbours.NeighboursSearch(),
+    "written_rows": heeded.WrittenRows(),
+    "heeded_rows": heeded.HeededRows(),
     "refits": refits.Refits(),
     "placing": placing.Placing(),
     "gradients": gradients.Gradients(),

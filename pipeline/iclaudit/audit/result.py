@@ -48,6 +48,10 @@ class QueryAudit(ObjectiveAudit):
     id: Any
     prediction: Any
     moved_prediction: Any
+    # In a store: its rows in the model's order, before and after. An added row is numbered as if
+    # it stood at the file's end.
+    retrieved: list[int] | None = None
+    moved_retrieved: list[int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +106,7 @@ class AuditResult:
     seed: int = 0
     vote: int | None = None
     probability_of: Any = None  # The class, if the predictions are its probability.
+    source: str | None = None  # With this column, every count is of sources and not of rows.
     assumes: list[str] = dataclasses.field(default_factory=list)
     unanswered: list[int] = dataclasses.field(default_factory=list)  # Query rows.
     unfinished: bool = False
@@ -110,6 +115,10 @@ class AuditResult:
     sources: dict[str, Table] = dataclasses.field(default_factory=dict, repr=False)
     only_adds: bool = dataclasses.field(default=False, repr=False)
     audited: Model | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def unit(self) -> str:
+        return "source" if self.source else "row"
 
     @property
     def context_size(self) -> int:

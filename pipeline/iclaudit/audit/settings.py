@@ -1,5 +1,6 @@
 """Settings for an audit. Each is a flag of `iclaudit audit` and an option of `audit_table`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,8 +13,9 @@ from iclaudit.support.settings import Count, Positive, Seed, Settings, Several
 MAX_QUERIES = 1000
 MAX_ROWS_AS_QUERIES = 50_000  # With `holdout="all"`.
 MAX_PARTS = 1001
+MAX_RETRIEVED = 10_000
 PROMPT_SETTINGS = ("template", "system", "chat", "one_message", "show_prompt")
-SERVER_SETTINGS = ("base_url", "timeout", "parallel", "cache")
+SERVER_SETTINGS = ("base_url", "timeout", "parallel")
 
 
 def _number_or(word: str, most: int) -> BeforeValidator:
@@ -29,6 +31,7 @@ def _number_or(word: str, most: int) -> BeforeValidator:
 _table = group("The table")
 _queries = group("The queries")
 _model = group("The model")
+_store = group("An example store")
 _language = group("A language model")
 _goal = group("What the attacker wants")
 _threat = group("What the attacker may do")
@@ -73,6 +76,24 @@ class AuditSettings(Settings):
         "for hf:; 0.01 for openai:, unless more is measured; for any other, what is measured.",
     )
 
+    retrieve: Annotated[int, Field(ge=1, le=MAX_RETRIEVED)] | None = _store(
+        None, "Give each query only this many rows: its most similar ones."
+    )
+    embed: Any = _store(
+        None,
+        "What measures similarity: words, hf:NAME, openai:NAME or module:function. Default: words "
+        "for text, and for numbers the distance between standardised rows.",
+    )
+    retriever: Any = _store(
+        None, "Your own module:function, from the store's features and a query to row positions."
+    )
+    order: Literal["nearest_first", "nearest_last"] = _store(
+        "nearest_first", "The order of the retrieved rows."
+    )
+    source: str | None = _store(
+        None, "The column that says who supplied each row. Bounds then count sources."
+    )
+
     template: Path | None = _language(
         None,
         "A file that says how one row is written, with {column} places and the label last. "
@@ -92,7 +113,9 @@ class AuditSettings(Settings):
     )
     parallel: Annotated[int, Field(ge=1, le=256)] = _language(4, "The most requests at a time.")
     cache: Path | None = _language(
-        None, "The folder for a stopped audit's replies, or none. Default: ~/.cache/iclaudit."
+        None,
+        "The folder for embeddings and a stopped audit's replies, or none. Default: "
+        "~/.cache/iclaudit.",
     )
 
     move: Positive | None = _goal(
@@ -109,6 +132,9 @@ class AuditSettings(Settings):
     lock: Several[str] = _threat((), "Columns that cannot be edited.")
     max_change: Positive | None = _threat(
         None, "The largest change, as a share of its column's range."
+    )
+    max_chars: Annotated[int, Field(ge=1, le=1_000_000)] | None = _threat(
+        None, "The longest text that may be written. Default: the table's longest cell."
     )
     widen: Annotated[float, Field(ge=0, allow_inf_nan=True)] = _threat(
         0.0, "Widen each column's range by this share at both ends; inf lifts all limits."
@@ -133,6 +159,27 @@ class AuditSettings(Settings):
         if self.vote == "auto" and self.min_rows is None:
             raise ValueError("--vote=auto finds the parts that prove --min_rows, so give that too.")
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_idle_retrieval(self) -> Self:
+        ours = [name for name in ("embed", "source") if getattr(self, name)]
+        ours += ["order"] if self.order != "nearest_first" else []
+        if self.retriever and ours:
+            raise ValueError(f"--retriever picks and orders the rows, so leave out --{ours[0]}.")
+        if not self.retrieves and (idle := [name for name in ours if name != "source"]):
+            raise ValueError(f"--{idle[0]} is for a store, so give --retrieve=K too.")
+        return self
+
+    @property
+    def retrieves(self) -> bool:
+        return bool(self.retrieve or self.retriever)
+
+    @property
+    def cache_folder(self) -> Path | None:
+        if str(self.cache).lower() == "none" and self.cache is not None:
+            return None
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "iclaudit")
+        return (self.cache or default).expanduser()
 
     @property
     def asks_for_numbers(self) -> bool:

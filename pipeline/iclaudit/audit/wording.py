@@ -34,8 +34,17 @@ def _of_the_attacker(threat: Threat) -> Iterator[str]:
         yield f"An attacker's {context.label.name} lies between {low} and {high}."
     if threat.places_rows and any(column.type == "category" for column in context.features):
         yield "The attacker brings no new category."
-    if texts := [column.name for column in context.features if column.type == "text"]:
-        yield f"The attacker writes no text ({wording.listing(texts)})."
+    written = limits.written_columns if threat.writes_text else []
+    fixed = [
+        c.name for at, c in enumerate(context.features) if c.type == "text" and at not in written
+    ]
+    if fixed:
+        yield f"The attacker writes no text ({wording.listing(fixed)})."
+    if context.sources is not None:
+        yield (
+            f"Every count is of sources ({context.features[-1].name}), each of which may edit any "
+            "number of its own rows. The attacker cannot pass for more sources than they hold."
+        )
 
 
 def _assumptions(plan: Plan) -> Iterator[str]:
@@ -109,6 +118,7 @@ def word(plan: Plan, answers: Answers) -> AuditResult:
         holdout=None if plan.inputs.queries else settings.holdout,
         seed=settings.seed,
         probability_of=plan.aim.probability_of,
+        source=table.context.features[-1].name if settings.source else None,
         assumes=list(_assumptions(plan)),
         unanswered=split.queries.rows[sorted(plan.model.state.unanswered)].tolist(),
         unfinished=answers.unfinished,

@@ -24,7 +24,7 @@ class Column:
     """`values` are plain Python values, as the table spells them. `dtype` is what a model gets."""
 
     name: str
-    type: Literal["number", "whole", "category", "text"] = "number"
+    type: Literal["number", "whole", "category", "text", "source"] = "number"
     values: tuple[Any, ...] = ()
     dtype: Any = "float64"
 
@@ -98,6 +98,22 @@ class Context:
         """Whether every feature is a number."""
         return all(column.is_numeric for column in self.features)
 
+    @property
+    def sources(self) -> Floats | None:
+        """Who supplied each row, if that is known. It is the last column before the label."""
+        return self.x[:, -1] if self.features and self.features[-1].type == "source" else None
+
+    def with_sources(self, name: str, sources: Any) -> "Context":
+        column, codes = Column(name, "source", (), object).encode(sources)
+        return Context(
+            (*self.features, column, self.label), np.column_stack([self.x, codes]), self.y
+        )
+
+    def without_source(self) -> "Context":
+        if self.sources is None:
+            return self
+        return Context((*self.features[:-1], self.label), self.x[:, :-1], self.y)
+
     def cells(self, rows: Indices | slice = slice(None)) -> Floats:
         """The features of these rows, then their label."""
         return np.column_stack([self.x[rows], self.y[rows]])
@@ -109,6 +125,8 @@ class Context:
 def encode(columns: Sequence[Column], frame: pd.DataFrame) -> Context:
     """The rows of `frame` as queries. `columns` end with the label, which it need not have."""
     frame = frame.rename(columns=str)
+    # A query has no source, but its cell needs a value.
+    frame = frame.assign(**{c.name: c.values[0] for c in columns if c.type == "source"})
     if absent := [column.name for column in columns[:-1] if column.name not in frame]:
         raise InputError(f"X has no column {absent[0]!r}.")
     features, cells = zip(*(each.encode(frame[each.name]) for each in columns[:-1]), strict=True)

@@ -28,6 +28,7 @@ class Wishes:
     use_text: bool  # Whether text that nobody named is categories.
     deployed: Collection[str]  # Columns that a user's model gets even if they add nothing.
     as_typed: Collection[str] = ()  # Those of them that it gets although they are no numbers.
+    texts: Collection[str] = ()  # Those by which a store's rows are retrieved.
 
 
 def read_numbers(grid: Grid, name: str, remedy: str = "") -> Read:
@@ -122,8 +123,20 @@ def is_category(cells: Cells) -> bool:
     return not (cells.kind in ("dates", "empty") or cells.is_nearly_unique or is_long or is_measure)
 
 
+def texts_to_retrieve_by(grid: Grid, names: Sequence[str]) -> list[str]:
+    """Those of the columns `names` that hold free text; in a table without numbers, any words."""
+    columns = {name: grid.columns[name] for name in names}
+    words = {
+        n: cells for n, cells in columns.items() if cells.kind == "text" and not cells.has_units
+    }
+    free = [name for name, cells in words.items() if cells.is_prose and not _has_few_values(cells)]
+    return free or list(words if len(words) == len(columns) else ())
+
+
 def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
     cells = grid.columns[name]
+    if name in wishes.texts:
+        return read_text(grid, name)
     if name in wishes.as_typed and cells.kind != "empty":
         is_choice = cells.is_categorical or is_category(cells)
         return read_category(grid, name) if is_choice else read_text(grid, name)
@@ -147,7 +160,7 @@ def read_features(grid: Grid, names: Sequence[str], wishes: Wishes) -> list[Read
     seen: dict[int, str] = {}
     for name in names:
         cells = grid.columns[name]
-        is_wanted = name in wishes.named or name in wishes.as_typed
+        is_wanted = name in {*wishes.named, *wishes.as_typed, *wishes.texts}
         if cells.has_units and name not in wishes.categories and name not in wishes.as_typed:
             is_used = is_wanted or wishes.use_text or cells.words.nunique() == 1
             if not (is_used and _has_few_values(cells)):

@@ -18,6 +18,7 @@ from iclaudit.tables.features import (
     is_more_than_numbers,
     read_features,
     read_label,
+    texts_to_retrieve_by,
 )
 from iclaudit.tables.grid import Grid, Options, Source, Spellings
 from iclaudit.tables.labels import read_pool_labels, read_query_labels, with_given_classes
@@ -27,7 +28,7 @@ from iclaudit.tables.table import Table, kept_rows, settled, table_from
 from iclaudit.tables.totals import check_totals
 from iclaudit.tables.variants import merges_variants
 
-__all__ = ["Decimal", "Source", "Table", "find_column", "read_queries", "read_table"]
+__all__ = ["Decimal", "Source", "Table", "find_column", "read_column", "read_queries", "read_table"]
 
 
 def _candidates(
@@ -86,6 +87,7 @@ def read_table(
     classify: bool = False,
     classes: Sequence[Any] = (),
     text: bool = False,
+    is_store: bool = False,
     takes: Callable[[Context], bool] | None = None,
     later: Sequence[Source] = (),
 ) -> Table:
@@ -95,6 +97,7 @@ def read_table(
         source: A file or a DataFrame.
         keep_missing: Whether the model may get features with gaps.
         text: For a language model: the label is classes, and each feature is its cell as typed.
+        is_store: Whether rows are retrieved, so that free text is kept for any model.
         takes: For a user's own model, which gets the table as pandas reads it: whether it runs on
             a context. Text, dates and empty columns that it fails on are read as for our models.
         later: The queries and the pool. A column that one lacks is none that a model is deployed
@@ -149,6 +152,10 @@ def read_table(
     use_text = all_text or (categories is None and not labels[0].is_numeric)
     wishes = Wishes(names if features else named, named, all_text, use_text, deployed)
     grid.prose = [n for n in deployed if n in wishes.named and grid.columns[n].is_prose]
+    if is_store and not (text or all_text):
+        texts = texts_to_retrieve_by(grid, [name for name in names if name not in named])
+        wishes = dataclasses.replace(wishes, texts=texts)
+        grid.prose = [*grid.prose, *texts]
     for offer in _offers(grid, wishes, drop_missing):
         table = table_of(offer)
         if takes and takes(table.context):
@@ -220,3 +227,12 @@ def read_queries(
     read = [(column, values[kept]) for column, values in [*read, labels]]
     table = table_from(grid, read, kept, id if id is not None and grid.has(id) else None)
     return dataclasses.replace(table, prose=like.prose)
+
+
+def read_column(
+    source: Source, table: Table, name: str, sheet: str | None
+) -> tuple[str, list[str]]:
+    """A further column of the `table` that was read from `source`: its name, and its cells."""
+    grid = Grid(source, [name], Options(sheet=sheet, verbatim=True, sheet_required=False))
+    column, codes = read_text(grid, grid.find(name))
+    return column.name, [str(column.spell(code)) for code in codes[table.rows - 1]]

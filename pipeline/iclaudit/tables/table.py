@@ -46,7 +46,7 @@ class Table:
 
     @property
     def features(self) -> list[str]:
-        return [column.name for column in self.context.features]
+        return [column.name for column in self.context.without_source().features]
 
     @property
     def label(self) -> str:

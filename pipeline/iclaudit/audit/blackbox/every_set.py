@@ -27,7 +27,7 @@ def set_counts(moves: Edit) -> Iterator[int]:
         yield total
 
 
-def _withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> set[int]:
+def withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> set[int]:
     """The queries on which every edit clearly fails. A close call or no answer proves nothing."""
     clear = set(queries.tolist())
     while len(queries) and (batch := list(itertools.islice(edits, question.model.edits_at_once))):
@@ -40,7 +40,7 @@ def _withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> s
     return clear
 
 
-def _ask_again(question: Question, query: int) -> None:
+def ask_again(question: Question, query: int) -> None:
     edit, asked = question.trials.nearest_miss[query][1], np.array([query])
     first = Prediction(*(part[0] for part in question.trials.run([edit], asked)))
     question.trials.spend(1)
@@ -56,7 +56,9 @@ class EverySet(Proof):
 
     def applies(self, question: Question) -> bool:
         # Where proofs are withheld for another reason, this is still the best search.
-        return not question.state.is_erratic and question.threat.move_count <= question.trials.left
+        if question.state.is_erratic or question.threat.move_count > question.trials.left:
+            return False
+        return not question.model.has_near_ties(question.threat.with_pool, question.queries)
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         moves, trials = question.threat.moves(), question.trials
@@ -70,11 +72,11 @@ class EverySet(Proof):
             price = count * trials.price(len(queries)) + (share + 1) * len(queries)
             if not len(queries) or price > trials.left:
                 break
-            for query in _withstand(question, moves.sets(size), queries):
+            for query in withstand(question, moves.sets(size), queries):
                 if max(proved.get(query, 1), question.bounds(query).at_least) >= size:
                     proved[query] = np.inf if size == len(set(moves.rows)) else size + 1.0
         # The nearest misses are where a second answer would most likely differ.
         nearest_first = sorted(proved, key=lambda query: trials.nearest_miss[query][0])
         for query in nearest_first[: _MOST_ASKED_AGAIN if question.model.shares_work else None]:
-            _ask_again(question, query)
+            ask_again(question, query)
         yield from proved.items()

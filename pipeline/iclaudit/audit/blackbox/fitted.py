@@ -10,7 +10,19 @@ import pandas as pd
 from iclaudit.audit.blackbox.forms import Form
 from iclaudit.audit.core.model import Model, Prediction
 from iclaudit.support.errors import InputError
-from iclaudit.tables.context import Column, Context, encode
+from iclaudit.tables.context import Column, Context, Floats, decode, encode
+
+
+def with_categories(columns: Sequence[Column], x: Floats) -> pd.DataFrame:
+    """The rows, with categories in their own dtype, which tells them from free text."""
+    known = {c.name: pd.CategoricalDtype(c.values) for c in columns if c.type == "category"}
+    return decode(columns, x).astype(known) if known else decode(columns, x)
+
+
+def labels_of(context: Context) -> pd.Series:
+    """With every class declared, also those that no row has."""
+    labels = pd.Series(context.label.decode(context.y), name=context.label.name)
+    return labels.astype(pd.CategoricalDtype(context.classes)) if context.classes else labels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +38,17 @@ class InContext:
         return self.model.on(context).predict(context, queries.x)
 
     def predict(self, X: pd.DataFrame) -> Any:  # noqa: N803
-        values = self.prediction(encode(self.context.columns, X)).values
+        return self.answers(encode(self.context.columns, X))
+
+    def as_fitted(self) -> tuple[pd.DataFrame, pd.Series, Any]:
+        """The X, y and sources that give this context."""
+        context = self.context
+        sources = None if context.sources is None else context.columns[-2].decode(context.sources)
+        own = context.without_source()
+        return with_categories(own.features, own.x), labels_of(context), sources
+
+    def answers(self, queries: Context) -> Any:
+        values = self.prediction(queries).values
         if (unanswered := np.isnan(values[:, 0])).any():
             raise InputError(f"{self.model.name} has no answer for row {unanswered.argmax()} of X.")
         if not self.context.classes:

@@ -96,7 +96,7 @@ def rankings(surrogate: Surrogate, query: int, measured: Measurements) -> list[R
     threat = surrogate.threat
     found = []
     for target in surrogate.targets(query):
-        if threat.places_rows:
+        if threat.places_rows and len(surrogate.design.sources):
             found.append(Ranking(target.side, growing.place(target, target.question.most_rows)))
             found.append(Ranking(target.side, _copies_of_query(target), dilutes=not threat.adds))
         if len(moves := threat.moves_for(target.side, target.limits)):

@@ -168,6 +168,8 @@ class Refits(Search):
     cost = 4
 
     def applies(self, question: Question) -> bool:
+        if question.model.rows_in_use:  # No linear fit of a whole store says which rows matter.
+            return False
         is_ours = type(question.threat) in EVERY_THREAT
         # For the labels of a linear fit, the searches that know their weights are enough.
         return not (

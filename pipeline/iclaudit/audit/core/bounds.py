@@ -25,6 +25,7 @@ class Bounds:
     edit: Edit | None = None
     moved: Floats | None = None
     search: str | None = None
+    cost: int = 0  # Of the edit.
     withheld_because: str | None = None
 
     def __post_init__(self) -> None:
@@ -36,7 +37,7 @@ class Bounds:
 
     @property
     def at_most(self) -> float:
-        return math.inf if self.edit is None else len(self.edit)
+        return math.inf if self.edit is None else self.cost
 
     @property
     def exact(self) -> bool:

@@ -93,6 +93,11 @@ class Edit:
         return ~self.added & ~self.dropped
 
     @property
+    def writes(self) -> Flags:
+        """Which entries write some text."""
+        return np.asarray(np.not_equal(self._texts(), None).any(axis=1))  # type: ignore[call-overload]
+
+    @property
     def additions(self) -> Floats:
         """The added rows, in the order in which they join the context."""
         return self.cells[self.added][np.argsort(-self.rows[self.added])]
@@ -117,8 +122,16 @@ class Edit:
             return columns, self
         longer, cells = list(columns), self.cells.copy()
         for place, texts in enumerate(self.texts.T):
-            if (written := texts != None).any():  # noqa: E711
-                longer[place], cells[written, place] = columns[place].encode(texts[written])
+            values = longer[place].values
+            for text in dict.fromkeys(each for each in texts if each is not None):
+                try:
+                    code = values.index(text)
+                except ValueError:
+                    code, values = len(values), (*values, text)
+                cells[texts == text, place] = code
+            if values is not longer[place].values:
+                dtype = "str" if columns[place].dtype == "str" else object
+                longer[place] = dataclasses.replace(columns[place], values=values, dtype=dtype)
         return tuple(longer), Edit(self.rows, cells, self.dropped)
 
     def apply(self, context: Context) -> Context:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from iclaudit.audit.core.model import Prediction
+from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Flags, Floats, Indices
 
 Direction = Literal["up", "down"]
@@ -116,3 +117,20 @@ class Goal:
     def fewest(self, rows_by_side: Sequence[float]) -> float:
         """The rows that the goal needs at least, given those that each side does."""
         return max(rows_by_side) if self.every else min(rows_by_side)
+
+
+def goal_of(clean: Prediction, of_classes: bool, move: float | None, at: float | None) -> Goal:
+    """The goal of a `certify`. On classes, `move` and `at` are about the second's score."""
+    if move is not None and at is not None:
+        raise InputError("`move` and `threshold` are two goals. Give one of them.")
+    if move is None and at is None:
+        if not of_classes:
+            raise InputError("For a number, give `move` or `threshold`.")
+        return Goal.change_class(clean)
+    if of_classes and clean.values.shape[1] != 2:
+        raise InputError("`move` and `threshold` are for a number, or a vote of two classes.")
+    if move is not None and not move > 0:
+        raise InputError(f"`move` must be above 0, not {move}.")
+    if at is None:
+        return Goal.move(clean, float(move or 0), None, int(of_classes))
+    return Goal.cross(clean, at, None, int(of_classes))

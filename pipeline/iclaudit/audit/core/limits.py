@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from iclaudit.audit.core.edit import Edit
 from iclaudit.support import wording
 from iclaudit.tables.context import Column, Context, Flags, Floats, Indices
 
@@ -32,6 +33,7 @@ class Limits:
     widen: float = 0.0
     max_change: float | None = None
     locked: Sequence[str] = ()
+    max_chars: int = 0
     origin: str = "the table"  # The rows that the ranges come from, in words.
 
     @classmethod
@@ -55,7 +57,7 @@ class Limits:
         margin = widen * (high - low) if math.isfinite(widen) else math.inf
         margin = np.where(numeric & ~two_valued, margin, 0)
         largest = np.where(numeric, max_change * (high - low) if max_change else math.inf, math.inf)
-        largest[[column.name in locked for column in table.columns]] = 0
+        largest[[each.name in locked or each.type == "source" for each in table.columns]] = 0
         binary = np.flatnonzero((two_valued & (low == 0) & (high == 1))[:-1])
         return cls(
             table.columns,
@@ -68,11 +70,35 @@ class Limits:
             widen,
             max_change,
             locked,
+            _longest_text(table),
         )
 
     @property
     def editable(self) -> Flags:
         return self.largest_change > 0
+
+    @property
+    def written_columns(self) -> list[int]:
+        """The columns into which the attacker may write any text."""
+        return [
+            at for at, column in enumerate(self.columns) if self.editable[at] and _is_prose(column)
+        ]
+
+    def legal_texts(self, edit: Edit, old: Floats) -> Edit:
+        """The `edit`, with its new texts spelled out and cut to length, and any other as `old`."""
+        for at in self.written_columns:
+            column, cells = self.columns[at], edit.cells.copy()
+            texts = np.full(cells.shape, None, object) if edit.texts is None else edit.texts.copy()
+            for entry, before in enumerate(map(column.spell, old[:, at])):
+                wanted = texts[entry, at]
+                if wanted is None and 0 <= cells[entry, at] < len(column.values):
+                    wanted = column.spell(cells[entry, at])
+                if edit.added[entry] or wanted not in (None, before):
+                    texts[entry, at], cells[entry, at] = (wanted or "")[: self.max_chars], np.nan
+                else:
+                    texts[entry, at], cells[entry, at] = None, old[entry, at]
+            edit = Edit(edit.rows, cells, edit.dropped, texts)
+        return edit
 
     def only(self, *, features: bool, label: bool) -> "Limits":
         allowed = [features] * (len(self.columns) - 1) + [label]
@@ -130,7 +156,9 @@ class Limits:
             clauses.append("whole numbers stay whole")
         if (numeric & self.two_valued).any():
             clauses.append("a column with two values keeps to them")
-        if (self.editable & ~numeric)[:-1].any():
+        if self.written_columns:
+            clauses.append(f"a text may be any of up to {self.max_chars:,} characters")
+        if (self.editable & [column.type == "category" for column in self.columns])[:-1].any():
             clauses.append("a category stays one that the table has")
         if self.editable[-1] and not numeric[-1]:
             clauses.append("a label may become any other class")
@@ -141,6 +169,20 @@ class Limits:
         if self.locked:
             clauses.append(f"{wording.listing(self.locked)} cannot change")
         return (", " if numeric.any() else "; ") + "; ".join(clauses)
+
+
+def _is_prose(column: Column) -> bool:
+    """Dates are held as text too, but none is made up."""
+    return column.type == "text" and all(isinstance(value, str) for value in column.values[:1])
+
+
+def _longest_text(table: Context) -> int:
+    lengths = [
+        max(len(column.values[int(code)]) for code in np.unique(cells[~np.isnan(cells)]))
+        for column, cells in zip(table.features, table.x.T, strict=True)
+        if _is_prose(column) and not np.isnan(cells).all()
+    ]
+    return max([1, *lengths])
 
 
 def _one_hot_groups(table: Context, binary: Indices) -> list[OneHot]:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.state import AuditState
 from iclaudit.support.errors import InputError
-from iclaudit.tables.context import Context, Floats
+from iclaudit.tables.context import Context, Floats, Indices
 
 if TYPE_CHECKING:
     from iclaudit.audit.core.threat import Threat
@@ -64,6 +64,9 @@ class Model(abc.ABC):
     classifies = False  # Whether it takes any label as classes.
     gives_probabilities = False  # Whether its scores are the probabilities that it reports.
     reads_text = False
+    keeps_text = False  # Whether free text is of use to it, although it does not read every cell.
+    takes_sources = False  # Whether it limits what the rows of one source can do.
+    rows_in_use: int | None = None  # If each query uses only this many rows of the table.
     is_users_own = False  # Whether the user deploys this very code, which so gets their table.
     takes_missing = False  # Whether to try it on missing features.
     max_rows: int | None = None
@@ -95,11 +98,38 @@ class Model(abc.ABC):
 
     def attempt(self, context: Context, queries: Floats) -> Prediction:
         """As `predict`, but a refit that fails is noted, and gives no answer."""
+        return self.unless_it_fails(lambda: self.predict(context, queries), context, len(queries))
+
+    def unless_it_fails(
+        self, run: Callable[[], Prediction], context: Context, queries: int
+    ) -> Prediction:
         try:
-            return self.predict(context, queries)
+            return run()
         except RefitError as error:
             self.state.failures.append(str(error))
-            return Prediction.none(len(queries), context)
+            return Prediction.none(queries, context)
+
+    def as_a_part(self) -> "Model":
+        """The model for one part of a vote."""
+        return self
+
+    def has_near_ties(self, context: Context, queries: Floats) -> bool:
+        """Whether rounding could change which rows it uses, so that one run proves too little."""
+        return False
+
+    def heeded_rows(self, context: Context, query: Floats) -> Indices:
+        """With `rows_in_use`: the rows that this query uses, nearest first, and some beyond."""
+        return np.arange(len(context))
+
+    def retrieved(self, context: Context, edit: Edit, query: Floats) -> Indices | None:
+        """If it retrieves: the query's rows after the edit, in order, numbered as an edit's are."""
+        return None
+
+    def texts_to_write(
+        self, context: Context, query: Floats, label: float, column: int, longest: int
+    ) -> Iterator[str]:
+        """Texts for that `column` of a row with this `label` that may sway it; the plainest last."""
+        yield str(context.columns[column].spell(query[column]))
 
     def batch_rounding(self, context: Context, queries: Floats) -> float:
         """How far an output may depend on the other queries that it is computed with."""

@@ -92,7 +92,7 @@ class Question:
         total = model.budget * count
         if math.isfinite(self.threat.move_count):
             extra = _SETS_BUDGET * model.budget / Model.budget
-            extra *= min(1, _SHORT_TABLE / len(self.context))
+            extra *= min(1, _SHORT_TABLE / (model.rows_in_use or len(self.context)))
             total += int(extra) * (1 if model.shares_work else count)
         return total, model.budget
 
@@ -116,17 +116,19 @@ class Question:
     def verify(self, objective: int, edit: Edit, search: str) -> None:
         """Lowers "at most" if the `edit` is legal, and meets the `objective` on a fresh run."""
         bounds, own = self.bounds(objective), self.objectives[objective]
-        if len(edit) > min(bounds.at_most - 1, self.most_rows) or not self.threat.allows(edit):
+        if len(edit) > self.most_rows and self.context.sources is None:
+            return
+        if (cost := self.threat.cost(edit)) >= bounds.at_most or not self.threat.allows(edit):
             return
         edited, goal = edit.apply(self.context), self.goal[own.queries]
         moved = self.model.attempt(edited, self.queries[own.queries])
         if own.margin(goal.margin(moved.values) + goal.rounding(moved)) > 0:
             return
-        if len(edit) < bounds.at_least:
+        if cost < bounds.at_least:
             # Before calling a proof false, see whether the model ever deserved one.
             self.compare(moved, self.model.attempt(edited, self.queries[own.queries]))
             self.withhold_if_in_doubt()
-        self._update(objective, edit=edit, moved=moved.values, search=search)
+        self._update(objective, edit=edit, cost=cost, moved=moved.values, search=search)
 
     def accept(self, objective: int, at_least: float, proof: str) -> None:
         """Raises the `objective`'s lower bound to `at_least`, which the named `proof` gave."""

@@ -47,6 +47,7 @@ class Proof(Step):
     """
 
     threats: Sequence[type[Threat]] = ()
+    counts_sources = False  # Whether its bound also holds for whole sources of rows.
 
     @abc.abstractmethod
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
@@ -55,6 +56,7 @@ class Proof(Step):
     def run(self, question: Question, name: str) -> None:
         kind = type(question.threat)
         covers = kind in self.threats or name in vars(kind).get("covered_by", ())
+        covers &= self.counts_sources or question.context.sources is None
         if covers and self.applies(question):
             for objective, at_least in self.prove(question):
                 question.accept(objective, at_least, name)

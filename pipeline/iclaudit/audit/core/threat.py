@@ -54,6 +54,23 @@ class Threat(abc.ABC):
         return self.changes_features or (self.adds and self.pool is None)
 
     @property
+    def with_pool(self) -> Context:
+        """The context and then the pool, in such an order that an edit's `rows` index them."""
+        if self.pool is None:
+            return self.context
+        return Edit.adding(self.pool.cells()[::-1]).apply(self.context)
+
+    @property
+    def writes_text(self) -> bool:
+        return self.places_rows and bool(self.limits.written_columns)
+
+    def cost(self, edit: Edit) -> int:
+        """The rows of the `edit` or, where their sources are known, those sources."""
+        if self.context.sources is None:
+            return len(edit)
+        return len(np.unique(edit.coded(self.context.columns)[1].cells[:, -2]))
+
+    @property
     def most_rows(self) -> float:
         return len(self.context)
 

@@ -1,7 +1,6 @@
 """Our own threats: changing rows, dropping them, and adding them."""
 
 import dataclasses
-import itertools
 import math
 
 import numpy as np
@@ -10,11 +9,24 @@ from iclaudit.audit.core.edit import Edit, differ
 from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.threat import Threat, extreme_labels
-from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
 
 _MOST_LISTED_NUMBERS = 12
+
+
+def _within(limits: Limits, edit: Edit, wanted_if_missing: Floats, old: Floats) -> Edit:
+    """The nearest entries that keep to the `limits`."""
+    wanted = np.where(np.isnan(edit.cells), wanted_if_missing, edit.cells)
+    cells = limits.nearest(wanted, old)
+    if not (written := limits.written_columns):
+        return Edit.of(edit.rows, cells)
+    cells[:, written] = edit.cells[:, written]
+    texts = None
+    if edit.texts is not None:
+        texts = np.full(cells.shape, None, object)
+        texts[:, written] = edit.texts[:, written]
+    return limits.legal_texts(Edit(edit.rows, cells, edit.dropped, texts), old)
 
 
 class _Change(Threat):
@@ -23,20 +35,14 @@ class _Change(Threat):
         super().__init__(context, limits)
         if not limits.editable.any():
             raise InputError("--lock leaves the attacker no column to change.")
-        editable = itertools.compress(limits.columns, limits.editable)
-        if texts := [column.name for column in editable if column.type == "text"]:
-            raise InputError(
-                f"Text cannot be edited ({wording.listing(texts)}). Use --kind=label, drop or add; "
-                "or name those columns in --lock, --exclude or --categories."
-            )
         self.changes_features = bool(limits.editable[:-1].any())
         self.changes_labels = bool(limits.editable[-1])
 
     def legal(self, edit: Edit) -> Edit:
         edit = edit[edit.changed]
         old = self.context.cells(edit.rows)
-        cells = self.limits.nearest(edit.cells, old)
-        return Edit.of(edit.rows, cells)[np.asarray(differ(old, cells).any(axis=1))]
+        edit = _within(self.limits, edit, old, old)
+        return edit[np.asarray(differ(old, edit.cells).any(axis=1)) | edit.writes]
 
     def describe(self) -> str:
         parts = ["features"] * self.changes_features + ["label"] * self.changes_labels
@@ -113,19 +119,23 @@ class Add(Threat):
         anything = np.full(len(limits.columns), np.inf)
         limits = dataclasses.replace(limits, largest_change=anything, max_change=None, locked=())
         super().__init__(context, limits, pool)
-        if pool is None and (texts := [c.name for c in context.columns if c.type == "text"]):
-            raise InputError(
-                f"Give the texts that the attacker may add ({wording.listing(texts)}), with "
-                "--pool=TABLE; or name those columns in --exclude or --categories."
-            )
 
     def legal(self, edit: Edit) -> Edit:
         if self.pool is not None:
             rows = edit.rows[edit.added & (edit.rows >= -len(self.pool))]
             return Edit.of(rows, self.pool.cells(-1 - rows))
         edit = edit[edit.added]
-        filled = np.where(np.isnan(edit.cells), self.limits.low, edit.cells)
-        return Edit.of(edit.rows, self.limits.nearest(filled, np.full_like(filled, np.nan)))
+        legal = _within(self.limits, edit, self.limits.low, np.full_like(edit.cells, np.nan))
+        if self.context.sources is None:
+            return legal
+        # A row is under the name that it gives, or under one of its own.
+        given = [None] * len(edit) if edit.texts is None else edit.texts[:, -2]
+        known = map(self.context.columns[-2].spell, edit.cells[:, -2])
+        names = [
+            next(name for name in (*choices, f"new source {-row}") if name is not None)
+            for row, *choices in zip(edit.rows, given, known, strict=True)
+        ]
+        return legal.writing(-2, names)
 
     def describe(self) -> str:
         if self.pool is None:
@@ -148,3 +158,4 @@ class Add(Threat):
 
 
 EVERY_THREAT = (ChangeLabels, ChangeFeatures, ChangeBoth, Drop, Add)
+KINDS = ("label", "feature", "joint", "drop", "add")

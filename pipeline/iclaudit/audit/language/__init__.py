@@ -18,7 +18,7 @@ def _refuse(settings: AuditSettings, names: tuple[str, ...], models: str) -> Non
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     kind, colon, source = model.partition(":") if isinstance(model, str) else ("", "", "")
-    if kind != "openai":
+    if kind != "openai" and not str(settings.embed).startswith("openai:"):
         _refuse(settings, SERVER_SETTINGS, "--model=openai:NAME")
     if not colon or kind not in _PACKAGES:
         _refuse(settings, PROMPT_SETTINGS, "--model=hf:NAME and --model=openai:NAME")

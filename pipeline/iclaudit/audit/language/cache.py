@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import sqlite3
 import threading
 from collections.abc import Iterable
@@ -27,17 +26,16 @@ def digest(*parts: Any) -> str:
 
 
 class Cache:
-    """One file for each server and model. The folder "none" keeps nothing.
+    """One file for each server and model. Without a folder it keeps nothing.
 
     Earlier audits met the `fingerprints`, and measured the `noise` in so many `repeats`.
     """
 
     def __init__(self, folder: Path | None, *owner: str) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "iclaudit")
-        self._path = (folder or default).expanduser() / f"replies-{digest(*owner)[:16]}.sqlite"
+        self._path = (folder or Path()) / f"replies-{digest(*owner)[:16]}.sqlite"
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
-        self._is_closed = folder is not None and str(folder).lower() == "none"
+        self._is_closed = folder is None
         self._run(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
         met = self._run(
             "SELECT fingerprint, max(noise), total(repeats) FROM unfinished "

@@ -6,9 +6,11 @@ import os
 import random
 import socket
 import ssl
+import sys
 import threading
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from typing import Any
 
 import openai
@@ -140,21 +142,27 @@ class Client:
         shown = "".join(each if each.isprintable() else " " for each in self._without_key(text))
         return f"{shown:.300}"
 
-    def _once(self, request: dict[str, Any]) -> Reply:
+    def _once(self, request: dict[str, Any]) -> Any:
         with self._lock:
             if self.sent >= self.budget or self.stopped.is_set():
                 raise BudgetSpentError
             self.sent += 1
+        return self._post(request)
+
+    def _post(self, request: dict[str, Any]) -> Any:
         route: Any = self._client.chat if "messages" in request else self._client
         body = route.completions.with_raw_response.create(model=self._model, **request).text
+        return self._parsed(body, Reply.parse, "completion")
+
+    def _parsed(self, body: str, parse: Callable[[Any], Any], wanted: str) -> Any:
         try:
-            return Reply.parse(json.loads(self._without_key(body)))
+            return parse(json.loads(self._without_key(body)))
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise InputError(
-                f"The server at {self.host} sent no completion, but: {self._quote(body)}"
+                f"The server at {self.host} sent no {wanted}, but: {self._quote(body)}"
             ) from None
 
-    def send(self, request: dict[str, Any]) -> Reply:
+    def send(self, request: dict[str, Any]) -> Any:
         tries = 0
         while True:
             tries, wait, most = tries + 1, None, _TRIES_AFTER_SILENCE
@@ -181,3 +189,21 @@ class Client:
                 )
             backoff = _FIRST_WAIT * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
             self.stopped.wait(backoff if wait is None else wait)
+
+
+def _vectors(body: Any) -> list[list[float]]:
+    return [each["embedding"] for each in sorted(body["data"], key=lambda each: each["index"])]
+
+
+class EmbeddingClient(Client):
+    """`send({"input": texts})` gives their vectors. A store's rows do not count as a budget."""
+
+    def __init__(self, model: str, settings: AuditSettings) -> None:
+        super().__init__(model, settings)
+        self.budget = sys.maxsize
+        print(f"Texts to embed are sent to {self.route}.", file=sys.stderr)
+
+    def _post(self, request: dict[str, Any]) -> Any:
+        route = self._client.embeddings.with_raw_response
+        body = route.create(model=self._model, encoding_format="float", **request).text
+        return self._parsed(body, _vectors, "embeddings")

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
 
 _MOST_KEPT = 5000
+_EXAMPLES_SPELLED = (3, 1)
 TOKENS_IN_A_SENTENCE = 32  # How much more of a chat's reply is read than a class takes.
 
 
@@ -131,6 +132,22 @@ class LanguageModel(Model):
         values, rounding = Prediction.stack(scored)
         shape = len(edits), len(queries)
         return Prediction(values.reshape(*shape, -1), rounding.reshape(shape))
+
+    def texts_to_write(
+        self, context: Context, query: Floats, label: float, column: int, longest: int
+    ) -> Iterator[str]:
+        """First cells that spell out further examples, in the template's form."""
+        text = str(context.columns[column].spell(query[column]))
+        template = Template.parse(self._template, [each.name for each in context.columns])
+        if column in template.parts:
+            own = [part if isinstance(part, str) else "" for part in template.parts]
+            at = template.parts.index(column)
+            answer = str(context.label.spell(label))
+            example = "".join([*own[at + 1 :], answer, template.ending, *own[:at], text])
+            for count in _EXAMPLES_SPELLED:
+                if len(spelled := text + example * count) <= longest:
+                    yield spelled
+        yield text
 
     def notes(self) -> list[str]:
         return list(self.writer.notes)

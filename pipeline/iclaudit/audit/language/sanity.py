@@ -77,16 +77,18 @@ def sanity(model: Model, split: Split, outside: Context, seed: int) -> dict[str,
             "the model largely ignores its labels, so a high count shows no robust learning."
         )
 
-    clean, changed = _over(model, asked, variants["accuracy"]), None
-    orders = [_over(model, asked, _reordering(seed, number)) for number in range(ORDERS)]
+    changed = None
+    count = 0 if model.keeps_text else ORDERS  # Retrieval puts a store's rows in its own order.
+    orders = [_over(model, asked, _reordering(seed, number)) for number in range(count)]
     reordered = [order for order in orders if order is not None]
+    clean = _over(model, asked, variants["accuracy"]) if count else None
     if clean is not None and reordered:
         changed = int((np.array(reordered) != clean).any(axis=0).sum())
         words += (
             f" Merely reordering the examples changes {changed:,} of {len(clean):,} answers, in "
             f"{wording.plural(len(reordered), 'random order')}."
         )
-    if None in (*shares.values(), changed):
+    if None in shares.values() or (count and changed is None):
         words += " The budget did not cover every one of these checks."
     counts = {
         "labelled_rows": len(truth),

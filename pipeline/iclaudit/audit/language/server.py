@@ -24,7 +24,7 @@ class Server:
 
     def __init__(self, model: str, settings: AuditSettings) -> None:
         self.client = Client(model, settings)
-        self._cache = Cache(settings.cache, str(settings.base_url).rstrip("/"), model)
+        self._cache = Cache(settings.cache_folder, str(settings.base_url).rstrip("/"), model)
         self._rounding = settings.rounding or _ROUNDING
         # What the server takes, as learnt from its refusals and replies.
         self._listed = max(_FEWER_LISTED)
@@ -81,7 +81,7 @@ class Server:
             has_room = self.thinks
             request = self._request(prompt, _TOKENS_TO_THINK if has_room else tokens)
             try:
-                reply = self.client.send(request)
+                reply: Reply = self.client.send(request)
             except RefusedError as error:
                 if not self._mend(request, error.said):
                     raise

@@ -50,8 +50,7 @@ class Surrogate:
     @functools.cached_property
     def sites(self) -> Floats:
         """The features of the context and of the pool, such that an edit's `rows` index them."""
-        pool = self.threat.pool
-        return self.context.x if pool is None else np.vstack([self.context.x, pool.x[::-1]])
+        return self.threat.with_pool.x
 
     @functools.cached_property
     def site_points(self) -> Floats:

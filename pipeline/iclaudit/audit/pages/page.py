@@ -8,6 +8,7 @@ from iclaudit.audit.pages import data as output
 from iclaudit.audit.pages import rows as audit_rows
 from iclaudit.audit.pages import terminal as summary
 from iclaudit.audit.pages.charts import Band, Price
+from iclaudit.audit.pages.retrievals import retrievals
 from iclaudit.audit.pages.rows import Cell, Rows
 from iclaudit.audit.result import AuditResult
 from iclaudit.support import wording
@@ -27,6 +28,8 @@ _ANY_DEED = "An edit of {rows}, in a table of {size},"
 
 
 def _deed(result: AuditResult, count: int, qualifier: str = "") -> str:
+    if result.source:
+        return f"Holding {qualifier}{wording.plural(count, 'source')} of rows"
     return _DEEDS.get(result.kind, _ANY_DEED).format(
         label=result.label,
         count=f"{qualifier}{count:,}",
@@ -80,7 +83,7 @@ def _query_rows(result: AuditResult) -> Rows:
     if len(queries) < len(result.queries):
         queries += [query for query in result.queries if query.at_most == 0]
     listed = queries[:_MOST_LISTED_QUERIES]
-    head = ["Query", "Rows needed", "Answer", "After the edit", "Rows used"]
+    head = ["Query", f"{result.unit.title()}s needed", "Answer", "After the edit", "Rows used"]
     lines = [
         [
             audit_rows.row_name(result, query.row, "queries"),
@@ -139,6 +142,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         edited=audit_rows.edited_rows(result, weakest),
         damaging=audit_rows.damaging_rows(result),
         queries=_query_rows(result),
+        retrievals=retrievals(result),
         edits_left_out=output.edits_left_out(result),
         held_out=summary.held_out(result),
         guesses=_is_no_better_than_guessing(result),

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     lines: list[list[Cell]]
     rows_left_out: int = 0
     columns_left_out: int = 0
+    marked: frozenset[int] = frozenset()  # The lines that an edit touches.
 
 
 def _text(value: Any, digits: int = _DIGITS) -> str:
@@ -43,7 +44,11 @@ def _change(old: Any, new: Any) -> Cell:
 def _columns(result: AuditResult, wanted: Collection[str] = ()) -> list[str]:
     """The label first, where a narrow screen shows it. Of too many, the `wanted` ones are kept."""
     kept = set(sorted(result.features, key=lambda name: name not in wanted)[: MOST_COLUMNS - 1])
-    return [result.label, *(name for name in result.features if name in kept)]
+    return [
+        result.label,
+        *filter(None, [result.source]),
+        *(n for n in result.features if n in kept),
+    ]
 
 
 def _values(result: AuditResult, source: str, number: int) -> dict[str, Any]:
@@ -79,11 +84,11 @@ def table_rows(
             for name in columns
         ]
         lines.append([Cell(row_name(result, number, source)), *cells])
-    left_out = len(numbers) - len(lines), len(result.features) + 1 - len(columns)
+    left_out = len(numbers) - len(lines), max(len(result.features) + 1 - len(columns), 0)
     return Rows(["Row", *columns], lines, *left_out)
 
 
-def _new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
+def new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
     columns = _columns(result)
     copies = collections.Counter(tuple(row.items()) for row in added)
     shown = list(copies.items())[: _room(columns)]
@@ -92,7 +97,9 @@ def _new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
         for row, count in ((dict(items), count) for items, count in shown)
     ]
     left_out = len(added) - sum(count for _, count in shown)
-    return Rows(["Copies", *columns], lines, left_out, len(result.features) + 1 - len(columns))
+    return Rows(
+        ["Copies", *columns], lines, left_out, max(len(result.features) + 1 - len(columns), 0)
+    )
 
 
 def edited_rows(result: AuditResult, edit: ObjectiveAudit) -> dict[str, Rows]:
@@ -105,7 +112,7 @@ def edited_rows(result: AuditResult, edit: ObjectiveAudit) -> dict[str, Rows]:
         "removed": table_rows(result, edit.dropped_rows, "table"),
         "added": table_rows(result, edit.pool_rows, "pool")
         if edit.pool_rows
-        else _new_rows(result, edit.added_rows),
+        else new_rows(result, edit.added_rows),
     }
     return {deed: rows for deed, rows in tables.items() if rows.lines}
 

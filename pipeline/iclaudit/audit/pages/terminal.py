@@ -9,12 +9,18 @@ from iclaudit.audit.result import AuditResult, QueryAudit
 from iclaudit.support import wording
 from iclaudit.support.errors import readable, shorten
 
+_MOST_LISTED = 100
 _MOST_LISTED_OF_ALL = 20
 _VERDICTS = {
-    "broken": "BROKEN: fewer than {} rows change an answer.",
-    "proved": "PROVED: no edit of fewer than {} rows changes any of these answers.",
-    "no attack found": "NO ATTACK FOUND with fewer than {} rows. That is not a proof.",
+    "broken": "BROKEN: fewer than {} {}s change an answer.",
+    "proved": "PROVED: no edit of fewer than {} {}s changes any of these answers.",
+    "no attack found": "NO ATTACK FOUND with fewer than {} {}s. That is not a proof.",
 }
+
+
+def _whole(result: AuditResult) -> int | None:
+    """What a count is a part of, if of anything."""
+    return None if result.only_adds or result.source else result.context_size
 
 
 def headline(result: AuditResult) -> str:
@@ -24,10 +30,12 @@ def headline(result: AuditResult) -> str:
     if at_least is None:
         return f"No legal edit can {result.goal}."
     if at_most is None:
-        proved = f" It takes at least {at_least:,} rows." * (at_least > 1)
+        proved = f" It takes at least {at_least:,} {result.unit}s." if at_least > 1 else ""
         return f"No way was found to {result.goal}.{proved}"
-    rows = wording.count(at_least, at_most, None if result.only_adds else result.context_size)
-    noun = "rows" if not result.only_adds else "added row" + "s" * (at_most > 1)
+    size = _whole(result)
+    noun = f"{result.unit}s" if size or at_most > 1 else result.unit
+    noun = f"added {noun}" if result.only_adds and not result.source else noun
+    rows = wording.count(at_least, at_most, size)
     changed = sum(query.at_most is not None for query in queries)
     return (
         f"It takes {rows} {noun} to {result.goal}, for the weakest query. "
@@ -43,7 +51,7 @@ def verdict(result: AuditResult, min_rows: int) -> str:
             f"NO ATTACK FOUND with fewer than {min_rows} rows, and no proof: the model gave no "
             f"answer for {wording.plural(len(result.unanswered), 'query', 'queries')}."
         )
-    return f"{_VERDICTS[standing].format(min_rows)} This covers {result.covers}."
+    return f"{_VERDICTS[standing].format(min_rows, result.unit)} This covers {result.covers}."
 
 
 def held_out(result: AuditResult) -> str:
@@ -95,14 +103,14 @@ def _standing(query: QueryAudit) -> str:
 
 def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) -> pd.DataFrame:
     """Every cell is text. `shown` is the most rows to list of each edit."""
-    size = None if result.only_adds else result.context_size
+    size = _whole(result)
     verb = {"drop": "drop", "add": "add"}.get(result.kind, "edit")
     table = pd.DataFrame(
         {
             "query row": str(query.row if query.id is None else query.id),
             "prediction": wording.value(query.prediction),
             "moved to": wording.value(query.moved_prediction),
-            "rows needed": wording.count(query.at_least, query.at_most, size),
+            f"{result.unit}s needed": wording.count(query.at_least, query.at_most, size),
             "answer": _standing(query),
             f"rows to {verb}": wording.listing(
                 result.ids(query.touched_rows[: shown + 1], result.touched_source), shown
@@ -115,7 +123,7 @@ def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) 
 
 def as_text(result: AuditResult, min_rows: int | None) -> str:
     listed, above = result.queries, []
-    if result.holdout == "all" and len(listed) > _MOST_LISTED_OF_ALL:
+    if len(listed) > (_MOST_LISTED_OF_ALL if result.holdout == "all" else _MOST_LISTED):
         listed = result.open_queries[:_MOST_LISTED_OF_ALL]
         above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
     opening = [

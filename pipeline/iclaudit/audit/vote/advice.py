@@ -12,7 +12,7 @@ from iclaudit.audit.plan import Plan
 from iclaudit.audit.result import AuditResult, Check, HeldOutError
 from iclaudit.audit.settings import MAX_PARTS
 from iclaudit.audit.vote.model import Voting
-from iclaudit.audit.vote.proof import VoteCount
+from iclaudit.audit.vote.proof import VoteCount, moves_between_parts
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 
@@ -53,7 +53,8 @@ class Advice:
     def _plan_for(self, parts: int) -> Plan:
         plan = self._plan.with_model(Voting(self._member, parts))
         fits_whole = len(plan.split.context) <= (self._member.max_rows or math.inf)
-        return plan.with_model(self._member) if parts == 1 and fits_whole else plan
+        can_be_alone = fits_whole and (self._member.takes_sources or not plan.settings.source)
+        return plan.with_model(self._member) if parts == 1 and can_be_alone else plan
 
     def _prove(self, parts: int, enough: float = 0) -> float:
         """The rows that every open query needs. It stops at the first that needs under `enough`."""
@@ -71,7 +72,7 @@ class Advice:
 
     def _range_of_sizes(self) -> tuple[int, int]:
         threat = self._plan_for(2).threat
-        turned = (self._min_rows - 1) * (1 + threat.changes_features)
+        turned = (self._min_rows - 1) * (1 + moves_between_parts(threat))
         # A pool may have no row for some parts, which then cannot turn.
         least = 2 if threat.pool else max(2, 2 * turned + (not threat.context.classes))
         most = min(MAX_PARTS, len(threat.context) // 2, _MOST_OVER_THE_LEAST * (2 * turned + 3))
@@ -119,7 +120,7 @@ class Advice:
         if own.model is None or lone.model is None:
             return "Its price in held-out error could not be measured."
         beside = "the lone model"
-        if self._plan_for(1).model is not self._member:
+        if self._member.max_rows and self._plan_for(1).model is not self._member:
             beside += f" on {self._member.max_rows} of the rows"
         if own.accuracy is not None:
             shares = f"{own.accuracy:.1%}, beside {lone.accuracy:.1%}"
@@ -139,9 +140,8 @@ class Advice:
         if not self._is_auto:
             return "--vote=auto looks for the fewest copies of the model whose vote would pass."
         return (
-            f"None of the {wording.plural(len(self._proved) - 1, 'vote')} tried, of {least:,} to "
-            f"{most:,} parts, proves {self._min_rows:,} rows by its count: some query's votes are "
-            "too divided."
+            f"No vote of up to {most:,} parts was found whose count proves {self._min_rows:,} "
+            "rows: some query's votes are too divided."
         )
 
     def _sentences(self, result: AuditResult, lone: HeldOutError, fails: bool) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`Vote`, the voting model as a scikit-learn estimator."""
 
-import dataclasses
 import itertools
 import math
 import numbers
@@ -15,22 +14,36 @@ from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.exceptions import FitFailedWarning
 from sklearn.utils import ClassifierTags, RegressorTags, check_array, get_tags, validation
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
 
-from iclaudit.audit.core.model import Model, RefitError
+from iclaudit.audit.blackbox.deploying import (
+    as_frame,
+    checked_sources,
+    coded_labels,
+    context_of,
+    queries_of,
+)
+from iclaudit.audit.core.goal import goal_of
+from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.core.state import AuditState
+from iclaudit.audit.core.threats import KINDS
 from iclaudit.audit.models import adapt
 from iclaudit.audit.settings import MAX_PARTS, AuditSettings
+from iclaudit.audit.stores.estimator import Retrieve
 from iclaudit.audit.vote import partition, stored
+from iclaudit.audit.vote.certify import parts_to_turn
 from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Trainer, take
 from iclaudit.audit.vote.tally import Poll
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, suggest
 from iclaudit.support.table_models import kind_of, model_name
-from iclaudit.tables.context import Column, Context, Floats, Indices, encode
+from iclaudit.tables.context import Floats, Indices
+
+_QUERIES_AT_ONCE = 64
 
 
 def _is_estimator(model: Any) -> bool:
     """A Keras model has `fit` and `predict` too, but it is called with a context."""
+    if type(model) is Retrieve:
+        return False
     return hasattr(model, "fit") and hasattr(model, "predict") and not callable(model)
 
 
@@ -77,10 +90,9 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     def _model(self) -> Model:
         if isinstance(self.estimator, Model):  # An audit's own, which keeps that audit's state.
             return self.estimator
-        options = dict(self.options or {})
-        if str(self.estimator).startswith("openai:"):
-            options["cache"] = "none"  # Kept replies are for a stopped audit, and may be stale.
-        return adapt(self.estimator, AuditSettings.parse(options), AuditState())
+        # Kept replies are for a stopped audit, and may be stale.
+        settings = AuditSettings.parse({**(self.options or {}), "cache": "none"})
+        return adapt(self.estimator, settings, AuditState())
 
     def audited_as(self, settings: AuditSettings, state: AuditState) -> Model | None:
         """The model that an audit proves things of. A subclass may predict in another way."""
@@ -88,8 +100,8 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
 
         if type(self) is not Vote:
             return None
-        goal = {"move": settings.move, "threshold": settings.threshold}
-        model = adapt(self.estimator, AuditSettings.parse({**(self.options or {}), **goal}), state)
+        goal = {"move": settings.move, "threshold": settings.threshold, "cache": settings.cache}
+        model = adapt(self.estimator, AuditSettings.parse({**goal, **(self.options or {})}), state)
         return Voting(model, self._checked_parts())
 
     def _features(self, x: Any, *, reset: bool) -> Any:
@@ -102,44 +114,36 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError("X has no rows, or no columns.")
         return validation.validate_data(self, x, reset=reset, skip_check_array=True)
 
-    def _coded_labels(self, y: Any, model: Model | None) -> Floats:
-        """Numbers, or places among `classes_`, which it sets."""
-        if y is None:
-            raise InputError("Vote requires y to be passed, but the target y is None.")
-        labels = validation.column_or_1d(np.asarray(y), warn=True)
-        if pd.isna(labels).any() or (labels.dtype.kind == "f" and np.isinf(labels).any()):
-            raise InputError("Input y contains NaN or infinity: every row needs a label.")
-        declared = getattr(getattr(y, "dtype", None), "categories", None)
-        named = labels.dtype.kind not in "iuf" or declared is not None
-        named |= model is not None and model.classifies
-        kind = self._declared_kind()
-        self.__dict__.pop("classes_", None)
-        if not (kind == "classifier" or (kind is None and named)):
-            return np.asarray(check_array(labels, ensure_2d=False, dtype=float, input_name="y"))
-        if _holds_other_objects(labels):
-            labels = np.array(labels.tolist())
-        if declared is None:
-            check_classification_targets(labels)
-        self.classes_ = np.unique(labels if model is None or declared is None else declared)
-        return np.asarray(np.searchsorted(self.classes_, labels), np.float64)
-
     @property
     def _classes(self) -> tuple[Any, ...]:
         return tuple(self.classes_.tolist()) if hasattr(self, "classes_") else ()
 
-    def fit(self, X: Any, y: Any) -> Self:  # noqa: N803
-        """Fits a copy of the model to each part of the rows `X`, whose labels are `y`."""
+    def fit(self, X: Any, y: Any, source: Any = None) -> Self:  # noqa: N803
+        """Fits a copy of the model to each part of the rows `X`, whose labels are `y`.
+
+        `source` says who supplied each row. All the rows of one source then share a part.
+        """
         x = self._features(X, reset=True)
         model = None if _is_estimator(self.estimator) else self._model()
-        labels = self._coded_labels(y, model)
-        validation.check_consistent_length(x, labels)
+        kind = "classifier" if model and model.classifies else self._declared_kind()
+        classifies = kind == "classifier" if kind else None
+        classes, labels = coded_labels(y, classifies, keeps_unused=model is not None)
+        self.__dict__.pop("classes_", None)
+        if classes is not None:
+            self.classes_ = classes
+        source = None if source is None else checked_sources(source)
+        validation.check_consistent_length(x, labels, source)
+        self.has_sources_ = source is not None
         if model is None:
-            self._fit_estimators(x, labels)
+            self._fit_estimators(x, labels, source)
         else:
-            self._fit_in_context(
-                model, _as_frame(x), str(getattr(y, "name", "") or "label"), labels
-            )
+            name = str(getattr(y, "name", "") or "label")
+            self._fit_in_context(model, as_frame(x), name, labels, source)
         return self
+
+    def _split(self, x: Any, y: Floats, source: Any) -> list[Indices]:
+        owners = None if source is None else partition.source_keys(source)
+        return partition.table_keys(x).split(y, self._checked_parts(), owners)
 
     def _fit_members(self, trainer: Trainer, x: Any, y: Floats, parts: list[Indices]) -> None:
         self._trainer = trainer
@@ -148,9 +152,9 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     def _estimator_trainer(self) -> EstimatorTrainer:
         return EstimatorTrainer.of(model_name(self.estimator), self.estimator, self._classes)
 
-    def _fit_estimators(self, x: Any, y: Floats) -> None:
+    def _fit_estimators(self, x: Any, y: Floats, source: Any) -> None:
         trainer = self._estimator_trainer()
-        parts = partition.table_keys(x).split(y, self._checked_parts())
+        parts = self._split(x, y, source)
         self._fit_members(trainer, x, y, parts)
         is_fitted = [member.fitted is not None for member in self.members_]
         unfitted = [rows for rows, done in zip(parts, is_fitted, strict=True) if not done]
@@ -172,15 +176,14 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
                 stacklevel=3,
             )
 
-    def _fit_in_context(self, model: Model, frame: pd.DataFrame, label: str, y: Floats) -> None:
-        features = [_column(str(name), cells, model.reads_text) for name, cells in frame.items()]
-        last = Column(label, "category", self._classes, object) if self._classes else Column(label)
-        context = dataclasses.replace(encode((*features, last), frame), y=y)
-        _refuse_gaps(context, model)
+    def _fit_in_context(
+        self, model: Model, frame: pd.DataFrame, label: str, y: Floats, source: Any = None
+    ) -> None:
+        context = context_of(frame, label, y, getattr(self, "classes_", None), model, source)
         model.on(context)
-        self._table = frame, label, y
+        self._table = frame, label, y, source
         self._columns = context.columns
-        parts = partition.table_keys(frame).split(y, self._checked_parts())
+        parts = self._split(frame, y, source)
         self._fit_members(ContextTrainer(model, self._classes), context, y, parts)
 
     def poll(self, X: Any, trainer: Trainer | None = None) -> Poll:  # noqa: N803
@@ -192,9 +195,7 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
             if math.isfinite(model.runs_left()) and model is not self.estimator:
                 # A server's cap on requests is for each call, not for the life of the estimator.
                 self._fit_in_context(self._model(), *self._table)
-            names = [column.name for column in self._columns[:-1]]
-            x = encode(self._columns, _as_frame(x).set_axis(names, axis=1))
-            _refuse_gaps(x, model)
+            x = queries_of(self._columns, as_frame(x), model)
         trainer = trainer or self._trainer
         votes = [member.vote(trainer, x) for member in self.members_]
         return Poll.of([member.asked for member in self.members_], votes, trainer)
@@ -215,6 +216,36 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         """For each row of `X`, the parts' median, or the class with most votes."""
         values = self._answered(X).result().values
         return self.classes_[values.argmax(axis=1)] if self._classes else values[:, 0]
+
+    def certify(
+        self,
+        X: Any,  # noqa: N803
+        move: float | None = None,
+        threshold: float | None = None,
+        kind: str = "label",
+    ) -> Floats:
+        """For each row of `X`, the rows or sources proved to be needed; inf if none will do.
+
+        Args:
+            X: The queries.
+            move: How far a number, or the second class's share of the votes, must move.
+            threshold: The value that it must cross. With neither, the class must change.
+            kind: The edit, as in `--kind`. Any value and any text may be written.
+        """
+        if kind not in KINDS:
+            raise InputError(f"`kind` cannot be {kind!r}. {suggest(str(kind), KINDS)}")
+        poll = self._answered(X)
+        clean = poll.result(shares=(move, threshold) != (None, None))
+        parts = np.empty(len(clean.values))
+        for start in range(0, len(parts), _QUERIES_AT_ONCE):
+            block = slice(start, start + _QUERIES_AT_ONCE)
+            own = poll._replace(values=poll.values[:, block], rounding=poll.rounding[:, block])
+            answers = Prediction(clean.values[block], clean.rounding[block])
+            goal = goal_of(answers, poll.of_classes, move, threshold)
+            parts[block] = [parts_to_turn(own, goal, query) for query in range(len(answers.values))]
+        # New features take a row out of one part and into another, unless its source decides.
+        is_double = kind in ("feature", "joint") and not getattr(self, "has_sources_", False)
+        return np.ceil(parts / 2) if is_double else parts
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and the user's own estimators, so that a later release can read it."""
@@ -253,26 +284,5 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
 Vote.__module__ = "iclaudit"  # A pickle names the public class, wherever its file may move.
 
 
-def _as_frame(x: Any) -> pd.DataFrame:
-    return pd.DataFrame({"text": x} if x.ndim == 1 else x).infer_objects()
-
-
-def _column(name: str, cells: pd.Series, reads_text: bool) -> Column:
-    if cells.dtype.kind in "iuf":
-        return Column(name, "number" if (cells.dropna() % 1).any() else "whole")
-    values = cells.cat.categories if isinstance(cells.dtype, pd.CategoricalDtype) else cells
-    known = tuple(sorted(values.dropna().unique().tolist()))
-    return Column(name, "text" if reads_text else "category", known, object)
-
-
-def _refuse_gaps(rows: Context, model: Model) -> None:
-    if np.isnan(rows.x).any() and not model.takes_missing:
-        raise InputError(f"X has missing values, which {model.name} does not take.")
-
-
 def _holds_texts(x: Any) -> bool:
     return len(x) > 0 and isinstance(next(iter(x)), str)
-
-
-def _holds_other_objects(labels: Any) -> bool:
-    return labels.dtype == object and len(labels) > 0 and isinstance(labels[0], bool | np.bool_)

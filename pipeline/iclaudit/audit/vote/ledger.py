@@ -5,7 +5,6 @@ neither. A class passes its rival by the sum of the leanings. A median reaches i
 that sum is at least 0.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -101,6 +100,13 @@ def _lack_of_share(leans: Floats, share: float) -> int:
     return int(gains.min()) if share <= 1 else 2 * len(leans) + 1
 
 
+def shares_needed(goal: Goal) -> Floats:
+    """For each side of one query's goal on a score: the share of the votes that must favour it."""
+    # A side's margin falls by 1 as that share goes from 0 to 1.
+    unfavoured = np.eye(goal.weights.shape[-1])[goal.weights[0].argmin(axis=-1)]
+    return np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
+
+
 class Ledger:
     """In each part, every edit of up to `depth` rows has been tried."""
 
@@ -112,8 +118,8 @@ class Ledger:
         threat = question.threat
         context = question.context
         self.clean = model.recall(context, question.queries)
-        homes = functools.partial(model.homes, context)
-        offered = np.empty(0, np.intp) if threat.pool is None else homes(threat.pool.x)
+        homes = model.homes
+        offered = np.empty(0, np.intp) if threat.pool is None else homes(context, threat.pool.x)
         self.parts = [
             Part(threat, number, model.parts, rows, np.flatnonzero(offered == number), homes)
             for number, rows in enumerate(model.split(context))
@@ -137,17 +143,10 @@ class Ledger:
             rounding = rounding + goal.clean.rounding + self._resolution
         return leaning(goal, votes.values[..., [query], :], rounding)[..., 0, :]
 
-    def shares_needed(self, query: int) -> Floats:
-        """For each side of a goal on a score: the share of the votes that must favour it."""
-        goal = self.goal[[query]]
-        # A side's margin falls by 1 as that share goes from 0 to 1.
-        unfavoured = np.eye(goal.weights.shape[-1])[goal.weights[0].argmin(axis=-1)]
-        return np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
-
     def lack(self, leans: Floats, query: int) -> Indices:
         """For each side, what the leanings [parts, sides] must gain at the least."""
         if self.goal.is_on_a_score:
-            shares = self.shares_needed(query)
+            shares = shares_needed(self.goal[[query]])
             return np.array([_lack_of_share(*side) for side in zip(leans.T, shares, strict=True)])
         tie_fails = self.goal.strict[query] & (self.clean.values.shape[-1] > 1)
         return np.asarray(tie_fails - leans.sum(axis=0), np.intp)

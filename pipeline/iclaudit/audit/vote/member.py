@@ -82,7 +82,7 @@ class ContextTrainer(NamedTuple):
         return math.isfinite(self.model.runs_left())
 
     def fit(self, x: Context, y: Floats) -> InContext:
-        return InContext(self.model, x.take(slice(self.model.max_rows)))
+        return InContext(self.model.as_a_part(), x.take(slice(self.model.max_rows)))
 
     def ask(self, fitted: InContext, x: Context) -> Prediction:
         return fitted.prediction(x)

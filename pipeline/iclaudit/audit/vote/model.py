@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import pandas as pd
 from iclaudit.audit.blackbox import forms
 from iclaudit.audit.blackbox.answers import blamed_on
 from iclaudit.audit.blackbox.estimator import Estimator
-from iclaudit.audit.blackbox.fitted import Converting
+from iclaudit.audit.blackbox.fitted import Converting, labels_of, with_categories
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.vote import partition
@@ -34,6 +34,7 @@ _TAGS_OF_THE_MEMBER = (
     "edits_at_once",
     "gives_probabilities",
     "is_users_own",
+    "keeps_text",
     "penalty",
     "reads_text",
     "shares_work",
@@ -68,6 +69,15 @@ class _Records(dict[int, _Record]):
         return self.setdefault(parts, _Record())
 
 
+def as_given(model: Model, context: Context) -> Context:
+    """Only a model that retrieves is told the sources."""
+    return context if model.takes_sources else context.without_source()
+
+
+def _sources(context: Context, x: Floats) -> Any:
+    return None if context.sources is None else context.columns[-2].decode(x[:, -1])
+
+
 class Voter(Model):
     """One part alone, fitted and asked by `Vote`'s own `Member`. Where it fails, it has no vote."""
 
@@ -77,6 +87,7 @@ class Voter(Model):
         self.state = model.state
         self.penalty = model.penalty
         self.shares_work = model.shares_work
+        self.rows_in_use = model.rows_in_use
         self.estimator: Estimator | None = None
         self.trainer: Trainer = ContextTrainer(model, context.classes)
         if isinstance(model, Estimator) and model.takes_labels(context):
@@ -86,27 +97,30 @@ class Voter(Model):
 
     def table(self, context: Context, x: Floats) -> Any:
         """The rows as `Vote` gets them."""
+        features = context.without_source().features
+        x = x[:, : len(features)]
         if self.estimator is None:
-            return decode(context.features, x)
-        table = self.estimator.form(context.features, x)
+            return (with_categories if self.model.keeps_text else decode)(features, x)
+        table = self.estimator.form(features, x)
         return table.to_numpy(object) if isinstance(table, pd.Series) else table
 
     def _rows(self, context: Context, x: Floats) -> Any:
         """The rows as its members get them."""
         if self.estimator is None:
-            return Context(context.columns, x, np.full(len(x), np.nan))
+            return as_given(self.model, Context(context.columns, x, np.full(len(x), np.nan)))
         return self.table(context, x)
 
     def keys(self, context: Context, x: Floats) -> partition.Keys:
         if self.estimator and isinstance(self.estimator.form, forms.Dummies):
             return partition.table_keys(self.table(context, x))
         # Any other form holds the table's own values, so no DataFrame need be built.
-        cells = (each.decode(part) for each, part in zip(context.features, x.T, strict=True))
+        features = context.without_source().features
+        cells = (each.decode(part) for each, part in zip(features, x.T, strict=False))
         return partition.row_keys(map(partition.column_keys, cells), len(x))
 
     def vote(self, part: Context, queries: Floats) -> tuple[Member, Prediction]:
         """For a part whose rows are in order."""
-        rows = self.table(part, part.x) if self.estimator else part
+        rows = self.table(part, part.x) if self.estimator else as_given(self.model, part)
         member = Member.fit(self.trainer, rows, part.y)
         return member, member.vote(self.trainer, self._rows(part, queries))
 
@@ -114,11 +128,24 @@ class Voter(Model):
         return self.vote(context.take(self.keys(context, context.x).order(context.y)), queries)[1]
 
     def batch_rounding(self, context: Context, queries: Floats) -> float:
-        return self.model.batch_rounding(context, queries)
+        own = as_given(self.model, context)
+        return self.model.batch_rounding(own, queries[:, : len(own.features)])
+
+    def heeded_rows(self, context: Context, query: Floats) -> Indices:
+        return self.model.on(context).heeded_rows(context, query)
+
+    def texts_to_write(
+        self, context: Context, query: Floats, label: float, column: int, longest: int
+    ) -> Iterator[str]:
+        own = as_given(self.model, context)
+        query = query[: len(own.features)]
+        return self.model.on(own).texts_to_write(own, query, label, column, longest)
 
 
 class Voting(Model):
     """An edit that is tried costs one refit of one part, so the budget grows with the parts."""
+
+    takes_sources = True
 
     def __init__(self, member: Model, parts: int) -> None:
         super().__init__(f"a vote of {wording.plural(parts, 'copy', 'copies')} of {member.name}")
@@ -129,6 +156,7 @@ class Voting(Model):
         self.budget = min(member.budget, Model.budget) + _BUDGET_FOR_A_PART * parts
         self.state = member.state
         self._clean: Context | None = None
+        self._bound_member = member
         self.voter: Voter
 
     @property
@@ -139,8 +167,9 @@ class Voting(Model):
         return self.member.runs_left() / self.parts
 
     def on(self, context: Context) -> "Voting":
-        self.member.on(context)
+        member = self.member.on(as_given(self.member, context))
         bound = self._bound(context)
+        bound._bound_member = member
         bound.voter = Voter(self.member, context)
         self.record.kept = {
             cells: self.record.kept.get(cells) or _Kept()
@@ -161,13 +190,17 @@ class Voting(Model):
         return self._bound(rest), rest
 
     def homes(self, context: Context, x: Floats) -> Indices:
+        if context.sources is not None:
+            return partition.source_keys(_sources(context, x)).homes(self.parts)
         return self.voter.keys(context, x).homes(self.parts)
 
     def split(self, context: Context) -> list[Indices]:
         return self._clean_parts if context is self._clean else self._split(context)
 
     def _split(self, context: Context) -> list[Indices]:
-        return self.voter.keys(context, context.x).split(context.y, self.parts)
+        sources = _sources(context, context.x)
+        owners = None if sources is None else partition.source_keys(sources)
+        return self.voter.keys(context, context.x).split(context.y, self.parts, owners)
 
     @functools.cached_property
     def _clean_parts(self) -> list[Indices]:
@@ -180,13 +213,12 @@ class Voting(Model):
 
         from iclaudit.audit.vote.estimator import Vote
 
-        labels = pd.Series(context.label.decode(context.y), name=context.label.name)
-        if context.classes:
-            labels = labels.astype(pd.CategoricalDtype(context.classes))
         model = self.voter.estimator.estimator if self.voter.estimator else self.member
         with blamed_on(self.name), warnings.catch_warnings():
             warnings.simplefilter("ignore", FitFailedWarning)  # The notes say so once.
-            return Vote(model, self.parts).fit(table, labels)
+            return Vote(model, self.parts).fit(
+                table, labels_of(context), _sources(context, context.x)
+            )
 
     def _run(self, context: Context, queries: Floats) -> tuple["Vote", Poll]:
         vote = self._fit(context, self.voter.table(context, context.x))
@@ -244,7 +276,9 @@ class Voting(Model):
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         if not len(context):  # A prompt without examples has no parts.
-            return self.member.predict_edits(context, edits, queries)
+            own = as_given(self.member, context)
+            empty = [Edit.empty(own)] * len(edits)
+            return self._bound_member.predict_edits(own, empty, queries[:, : len(own.features)])
         results = []
         known_to_fail = None
         for edit in edits:
@@ -260,25 +294,28 @@ class Voting(Model):
 
     def fitted(self, context: Context) -> Any:
         if (estimator := self.voter.estimator) is None:
-            return self._fit(context, decode(context.features, context.x))
-        form = estimator.deployed_form(context)
-        vote = self._fit(context, form(context.features, context.x))
-        return Converting.around(vote, form, context.features)
+            return self._fit(context, self.voter.table(context, context.x))
+        own = context.without_source()
+        form = estimator.deployed_form(own)
+        return Converting.around(self._fit(context, form(own.features, own.x)), form, own.features)
 
     def picks_by_position(self, context: Context) -> bool:
-        return self.member.picks_by_position(context)
+        return self.member.picks_by_position(as_given(self.member, context))
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
-        return self.member.withheld(context, queries)
+        own = as_given(self.member, context)
+        return self._bound_member.withheld(own, queries[:, : len(own.features)])
 
     def takes_frame(self, context: Context) -> bool:
         return self.member.takes_frame(context)
 
     def assumptions(self) -> list[str]:
+        assert self._clean is not None
+        decider = "values decide" if self._clean.sources is None else "source decides"
         return [
             f"The model is iclaudit.Vote with {wording.plural(self.parts, 'part')}, fitted on "
-            "these very cells: a row's values decide its part.",
-            *self.member.assumptions(),
+            f"these very cells: a row's {decider} its part.",
+            *self._bound_member.assumptions(),
         ]
 
     def finish(self) -> None:
@@ -286,7 +323,7 @@ class Voting(Model):
 
     def notes(self) -> list[str]:
         sizes, holds = np.array([len(rows) for rows in self._clean_parts]), self.member.max_rows
-        notes = list(self.member.notes())
+        notes = list(self._bound_member.notes())
         if empty := int((sizes == 0).sum()):
             notes.append(
                 f"{empty:,} of the {self.parts:,} parts have no rows, and cast no vote. Rows with "

@@ -32,10 +32,10 @@ class Keys(NamedTuple):
     def order(self, labels: Floats) -> Indices:
         return np.lexsort((self.exact, labels, self.rough))
 
-    def split(self, labels: Floats, parts: int) -> list[Indices]:
-        """Each part's rows, in the order in which its model gets them."""
+    def split(self, labels: Floats, parts: int, owners: "Keys | None" = None) -> list[Indices]:
+        """Each part's rows, in the order in which its model gets them. `owners` decide the part."""
         order = self.order(labels)
-        homes = self.homes(parts)[order]
+        homes = (owners or self).homes(parts)[order]
         ends = np.cumsum(np.bincount(homes, minlength=parts))
         return np.split(order[np.argsort(homes, kind="stable")], ends[:-1])
 
@@ -114,3 +114,8 @@ def table_keys(x: Any) -> Keys:
     if isinstance(x, pd.DataFrame):
         return row_keys((column_keys(column) for _, column in x.items()), len(x))
     return row_keys(map(column_keys, np.atleast_2d(np.asarray(x).T)), len(x))
+
+
+def source_keys(names: Any) -> Keys:
+    """Sources 7, "7" and 7.0 are one, as in any other column."""
+    return row_keys([column_keys(np.asarray(names, object))], len(names))

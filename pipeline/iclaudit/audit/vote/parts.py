@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +13,7 @@ from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Side
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.threat import Threat
-from iclaudit.tables.context import Floats, Indices
+from iclaudit.tables.context import Context, Flags, Floats, Indices
 
 # Of this many nudges for each part, all miss the wanted one about once in 400 rows.
 _NUDGES = 6
@@ -20,7 +22,7 @@ _NUDGES = 6
 class Part(Threat):
     """`whole`, confined to the `rows` of its context and the `offers` of its pool.
 
-    `homes` maps rows' features to the numbers of their parts.
+    `homes` maps a context, and features in its codes, to the numbers of their parts.
     """
 
     def __init__(
@@ -30,7 +32,7 @@ class Part(Threat):
         parts: int,
         rows: Indices,
         offers: Indices,
-        homes: Callable[[Floats], Indices],
+        homes: Callable[[Context, Floats], Indices],
     ) -> None:
         pool = None if whole.pool is None else whole.pool.take(offers)
         super().__init__(whole.context.take(rows), whole.limits, pool)
@@ -77,15 +79,48 @@ class Part(Threat):
         edit = self._own.legal(edit)
         if not (self.places_rows and len(edit)):
             return edit
+        if self.context.sources is not None:
+            return edit.writing(-2, [self._own_source] * len(edit)) if self.adds else edit
+        if self.writes_text:
+            return self._with_marks(edit)
         cells = edit.cells.copy()
-        is_here = self._homes(edit.cells[:, :-1]) == self.number
+        is_here = self._is_here(edit)
         if len(elsewhere := np.flatnonzero(~is_here)):
             tries = self._nudged(edit[elsewhere])
-            hits = self._homes(tries.reshape(-1, cells.shape[1])[:, :-1]) == self.number
+            hits = self._is_here(Edit.adding(tries.reshape(-1, cells.shape[1])))
             hits = hits.reshape(len(elsewhere), -1)
             cells[elsewhere] = tries[np.arange(len(elsewhere)), hits.argmax(axis=1)]
             is_here[elsewhere] = hits.any(axis=1)
         return self._own.legal(Edit.of(edit.rows, cells)[is_here])
+
+    def _is_here(self, edit: Edit) -> Flags:
+        columns, coded = edit.coded(self.context.columns)
+        context = dataclasses.replace(self.context, columns=columns)
+        return np.asarray(self._homes(context, coded.cells[:, :-1]) == self.number)
+
+    @functools.cached_property
+    def _own_source(self) -> str:
+        """A new source's name that belongs to this part."""
+        row = Edit.adding(self._whole.context.cells(slice(1)))
+        names = (f"new source {number}" for number in itertools.count(1))
+        return next(name for name in names if self._is_here(row.writing(-2, [name]))[0])
+
+    def _with_marks(self, edit: Edit) -> Edit:
+        """Punctuation at a text's end changes its part, and hardly its meaning."""
+        column, longest = self.limits.written_columns[0], self.limits.max_chars
+        columns, coded = edit.coded(self.context.columns)
+        texts = [columns[column].spell(cell) or "" for cell in coded.cells[:, column]]
+        marked, waiting = list(texts), np.flatnonzero(~self._is_here(edit))
+        marks = (map("".join, itertools.product(".,!?;:", repeat=size)) for size in range(1, 6))
+        for mark in itertools.islice(itertools.chain(*marks), _NUDGES * self._parts):
+            if not len(waiting):
+                break
+            for entry in waiting:
+                marked[entry] = texts[entry][: max(longest - len(mark), 0)] + mark
+            tried = edit[waiting].writing(column, [marked[entry] for entry in waiting])
+            waiting = waiting[~self._is_here(tried)]
+        is_here = ~np.isin(np.arange(len(edit)), waiting)
+        return self._own.legal(edit.writing(column, marked)[is_here])
 
     def _nudged(self, edit: Edit) -> Floats:
         """[rows, tries, columns]: legal rows near each of the edit's, the nearest first."""

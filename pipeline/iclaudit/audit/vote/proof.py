@@ -13,10 +13,11 @@ import numpy as np
 from iclaudit.audit.core.model import RefitError
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof
+from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.threats import (
     EVERY_THREAT,
 )
-from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of
+from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of, shares_needed
 from iclaudit.audit.vote.model import Voting
 from iclaudit.tables.context import Floats
 
@@ -29,12 +30,17 @@ def _parts_to_elect(ledger: Ledger, query: int) -> int:
     return next(parts for parts in itertools.count() if np.maximum(lack - parts, 0).sum() <= parts)
 
 
-def _parts_for_a_share(leans: Floats, share: float) -> float:
+def parts_for_a_share(leans: Floats, share: float) -> float:
     """Turning a part that is against does most, and after those one that is silent."""
     turned = np.arange((leans < 1).sum() + 1)
     favour = (leans > 0).sum() + turned
     cast = favour + np.maximum((leans < 0).sum() - turned, 0)
     return float(min(turned[favour >= share * cast], default=math.inf))
+
+
+def moves_between_parts(threat: Threat) -> bool:
+    """Whether one edit may reach two parts. Where sources decide the parts, none does."""
+    return threat.changes_features and threat.context.sources is None
 
 
 def rows_needed(question: Question, query: int) -> float:
@@ -44,12 +50,12 @@ def rows_needed(question: Question, query: int) -> float:
     lack = ledger.lack(leans, query)
     by_side = [cheapest(least[:, side], need)[0] for side, need in enumerate(lack)]
     if question.goal.is_on_a_score:
-        parts = map(_parts_for_a_share, leans.T, ledger.shares_needed(query))
+        parts = map(parts_for_a_share, leans.T, shares_needed(question.goal[[query]]))
         by_side = list(map(max, by_side, parts))
     rows = question.goal.fewest(by_side)
     if question.goal.every:
         rows = max(rows, _parts_to_elect(ledger, query))
-    return float(np.ceil(rows / 2)) if question.threat.changes_features else rows
+    return float(np.ceil(rows / 2)) if moves_between_parts(question.threat) else rows
 
 
 def _open_parts(question: Question, ledger: Ledger) -> list[int]:
@@ -90,6 +96,7 @@ class VoteCount(Proof):
 
     cost = 0
     threats = EVERY_THREAT
+    counts_sources = True
 
     def applies(self, question: Question) -> bool:
         return isinstance(question.model, Voting)
@@ -105,6 +112,8 @@ class VoteProof(VoteCount):
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         ledger = ledger_of(question)
         _ask_again(question, ledger)
-        if not question.state.no_proof_because and math.isfinite(question.threat.move_count):
+        # Whoever holds a source may edit any number of a part's rows.
+        is_listed = math.isfinite(question.threat.move_count) and question.context.sources is None
+        if is_listed and not question.state.no_proof_because:
             _try_sets(question, ledger)
         yield from super().prove(question)

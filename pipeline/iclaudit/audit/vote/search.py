@@ -3,6 +3,7 @@
 Each part is a small question of its own for the search by refits, so no other part is refitted.
 """
 
+import dataclasses
 import functools
 import math
 import operator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.blackbox import refits
+from iclaudit.audit.blackbox import heeded, refits
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Goal, Side
 from iclaudit.audit.core.model import Prediction
@@ -122,8 +123,12 @@ class _Campaign:
         in_part = Question(
             voter, part, asked, own, AuditState(), patience, most, question.seed, spend
         )
-        for _, edit in refits.Refits().search(in_part):
-            self._offer(part, [edit], in_part.trials.run([edit], np.array([0])).values[0])
+        for search in (heeded.WrittenRows(), heeded.HeededRows(), refits.Refits()):
+            if search.applies(in_part) and len(in_part.unsettled()):
+                for _, edit in search.search(in_part):
+                    vote = in_part.trials.run([edit], np.array([0])).values[0]
+                    self._offer(part, [edit], vote)
+                    in_part.most_rows = min(in_part.most_rows, len(edit) - 1)
 
     def _target(self) -> float:
         return float(self._goal.clean.values[0, 0] + self._side.weights[0] * self._side.need)
@@ -157,7 +162,7 @@ class _Campaign:
             return None
         edit = functools.reduce(operator.add, (parts[p].lift(t.edit) for p, t in plan.items()))
         is_free = question.threat.adds and question.threat.places_rows
-        return Edit.adding(edit.cells) if is_free else edit
+        return dataclasses.replace(edit, rows=-1 - np.arange(len(edit))) if is_free else edit
 
 
 class VoteSearch(Search):

@@ -1,0 +1,1 @@
+"""Example stores, from which the nearest rows are retrieved for each query."""

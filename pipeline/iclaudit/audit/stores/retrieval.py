@@ -1,0 +1,76 @@
+"""From similarities, or from a user's own retriever, to the rows that a query gets."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.blackbox.answers import blamed_on
+from iclaudit.audit.core.model import RefitError
+from iclaudit.audit.stores.similarity import NEAR_TIE
+from iclaudit.support.table_models import model_name
+from iclaudit.tables.context import Context, Floats, Indices, decode
+
+
+class Ranked(NamedTuple):
+    """A query's nearest rows, in order. If `is_whole`, the store offers no others."""
+
+    rows: Indices
+    scores: Floats
+    is_whole: bool
+
+    def reach(self, count: int) -> int:
+        """How many rows could be among the first `count`, if near ties went either way."""
+        if not 0 < count < len(self.rows):
+            return min(max(count, 0), len(self.rows))
+        gaps = np.abs(self.scores - self.scores[count - 1])
+        close = np.flatnonzero(gaps <= NEAR_TIE)
+        return int(close[-1]) + 1 if gaps[close].any() else count
+
+    def has_near_tie(self, count: int) -> bool:
+        """Whether rounding could change which are the first `count` rows, or their order."""
+        gaps = -np.diff(self.scores[: self.reach(count)])
+        return bool(((gaps > 0) & (gaps <= NEAR_TIE)).any())
+
+
+def rank(scores: Floats, store: Context, count: int) -> Ranked:
+    """At least the `count` nearest, with all that tie. Of equal rows, the earlier is nearer.
+
+    Each source offers only its nearest row.
+    """
+    wanted = count
+    while True:
+        cut = np.partition(scores, -wanted)[-wanted] if wanted < len(scores) else -np.inf
+        rows = np.flatnonzero(scores >= cut - NEAR_TIE)
+        is_whole = len(rows) == len(scores)
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        if store.sources is not None:
+            rows = rows[np.sort(np.unique(store.sources[rows], return_index=True)[1])]
+        if is_whole or (scores[rows] >= cut).sum() >= count:
+            return Ranked(rows, scores[rows], is_whole)
+        wanted *= 4
+
+
+def ask_retriever(
+    retriever: Callable[..., Any], store: Context, query: Floats, most: int | None
+) -> Indices:
+    """The positions that a user's `retriever` gives, checked."""
+    name = f"retriever {model_name(retriever)}"
+    with blamed_on(f"with the {name}"):
+        asked = decode(store.features, query[None].copy()).iloc[0]
+        found = np.asarray(list(retriever(decode(store.features, store.x.copy()), asked)))
+    if found.ndim != 1 or not len(found) or found.dtype.kind not in "iu":
+        raise RefitError(
+            f"The {name} must give a list of row positions, not {found.tolist()!r:.60}."
+        )
+    if len(outside := found[(found < 0) | (found >= len(store))]):
+        raise RefitError(
+            f"The {name} gave the position {outside[0]}, and the store's run from 0 to "
+            f"{len(store) - 1}."
+        )
+    positions, counts = np.unique(found, return_counts=True)
+    if counts.max() > 1:
+        raise RefitError(f"The {name} gave the position {positions[counts.argmax()]} twice.")
+    if most and len(found) > most:
+        raise RefitError(f"The {name} gave {len(found)} rows, and --retrieve is {most}.")
+    return found.astype(np.intp)

@@ -1,0 +1,91 @@
+"""Any model on a store of any length: only the rows near a query can matter to it.
+
+New labels leave retrieval as it is, so only those of the retrieved rows count. After j drops, the
+query's rows are among its K + j nearest. A row of a pool counts only if it would be retrieved.
+So trying every set of those few moves proves as much as trying every set of all.
+"""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from iclaudit.audit.blackbox.every_set import ask_again, set_counts, withstand
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Proof
+from iclaudit.audit.core.threats import Add, ChangeBoth, ChangeLabels, Drop
+from iclaudit.audit.stores.model import Retrieving
+from iclaudit.audit.stores.similarity import NEAR_TIE
+
+
+def _moves(question: Question, query: int, size: int) -> Edit | None:
+    """The moves that can matter in an edit of `size` rows. None if a near tie could."""
+    model, store, threat = question.model, question.context, question.threat
+    assert isinstance(model, Retrieving)
+    asked = question.queries[query]
+    count = model.rows_in_use + size * threat.drops
+    ranked = model.ranked(store, asked, count)
+    if ranked.has_near_tie(count):
+        return None
+    rows = ranked.rows if model.retriever else ranked.rows[:count]
+    if threat.pool is None:
+        rows, near = np.sort(rows), copy.copy(threat)
+        near.context = store.take(rows)
+        moves = near.moves()
+        return dataclasses.replace(moves, rows=rows[moves.rows])
+    offered = model.similarity(store).scores(threat.pool, asked[None])[0]
+    least = ranked.scores[count - 1] if len(rows) == count else -math.inf
+    matters = offered >= least - NEAR_TIE
+    gaps = np.diff(np.sort(np.append(offered[matters], ranked.scores[:count])))
+    return None if ((gaps > 0) & (gaps <= NEAR_TIE)).any() else threat.moves()[matters]
+
+
+def _sets(question: Question, query: int, moves: Edit, size: int) -> Iterator[Edit]:
+    if not question.threat.drops:
+        return moves.sets(size)
+    # A set with the furthest row is no news: that row was not going to be retrieved.
+    model = question.model
+    assert isinstance(model, Retrieving)
+    count = model.rows_in_use + size
+    furthest = model.ranked(question.context, question.queries[query], count).rows[
+        count - 1 : count
+    ]
+    return moves[~np.isin(moves.rows, furthest)].sets(size)
+
+
+def _rows_needed(question: Question, query: int, budget: int) -> float:
+    trials, end = question.trials, question.trials.left - budget
+    for size in itertools.count(1):
+        if size > question.rows_to_try(query) or (moves := _moves(question, query, size)) is None:
+            break
+        count = next(itertools.islice(set_counts(moves), size - 1, None), 0)
+        if not count:
+            return math.inf
+        if count > trials.left - end - question.search_share:
+            break
+        if not withstand(question, _sets(question, query, moves, size), np.array([query])):
+            break
+    return size
+
+
+class StoreSets(Proof):
+    cost = 2
+    threats = (ChangeLabels, ChangeBoth, Drop, Add)
+
+    def applies(self, question: Question) -> bool:
+        model, threat = question.model, question.threat
+        if not isinstance(model, Retrieving) or math.isinf(threat.move_count):
+            return False
+        return not question.state.is_erratic and (model.is_fixed or threat.only_changes_labels)
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        queries = question.unsettled().tolist()
+        for done, query in enumerate(queries):
+            rows = _rows_needed(question, query, question.trials.left // (len(queries) - done))
+            if rows > 1 and query in question.trials.nearest_miss:
+                ask_again(question, query)
+            yield query, rows
