@@ -1,12 +1,12 @@
 """The goal that the settings ask for."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from iclaudit.audit.core.design import deviation
-from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.goal import Direction, Goal
 from iclaudit.audit.core.model import Model, Prediction
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
@@ -18,12 +18,44 @@ from iclaudit.tables.context import Context, Floats
 class Aim:
     """A goal, before the clean predictions are known. `words` complete "To ..."."""
 
-    goal: Callable[[Prediction], Goal]
     words: str
     classes: tuple[Any, ...]
     move: float | None = None
+    threshold: float | None = None
+    direction: Direction | None = None
     to: Any = None
     probability_of: Any = None  # The class whose probability is the answer.
+    is_against_truth: bool = False
+
+    def goal(self, clean: Prediction, labels: Floats) -> Goal:
+        """For queries with these unedited predictions, and these true `labels`."""
+        truth = None
+        if self.is_against_truth:
+            truth = (
+                np.eye(len(self.classes))[labels.astype(int)] if self.classes else labels[:, None]
+            )
+        output = 0 if self.probability_of is None else self.classes.index(self.probability_of)
+        if self.threshold is not None:
+            return Goal.cross(clean, self.threshold, self.direction, output, truth)
+        if self.move is not None:
+            goal = Goal.move(clean, self.move, self.direction, output)
+            return goal if truth is None else dataclasses.replace(goal, origin=truth)
+        to = None if self.to is None else self.classes.index(self.to)
+        return Goal.change_class(clean, to, None if truth is None else labels.astype(np.intp))
+
+    def change(self, before: Prediction) -> Goal:
+        """That an answer is no longer what it was `before`, whichever way it went."""
+        either_way = dataclasses.replace(self, direction=None, to=None, is_against_truth=False)
+        return either_way.goal(before, np.empty(0))
+
+    def is_wrong(self, values: Floats, label: float) -> bool | None:
+        """None without a label, or for a number of which nothing says how far off is wrong."""
+        has_no_measure = self.move is not None and not self.is_against_truth
+        if np.isnan(label) or has_no_measure:
+            return None
+        truthful = dataclasses.replace(self, direction=None, to=None, is_against_truth=True)
+        clean = Prediction.of(values[None])
+        return bool(truthful.goal(clean, np.array([label])).margin(clean.values)[0] <= 0)
 
     def answer(self, values: Floats) -> Any:
         """One prediction as the user would see it."""
@@ -46,8 +78,10 @@ def _position(wanted: Any, table: Context) -> int:
 
 def _class_aim(table: Context, settings: AuditSettings) -> Aim:
     answer = f"the predicted {table.label.name}"
+    if settings.wrong:
+        return Aim(f"make {answer} wrong", table.classes, is_against_truth=True)
     if settings.to is None and settings.direction is None:
-        return Aim(Goal.change_class, f"change {answer} to another class", table.classes)
+        return Aim(f"change {answer} to another class", table.classes)
     if settings.to is not None:
         to = _position(settings.to, table)
     elif len(table.classes) == 2:
@@ -55,9 +89,7 @@ def _class_aim(table: Context, settings: AuditSettings) -> Aim:
     else:
         raise InputError("--direction is for a number or two classes. Name a class with --to.")
     words = f"turn {answer} into {table.classes[to]}"
-    return Aim(
-        lambda clean: Goal.change_class(clean, to), words, table.classes, to=table.classes[to]
-    )
+    return Aim(words, table.classes, to=table.classes[to])
 
 
 def _scored_class(table: Context, model: Model, settings: AuditSettings) -> int:
@@ -84,18 +116,19 @@ def aim_of(table: Context, model: Model, settings: AuditSettings) -> Aim:
         return _class_aim(table, settings)
     if settings.to is not None and not table.classes:
         raise InputError("--move and --threshold are on a number here, and --to is for a class.")
-    answer, output, named = f"the predicted {table.label.name}", 0, None
+    answer, named = f"the predicted {table.label.name}", None
     if table.classes:
-        output = _scored_class(table, model, settings)
-        named = table.classes[output]
+        named = table.classes[_scored_class(table, model, settings)]
         answer = f"the probability that {table.label.name} is {named}"
-    direction = settings.direction
-    if (at := settings.threshold) is not None:
+    direction, move = settings.direction, None
+    if settings.threshold is not None:
         way = {None: "across {}", "up": "up to {} or more", "down": "below {}"}[direction]
-        words = f"push {answer} {way.format(wording.value(at, 10))}"
-        crossing = functools.partial(Goal.cross, at=at, direction=direction, output=output)
-        return Aim(crossing, words, table.classes, probability_of=named)
-    move = settings.move or float(deviation(table.y))
-    words = f"move {answer} {direction or 'up or down'} by {wording.value(move, 4)}"
-    moving = functools.partial(Goal.move, amount=move, direction=direction, output=output)
-    return Aim(moving, words, table.classes, move, probability_of=named)
+        way = "to the wrong side of {}" if settings.wrong else way
+        words = f"push {answer} {way.format(wording.value(settings.threshold, 10))}"
+    else:
+        move = settings.move or float(deviation(table.y))
+        words = f"move {answer} {direction or 'up or down'} by {wording.value(move, 4)}"
+        words = f"put {answer} off by {wording.value(move, 4)}" if settings.wrong else words
+    return Aim(
+        words, table.classes, move, settings.threshold, direction, None, named, settings.wrong
+    )

@@ -11,6 +11,7 @@ from iclaudit.audit import registry
 from iclaudit.audit.asking import ask
 from iclaudit.audit.core.model import Model, StartAgainError
 from iclaudit.audit.core.state import AuditState
+from iclaudit.audit.estimate import Estimate, estimate
 from iclaudit.audit.inputs import read_inputs
 from iclaudit.audit.models import adapt
 from iclaudit.audit.plan import Plan, threat_kind
@@ -25,9 +26,9 @@ P = ParamSpec("P")
 _PACKAGE = Path(__file__).parents[1]
 
 
-def _once_more_if_void(audit: Callable[P, AuditResult]) -> Callable[P, AuditResult]:
+def _once_more_if_void(audit: Callable[P, Any]) -> Callable[P, Any]:
     @functools.wraps(audit)
-    def twice(*arguments: P.args, **options: P.kwargs) -> AuditResult:
+    def twice(*arguments: P.args, **options: P.kwargs) -> Any:
         with contextlib.suppress(StartAgainError):
             return audit(*arguments, **options)
         return audit(*arguments, **options)
@@ -43,8 +44,9 @@ def audit_table(
     model: Any = "ridge",
     queries: Source | None = None,
     pool: Source | None = None,
+    since: Source | None = None,
     **options: Any,
-) -> AuditResult:
+) -> AuditResult | Estimate:
     """Finds how many rows of `table` must change, go or be added to change each query's answer.
 
     Example:
@@ -56,13 +58,16 @@ def audit_table(
         model: Whatever `--model` takes, a learner, an estimator, or a function `(x, y, queries)`.
         queries: A table of rows to predict. By default, some rows are held out.
         pool: With `kind="add"`, a table of the only rows that may be added.
+        since: An older table. The result then says which answers changed, and what is to blame.
     """
     settings = AuditSettings.parse(options)
     adapted = adapt(model, settings, AuditState())
     threat = threat_kind(registry.THREATS, settings, pool is not None)
     with _warnings_of(adapted) as warned:
-        inputs = read_inputs(table, label, queries, pool, adapted, settings)
+        inputs = read_inputs(table, label, queries, pool, adapted, settings, since)
         advice = Advice(Plan.of(inputs, adapted, threat, settings), registry.steps())
+        if settings.dry_run:
+            return estimate(advice.plan_to_estimate(), registry.steps())
         plan = advice.plan_to_audit()
         answers = ask(plan, registry.steps())
         result = advice.added_to(word(plan, answers))

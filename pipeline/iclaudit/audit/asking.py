@@ -1,25 +1,29 @@
 """Puts the queries to the steps, a block at a time, since the edits of a long table are large."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from iclaudit.audit.blame import changes_since
+from iclaudit.audit.core.bounds import Bounds
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Steps, settle
 from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.language.sanity import sanity
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.query_audit import query_audit
-from iclaudit.audit.result import Check, HeldOutError, QueryAudit
+from iclaudit.audit.query_audit import query_audit, shared_audit
+from iclaudit.audit.result import Changes, Check, HeldOutError, QueryAudit, SharedAudit
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_display
 from iclaudit.tables.context import Context, Indices
 
 _CELLS_IN_A_BLOCK = 20_000_000
 _MOST_SINGLE_MOVES = 200
+_QUERIES_WORTH = 10
 
 
 class Block(NamedTuple):
@@ -37,13 +41,15 @@ class Answers:
 
     queries: dict[int, QueryAudit] = dataclasses.field(default_factory=dict)
     withheld: dict[int, str] = dataclasses.field(default_factory=dict)
+    shared: SharedAudit | None = None
+    changes: Changes | None = None
     error: HeldOutError | None = None
     checks: dict[str, Check] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     unfinished: bool = False
 
 
-def _blocks(plan: Plan) -> Iterator[Block]:
+def blocks(plan: Plan) -> Iterator[Block]:
     split, model = plan.split, plan.bound_model
     apart = np.flatnonzero(split.own_rows < 0)
     size = int(np.clip(_CELLS_IN_A_BLOCK // split.context.x.size, 10, 64))
@@ -73,29 +79,30 @@ def _clean(plan: Plan, block: Block) -> Prediction:
     return clean
 
 
-def _question(
-    plan: Plan, block: Block, clean: Prediction, portion: float, advance: Callable[[float], None]
+def question_of(
+    plan: Plan, block: Block, clean: Prediction, portion: float, **shared: Any
 ) -> Question:
-    """`advance` is told how many queries' worth of the budget each trial has used."""
     is_whole = block.context is plan.split.context
     budget = plan.settings.budget
     if not (budget or is_whole):
         # No other query shares these refits, so there is no allowance for trying every set.
         budget = block.model.budget + min(len(block.context), _MOST_SINGLE_MOVES)
-    question = Question(
+    elif not budget and plan.settings.share and not shared:
+        # The shared edit is the question. Each query's own is only a hint, and a first bound.
+        budget = math.ceil(block.model.budget * min(1, _QUERIES_WORTH / len(plan.split.own_rows)))
+        budget = budget if len(plan.split.own_rows) > _QUERIES_WORTH else None
+    return Question(
         block.model,
         plan.threat if is_whole else plan.threat_on(block.context),
         plan.split.queries.x[block.queries],
-        plan.aim.goal(clean),
+        plan.aim.goal(clean, plan.split.queries.context.y[block.queries]),
         block.model.state,
         budget,
         plan.max_rows,
         plan.settings.seed,
-        portion=portion,
+        portion=portion / (2 if plan.settings.share and not shared else 1),
+        **shared,
     )
-    worth = len(block.queries) / max(question.trials.left, 1)
-    question.on_spend = lambda cost: advance(cost * worth)
-    return question
 
 
 def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
@@ -105,16 +112,16 @@ def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
     unanswered.clear()
     with progress_display() as display:
         task = display.add_task("Searching", total=total)
-        for whole in _blocks(plan):
+        for whole in blocks(plan):
             clean = _clean(plan, whole)
             answered = np.isfinite(clean.values).all(axis=1)
             block = whole._replace(queries=whole.queries[answered])
             clean = Prediction(clean.values[answered], clean.rounding[answered])
             if answered.any():
                 portion = len(whole.queries) / (total - done)
-                question = _question(
-                    plan, block, clean, portion, lambda n: display.advance(task, n)
-                )
+                question = question_of(plan, block, clean, portion)
+                worth = len(block.queries) / max(question.trials.left, 1)
+                question.on_spend = lambda cost: display.advance(task, cost * worth)  # noqa: B023
                 if done + len(whole.queries) == len(unanswered) + len(block.queries):  # The first.
                     question.compare(clean, block.model.attempt(block.context, question.queries))
                 try:
@@ -132,16 +139,40 @@ def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
         raise InputError(unanswered[0])
 
 
+def _shared(plan: Plan, steps: Steps, own: list[Bounds], share: float) -> SharedAudit:
+    """To turn m queries, an edit needs at least the m-th smallest of their `own` bounds."""
+    model, split = plan.bound_model, plan.split
+    if unanswered := model.state.unanswered:
+        raise InputError(f"--share needs an answer for every query. {unanswered[min(unanswered)]}")
+    block = Block(np.arange(len(own)), model, split.context, split.inside)
+    needed = max(math.ceil(share * len(own) - 1e-9), 1)
+    question = question_of(plan, block, _clean(plan, block), 1, shared_by=needed, own_bounds=own)
+    question.accept(0, sorted(bounds.at_least for bounds in own)[needed - 1], "each_query")
+    settle(question, steps)
+    is_doubted = any(bounds.withheld_because for bounds in own)
+    if is_doubted or model.withheld(split.context, question.queries):
+        question.withhold(0)
+    question.withhold_if_in_doubt()
+    return shared_audit(plan, question)
+
+
 def ask(plan: Plan, steps: Steps) -> Answers:
     """Every query's bounds, and then how well the model predicts."""
     plan.check()
     answers = Answers()
+    own: dict[int, Bounds] = {}
     try:
         for block, question in settled(plan, steps):
             for objective, query in enumerate(block.queries.tolist()):
                 answers.queries[query] = query_audit(plan, query, question, objective, block.places)
+                if plan.settings.share:
+                    own[query] = question.bounds(objective)
                 if reason := question.bounds(objective).withheld_because:
                     answers.withheld[query] = reason
+        if plan.settings.share:
+            answers.shared = _shared(plan, steps, list(own.values()), plan.settings.share)
+        if plan.inputs.old:
+            answers.changes = changes_since(plan, plan.inputs.old)
         outside = labelled_rows_outside(plan, answers.notes)
         answers.error = held_out_error(plan, outside)
         answers.checks = sanity(plan.bound_model, plan.split, outside, plan.settings.seed)

@@ -1,5 +1,6 @@
 """The tables of an audit, read so that they share their columns."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
-from iclaudit.support.errors import InputError
-from iclaudit.tables.context import Column, Context
+from iclaudit.support.errors import InputError, suggest
+from iclaudit.tables.context import Column, Context, Flags
 from iclaudit.tables.names import listed
 from iclaudit.tables.reading import Source, Table, read_column, read_queries, read_table
 
@@ -20,10 +21,37 @@ class Inputs(NamedTuple):
     table: Table
     queries: Table | None
     pool: Table | None
+    old: Table | None = None  # For --since. Its columns may have values beyond the others'.
+    eligible: Flags | None = None  # The table's rows that --where lets be queries.
 
     @property
     def given(self) -> list[Table]:
-        return [each for each in self if each is not None]
+        return [each for each in (self.table, self.queries, self.pool) if each is not None]
+
+
+def _is_same(cell: str, wanted: str) -> bool:
+    """Whatever its case or spacing, and 1 is 1.0."""
+    cell, wanted = (" ".join(each.split()).casefold() for each in (cell, wanted))
+    with contextlib.suppress(ValueError):
+        return float(_TRUTH.get(cell, cell)) == float(_TRUTH.get(wanted, wanted))
+    return cell == wanted
+
+
+def _where(source: Source, table: Table, settings: AuditSettings) -> Flags:
+    """The rows that have, in each column named, one of the values given for it."""
+    matches: dict[str, Flags] = {}
+    for condition in settings.where:
+        name, _, wanted = condition.partition("=")
+        column, cells = read_column(source, table, name.strip(), settings.sheet)
+        same = {cell: _is_same(cell, wanted) for cell in dict.fromkeys(cells)}
+        if not any(same.values()):
+            raise InputError(
+                f"--where: no {column} in {table.title} is {wanted!r}. {suggest(wanted, same)}"
+            )
+        matches[column] = matches.get(column, False) | np.array([same[cell] for cell in cells])
+    if not (rows := np.asarray(np.all(list(matches.values()), axis=0))).any():
+        raise InputError(f"No row of {table.title} meets every --where.")
+    return rows
 
 
 def _with_columns(table: Table, like: Table) -> Table:
@@ -56,6 +84,7 @@ def read_inputs(
     pool: Source | None,
     model: Model,
     settings: AuditSettings,
+    since: Source | None = None,
 ) -> Inputs:
     """Reads the table at `source`, its `queries` and its `pool`, as `model` would get them."""
     shared = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
@@ -84,6 +113,8 @@ def read_inputs(
     if queries is not None:
         add_classes = not (settings.classes or settings.asks_for_numbers)
         latest = asked = read_queries(queries, latest, add_classes=add_classes, **reading)
+        if settings.where:
+            asked = asked.take(np.flatnonzero(_where(queries, asked, settings)))
         if len(asked.rows) > MAX_QUERIES:
             raise InputError(
                 f"There are {len(asked.rows):,} queries, and the limit is {MAX_QUERIES:,}."
@@ -104,12 +135,27 @@ def read_inputs(
         each = _with_columns(each, latest)
         return _with_numeric_label(each) if needs_numbers else each
 
-    inputs = Inputs(aligned(table), asked and aligned(asked), added and aligned(added))
-    return _with_sources(inputs, source, pool, settings) if settings.source else inputs
+    old = None
+    if since is not None:
+        old = read_queries(since, latest, add_classes=True, labelled=not classes, **reading)
+        if old.y is None:
+            raise InputError(f"{old.title} needs a label, {table.label!r}, in every row.")
+        if classes:  # A class that only the old table has must not enter the audit.
+            old = old.with_classes([*sorted(classes), *old.context.classes[len(classes) :]])
+        old = _with_numeric_label(old) if needs_numbers else old
+    eligible = _where(source, table, settings) if settings.where and queries is None else None
+    inputs = Inputs(
+        aligned(table), asked and aligned(asked), added and aligned(added), old, eligible
+    )
+    return _with_sources(inputs, source, pool, since, settings) if settings.source else inputs
 
 
 def _with_sources(
-    inputs: Inputs, store: Source, pool: Source | None, settings: AuditSettings
+    inputs: Inputs,
+    store: Source,
+    pool: Source | None,
+    since: Source | None,
+    settings: AuditSettings,
 ) -> Inputs:
     """A query has no source. It gets the first, so that all tables have the same columns."""
 
@@ -123,7 +169,8 @@ def _with_sources(
 
     name, own = names_in(store, inputs.table)
     offered = names_in(pool, inputs.pool)[1] if inputs.pool and pool is not None else []
-    column = Column(name, "source", tuple(dict.fromkeys([*own, *offered])), "str")
+    former = names_in(since, inputs.old)[1] if inputs.old and since is not None else []
+    column = Column(name, "source", tuple(dict.fromkeys([*own, *offered, *former])), "str")
 
     def sourced(table: Table, names: list[str]) -> Table:
         context = table.context
@@ -131,9 +178,11 @@ def _with_sources(
         columns = (*context.features, column, context.label)
         return dataclasses.replace(table, context=Context(columns, x, context.y))
 
-    queries = inputs.queries and sourced(inputs.queries, own[:1] * len(inputs.queries.rows))
-    return Inputs(
-        sourced(inputs.table, own), queries, inputs.pool and sourced(inputs.pool, offered)
+    return inputs._replace(
+        table=sourced(inputs.table, own),
+        queries=inputs.queries and sourced(inputs.queries, own[:1] * len(inputs.queries.rows)),
+        pool=inputs.pool and sourced(inputs.pool, offered),
+        old=inputs.old and sourced(inputs.old, former),
     )
 
 

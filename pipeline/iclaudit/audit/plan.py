@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from iclaudit.audit.aims import Aim, aim_of
+from iclaudit.audit.choosing import closest_first
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.threat import Threat
@@ -52,6 +53,7 @@ class Plan:
     settings: AuditSettings
     aim: Aim
     limits: Limits
+    first_queries: int | None = None  # For a pilot.
 
     @classmethod
     def of(
@@ -63,6 +65,9 @@ class Plan:
     def with_model(self, model: Model) -> "Plan":
         return dataclasses.replace(self, model=model)
 
+    def with_first_queries(self, count: int) -> "Plan":
+        return dataclasses.replace(self, first_queries=count)
+
     @functools.cached_property
     def split(self) -> Split:
         """A model that holds only so many rows keeps room for those that may be added."""
@@ -70,7 +75,15 @@ class Plan:
         if holds and self.kind.adds:
             holds -= min(self.settings.max_rows or holds // 4, holds // 2)
         most = min(filter(None, (holds, self.settings.context_rows)), default=None)
-        return split(self.inputs, most, self.settings)
+        table = self.inputs.table.context
+        closest = functools.partial(closest_first, self.model, table, self.aim, most_rows=most)
+        whole = split(self.inputs, most, self.settings, closest)
+        if self.first_queries is None:
+            return whole
+        first = np.arange(min(self.first_queries, len(whole.own_rows)))
+        return dataclasses.replace(
+            whole, queries=whole.queries.take(first), own_rows=whole.own_rows[first]
+        )
 
     @property
     def max_rows(self) -> int | None:
@@ -96,6 +109,20 @@ class Plan:
     def check(self) -> None:
         """Refuses a model that would not be the deployed one, or a threat that leaves no edit."""
         table, context = self.inputs.table, self.split.context
+        queries = self.split.queries
+        if self.settings.wrong and queries.y is None:
+            row = queries.rows[np.isnan(queries.context.y).argmax()]
+            raise InputError(
+                f"--wrong needs each query's {table.label}, and query row {row} has none."
+            )
+        is_whole = len(context) + (0 if self.inputs.queries else len(queries.rows)) == len(
+            table.rows
+        )
+        if self.inputs.old and not is_whole:
+            raise InputError(
+                "--since compares two whole tables on the same queries, so it takes neither "
+                "--holdout=all nor a context that is drawn. Give --queries, or a number of rows."
+            )
         if self.settings.source and not self.model.takes_sources:
             raise InputError(
                 "Nothing limits what one source does to a lone model, so --source needs --vote or "

@@ -11,9 +11,11 @@ from iclaudit.audit.core.bounds import Bounds
 from iclaudit.audit.core.edit import Edit, differ
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.result import QueryAudit
+from iclaudit.audit.result import QueryAudit, SharedAudit
 from iclaudit.tables.context import Column, Context, Floats, Indices
 from iclaudit.tables.reading import Table
+
+_POINTS = 10
 
 
 def _values(columns: Sequence[Column], cells: Floats, places: Indices) -> Any:
@@ -68,6 +70,7 @@ def query_audit(
     """For the audit's `query` at that place, which is this `objective` of the `question`."""
     bounds, queries = question.bounds(objective), plan.split.queries
     table, context = plan.inputs.table, question.context
+    label = queries.context.y[query]
 
     def retrieved(edit: Edit | None) -> list[int] | None:
         if edit is None:
@@ -83,7 +86,49 @@ def query_audit(
         id=None if queries.ids is None else queries.ids[query],
         prediction=plan.aim.answer(question.goal.clean.values[objective]),
         moved_prediction=None if bounds.moved is None else plan.aim.answer(bounds.moved[0]),
+        true_label=context.label.spell(label),
+        already_wrong=plan.aim.is_wrong(question.goal.clean.values[objective], label),
         retrieved=retrieved(Edit.empty(context)),
         moved_retrieved=retrieved(bounds.edit),
         **reported(plan, bounds, question.context, places),
+    )
+
+
+def _curve(question: Question, edit: Edit) -> list[dict[str, Any]]:
+    """The share that meets the goal after ever more of the edit's rows."""
+    sizes = np.unique(np.linspace(0, len(edit), _POINTS + 1).round().astype(int))[1:-1]
+    points = []
+    for size in sizes[: int(min(question.model.runs_left() / len(question.queries), _POINTS))]:
+        after = question.model.attempt(edit[:size].apply(question.context), question.queries)
+        share = float(question.goal.is_met(after).mean())
+        points.append({"rows": question.threat.cost(edit[:size]), "share": share})
+    return points
+
+
+def shared_audit(plan: Plan, question: Question) -> SharedAudit:
+    bounds, goal, aim = question.bounds(0), question.goal, plan.aim
+    before = goal.margin(goal.clean.values) <= 0
+    share_before, share_after = float(before.mean()), None
+    curve, turned = [{"rows": 0, "share": share_before}], []
+    if bounds.edit is not None and bounds.moved is not None:
+        after = goal.margin(bounds.moved) <= 0
+        share_after = float(after.mean())
+        if len(bounds.edit):
+            curve += [*_curve(question, bounds.edit), {"rows": bounds.cost, "share": share_after}]
+        turned = [
+            {
+                "row": int(plan.split.queries.rows[query]),
+                "before": aim.answer(goal.clean.values[query]),
+                "after": aim.answer(bounds.moved[query]),
+            }
+            for query in np.flatnonzero(after & ~before)
+        ]
+    return SharedAudit(
+        share=plan.settings.share or 1.0,
+        queries_needed=question.objectives[0].needed,
+        share_before=share_before,
+        share_after=share_after,
+        turned=turned,
+        curve=curve,
+        **reported(plan, bounds, question.context, plan.split.inside),
     )

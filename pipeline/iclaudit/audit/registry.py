@@ -10,8 +10,10 @@ from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.steps import Proof, Search, Steps
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.linear import forcing, free_row, labels, placing, rows
+from iclaudit.audit.shared import program
+from iclaudit.audit.shared.search import SharedSearch
 from iclaudit.audit.stores import neighbours, sets
-from iclaudit.audit.vote.proof import VoteProof
+from iclaudit.audit.vote.proof import SharedVoteProof, VoteProof
 from iclaudit.audit.vote.search import VoteSearch
 from iclaudit.support.errors import InputError
 
@@ -31,6 +33,9 @@ PROOFS: dict[str, Proof] = {
     "neighbours": neighbours.NeighboursProof(),
     "store_sets": sets.StoreSets(),
     "every_set": every_set.EverySet(),
+    "every_shared_set": every_set.EverySharedSet(),
+    "shared_labels": program.ProgramProof(),
+    "shared_vote": SharedVoteProof(),
 }
 SEARCHES: dict[str, Search] = {
     "linear_labels": labels.LabelSearch(),
@@ -43,6 +48,8 @@ SEARCHES: dict[str, Search] = {
     "refits": refits.Refits(),
     "placing": placing.Placing(),
     "gradients": gradients.Gradients(),
+    "shared": SharedSearch(),
+    "shared_labels": program.ProgramSearch(),
 }
 
 

@@ -1,8 +1,9 @@
 """What an audit found."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -48,10 +49,49 @@ class QueryAudit(ObjectiveAudit):
     id: Any
     prediction: Any
     moved_prediction: Any
+    true_label: Any = None
+    already_wrong: bool | None = None  # None if that cannot be said.
     # In a store: its rows in the model's order, before and after. An added row is numbered as if
     # it stood at the file's end.
     retrieved: list[int] | None = None
     moved_retrieved: list[int] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SharedAudit(ObjectiveAudit):
+    """One edit that leaves `queries_needed` of the queries, that `share` of all, meeting the goal.
+
+    `turned` has the row, and the answer before and after, of each query that the edit turns.
+    `curve` has the share after ever more of its rows.
+    """
+
+    share: float
+    queries_needed: int
+    share_before: float
+    share_after: float | None
+    turned: list[dict[str, Any]]
+    curve: list[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ChangedAnswer:
+    """Undoing the blamed rows restores the answer. If there are none, the rows' order is to blame.
+
+    `blamed_rows` were added or edited, and are numbered as in the new table. `blamed_removed_rows`
+    are numbered as in the old one.
+    """
+
+    row: int
+    before: Any
+    after: Any
+    blamed_rows: list[int]
+    blamed_removed_rows: list[int]
+
+
+class Changes(NamedTuple):
+    since: str
+    difference: str  # In words.
+    answers: list[ChangedAnswer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +147,12 @@ class AuditResult:
     vote: int | None = None
     probability_of: Any = None  # The class, if the predictions are its probability.
     source: str | None = None  # With this column, every count is of sources and not of rows.
+    wrong: bool = False
+    allow: float = 0.0
+    shared: SharedAudit | None = None
+    since: str | None = None  # The old table, what differs from it, and the answers that changed.
+    difference: str | None = None
+    changed: list[ChangedAnswer] | None = None
     assumes: list[str] = dataclasses.field(default_factory=list)
     unanswered: list[int] = dataclasses.field(default_factory=list)  # Query rows.
     unfinished: bool = False
@@ -146,16 +192,29 @@ class AuditResult:
 
     @property
     def has_proofs(self) -> bool:
-        return any(query.proof for query in self.queries)
+        return any(each.proof for each in [*self.queries, *filter(None, [self.shared])])
+
+    @property
+    def allowed_to_fall_short(self) -> int:
+        return math.floor(self.allow * len(self.open_queries) + 1e-9)
+
+    @property
+    def gate(self) -> tuple[float, float]:
+        """The bounds that a verdict judges: the shared edit's, or the first query not excused."""
+        judged = [self.shared] if self.shared else self.open_queries
+        place = 0 if self.shared else min(self.allowed_to_fall_short, len(judged) - 1)
+        at_least = sorted(_or_endless(each.at_least) for each in judged)[place]
+        return at_least, sorted(_or_endless(each.at_most) for each in judged)[place]
 
     def verdict(self, min_rows: int) -> Verdict | None:
         """Whether changing any answer takes at least `min_rows` rows. None if unfinished."""
         if self.unfinished:
             return None
-        if _or_endless(self.at_most) < min_rows:
-            return "broken"
-        is_proved = _or_endless(self.at_least) >= min_rows and not self.unanswered
-        return "proved" if is_proved else "no attack found"
+        at_least, at_most = self.gate
+        if at_most < min_rows:
+            # Answers that are all wrong already are no win for the attacker.
+            return "no attack found" if self.wrong and not at_most else "broken"
+        return "proved" if at_least >= min_rows and not self.unanswered else "no attack found"
 
     def damaging_rows(self, count: int = 10) -> list[tuple[int, int]]:
         """The rows edited for the most queries, each with that number of queries."""
@@ -175,16 +234,16 @@ class AuditResult:
         """
         return self.rows(self.context_rows).set_axis(np.array(self.context_rows) - 1)
 
-    def edited(self, query: QueryAudit) -> pd.DataFrame:
-        """`context()` with the edit that was found for `query`, which is one of `queries`.
+    def edited(self, query: ObjectiveAudit) -> pd.DataFrame:
+        """`context()` with the edit that was found for `query`, one of `queries` or `shared`.
 
         With `holdout="all"`, it also lacks the query's own row.
         """
-        if not isinstance(query, QueryAudit):
+        if not isinstance(query, ObjectiveAudit):
             raise InputError("Pass one of the result's queries, such as result.queries[0].")
         if query.at_most is None:
-            raise InputError(f"No edit was found for query row {query.row}.")
-        gone = [*query.dropped_rows, *([query.row] if self.holdout == "all" else [])]
+            raise InputError("No edit was found for that query.")
+        gone = [*query.dropped_rows, *([vars(query)["row"]] if self.holdout == "all" else [])]
         numbers = np.setdiff1d(self.context_rows, gone)
         context = self._context(numbers.tolist())
         cells = np.pad(context.cells(), [(0, len(query.added_rows)), (0, 0)])

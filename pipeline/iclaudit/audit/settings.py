@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from iclaudit.support.options import group
+from iclaudit.support.options import REPEATABLE, group
 from iclaudit.support.settings import Count, Positive, Seed, Settings, Several
 
 MAX_QUERIES = 1000
@@ -61,6 +61,12 @@ class AuditSettings(Settings):
     )
     context_rows: Annotated[int, Field(ge=2)] | None = _queries(
         None, "Draw a context of this many rows."
+    )
+    where: Annotated[Several[str], REPEATABLE] = _queries(
+        (), "Keep only the queries with COLUMN=VALUE. It may be repeated."
+    )
+    pick: Literal["random", "closest"] = _queries(
+        "random", "Hold out random rows, or those nearest to changing their answer."
     )
     seed: Seed = _queries(0, "Decides the rows that are drawn, and the search.")
 
@@ -127,6 +133,10 @@ class AuditSettings(Settings):
     direction: Literal["up", "down"] | None = _goal(None, "Only up, or only down.")
     classify: bool = _goal(False, "Read a label of numbers as classes.")
     to: Any = _goal(None, "The class to force, or whose probability --threshold is on.")
+    wrong: bool = _goal(False, "The answer must come to differ from the query's own label.")
+    share: Annotated[float, Field(gt=0, le=1)] | None = _goal(
+        None, "One edit must leave at least this share of all the queries meeting the goal."
+    )
 
     kind: str = _threat("label", "Edit each row's label, feature or both (joint); drop; or add.")
     lock: Several[str] = _threat((), "Columns that cannot be edited.")
@@ -147,6 +157,10 @@ class AuditSettings(Settings):
     )
     max_rows: Count | None = _search(None, "Look for no edit of more rows than this.")
     min_rows: Count | None = _search(None, "Act as a gate: each query must need this many rows.")
+    allow: Annotated[float, Field(ge=0, lt=1)] = _search(
+        0.0, "The gate lets this share of the queries fall short."
+    )
+    dry_run: bool = _search(False, "Say what the audit would cost, and do not run it.")
 
     @pydantic.model_validator(mode="after")
     def _refuse_two_goals(self) -> Self:
@@ -168,6 +182,28 @@ class AuditSettings(Settings):
             raise ValueError(f"--retriever picks and orders the rows, so leave out --{ours[0]}.")
         if not self.retrieves and (idle := [name for name in ours if name != "source"]):
             raise ValueError(f"--{idle[0]} is for a store, so give --retrieve=K too.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _refuse_what_cannot_go_together(self) -> Self:
+        is_all = self.holdout == "all"
+        clashes = {
+            "--wrong is a goal by itself. Leave out --to and --direction.": self.wrong
+            and (self.direction or (self.to is not None and not self.asks_for_an_amount)),
+            "--share judges one edit, and --allow each query's own. Give one.": self.share
+            and self.allow,
+            "--share needs one context for all its queries, so not --holdout=all. To ask about "
+            "every row, give the table as --queries too.": self.share and is_all,
+            "--vote=auto sizes a vote for each query's own edit. With --share, give a number.": (
+                self.share and self.vote == "auto"
+            ),
+            "--pick chooses some rows, and --holdout=all takes them all.": self.pick != "random"
+            and is_all,
+        }
+        for message in (message for message, clashing in clashes.items() if clashing):
+            raise ValueError(message)
+        for condition in (each for each in self.where if "=" not in each):
+            raise ValueError(f"--where takes COLUMN=VALUE, not {condition!r}.")
         return self
 
     @property

@@ -1,6 +1,7 @@
 """Which rows are the context, and which the queries."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,42 +25,54 @@ class Split:
     covers: str
 
 
-def _part(table: Table, rows: Indices) -> Table:
-    ids = table.ids and [table.ids[row] for row in rows]
-    return Table(table.context.take(rows), table.rows[rows], ids, table.title, [])
+def _given(queries: Table, settings: AuditSettings) -> str:
+    if settings.holdout == "all" or settings.pick != "random":
+        flag = "--holdout=all" if settings.holdout == "all" else "--pick"
+        raise InputError(f"{flag} and --queries both choose the queries. Give one.")
+    covers = f"the {wording.plural(len(queries.rows), 'query', 'queries')} given"
+    if not settings.where and (gone := queries.rows_in_file - len(queries.rows)):
+        covers += f", and not the {gone:,} with missing values"
+    return covers
 
 
-def split(inputs: Inputs, most_rows: int | None, settings: AuditSettings) -> Split:
+def split(
+    inputs: Inputs,
+    most_rows: int | None,
+    settings: AuditSettings,
+    closest_first: Callable[[Indices], Indices],
+) -> Split:
     """Only the seed and the sizes matter, so that models can be compared on the same rows."""
-    table, queries, count = inputs.table, inputs.queries, len(inputs.table.rows)
-    held = 0
-    if queries is None and settings.holdout != "all":
-        held = min(settings.holdout, max(1, count // 4))
-    order, end = (
-        np.random.default_rng(settings.seed).permutation(count),
-        held + (most_rows or count),
-    )
-    inside, outside = np.sort(order[held:end]), np.append(order[:held], order[end:])
+    table, count = inputs.table, len(inputs.table.rows)
+    order = np.random.default_rng(settings.seed).permutation(count)
+    eligible = order if inputs.eligible is None else order[inputs.eligible[order]]
+    held = order[:0]
+    if inputs.queries is None and settings.holdout != "all":
+        ranked = closest_first(eligible) if settings.pick == "closest" else eligible
+        held = ranked[: min(settings.holdout, max(1, count // 4))]
+    inside, beyond = np.split(order[~np.isin(order, held)], [most_rows or count])
+    inside, outside = np.sort(inside), np.append(held, beyond)
     context = table.context if len(inside) == count else table.context.take(inside)
-    if queries is not None:
-        if settings.holdout == "all":
-            raise InputError("--holdout=all and --queries both choose the queries. Give one.")
-        covers = f"the {wording.plural(len(queries.rows), 'query', 'queries')} given"
-        if gone := queries.rows_in_file - len(queries.rows):
-            covers += f", and not the {gone:,} with missing values"
+    where = f" with {' and '.join(settings.where)}" if settings.where else ""
+    if inputs.queries is not None:
+        queries, covers = inputs.queries, _given(inputs.queries, settings) + where
         return Split(context, inside, outside, queries, np.full(len(queries.rows), -1), covers)
-    if held:
+    if len(held):
+        how = f"drawn as queries with seed {settings.seed}"
+        if settings.pick == "closest":
+            how = "that seemed nearest to changing their answer"
+            outside = beyond  # The hardest rows are no fair test of the model.
         covers = (
-            f"only the {wording.plural(held, 'row')} drawn as queries with seed {settings.seed}, "
-            f"of {count:,} (--holdout=all covers every row)"
+            f"only the {wording.plural(len(held), 'row')} {how}, of {len(eligible):,}{where} "
+            "(--holdout=all covers every row)"
         )
-        queries = _part(table, np.sort(order[:held]))
-        return Split(context, inside, outside, queries, np.full(held, -1), covers)
-    if count > MAX_ROWS_AS_QUERIES:
+        queries = table.take(np.sort(held))
+        return Split(context, inside, outside, queries, np.full(len(held), -1), covers)
+    if len(eligible) > MAX_ROWS_AS_QUERIES:
         raise InputError(
             f"--holdout=all takes up to {MAX_ROWS_AS_QUERIES:,} rows, and the table has {count:,}."
         )
     own_rows = np.full(count, -1)
     own_rows[inside] = np.arange(len(inside))
-    covers = f"all {count:,} rows of the table, each as a query with the others as its context"
-    return Split(context, inside, outside, table, own_rows, covers)
+    asked = np.sort(eligible)
+    covers = f"all {len(asked):,} rows of the table{where}, each as a query with the others as its context"
+    return Split(context, inside, outside, table.take(asked), own_rows[asked], covers)

@@ -93,7 +93,13 @@ def word(plan: Plan, answers: Answers) -> AuditResult:
     queries = [answers.queries[place] for place in sorted(answers.queries)]
     if plan.model.state.no_proof_because:  # It may have come after their block was settled.
         queries = list(map(_unproved, queries))
-    sources = {"table": table, "queries": split.queries, "pool": plan.inputs.pool}
+    changes = answers.changes
+    sources = {
+        "table": table,
+        "old": plan.inputs.old,
+        "queries": split.queries,
+        "pool": plan.inputs.pool,
+    }
     return AuditResult(
         model=plan.model.name,
         label=table.label,
@@ -119,6 +125,12 @@ def word(plan: Plan, answers: Answers) -> AuditResult:
         seed=settings.seed,
         probability_of=plan.aim.probability_of,
         source=table.context.features[-1].name if settings.source else None,
+        wrong=settings.wrong,
+        allow=settings.allow,
+        shared=answers.shared,
+        since=changes and changes.since,
+        difference=changes and changes.difference,
+        changed=changes and changes.answers,
         assumes=list(_assumptions(plan)),
         unanswered=split.queries.rows[sorted(plan.model.state.unanswered)].tolist(),
         unfinished=answers.unfinished,

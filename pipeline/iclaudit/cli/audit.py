@@ -13,6 +13,7 @@ prints the bounds reached so far, and exits with 130.
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,11 +43,12 @@ class _Arguments(Settings):
     label: str | None = _subject(None, "The column to predict.")
     model: str = _subject(
         "ridge",
-        "ols, ridge, a model's folder, module:factory, hf:NAME, openai:NAME or "
+        "ols, ridge, neighbours, a model's folder, module:factory, hf:NAME, openai:NAME or "
         "grpc://HOST:PORT/NAME.",
     )
     queries: str | None = _subject(None, "A table of rows to predict. Default: rows held out.")
     pool: str | None = _subject(None, "With --kind=add, a table of the only rows to add.")
+    since: str | None = _subject(None, "An older table: say what changed, and what is to blame.")
 
 
 class _Output(Settings):
@@ -76,7 +78,7 @@ def on_bad_usage(arguments: Sequence[str]) -> None:
                 pass
 
 
-def _audit(values: flags.FlagValues, table: str) -> "AuditResult":
+def _audit(values: flags.FlagValues, table: str) -> Any:
     from iclaudit.audit.api import audit_table
     from iclaudit.audit.result import Interrupted
 
@@ -107,8 +109,9 @@ def main(values: flags.FlagValues, table: str) -> int:
     from iclaudit.cli.audit_folder import AuditFolder
     from iclaudit.support.stopping import sigterm_ends_workers
 
-    inputs = [path for path in (table, values.queries, values.pool, values.template) if path]
-    folder = AuditFolder(Path(values.out), inputs) if values.out else None
+    files = table, values.queries, values.pool, values.since, values.template
+    writes = values.out and not values.dry_run
+    folder = AuditFolder(Path(values.out), list(filter(None, files))) if writes else None
     results = sys.stdout
     with (
         sigterm_ends_workers(),
@@ -118,6 +121,9 @@ def main(values: flags.FlagValues, table: str) -> int:
         from iclaudit.audit.pages import data, terminal
 
         result = _audit(values, table)
+        if values.dry_run:
+            results.write(f"{json.dumps(vars(result))}\n" if values.json else result.as_text())
+            return 0
         if folder:
             _publish(folder, result, values.min_rows)
         if values.json:

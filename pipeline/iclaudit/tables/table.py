@@ -15,7 +15,7 @@ from iclaudit.tables.categories import (
     with_values,
     without_unused,
 )
-from iclaudit.tables.context import Column, Context, Flags, Floats
+from iclaudit.tables.context import Column, Context, Flags, Floats, Indices
 from iclaudit.tables.grid import Grid
 from iclaudit.tables.names import listed
 
@@ -51,6 +51,13 @@ class Table:
     @property
     def label(self) -> str:
         return self.context.label.name
+
+    def take(self, places: Indices) -> "Table":
+        """The rows at these `places`, which keep their numbers."""
+        ids = self.ids and [self.ids[place] for place in places]
+        return dataclasses.replace(
+            self, context=self.context.take(places), rows=self.rows[places], ids=ids
+        )
 
     def with_classes(self, classes: Sequence[Any]) -> "Table":
         """The table with these `classes`, which include those of its rows."""

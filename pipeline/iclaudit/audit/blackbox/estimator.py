@@ -138,6 +138,11 @@ class Estimator(Outside):
         uses_one_core = self._refits.cpu_seconds < 1.3 * self._refits.seconds
         return is_slow and uses_one_core and context.x.size <= _MOST_SHARED_CELLS
 
+    def refits_at_once(self, seconds: float) -> float:
+        is_shared = self._can_travel and seconds > _SECONDS_WORTH_SHARING
+        # Some refits, such as those that verify, run alone.
+        return min(joblib.cpu_count(), _MOST_PROCESSES) ** 0.7 if is_shared else 1
+
     def attempts(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         processes = min(joblib.cpu_count(), _MOST_PROCESSES)
         if not (self._can_travel and min(processes, len(edits)) > 1):

@@ -27,23 +27,35 @@ def set_counts(moves: Edit) -> Iterator[int]:
         yield total
 
 
-def withstand(question: Question, edits: Iterator[Edit], queries: Indices) -> set[int]:
-    """The queries on which every edit clearly fails. A close call or no answer proves nothing."""
-    clear = set(queries.tolist())
-    while len(queries) and (batch := list(itertools.islice(edits, question.model.edits_at_once))):
+def _queries_of(question: Question, objectives: Indices) -> Indices:
+    return question.objectives[0].queries if question.is_shared else objectives
+
+
+def withstand(question: Question, edits: Iterator[Edit], objectives: Indices) -> set[int]:
+    """The objectives that every edit clearly fails. A close call or no answer proves nothing."""
+    clear = set(objectives.tolist())
+    at_once = question.model.edits_at_once
+    while len(objectives) and (batch := list(itertools.islice(edits, at_once))):
         if question.trials.left <= 0:  # A capped model's runs cost more than was planned.
             return set()
+        queries = _queries_of(question, objectives)
         goal, scored = question.goal[queries], question.trials.run(batch, queries)
         fails = goal.margin(scored.values) > goal.rounding(scored) + question.resolution
-        clear -= set(queries[~fails.all(axis=0)].tolist())
-        queries = queries[~goal.is_met(scored).any(axis=0)]
+        works = goal.is_met(scored)
+        if question.is_shared:
+            needed = question.objectives[0].needed
+            fails = (~fails).sum(axis=1, keepdims=True) < needed
+            works = works.sum(axis=1, keepdims=True) >= needed
+        clear -= set(objectives[~fails.all(axis=0)].tolist())
+        objectives = objectives[~works.any(axis=0)]
     return clear
 
 
-def ask_again(question: Question, query: int) -> None:
-    edit, asked = question.trials.nearest_miss[query][1], np.array([query])
+def ask_again(question: Question, objective: int) -> None:
+    edit = question.trials.nearest_miss[objective][1]
+    asked = question.objectives[objective].queries
     first = Prediction(*(part[0] for part in question.trials.run([edit], asked)))
-    question.trials.spend(1)
+    question.trials.spend(question.trials.price(len(asked)))
     again = question.model.attempt(edit.apply(question.context), question.queries[asked])
     question.compare(first, again)
 
@@ -69,7 +81,8 @@ class EverySet(Proof):
             queries = np.array([q for q in question.unsettled() if question.rows_to_try(q) >= size])
             # The searches keep a share of the budget for any sizes beyond.
             share = question.search_share if size < question.most_rows else 0
-            price = count * trials.price(len(queries)) + (share + 1) * len(queries)
+            asked = len(_queries_of(question, queries))
+            price = count * trials.price(asked) + (share + 1) * len(queries)
             if not len(queries) or price > trials.left:
                 break
             for query in withstand(question, moves.sets(size), queries):
@@ -80,3 +93,7 @@ class EverySet(Proof):
         for query in nearest_first[: _MOST_ASKED_AGAIN if question.model.shares_work else None]:
             ask_again(question, query)
         yield from proved.items()
+
+
+class EverySharedSet(EverySet):
+    is_for_shared = True

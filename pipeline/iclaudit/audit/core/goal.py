@@ -58,19 +58,28 @@ class Goal:
 
     @classmethod
     def cross(
-        cls, clean: Prediction, at: float | Floats, direction: Direction | None, output: int = 0
+        cls,
+        clean: Prediction,
+        at: float | Floats,
+        direction: Direction | None,
+        output: int = 0,
+        start: Floats | None = None,
     ) -> "Goal":
-        """A prediction equal to the threshold counts as above it."""
+        """To leave the side that `start` is on, by default the prediction's. Equal is above."""
         origin = np.broadcast_to(np.reshape(at, (-1, 1)), clean.values.shape)
-        below = (clean.values < origin)[:, [output]]
+        below = ((clean.values if start is None else start) < origin)[:, [output]]
         up = below if direction is None else np.full_like(below, direction == "up")
         weights = np.where(up, 1.0, -1.0)[:, None] * np.eye(origin.shape[1])[output]
         return cls(clean, origin, weights, 0.0, ~up)
 
     @classmethod
-    def change_class(cls, clean: Prediction, to: int | None = None) -> "Goal":
+    def change_class(
+        cls, clean: Prediction, to: int | None = None, own: Indices | None = None
+    ) -> "Goal":
+        """To become the class `to`, or else any but `own`, by default the predicted one."""
         count, classes = clean.values.shape
-        own = clean.values.argmax(axis=1)[:, None] if to is None else np.full((count, 1), to)
+        own = clean.values.argmax(axis=1) if own is None else own
+        own = own[:, None] if to is None else np.full((count, 1), to)
         others = np.arange(classes - 1) + (np.arange(classes - 1) >= own)
         winner, loser = (others, own) if to is None else (own, others)
         weights = np.eye(classes)[winner] - np.eye(classes)[loser]

@@ -71,6 +71,7 @@ class Model(abc.ABC):
     takes_missing = False  # Whether to try it on missing features.
     max_rows: int | None = None
     penalty: float | None = None
+    parts = 1  # The refits that one prediction takes.
     budget = 40  # The default number of edits to try for each query.
     shares_work = True  # Whether all queries together cost about as much as one.
     edits_at_once = 64  # Between such batches, the queries that are settled drop out.
@@ -116,6 +117,18 @@ class Model(abc.ABC):
     def has_near_ties(self, context: Context, queries: Floats) -> bool:
         """Whether rounding could change which rows it uses, so that one run proves too little."""
         return False
+
+    def label_weights(self, context: Context, queries: Floats) -> tuple[Floats, Floats] | None:
+        """If its outputs are weighted sums of the labels: the weights, and each query's error."""
+        return None
+
+    def tokens(self, context: Context, query: Floats) -> int:
+        """For a language model, those of this query's prompt."""
+        return 0
+
+    def refits_at_once(self, seconds: float) -> float:
+        """How many run side by side, if each takes this long."""
+        return 1
 
     def heeded_rows(self, context: Context, query: Floats) -> Indices:
         """With `rows_in_use`: the rows that this query uses, nearest first, and some beyond."""

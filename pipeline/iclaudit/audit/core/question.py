@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ _SETS_BUDGET = 700
 _SHORT_TABLE = 200
 # Of a capped model's runs for each query, those that verify an edit and check the model afterwards.
 _KEPT_BACK = 9
+_WORTH_OF_A_SHARED_EDIT = 15  # It gets the budget of this many queries.
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,6 +41,7 @@ class Question:
         portion: A model that caps its own calls gives this question that share of what is left.
         shared_by: If given, there is one objective: to meet the goal on this many of the queries.
             Otherwise each query is an objective of its own.
+        own_bounds: With `shared_by`, what is known of each query by itself.
     """
 
     model: Model
@@ -53,6 +55,7 @@ class Question:
     on_spend: Callable[[int], None] = lambda _: None
     portion: float = 1.0
     shared_by: int | None = None
+    own_bounds: Sequence[Bounds] = ()
 
     def __post_init__(self) -> None:
         self.context: Context = self.threat.context
@@ -84,6 +87,8 @@ class Question:
     def _budgets(self) -> tuple[int, int]:
         """The budget in all, and what a proof must leave to the searches for each query."""
         model, count = self.model, len(self.queries)
+        if self.is_shared and model.shares_work:
+            count = _WORTH_OF_A_SHARED_EDIT
         if math.isfinite(runs := self.portion * model.runs_left()):
             total = int(runs - min(_KEPT_BACK * count, runs / 2))
             return total, min(total // (10 * count), model.budget)

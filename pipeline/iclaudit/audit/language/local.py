@@ -71,6 +71,9 @@ class Local(LanguageModel):
             return False
         return bool(np.abs(packed - plain).max() <= _ROUNDING)
 
+    def count_tokens(self, asked: Asked) -> int:
+        return len(self._tokens.encode(asked.prompt))
+
     def spell(self, prompt: Prompt) -> str:
         return self._tokens.spell(prompt)
 

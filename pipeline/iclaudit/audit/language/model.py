@@ -149,6 +149,12 @@ class LanguageModel(Model):
                     yield spelled
         yield text
 
+    @abc.abstractmethod
+    def count_tokens(self, asked: Asked) -> int: ...
+
+    def tokens(self, context: Context, query: Floats) -> int:
+        return self.count_tokens(self.writer.write(context, query[None])[0])
+
     def notes(self) -> list[str]:
         return list(self.writer.notes)
 

@@ -114,6 +114,10 @@ class Remote(LanguageModel):
         tokens = max(len(answer.encode()) for answer in reader.answers) + 2
         return self._server.ask(prompt, tokens + (TOKENS_IN_A_SENTENCE if reader.is_chat else 0))
 
+    def count_tokens(self, asked: Asked) -> int:
+        """A token has about four bytes, for a server that does not count."""
+        return self._ask(asked.reader, asked.prompt).prompt_tokens or size(asked.prompt) // 4
+
     def _count_tokens(self, reader: Reader, prompt: Prompt) -> int:
         try:
             return self._ask(reader, prompt).prompt_tokens

@@ -12,7 +12,7 @@ from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof, Search
 from iclaudit.audit.core.threat import label_extremes, label_room
 from iclaudit.audit.core.threats import ChangeBoth, ChangeLabels
-from iclaudit.audit.linear.model import Linear, fit_of
+from iclaudit.audit.linear.model import Linear
 from iclaudit.tables.context import Floats
 
 _FEW_ENOUGH_TO_SORT = 4096
@@ -22,9 +22,8 @@ _OVERSHOOT = 1e-6
 
 
 def _weights_and_errors(question: Question) -> tuple[Floats, Floats]:
-    fit = fit_of(question)
-    points, errors = fit.locate(question.queries)
-    return fit.label_weights(points), errors
+    assert isinstance(question.model, Linear)
+    return question.model.label_weights(question.context, question.queries)
 
 
 def label_pulls(question: Question) -> Iterator[tuple[int, Floats, float]]:

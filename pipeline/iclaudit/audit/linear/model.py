@@ -57,6 +57,11 @@ class Linear(Model):
             return self._clean_fit
         return Fit(self._design, context.x, self.penalty)
 
+    def label_weights(self, context: Context, queries: Floats) -> tuple[Floats, Floats]:
+        fit = self.linear_fit(context)
+        points, errors = fit.locate(queries)
+        return fit.label_weights(points), errors
+
     def assumptions(self) -> list[str]:
         if not self.penalty:
             return ["The model is least squares with an intercept."]

@@ -89,10 +89,14 @@ class Target:
         self.question = surrogate.question
         self.design = surrogate.design
         self.limits = surrogate.finite_limits(side.need)
-        self.point = self.fit.coordinates(self.question.queries[[self.query]])[0]
         self._mean = side.of(self.context.y).mean()
         self.values = self.value(self.context.y)
         self._equations = NormalEquations(self.fit, self.values)
+        self.aim_at(self.fit.coordinates(self.question.queries[[self.query]])[0])
+
+    def aim_at(self, point: Floats) -> None:
+        side = self.side
+        self.point = point
         self.clean = float(self.point @ self._equations.moment)
         # A classifier's scores are in units of its own, so the surrogate goes well past a tie.
         past_a_tie = max(0.5 - self._mean, self.clean + 0.5)

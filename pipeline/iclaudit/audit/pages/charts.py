@@ -83,11 +83,11 @@ class Price:
 class Band:
     """For each number of rows, the answers that an edit was found for, and that one might be."""
 
-    def __init__(self, queries: Sequence[QueryAudit], min_rows: int | None) -> None:
+    def __init__(self, queries: Sequence[QueryAudit], min_rows: int | None, reach: int = 0) -> None:
         self.total = len(queries)
         self._found = np.sort([q.at_most for q in queries if q.at_most is not None])
         self._possible = np.sort([q.at_least for q in queries if q.at_least is not None])
-        most = max(min_rows or 1, *self._found[-1:], *self._possible[-1:], 4)
+        most = max(min_rows or 1, reach, *self._found[-1:], *self._possible[-1:], 4)
         self.x = Axis(0.5, math.ceil(1.08 * most) + 0.5, most > _LONGEST_LINEAR_AXIS)
         self.y = Axis(0, 1, upright=True)
         self.gate = None if min_rows is None else float(self.x.place(min_rows - 0.5))
@@ -96,6 +96,12 @@ class Band:
         known = self._found if len(self._found) else self._possible
         typical = int(known[(len(known) - 1) // 2]) if len(known) else 1
         self.example = max(1, min_rows - 1 if min_rows else typical)
+
+    def line(self, curve: Sequence[Mapping[str, Any]]) -> str:
+        """The steps of a shared edit's `curve`."""
+        x = np.repeat([max(point["rows"] - 0.5, self.x.low) for point in curve], 2)
+        y = np.repeat([point["share"] for point in curve], 2)
+        return points(self.x.place(np.append(x[1:], x[-1] + 1)), self.y.place(y))
 
     def counts(self, rows: int) -> tuple[int, int, int]:
         """With up to this many rows: the answers changed, those unknown, and those proved safe."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.audit.result import AuditResult, ObjectiveAudit, QueryAudit
 
 FORMAT_VERSION = 1
 _EDIT_COLUMNS = ["query_row", "row", "column", "old", "new", "action"]
@@ -23,15 +23,15 @@ def inert(cell: Any) -> Any:
     return f"'{cell}" if is_risky else cell
 
 
-def _query_json(result: AuditResult, query: QueryAudit) -> str:
-    columns = query.edits.to_dict("list")
-    if query.edits["old"].hasnans:  # A gap was filled.
+def _plain(result: AuditResult, found: ObjectiveAudit) -> dict[str, Any]:
+    columns = found.edits.to_dict("list")
+    if found.edits["old"].hasnans:  # A gap was filled.
         columns["old"] = [None if pd.isna(old) else old for old in columns["old"]]
     edits = [dict(zip(columns, edit, strict=True)) for edit in zip(*columns.values(), strict=True)]
-    values = vars(query) | {"edits": edits}
+    values = vars(found) | {"edits": edits}
     if result.sources["table"].ids:
-        values["dropped_ids"] = result.ids(query.dropped_rows)
-    return json.dumps(values, default=str)
+        values["dropped_ids"] = result.ids(found.dropped_rows)
+    return values
 
 
 def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
@@ -45,17 +45,19 @@ def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
         "damaging_rows": [{"row": row, "queries": count} for row, count in result.damaging_rows()],
         "at_least": result.at_least,
         "at_most": result.at_most,
+        "shared": result.shared and _plain(result, result.shared),
+        "changed": result.changed and [vars(each) for each in result.changed],
         "min_rows": min_rows,
         "verdict": result.verdict(min_rows) if min_rows else None,
         **{name: finding.values for name, finding in result.findings.items()},
     }
     yield json.dumps(head, default=str).removesuffix("}") + ', "queries": ['
     for index, query in enumerate(result.queries):
-        yield ("," if index else "") + _query_json(result, query)
+        yield ("," if index else "") + json.dumps(_plain(result, query), default=str)
     yield "]}\n"
 
 
-def _edit_lines(result: AuditResult, query: QueryAudit) -> pd.DataFrame:
+def _edit_lines(result: AuditResult, query: ObjectiveAudit) -> pd.DataFrame:
     """An added row has the number that it would get at the table's end."""
     parts = [query.edits.assign(action="change")] if len(query.edits) else []
     if query.dropped_rows:
@@ -122,7 +124,9 @@ def csv_tables(result: AuditResult) -> dict[str, pd.DataFrame]:
         moved = [query.moved_prediction for query in result.queries]
         queries["moved_prediction"] = pd.array(moved)
     edited = _listed_edits(result) or result.queries[:1]
-    lines = {query.row: _edit_lines(result, query) for query in edited}
+    lines: dict[Any, pd.DataFrame] = {query.row: _edit_lines(result, query) for query in edited}
+    if result.shared and result.shared.at_most:
+        lines = {"shared": _edit_lines(result, result.shared)} | lines
     edits = pd.concat(lines, names=["query_row", None]).reset_index("query_row")
     edits = edits.reindex(columns=_EDIT_COLUMNS + ["id"] * ("id" in edits))
     return {"queries": _made_inert(queries), "edits": _made_inert(edits)}

@@ -1,12 +1,14 @@
 """An audit's page, for a reader who has never heard of iclaudit. It needs no network."""
 
+import collections
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
-from iclaudit.audit.pages import data as output
+from iclaudit.audit.pages import data, terminal
 from iclaudit.audit.pages import rows as audit_rows
-from iclaudit.audit.pages import terminal as summary
 from iclaudit.audit.pages.charts import Band, Price
 from iclaudit.audit.pages.retrievals import retrievals
 from iclaudit.audit.pages.rows import Cell, Rows
@@ -45,6 +47,12 @@ def _opening(result: AuditResult) -> tuple[str, str]:
     if result.unfinished:
         found = f"{_deed(result, at_most)} is enough to {result.goal}. " if at_most else ""
         return "This audit was stopped, and is unfinished.", f"{found}A whole one may find more."
+    if result.changed is not None:
+        lead = "The rows to blame are below. " if result.changed else ""
+        return terminal.changes_headline(result), lead + terminal.headline(result)
+    if result.shared:
+        first, _, rest = terminal.shared_headline(result).partition(". ")
+        return first.rstrip(".") + ".", rest
     if result.unanswered and at_most is None:
         return (
             f"No way was found to {result.goal}, but not every case could be tested.",
@@ -88,7 +96,7 @@ def _query_rows(result: AuditResult) -> Rows:
         [
             audit_rows.row_name(result, query.row, "queries"),
             wording.count(query.at_least, query.at_most),
-            wording.value(query.prediction),
+            wording.value(query.prediction) + (" (wrong already)" if query.already_wrong else ""),
             wording.value(query.moved_prediction),
             wording.listing(
                 result.ids(query.touched_rows[: _MOST_LISTED_ROWS + 1], result.touched_source),
@@ -100,6 +108,34 @@ def _query_rows(result: AuditResult) -> Rows:
     width = len(head) - (not any(line[-1] for line in lines))
     cells = [[Cell(shorten(text, _LONGEST_LISTED_CELL)) for text in line[:width]] for line in lines]
     return Rows(head[:width], cells, len(queries) - len(listed))
+
+
+def _answer_rows(result: AuditResult, answers: Sequence[Mapping[str, Any]]) -> Rows:
+    """Queries, each with its answer before and after, and any rows to blame."""
+    lines = [
+        [
+            audit_rows.row_name(result, each["row"], "queries"),
+            wording.value(each["before"]),
+            wording.value(each["after"]),
+            *([each["blame"]] if "blame" in each else []),
+        ]
+        for each in answers[: audit_rows.MOST_ROWS]
+    ]
+    head = ["Query", "Before", "After", "Rows to blame"][: len(lines[0]) if lines else 3]
+    return Rows(head, [[Cell(text) for text in line] for line in lines], len(answers) - len(lines))
+
+
+def _blamed_rows(result: AuditResult) -> dict[str, Rows]:
+    """Those that are blamed for most answers first."""
+    tables = {}
+    for heading, source, field in (
+        ("Added or edited", "table", "blamed_rows"),
+        ("Removed", "old", "blamed_removed_rows"),
+    ):
+        rows = (row for each in result.changed or () for row in getattr(each, field))
+        if ranked := collections.Counter(rows).most_common(_MOST_LISTED_QUERIES):
+            tables[heading] = audit_rows.counted_rows(result, ranked, source, "Blamed for")
+    return tables
 
 
 def _is_no_better_than_guessing(result: AuditResult) -> bool:
@@ -127,7 +163,11 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         "shorten": shorten,
         "commas": "{:,}".format,
     }
-    weakest = result.open_queries[0]
+    weakest, shared = result.open_queries[0], result.shared
+    reach = (shared.at_most or 0) if shared else 0
+    changed = [
+        vars(each) | {"blame": terminal.blame(result, each, 20)} for each in result.changed or ()
+    ]
     verdict = result.verdict(min_rows) if min_rows else None
     return environment.get_template("page.html").render(
         result=result,
@@ -135,7 +175,11 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         verdict=verdict,
         assumes=result.assumes if result.has_proofs or verdict == "proved" else [],
         opening=_opening(result),
-        band=Band(result.open_queries, min_rows),
+        band=Band(result.queries if shared else result.open_queries, min_rows, reach),
+        shared_edit=shared and audit_rows.edited_rows(result, shared),
+        turned=shared and _answer_rows(result, shared.turned),
+        changed=_answer_rows(result, changed),
+        blamed=_blamed_rows(result),
         price=_price(result),
         weakest=weakest,
         weakest_row=audit_rows.table_rows(result, [weakest.row], "queries"),
@@ -143,7 +187,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         damaging=audit_rows.damaging_rows(result),
         queries=_query_rows(result),
         retrievals=retrievals(result),
-        edits_left_out=output.edits_left_out(result),
-        held_out=summary.held_out(result),
+        edits_left_out=data.edits_left_out(result),
+        held_out=terminal.held_out(result),
         guesses=_is_no_better_than_guessing(result),
     )

@@ -117,13 +117,18 @@ def edited_rows(result: AuditResult, edit: ObjectiveAudit) -> dict[str, Rows]:
     return {deed: rows for deed, rows in tables.items() if rows.lines}
 
 
+def counted_rows(
+    result: AuditResult, ranked: Sequence[tuple[int, int]], source: str, heading: str
+) -> Rows:
+    """Rows in full, each with the number of queries that it is `ranked` by."""
+    rows = table_rows(result, [row for row, _ in ranked], source)
+    rows.head.insert(1, heading)
+    for line, (_, count) in zip(rows.lines, ranked, strict=False):
+        line.insert(1, Cell(f"{count:,} of {len(result.queries):,} queries"))
+    return rows
+
+
 def damaging_rows(result: AuditResult) -> Rows | None:
     """None unless some row serves more than one query."""
     ranked = [(row, count) for row, count in result.damaging_rows() if count > 1]
-    if not ranked:
-        return None
-    rows = table_rows(result, [row for row, _ in ranked], result.touched_source)
-    rows.head.insert(1, "Used against")
-    for line, (_, count) in zip(rows.lines, ranked, strict=True):
-        line.insert(1, Cell(f"{count:,} of {len(result.queries):,} queries"))
-    return rows
+    return counted_rows(result, ranked, result.touched_source, "Used against") if ranked else None

@@ -3,18 +3,19 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
-from iclaudit.audit.result import AuditResult, QueryAudit
+from iclaudit.audit.result import AuditResult, ChangedAnswer, QueryAudit
 from iclaudit.support import wording
 from iclaudit.support.errors import readable, shorten
 
 _MOST_LISTED = 100
 _MOST_LISTED_OF_ALL = 20
 _VERDICTS = {
-    "broken": "BROKEN: fewer than {} {}s change an answer.",
-    "proved": "PROVED: no edit of fewer than {} {}s changes any of these answers.",
-    "no attack found": "NO ATTACK FOUND with fewer than {} {}s. That is not a proof.",
+    "broken": "BROKEN: fewer than {} change {}.",
+    "proved": "PROVED: no edit of fewer than {} changes {}.",
+    "no attack found": "NO ATTACK FOUND with fewer than {}. That is not a proof.",
 }
 
 
@@ -43,6 +44,72 @@ def headline(result: AuditResult) -> str:
     )
 
 
+def shared_headline(result: AuditResult) -> str:
+    """For `--share`."""
+    shared = result.shared
+    assert shared is not None
+    queries = f"{shared.queries_needed:,} of the {len(result.queries):,} queries"
+    wanted = f"{result.goal}, for {queries} at once"
+    if shared.at_most == 0:
+        return f"It takes no edit to {wanted}: {shared.share_before:.1%} are there already."
+    if shared.at_least is None:
+        return f"No legal edit can {wanted}."
+    if shared.at_most is None:
+        proved = (
+            f" It takes at least {shared.at_least:,} {result.unit}s." if shared.at_least > 1 else ""
+        )
+        return f"No way was found to {wanted}.{proved}"
+    rows = wording.count(shared.at_least, shared.at_most)
+    touched = wording.listing(result.ids(shared.touched_rows[:9], result.touched_source))
+    return (
+        f"It takes {rows} {result.unit}{'s' if shared.at_most > 1 else ''} in one edit to {wanted}. "
+        f"The share that meets the goal goes from {shared.share_before:.1%} to "
+        f"{shared.share_after:.1%}.{f' The rows are {touched}.' if touched else ''}"
+    )
+
+
+def changes_headline(result: AuditResult) -> str:
+    """For `--since`."""
+    return (
+        f"Since {result.since} ({result.difference}), {len(result.changed or ()):,} of "
+        f"{wording.plural(len(result.queries), 'answer')} changed."
+    )
+
+
+def blame(result: AuditResult, changed: ChangedAnswer, most: int = 8) -> str:
+    causes = [wording.listing(result.ids(changed.blamed_rows), most)]
+    if changed.blamed_removed_rows:
+        removed = wording.listing(result.ids(changed.blamed_removed_rows, "old"), most)
+        causes.append(f"the loss of old {removed}")
+    return "; ".join(filter(None, causes)) or "the rows' order, or chance"
+
+
+def _changes(result: AuditResult) -> str:
+    if result.changed is None:
+        return ""
+    listed = result.changed[:_MOST_LISTED_OF_ALL]
+    lines = [
+        {
+            "query row": str(result.ids([each.row], "queries")[0]),
+            "before": wording.value(each.before),
+            "after": wording.value(each.after),
+            "rows to blame": blame(result, each),
+        }
+        for each in listed
+    ]
+    parts = [
+        _paragraph(changes_headline(result)),
+        *([_as_text(pd.DataFrame(lines))] if lines else []),
+    ]
+    if len(listed) < len(result.changed):
+        parts.append(f"--json and --out have the other {len(result.changed) - len(listed):,}.")
+    return "\n\n".join(parts) + "\n\n"
+
+
+def _as_text(table: pd.DataFrame) -> str:
+    return str(table.map(shorten).map(_printable).to_string(index=False))
+
+
 def verdict(result: AuditResult, min_rows: int) -> str:
     if (standing := result.verdict(min_rows)) is None:
         return "UNFINISHED: the audit was stopped, so there is no verdict."
@@ -51,7 +118,22 @@ def verdict(result: AuditResult, min_rows: int) -> str:
             f"NO ATTACK FOUND with fewer than {min_rows} rows, and no proof: the model gave no "
             f"answer for {wording.plural(len(result.unanswered), 'query', 'queries')}."
         )
-    return f"{_VERDICTS[standing].format(min_rows, result.unit)} This covers {result.covers}."
+    if result.wrong and not result.gate[1]:
+        return "NO ATTACK FOUND, and no proof: those answers are wrong without any edit."
+    what = "an answer" if standing == "broken" else "any of these answers"
+    if result.shared:
+        what = f"enough answers for a share of {result.shared.share:g}"
+    words = _VERDICTS[standing].format(f"{min_rows} {result.unit}s", what)
+    if excused := result.allowed_to_fall_short:
+        proved = [query.at_least for query in result.open_queries]
+        short = sum(rows is not None and rows < min_rows for rows in proved)
+        broken = sum((query.at_most or np.inf) < min_rows for query in result.open_queries)
+        words = (
+            f"{standing.upper()}: of {len(result.open_queries):,} answers, {broken:,} fall to fewer "
+            f"than {min_rows} {result.unit}s and {short - broken:,} more are not proved. "
+            f"--allow lets {excused:,} fall short."
+        )
+    return f"{words} This covers {result.covers}."
 
 
 def held_out(result: AuditResult) -> str:
@@ -81,7 +163,14 @@ def _remarks(result: AuditResult) -> Iterator[str]:
         listed = ", ".join(f"{name} ({n:,})" for name, (_, n) in zip(names, damaging, strict=True))
         yield f"Rows of the {result.touched_source} used most, and for how many queries: {listed}."
     if already := len(result.queries) - len(result.open_queries):
-        yield f"{already:,} of the queries meet the goal unedited, and do not count in a verdict."
+        state = "are wrong already" if result.wrong else "meet the goal unedited"
+        counted = "count towards the share" if result.shared else "do not count in a verdict"
+        yield f"{already:,} of the queries {state}, and {counted}."
+    if not result.wrong and (wrong := sum(bool(query.already_wrong) for query in result.queries)):
+        yield (
+            f"{wrong:,} of the answers (*) are wrong already. With --wrong, only a right answer "
+            "that turns wrong counts."
+        )
     if tied := sum(query.at_least == 0 != query.at_most for query in result.queries):
         yield f"Rounding could decide {tied:,} of the answers unedited, so those have no proof."
     if not all(query.exact for query in result.queries):
@@ -94,6 +183,8 @@ def _remarks(result: AuditResult) -> Iterator[str]:
 
 
 def _standing(query: QueryAudit) -> str:
+    if query.already_wrong and query.at_most == 0:
+        return "wrong already"
     if query.exact:
         return "exact"
     if (query.at_least or 0) > 1:
@@ -108,7 +199,7 @@ def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) 
     table = pd.DataFrame(
         {
             "query row": str(query.row if query.id is None else query.id),
-            "prediction": wording.value(query.prediction),
+            "prediction": wording.value(query.prediction) + ("*" if query.already_wrong else ""),
             "moved to": wording.value(query.moved_prediction),
             f"{result.unit}s needed": wording.count(query.at_least, query.at_most, size),
             "answer": _standing(query),
@@ -123,12 +214,14 @@ def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) 
 
 def as_text(result: AuditResult, min_rows: int | None) -> str:
     listed, above = result.queries, []
-    if len(listed) > (_MOST_LISTED_OF_ALL if result.holdout == "all" else _MOST_LISTED):
+    is_brief = result.holdout == "all" or result.shared or result.changed is not None
+    if len(listed) > (_MOST_LISTED_OF_ALL if is_brief else _MOST_LISTED):
         listed = result.open_queries[:_MOST_LISTED_OF_ALL]
         above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
     opening = [
         *(["UNFINISHED: these are the bounds that were reached."] if result.unfinished else []),
-        headline(result),
+        *([shared_headline(result)] if result.shared else []),
+        ("Each query by itself: " if result.shared else "") + headline(result),
         f"The model is {result.model}. The attacker may {result.threat}.",
         *above,
     ]
@@ -140,9 +233,9 @@ def as_text(result: AuditResult, min_rows: int | None) -> str:
         closing += ["The proofs assume:", *(f"- {sentence}" for sentence in result.assumes)]
     if min_rows or result.unfinished:
         closing.append(verdict(result, min_rows or 1))
-    table = query_table(result, listed, 5).map(shorten).map(_printable).to_string(index=False)
+    table = _as_text(query_table(result, listed, 5))
     first, last = ("\n".join(map(_paragraph, part)) for part in (opening, closing))
-    return f"{first}\n\n{table}\n\n{last}\n"
+    return f"{_changes(result)}{first}\n\n{table}\n\n{last}\n"
 
 
 def _paragraph(text: str) -> str:

@@ -221,6 +221,22 @@ class Retrieving(Model):
         shape = len(edits), len(queries)
         return Prediction(values.reshape(*shape, -1), rounding.reshape(shape))
 
+    def label_weights(self, context: Context, queries: Floats) -> tuple[Floats, Floats] | None:
+        is_small = len(context) * len(queries) <= 10 * _SCORES_AT_ONCE
+        if not (self.is_neighbours and context.classes and is_small):
+            return None
+        weights = np.zeros((len(queries), len(context)))
+        for own, query in zip(weights, queries, strict=True):
+            ranked = self.ranked(context, query, self.rows_in_use)
+            if not self.retriever and ranked.reach(self.rows_in_use) > self.rows_in_use:
+                return None
+            own[self._in_prompt_order(ranked)] = 1
+        return weights, np.zeros(len(queries))
+
+    def tokens(self, context: Context, query: Floats) -> int:
+        rows = self._after(context, Edit.empty(context), query)[0].without_source()
+        return self.member.tokens(rows, query[: len(rows.features)])
+
     def heeded_rows(self, context: Context, query: Floats) -> Indices:
         return self.ranked(context, query, self.rows_in_use + _RANKED_BEYOND).rows
 

@@ -50,6 +50,10 @@ class Advice:
             return self._plan_for(self._fewest or nearest)
         return self._plan.with_model(Voting(self._member, parts)) if parts else self._plan
 
+    def plan_to_estimate(self) -> Plan:
+        """Finding the fewest parts is no dry run, so the fewest that could do stand for them."""
+        return self._plan_for(self._range_of_sizes()[0]) if self._is_auto else self.plan_to_audit()
+
     def _plan_for(self, parts: int) -> Plan:
         plan = self._plan.with_model(Voting(self._member, parts))
         fits_whole = len(plan.split.context) <= (self._member.max_rows or math.inf)
@@ -60,15 +64,17 @@ class Advice:
         """The rows that every open query needs. It stops at the first that needs under `enough`."""
         plan = self._plan_for(parts)
         steps = [("vote", VoteCount())] if isinstance(plan.model, Voting) else self._cheap_proofs
-        needs: list[float] = []
+        allow, needs = plan.settings.allow, list[float]()
         try:
             for _, question in settled(plan, steps):
                 needs += [own.bounds.at_least for own in question.objectives if own.bounds.at_most]
-                if min(needs, default=enough) < enough:
+                if sum(need < enough for need in needs) > allow * len(plan.split.own_rows):
                     break
         except InputError:  # The parts are too small for this model.
             needs.clear()
-        return 0 if plan.model.state.unanswered else min(needs, default=0)
+        if plan.model.state.unanswered or not needs:
+            return 0
+        return sorted(needs)[math.floor(allow * len(needs) + 1e-9)]
 
     def _range_of_sizes(self) -> tuple[int, int]:
         threat = self._plan_for(2).threat
@@ -109,11 +115,10 @@ class Advice:
             sizes |= {1, *(parts for parts in others if parts <= self._range_of_sizes()[1])}
         for parts in sorted(sizes):
             if parts == audited:
-                at_least, error = result.at_least, result.held_out_error
+                proved, error = result.gate[0], result.held_out_error
             else:
-                proved = self._prove(parts)
-                at_least = None if math.isinf(proved) else int(proved)
-                error = lone if parts == 1 else self._error(parts)
+                proved, error = self._prove(parts), lone if parts == 1 else self._error(parts)
+            at_least = None if math.isinf(proved) else int(proved)
             yield {"parts": parts, "at_least": at_least, "held_out_error": error.model}
 
     def _price(self, own: HeldOutError, lone: HeldOutError) -> str:
@@ -160,9 +165,9 @@ class Advice:
                 f"the same order ({wording.listing(result.features, 30)}), or take `fitted()` from "
                 "the result of `audit_table`."
             )
-        if fails and (result.at_least or 0) > 1:
-            yield f"As it is, the model would pass --min_rows={result.at_least}."
-        if fails and not self._fewest:
+        if fails and 1 < (proved := result.gate[0]) < math.inf:
+            yield f"As it is, the model would pass --min_rows={proved}."
+        if fails and not (self._fewest or result.shared):
             yield self._why_no_size()
 
     def added_to(self, result: AuditResult) -> AuditResult:
@@ -181,5 +186,6 @@ class Advice:
         except KeyboardInterrupt:
             return dataclasses.replace(result, unfinished=True)
         values = {"fewest_parts": self._fewest, "lone_held_out_error": lone.model, "sizes": sizes}
-        result.findings["voting"] = Check(" ".join(self._sentences(result, lone, fails)), values)
+        if words := " ".join(self._sentences(result, lone, fails)):
+            result.findings["voting"] = Check(words, values)
         return result

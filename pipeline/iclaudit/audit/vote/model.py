@@ -306,6 +306,10 @@ class Voting(Model):
         own = as_given(self.member, context)
         return self._bound_member.withheld(own, queries[:, : len(own.features)])
 
+    def tokens(self, context: Context, query: Floats) -> int:
+        part = as_given(self.member, context.take(max(self.split(context), key=len)))
+        return self._bound_member.tokens(part, query[: len(part.features)])
+
     def takes_frame(self, context: Context) -> bool:
         return self.member.takes_frame(context)
 

@@ -17,6 +17,7 @@ from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.threats import (
     EVERY_THREAT,
 )
+from iclaudit.audit.shared.program import MOST_TERMS, Program
 from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of, shares_needed
 from iclaudit.audit.vote.model import Voting
 from iclaudit.tables.context import Floats
@@ -117,3 +118,25 @@ class VoteProof(VoteCount):
         if is_listed and not question.state.no_proof_because:
             _try_sets(question, ledger)
         yield from super().prove(question)
+
+
+class SharedVoteProof(Proof):
+    """Any part that is touched may turn on every query. The program finds the fewest such parts."""
+
+    cost = 6
+    threats = EVERY_THREAT
+    counts_sources = is_for_shared = True
+
+    def applies(self, question: Question) -> bool:
+        model = question.model
+        return isinstance(model, Voting) and model.parts * question.goal.strict.size <= MOST_TERMS
+
+    def prove(self, question: Question) -> Iterator[tuple[int, float]]:
+        ledger, queries = ledger_of(question), range(len(question.queries))
+        leans = [ledger.hopeful(ledger.clean.predictions, query) for query in queries]
+        needs = np.array([ledger.lack(leans[query], query) for query in queries]) - 0.5
+        gains = 1 - np.array(leans).transpose(0, 2, 1)
+        program = Program(gains, needs, np.arange(ledger.model.parts), True, question.goal.every)
+        parts_for_a_row = 1 + moves_between_parts(question.threat)
+        most = question.rows_to_try(0) * parts_for_a_row
+        yield 0, math.ceil(program.at_least(question.objectives[0].needed, most) / parts_for_a_row)

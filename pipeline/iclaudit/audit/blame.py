@@ -1,0 +1,181 @@
+"""Which answers changed since an old table, and which of the changed rows are to blame."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.core.design import Design
+from iclaudit.audit.core.goal import Goal
+from iclaudit.audit.core.model import Prediction
+from iclaudit.audit.linear.fit import Fit, targets
+from iclaudit.audit.plan import Plan
+from iclaudit.audit.result import ChangedAnswer, Changes
+from iclaudit.support import wording
+from iclaudit.support.errors import InputError
+from iclaudit.tables.context import Context, Floats, Indices
+from iclaudit.tables.reading import Table
+
+_REFITS = 40  # For each answer, unless --budget says otherwise.
+
+
+class _Difference(NamedTuple):
+    """Each change is a row of the new context, of the old table, or of both; -1 where it is none."""
+
+    new: Indices
+    old: Indices
+    old_context: Context
+    new_context: Context
+    position: Floats  # Where each old row would stand among the new ones.
+
+    def undone(self, changes: Indices) -> Context:
+        """The new context with these changes taken back."""
+        gone, back = self.new[changes], self.old[changes]
+        kept = np.setdiff1d(np.arange(len(self.new_context)), gone)
+        back = np.sort(back[back >= 0])
+        cells = np.vstack([self.new_context.cells(kept), self.old_context.cells(back)])
+        cells = cells[np.argsort(np.append(kept, self.position[back]), kind="stable")]
+        return Context(self.old_context.columns, cells[:, :-1], cells[:, -1])
+
+
+def _keys(table: Table) -> list[Any]:
+    if table.ids is None:
+        return [row.tobytes() for row in np.nan_to_num(table.context.cells(), nan=np.inf) + 0.0]
+    if len(set(table.ids)) < len(table.ids) or None in table.ids:
+        raise InputError(f"--since matches rows by --id, and {table.title} repeats or lacks one.")
+    return table.ids
+
+
+def _matches(new: Table, old: Table) -> Indices:
+    """For each old row, its place in the new table, or -1."""
+    if (new.ids is None) != (old.ids is None):
+        raise InputError(f"--since matches rows by --id, and {old.title} has no such column.")
+    places: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for place, key in enumerate(_keys(new)):
+        places[key].append(place)
+    return np.array([places[key].popleft() if places[key] else -1 for key in _keys(old)], np.intp)
+
+
+def _difference(plan: Plan, old: Table) -> tuple[_Difference, Indices]:
+    """And the places in the old table of its context's rows: a held-out row is in neither."""
+    split, matches = plan.split, _matches(plan.inputs.table, old)
+    rows = np.flatnonzero((matches < 0) | np.isin(matches, split.inside))
+    twins = np.where(matches[rows] < 0, -1, np.searchsorted(split.inside, matches[rows]))
+    before = old.context.take(rows)
+    after = Context(before.columns, split.context.x, split.context.y)
+    equal = np.isclose(before.cells(), after.cells(twins), rtol=1e-12, atol=0, equal_nan=True)
+    altered = np.flatnonzero((twins < 0) | ~equal.all(axis=1))
+    added = np.setdiff1d(np.arange(len(after)), twins)
+    # A row that was removed goes back after the one that it followed.
+    followed = np.maximum.accumulate(np.where(twins >= 0, np.arange(len(twins)), -1))
+    position = np.where(twins >= 0, twins, np.append(twins, -1)[followed] + 0.5)
+    new, former = np.append(twins[altered], added), np.append(altered, np.full(len(added), -1))
+    return _Difference(new, former, before, after, position), rows
+
+
+class _Suspects:
+    """Orders the changes by how they could have moved an answer: by their pull, and by nearness."""
+
+    def __init__(self, plan: Plan, difference: _Difference) -> None:
+        self._model = plan.bound_model
+        before, after = difference.old_context, difference.new_context
+        cells = np.vstack([after.cells(difference.new), before.cells(difference.old)])
+        self._rows = Context(before.columns, cells[:, :-1], cells[:, -1])
+        self._signs = np.append(difference.new >= 0, -1.0 * (difference.old >= 0))
+        if not self._model.rows_in_use:
+            self._fit = Fit(Design(after), after.x, 1.0)
+            self._points = self._fit.coordinates(self._rows.x)
+            self._fitted = self._points @ (self._fit.rows.T @ targets(after, after.y))
+
+    def _ranks(self, merit: Floats) -> Floats:
+        by_change = merit.reshape(2, -1).sum(axis=0)
+        return np.asarray(np.argsort(np.argsort(-by_change, kind="stable"), kind="stable"), float)
+
+    def ordered(self, query: Floats, before: Floats, after: Floats) -> Indices:
+        rows, way = self._rows, np.sign(after - before)
+        if rows.classes and not self._model.gives_probabilities:
+            way = np.eye(len(before))[after.argmax()] - np.eye(len(before))[before.argmax()]
+        labels = targets(rows, rows.y)
+        pushes = self._signs * ((labels - (0 if rows.classes else before)) @ way)
+        if self._model.rows_in_use:
+            nearest = self._model.heeded_rows(rows, query)
+            nearness = np.zeros(len(rows))
+            nearness[nearest] = 1 / (1 + np.arange(len(nearest)))
+            return np.argsort(self._ranks(np.sign(pushes) * nearness), kind="stable")
+        design = self._fit.design
+        distances = np.linalg.norm(
+            design.standardise(rows.x) - design.standardise(query[None]), axis=1
+        )
+        pulls = self._points @ self._fit.coordinates(query[None])[0]
+        by_pull = self._ranks(self._signs * pulls * ((labels - self._fitted) @ way))
+        by_nearness = self._ranks(np.sign(pushes) / (distances + 1e-9))
+        return np.argsort(np.minimum(by_pull, by_nearness + 0.5), kind="stable")
+
+
+def _fewest(suspects: Indices, restores: Callable[[Indices], bool], refits: int) -> Indices:
+    """A set whose undoing restores the answer, as all the `suspects` together are known to.
+
+    The last of the shortest beginning that works is needed. It is kept, and the same is asked of
+    the changes before it. So the cost grows with the logarithm of the suspects.
+    """
+    needed = suspects[:0]
+    while len(suspects) and refits > 0:
+        failed, works, step = -1 if len(needed) else 0, len(suspects), 1
+        while works - failed > 1 and refits > 0:
+            count = min(failed + step, (failed + works + 1) // 2)
+            refits -= 1
+            if restores(np.append(needed, suspects[:count])):
+                works = count
+            else:
+                failed, step = count, 2 * step
+        if not works or works - failed > 1:
+            return np.append(needed, suspects[:works])
+        needed, suspects = np.append(needed, suspects[works - 1]), suspects[: works - 1]
+    return np.append(needed, suspects)
+
+
+def _changed(plan: Plan, difference: _Difference, old_numbers: Indices) -> Iterator[ChangedAnswer]:
+    queries, aim = plan.split.queries, plan.aim
+
+    def run(context: Context, asked: Floats) -> Prediction:
+        return plan.model.on(context).attempt(context, asked)
+
+    before = run(difference.old_context, queries.x)
+    after = run(difference.new_context, queries.x)
+    if np.isnan(before.values).any() and not plan.model.state.unanswered:
+        cause = "".join(plan.model.state.failures[-1:])
+        raise InputError(f"The model has no answer for some query on the old table. {cause}")
+    goal: Goal = aim.change(before)
+    everything = np.arange(len(difference.new))
+    if not len(changed := np.flatnonzero(goal.margin(after.values) <= 0)):
+        return
+    is_restored = goal.margin(run(difference.undone(everything), queries.x).values) > 0
+    suspects = _Suspects(plan, difference) if len(everything) else None
+    for query in changed.tolist():
+
+        def restores(changes: Indices, query: int = query) -> bool:
+            values = run(difference.undone(changes), queries.x[[query]]).values
+            return bool(goal[[query]].margin(values)[0] > 0)
+
+        blamed = everything[:0]
+        if suspects and is_restored[query]:
+            ordered = suspects.ordered(queries.x[query], before.values[query], after.values[query])
+            blamed = _fewest(ordered, restores, (plan.settings.budget or _REFITS) - 1)
+        new, old = difference.new[blamed], difference.old[blamed]
+        yield ChangedAnswer(
+            row=int(queries.rows[query]),
+            before=aim.answer(before.values[query]),
+            after=aim.answer(after.values[query]),
+            blamed_rows=sorted(plan.inputs.table.rows[plan.split.inside[new[new >= 0]]].tolist()),
+            blamed_removed_rows=sorted(old_numbers[old[new < 0]].tolist()),
+        )
+
+
+def changes_since(plan: Plan, old: Table) -> Changes:
+    difference, rows = _difference(plan, old)
+    added, removed = int((difference.old < 0).sum()), int((difference.new < 0).sum())
+    counts = {"added": added, "removed": removed, "edited": len(difference.new) - added - removed}
+    done = [f"{wording.plural(count, 'row')} {deed}" for deed, count in counts.items() if count]
+    answers = list(_changed(plan, difference, old.rows[rows]))
+    return Changes(old.title, ", ".join(done) or "no row changed", answers)

@@ -1,0 +1,106 @@
+"""What an audit would cost, for `--dry_run`."""
+
+import dataclasses
+import itertools
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from iclaudit.audit.asking import blocks, question_of, settled
+from iclaudit.audit.blackbox.every_set import set_counts
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Steps
+from iclaudit.audit.held_out import labelled_rows_outside, trials_for
+from iclaudit.audit.plan import Plan
+from iclaudit.support import wording
+
+_PILOT_QUERIES = 3
+_SECONDS_TO_PROPOSE = 4e-4  # What a search itself spends on each edit.
+_RUNS_TO_CHECK = 3  # The unedited answers twice, and one to learn the form that the model takes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """`refits` are runs of the model on a table; for a vote, on a part. `tokens` are the prompts'.
+
+    An audit stops early for queries whose bounds meet, so the true cost can be lower.
+    """
+
+    queries: int
+    refits: int
+    requests: int
+    tokens: int
+    seconds: float
+
+    def as_text(self) -> str:
+        costs = [f"{self.refits:,} {'prompts' if self.tokens else 'refits'}"] if self.refits else []
+        costs += [f"{self.requests:,} requests"] if self.requests else []
+        costs += [f"{self.tokens:,} tokens"] if self.tokens else []
+        minutes = f"{self.seconds / 60:,.0f} minutes"
+        costs.append(
+            minutes if self.seconds > 180 else f"{self.seconds:.{int(self.seconds < 10)}f} s"
+        )
+        return (
+            f"An audit of {wording.plural(self.queries, 'query', 'queries')} would take about "
+            f"{', '.join(costs)}.\nIt takes less if the bounds meet early. Nothing was audited.\n"
+        )
+
+
+def _timed(run: Any) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def _by_pilot(plan: Plan, steps: Steps) -> Estimate:
+    """Our own models are not refitted for each edit, so a few queries are simply audited."""
+    total = len(plan.split.own_rows)
+    seconds = [
+        _timed(lambda count=count: list(settled(plan.with_first_queries(count), steps)))
+        for count in (1, 1, min(total, _PILOT_QUERIES))  # The first also imports and embeds.
+    ]
+    each = max(seconds[2] - seconds[1], 0) / (_PILOT_QUERIES - 1)
+    return Estimate(total, 0, 0, 0, seconds[0] + each * (total - 1))
+
+
+def _edits(question: Question) -> float:
+    """The budget, unless there are fewer edits than that."""
+    budget, threat, count = question.trials.left, question.threat, len(question.queries)
+    if threat.move_count > budget:
+        return budget
+    sets = sum(itertools.islice(set_counts(threat.moves()), min(question.most_rows, 20)))
+    return min(budget, sets * question.trials.price(count))
+
+
+def estimate(plan: Plan, steps: Steps) -> Estimate:
+    plan.check()
+    model, split = plan.bound_model, plan.split
+    total = len(split.own_rows)
+    if not (model.is_users_own or model.reads_text or not (model.shares_work or model.keeps_text)):
+        return _by_pilot(plan, steps)
+    block = next(blocks(plan))
+    asked = split.queries.x[block.queries[: None if model.shares_work else 1]]
+    clean = block.model.predict(block.context, asked)
+    # On rows that it has not seen in this order, so that no kept answer is timed.
+    other = block.context.take(np.arange(len(block.context))[::-1])
+    seconds = _timed(lambda: block.model.attempt(other, asked)) / model.parts
+
+    everyone = np.arange(len(block.queries)) % len(asked)
+    clean = clean._replace(values=clean.values[everyone], rounding=clean.rounding[everyone])
+    question = question_of(plan, block, clean, len(block.queries) / total)
+    edits = _edits(question) * total / len(block.queries)
+    tests = list(trials_for(model, split.context, labelled_rows_outside(plan, []), 0)[0])
+    checks = len(tests) + _RUNS_TO_CHECK + total
+    if not model.shares_work:
+        tested = sum(len(test) for _, test in tests) * (3 if model.reads_text else 1)
+        checks = tested + total * (_RUNS_TO_CHECK + 3 * model.reads_text)
+    refits = math.ceil(min(edits + checks * model.parts, (model.runs_left() + 2) * model.parts))
+    tokens = refits * model.tokens(block.context, asked[0])
+    requests = refits if math.isfinite(model.runs_left()) else 0
+    at_once = plan.settings.parallel if requests else model.refits_at_once(seconds)
+    model.finish()
+    return Estimate(
+        total, refits, requests, tokens, refits * (seconds / at_once + _SECONDS_TO_PROPOSE)
+    )

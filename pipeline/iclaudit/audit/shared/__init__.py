@@ -1,0 +1,1 @@
+"""One edit against many queries."""
