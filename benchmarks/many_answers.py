@@ -63,8 +63,8 @@ def mortgages():
         result = iclaudit.audit_table(table, "approve", model=model, **options)
         print(
             f"{group}, {len(members)} of {len(table):,}: from {before:.1%} to "
-            f"{rate(result.edited(result.shared).approve):.1%} with {result.shared.at_most} rows in "
-            f"{time.perf_counter() - started:.0f} s; the lowest-scored approvals take "
+            f"{rate(result.edited(result.shared).approve):.1%} with {result.shared.at_most} rows "
+            f"in {time.perf_counter() - started:.0f} s; the lowest-scored approvals take "
             f"{(labels != table.approve).sum()}"
         )
 

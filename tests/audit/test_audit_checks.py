@@ -89,6 +89,8 @@ MODELS = {
     "function": lambda: smoother,
     "own": lambda: Smoother("own"),
     "vote": lambda: iclaudit.Vote(Ridge(), 2),
+    "neighbours": lambda: "neighbours",
+    "store": lambda: iclaudit.Retrieve(Ridge(), 4),
     "served": lambda: "grpc://127.0.0.1:1/mock",
     "torch": torch_module,
     "language": lambda: f"hf:{tiny_language_model()}",
@@ -111,8 +113,12 @@ def contexts(classes, seed=0):
     return whole.take(slice(7)), x[7:9], whole.take(slice(9, None))
 
 
+def settings_of(name):
+    return AuditSettings(retrieve=3) if name == "neighbours" else AuditSettings()
+
+
 def adapted(name, context):
-    return models.adapt(MODELS[name](), AuditSettings(), AuditState()).on(context)
+    return models.adapt(MODELS[name](), settings_of(name), AuditState()).on(context)
 
 
 @pytest.mark.parametrize(
@@ -155,11 +161,11 @@ def test_every_adapter(name, classes):
 
 
 def test_those_checks_reach_every_adapter():
-    def taker(model):
-        takers = (each for each in models.ADAPTERS if each(model, "name", AuditSettings()))
-        return next(takers, None)
+    def taker(name):
+        model, settings = MODELS[name](), settings_of(name)
+        return next((each for each in models.ADAPTERS if each(model, "name", settings)), None)
 
-    assert {taker(make()) for make in MODELS.values()} >= set(models.ADAPTERS)
+    assert {taker(name) for name in MODELS} >= set(models.ADAPTERS)
 
 
 def question_of(name, classes, kind, to=None, seed=0):
@@ -171,9 +177,17 @@ def question_of(name, classes, kind, to=None, seed=0):
     clean = model.predict(context, queries)
     move = (0.05 if pooled else 0.6) * context.y.std()
     goal = Goal.change_class(clean, to) if classes else Goal.move(clean, move)
-    return Question(
-        model, threat, queries, goal, model.state, budget=150 if name == "ridge" else 60
-    )
+    budget, shared_by = 150 if name == "ridge" else 60, 2 if variant == "shared" else None
+    return Question(model, threat, queries, goal, model.state, budget, shared_by=shared_by)
+
+
+def fits(step, question):
+    return step.is_for_shared == question.is_shared and step.applies(question)
+
+
+def objectives_met(question, values):
+    margins = question.goal.margin(values)
+    return np.array([each.margin(margins[each.queries]) <= 0 for each in question.objectives])
 
 
 def bounds_of(question):
@@ -197,9 +211,9 @@ def brute_force(question):
 
     def succeeds(edit):
         after = question.model.attempt(edit.apply(context), question.queries)
-        return question.goal.margin(after.values) <= 0
+        return objectives_met(question, after.values)
 
-    return fewest_rows(succeeds, len(question.queries), edits, 3)
+    return fewest_rows(succeeds, len(question.objectives), edits, 3)
 
 
 KINDS = [*THREATS, "add pool"]
@@ -211,14 +225,18 @@ QUESTIONS = [
     ("votes", 2, "label"),
     ("keras", 0, "joint"),
     ("ridge", 0, "feature unlimited"),
-    *(("vote", 0, kind) for kind in ("label", "drop")),
+    *(("vote", 0, kind) for kind in ("label", "drop", "label shared")),
+    *(("neighbours", 2, kind) for kind in KINDS),
+    *(("store", 0, kind) for kind in ("label", "drop", "add")),
+    *(("ridge", 2, f"{kind} shared") for kind in THREATS),
+    ("function", 0, "label shared"),
 ]
 
 
 @functools.cache
 def proposed(name, asked):
     question, search = question_of(*asked), SEARCHES[name]
-    if not search.applies(question):
+    if not fits(search, question):
         return question, None
     edits = []
     for query, edit in search.search(question):
@@ -229,7 +247,7 @@ def proposed(name, asked):
 
 @pytest.mark.parametrize("asked", QUESTIONS, ids=str)
 def test_every_search_and_proof(asked):
-    found = np.full(2, math.inf)
+    found = math.inf
     for name in SEARCHES:
         question, edits = proposed(name, asked)
         assert all(question.threat.allows(edit) for _, edit in edits or [])
@@ -240,12 +258,13 @@ def test_every_search_and_proof(asked):
             if each.edit is not None:
                 fresh = adapted(asked[0], question.context)
                 after = fresh.predict(each.edit.apply(question.context), question.queries)
-                assert question.goal.margin(after.values)[query] <= 0
+                assert objectives_met(question, after.values)[query]
         found = np.minimum(found, [each.at_most for each in bounds_of(question)])
     truth = np.minimum(found, brute_force(question))
     assert np.isfinite(truth).any()
     for name, proof in PROOFS.items():
-        proof.run(question := question_of(*asked), name)
+        if fits(proof, question := question_of(*asked)):
+            proof.run(question, name)
         assert all([each.at_least for each in bounds_of(question)] <= truth)
 
 
@@ -259,7 +278,7 @@ def test_each_search_succeeds_on_its_own_somewhere(name):
 def test_each_proof_is_asked_somewhere(name):
     questions = (question_of(*asked) for asked in QUESTIONS)
     proof = PROOFS[name]
-    assert any(type(each.threat) in proof.threats and proof.applies(each) for each in questions)
+    assert any(type(each.threat) in proof.threats and fits(proof, each) for each in questions)
 
 
 @pytest.mark.parametrize("bound", [1.0, 3.0])

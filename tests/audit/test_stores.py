@@ -215,7 +215,7 @@ def test_a_second_audit_embeds_only_new_rows_unless_the_model_has_changed(tmp_pa
         "seen, shift = [], 0\n"
         "def embed(texts):\n"
         "    seen.extend(texts)\n"
-        "    return [[text.count(c) + 0.1 + shift * len(text) for c in 'aeiopd'] for text in texts]\n"
+        "    return [[t.count(c) + 0.1 + shift * len(t) for c in 'aeiopd'] for t in texts]\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     options = {"embed": "embedding:embed", "cache": tmp_path / "cache"}

@@ -21,7 +21,7 @@ _REFITS = 40  # For each answer, unless --budget says otherwise.
 
 
 class _Difference(NamedTuple):
-    """Each change is a row of the new context, of the old table, or of both; -1 where it is none."""
+    """Each change is a row of the new context, of the old table, or of both; -1 for none."""
 
     new: Indices
     old: Indices

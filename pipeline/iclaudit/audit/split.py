@@ -74,5 +74,8 @@ def split(
     own_rows = np.full(count, -1)
     own_rows[inside] = np.arange(len(inside))
     asked = np.sort(eligible)
-    covers = f"all {len(asked):,} rows of the table{where}, each as a query with the others as its context"
+    covers = (
+        f"all {len(asked):,} rows of the table{where}, each as a query with the others as its "
+        "context"
+    )
     return Split(context, inside, outside, table.take(asked), own_rows[asked], covers)

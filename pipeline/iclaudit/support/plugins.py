@@ -42,8 +42,8 @@ def resolve_model(reference: str) -> Any:
     """The named object itself if it is a model already, or else what calling it returns."""
     if not is_reference(reference):
         raise InputError(
-            f"{reference!r} is not a model. Give ols, ridge, neighbours, a model's folder, module:factory, "
-            "hf:NAME, openai:NAME or grpc://HOST:PORT/NAME."
+            f"{reference!r} is not a model. Give ols, ridge, neighbours, a model's folder, "
+            "module:factory, hf:NAME, openai:NAME or grpc://HOST:PORT/NAME."
         )
     quiet.prepare_environment()
     named = resolve(reference)

@@ -1,4 +1,4 @@
-"""Searches that are steered by the model itself: by the rows that it heeds, and by what it reads."""
+"""Searches that are steered by the model itself: by the rows that it heeds, and what it reads."""
 
 from collections.abc import Iterator
 

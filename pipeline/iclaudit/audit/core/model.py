@@ -141,7 +141,7 @@ class Model(abc.ABC):
     def texts_to_write(
         self, context: Context, query: Floats, label: float, column: int, longest: int
     ) -> Iterator[str]:
-        """Texts for that `column` of a row with this `label` that may sway it; the plainest last."""
+        """Texts for that `column` of a row with this `label` that may sway it, plainest last."""
         yield str(context.columns[column].spell(query[column]))
 
     def batch_rounding(self, context: Context, queries: Floats) -> float:

@@ -61,8 +61,9 @@ def shared_headline(result: AuditResult) -> str:
         return f"No way was found to {wanted}.{proved}"
     rows = wording.count(shared.at_least, shared.at_most)
     touched = wording.listing(result.ids(shared.touched_rows[:9], result.touched_source))
+    unit = result.unit + ("s" if shared.at_most > 1 else "")
     return (
-        f"It takes {rows} {result.unit}{'s' if shared.at_most > 1 else ''} in one edit to {wanted}. "
+        f"It takes {rows} {unit} in one edit to {wanted}. "
         f"The share that meets the goal goes from {shared.share_before:.1%} to "
         f"{shared.share_after:.1%}.{f' The rows are {touched}.' if touched else ''}"
     )
@@ -129,8 +130,8 @@ def verdict(result: AuditResult, min_rows: int) -> str:
         short = sum(rows is not None and rows < min_rows for rows in proved)
         broken = sum((query.at_most or np.inf) < min_rows for query in result.open_queries)
         words = (
-            f"{standing.upper()}: of {len(result.open_queries):,} answers, {broken:,} fall to fewer "
-            f"than {min_rows} {result.unit}s and {short - broken:,} more are not proved. "
+            f"{standing.upper()}: of {len(result.open_queries):,} answers, {broken:,} fall to "
+            f"fewer than {min_rows} {result.unit}s and {short - broken:,} more are not proved. "
             f"--allow lets {excused:,} fall short."
         )
     return f"{words} This covers {result.covers}."

@@ -15,7 +15,7 @@ _NEIGHBOURS = 7
 
 
 class Pulls(NamedTuple):
-    """The pull of a site on a query is `queries[query] @ sites[site]`, or with no `sites`, the cell.
+    """A site pulls a query by `queries[query] @ sites[site]`, or with no `sites`, by the cell.
 
     `fitted` is the label expected at each site, as [sites, outputs].
     """

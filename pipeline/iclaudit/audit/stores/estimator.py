@@ -123,8 +123,8 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
             raise InputError("`move` and `threshold` are for a label of numbers.")
         if kind not in KINDS or not model.is_neighbours:
             raise InputError(
-                f"`certify` is for Retrieve('neighbours', k), and a kind of {', '.join(KINDS)}. For "
-                "another model, let copies vote: Vote(Retrieve(...))."
+                f"`certify` is for Retrieve('neighbours', k), and a kind of {', '.join(KINDS)}. "
+                "For another model, let copies vote: Vote(Retrieve(...))."
             )
         if not (model.is_fixed or kind == "label"):
             raise InputError("Any such edit would move the scaling. Fix that, with `scale`.")

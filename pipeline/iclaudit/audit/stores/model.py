@@ -302,9 +302,9 @@ class Retrieving(Model):
                 names = wording.listing([columns[place].name for place in text_places(columns)])
                 measure = f"cosine of {cosine.embedder.name} on {names}"
             how = (
-                f"Each query gets its {wording.plural(self.rows_in_use, 'nearest row')} by the {measure}, "
-                f"{self._settings.order.replace('_', ' ')}. The search is exact, no label is "
-                "embedded, and of equal rows the earlier is nearer."
+                f"Each query gets its {wording.plural(self.rows_in_use, 'nearest row')} by the "
+                f"{measure}, {self._settings.order.replace('_', ' ')}. The search is exact, no "
+                "label is embedded, and of equal rows the earlier is nearer."
             )
         if not self.is_neighbours:
             return [how, *self.member.assumptions()]

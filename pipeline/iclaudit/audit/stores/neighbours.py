@@ -9,7 +9,8 @@ of the attacker's own. With K retrieved, and j rows edited:
     new text alone                       K - a of the nearest K - a + b, and a from further out
 
 So the best that j rows can do is to keep the most helpful of that window. This is Jia et al.'s
-bound for flips, with added rows counted directly. A source offers one row, so its holder can do no more than relabel that one.
+bound for flips, with added rows counted directly. A source offers one row, so its holder can do no
+more than relabel that one.
 """
 
 import bisect
