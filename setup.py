@@ -56,7 +56,7 @@ setup(
         "text": ["keras-hub>=0.32", "keras<3.16", "huggingface-hub", "safetensors"],
         "cluster": ["ray>=2.40"],
         "torch": TORCH,
-        "language": LANGUAGE,
+        "language": [*LANGUAGE, "sentence-transformers>=5"],
         "tabular": ["tabicl>=2.2", "tabpfn>=9.2", "torch>=2.10"],
         "dev": [
             *LANGUAGE,
@@ -64,6 +64,7 @@ setup(
             "catboost",
             "gguf",
             "import-linter",
+            "langchain-core",
             "lightgbm",
             "mypy",
             "pytest",

@@ -1,7 +1,7 @@
 """`make bench`: both sides in turn, each in a fresh process, on an otherwise idle machine.
 
 Writes runs/bench.json. A ratio above 1 means that iclaudit is faster. Name some of the groups
-(steps, targets, seeds, few_shot, audits) to run only those.
+(steps, targets, seeds, few_shot, audits, store) to run only those.
 """
 
 import argparse
@@ -137,7 +137,13 @@ def audits(repeats):
             yield f"audit_{name}", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
 
 
-GROUPS = {group.__name__: group for group in (steps, targets, seeds, few_shot, audits)}
+def store(repeats):
+    runs = [run("store", "both") for _ in repeats]
+    ours, theirs = (seconds(each[side] for each in runs) for side in ("ours", "baseline"))
+    yield "audit_store", theirs, ours, {"sides": runs[0]}
+
+
+GROUPS = {group.__name__: group for group in (steps, targets, seeds, few_shot, audits, store)}
 
 
 def main():

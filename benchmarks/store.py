@@ -3,6 +3,7 @@
 Usage: store.py neighbours|scaling|voted|written BANKING77_FOLDER [QUERIES [ORDER]]
 """
 
+import json
 import resource
 import sys
 import time
@@ -101,6 +102,12 @@ def side_by_side(rows=10_003, count=1000):
     started = time.process_time()
     needed = plain_loop(vectors[:rows], store.category.to_numpy(), vectors[rows:])
     yield time.process_time() - started, sum(needed)
+
+
+def both(_):
+    """For speed.py."""
+    sides = ({"seconds": seconds, "rows": rows} for seconds, rows in side_by_side())
+    print(json.dumps(dict(zip(("ours", "baseline"), sides, strict=True))))
 
 
 def scaling(folder, count=1000):

@@ -1,11 +1,18 @@
 """The manual's examples run, at small size: the smoke run stands in for the longer ones."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
+import yaml
 
+import iclaudit
 from iclaudit.cli.main import run
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.stages.pipeline import plan_run
@@ -47,8 +54,6 @@ def test_examples_run(page, smoke, address, language_url, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     if "runs/tabular" in page.read_text():
-        import iclaudit
-
         tiny = iclaudit.make_learner(
             "gpt2", iclaudit.GaussianTasks(12, 4), layers=1, width=4, heads=1
         )
@@ -110,6 +115,44 @@ def test_the_readme_shows_what_its_audit_prints(capsys, monkeypatch):
     command, *shown = blocks(ROOT / "README.md", "console")[0].splitlines()
     assert run(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out.splitlines() == shown
+
+
+def test_the_gates_job_passes_and_then_blames_planted_labels(tmp_path):
+    (job,) = yaml.safe_load(blocks(ROOT / "docs" / "gate.md", "yml")[0])["jobs"].values()
+    commands = [step["run"] for step in job["steps"] if "run" in step][1:]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | job["env"] | {"PATH": path}
+
+    def shell(command):
+        return subprocess.run(command, shell=True, cwd=tmp_path, env=variables).returncode
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    commit = "git -c user.name=test -c user.email=test@example.com commit -qm table"
+    assert not shell(f"git init -q && git add . && {commit} && git tag origin/main")
+    assert [shell(command) for command in commands] == [0, 0, 0]
+
+    table = pd.read_csv(tmp_path / job["env"]["TABLE"])
+    table.loc[table.index[table.species == "Gentoo"][::2], "species"] = "Adelie"
+    table.to_csv(tmp_path / job["env"]["TABLE"], index=False)
+    assert shell(commands[-1]) == 1
+    assert "to blame" in (tmp_path / "report" / "audit.html").read_text()
+
+
+def test_langchains_selector_picks_the_rows_that_the_audit_shows():
+    recipe = {}
+    exec(blocks(ROOT / "docs" / "stores.md", "python")[-1], recipe)
+    store, asked = (
+        pd.read_csv(ROOT / "examples" / f"{name}.csv") for name in ("store", "questions")
+    )
+    options = {"queries": asked, "exclude": "added_by", "retriever": recipe["retrieve"]}
+    result = iclaudit.audit_table(store, "intent", model="neighbours", **options)
+    for query, text in zip(result.queries, asked.text, strict=True):
+        chosen = recipe["selector_of"](tuple(store.text)).select_examples({"text": text})
+        rows = [example["position"] for example in chosen]
+        assert query.retrieved == [row + 1 for row in rows]
+        assert query.prediction == store.intent[rows].mode()[0]
+        assert query.exact
+        assert result.edited(query).intent[rows].mode()[0] != query.prediction
 
 
 def test_every_config_key_is_documented():

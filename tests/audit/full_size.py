@@ -1,6 +1,7 @@
 """The checks against brute force, at the size of the manual's figures. Each stops at a false bound.
 
-Usage: python tests/audit/full_size.py awkward|deployed|dropping|proofs|small|votes [CASES]
+Usage: python tests/audit/full_size.py CHECK [CASES]
+The checks: awkward, deployed, dropping, proofs, shared, small, stores, votes.
 """
 
 import collections
@@ -16,6 +17,8 @@ import brute_force
 import deployed_cases
 import iclaudit
 import proof_cases
+import shared_cases
+import store_cases
 import vote_cases
 
 
@@ -44,6 +47,22 @@ def proofs(count=1000):
         at_least, truth = np.array(list(proof_cases.checked_cases(family, count))).T
         tight = (at_least == truth)[truth > 1]
         print(f"{family}: tight on {tight.mean():.1%} of the {len(tight)} that need over one row")
+
+
+def shared(count=500):
+    cases = [shared_cases.check(seed) for seed in range(count)]
+    table = pd.DataFrame(cases, columns=["family", "at_least", "at_most", "truth"])
+    meets = table[["at_least", "at_most"]].eq(table.truth, axis=0)
+    print("How often each bound is the truth:", meets.mean().to_dict())
+    print(meets.groupby(table.family).mean().round(2))
+
+
+def stores(count=1000):
+    cases = [store_cases.check(seed) for seed in range(count)]
+    table = pd.DataFrame(cases, columns=["kind", "is_plain", "at_least", "at_most", "low", "high"])
+    plain = table[table.is_plain]
+    print("How often the audit of neighbours is exact:")
+    print((plain.at_least == plain.at_most).groupby(plain.kind).agg(["sum", "size"]))
 
 
 def small(count=200):
