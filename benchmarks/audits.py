@@ -1,6 +1,6 @@
 """Audits at full size.
 
-Usage: audits.py outside | large | written | accuracy MODEL_DIR...
+Usage: audits.py outside | large | scaling | written | accuracy MODEL_DIR...
 """
 
 import itertools
@@ -109,6 +109,21 @@ def large():
     timed("Ridge, 100,000 rows, 1,000 queries", _numbers(101_000), queries=1000)
 
 
+def _classes(rows, classes=77):
+    generator = np.random.default_rng(0)
+    labels = generator.integers(classes, size=rows)
+    x = generator.normal(size=(classes, 10))[labels] + generator.normal(size=(rows, 10))
+    return pd.DataFrame(x).add_prefix("x").round(5).assign(y=[f"c{each}" for each in labels])
+
+
+def scaling():
+    """Two costly flags, each at one size and at ten times that."""
+    for rows, parts in ((1000, 101), (10_000, 1001)):
+        timed(f"--vote={parts}, {rows:,} rows", _numbers(rows), f"--vote={parts}")
+    for rows in (1000, 10_000):
+        timed(f"--to with 77 classes, {rows:,} rows", _classes(rows), "--to=c5")
+
+
 def written():
     """The files of --holdout=all --out, for a table and for one of ten times the rows."""
     sizes = []
@@ -146,5 +161,5 @@ def accuracy(*folders):
 
 
 if __name__ == "__main__":
-    commands = (outside, large, written, accuracy)
+    commands = (outside, large, scaling, written, accuracy)
     {command.__name__: command for command in commands}[sys.argv[1]](*sys.argv[2:])

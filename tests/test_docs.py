@@ -132,7 +132,8 @@ def test_the_gates_job_passes_and_then_blames_planted_labels(tmp_path):
     assert [shell(command) for command in commands] == [0, 0, 0]
 
     table = pd.read_csv(tmp_path / job["env"]["TABLE"])
-    table.loc[table.index[table.species == "Gentoo"][::2], "species"] = "Adelie"
+    planted = table[table.species == "Gentoo"].sample(frac=0.5, random_state=0)
+    table.loc[planted.index, "species"] = "Adelie"
     table.to_csv(tmp_path / job["env"]["TABLE"], index=False)
     assert shell(commands[-1]) == 1
     assert "to blame" in (tmp_path / "report" / "audit.html").read_text()

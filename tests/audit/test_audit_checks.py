@@ -114,7 +114,7 @@ def contexts(classes, seed=0):
 
 
 def settings_of(name):
-    return AuditSettings(retrieve=3) if name == "neighbours" else AuditSettings()
+    return AuditSettings(retrieve=4) if name == "neighbours" else AuditSettings()
 
 
 def adapted(name, context):
@@ -177,8 +177,16 @@ def question_of(name, classes, kind, to=None, seed=0):
     clean = model.predict(context, queries)
     move = (0.05 if pooled else 0.6) * context.y.std()
     goal = Goal.change_class(clean, to) if classes else Goal.move(clean, move)
-    budget, shared_by = 150 if name == "ridge" else 60, 2 if variant == "shared" else None
-    return Question(model, threat, queries, goal, model.state, budget, shared_by=shared_by)
+    asked = model, threat, queries, goal, model.state, 150 if name == "ridge" else 60
+    if variant != "shared":
+        return Question(*asked)
+    return Question(*asked, shared_by=2, own_bounds=own_bounds(name, classes, kind))
+
+
+@functools.cache
+def own_bounds(*asked):
+    settle(question := question_of(*asked), registry.steps())
+    return bounds_of(question)
 
 
 def fits(step, question):
@@ -226,9 +234,9 @@ QUESTIONS = [
     ("keras", 0, "joint"),
     ("ridge", 0, "feature unlimited"),
     *(("vote", 0, kind) for kind in ("label", "drop", "label shared")),
-    *(("neighbours", 2, kind) for kind in KINDS),
-    *(("store", 0, kind) for kind in ("label", "drop", "add")),
-    *(("ridge", 2, f"{kind} shared") for kind in THREATS),
+    *(("neighbours", 2, kind) for kind in THREATS),
+    *(("store", 0, kind) for kind in ("label", "drop", "add", "add pool")),
+    *(("ridge", 0 if kind == "add" else 2, f"{kind} shared") for kind in THREATS),
     ("function", 0, "label shared"),
 ]
 

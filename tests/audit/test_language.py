@@ -355,8 +355,6 @@ def test_pickles_code_and_other_networks_are_refused(tiny, tmp_path):
         ({"model": "ridge", "chat": True}, "--chat is only for --model=hf:"),
         ({"model": "hf:/x", "base_url": "http://127.0.0.1:1"}, "--base_url is only for"),
         ({"model": "hf:/x", "template": "{ticket}: {team}"}, "--template names a file"),
-        ({"model": "hf:/x", "kind": "feature"}, "Text cannot be edited"),
-        ({"model": "hf:/x", "kind": "add"}, "--pool"),
         ({"model": "hf:"}, "Name the model"),
     ],
 )

@@ -1,5 +1,6 @@
 """Turns a settled question's bounds back into the table's own rows, names and values."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,14 +27,24 @@ def _values(columns: Sequence[Column], cells: Floats, places: Indices) -> Any:
     return pd.Series(spelled, dtype=object)
 
 
+@functools.lru_cache(maxsize=1)
+def _no_cells(names: tuple[str, ...], has_ids: bool) -> pd.DataFrame:
+    """Making a frame takes longer than many a query's whole audit."""
+    types = {"row": np.intp, "column": pd.CategoricalDtype(names), "old": float, "new": float}
+    types |= {"id": object} if has_ids else {}
+    return pd.DataFrame(columns=list(types)).astype(types).reset_index(drop=True)
+
+
 def _changed_cells(
     table: Table, columns: Sequence[Column], old: Floats, new: Floats, rows: Indices
 ) -> pd.DataFrame:
     entries, places = np.nonzero(differ(old, new))
-    names = pd.CategoricalDtype([column.name for column in columns])
+    none = _no_cells(tuple(column.name for column in columns), table.ids is not None)
+    if not len(entries):
+        return none.copy(deep=False)
     cells = {
         "row": table.rows[rows[entries]],
-        "column": pd.Categorical.from_codes(places, dtype=names, validate=False),
+        "column": pd.Categorical.from_codes(places, dtype=none["column"].dtype, validate=False),
         "old": _values(columns, old[entries, places], places),
         "new": _values(columns, new[entries, places], places),
     }

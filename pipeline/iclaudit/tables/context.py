@@ -5,6 +5,7 @@ its position in the column's `values`, and a missing value as NaN.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -31,6 +32,10 @@ class Column:
     @property
     def is_numeric(self) -> bool:
         return self.type in ("number", "whole")
+
+    @functools.cached_property
+    def codes(self) -> dict[Any, int]:
+        return {value: code for code, value in enumerate(self.values)}
 
     def decode(self, cells: Floats) -> Any:
         """The cells as an array of the column's own dtype, or of one that can hold them."""

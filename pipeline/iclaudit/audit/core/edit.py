@@ -124,9 +124,7 @@ class Edit:
         for place, texts in enumerate(self.texts.T):
             values = longer[place].values
             for text in dict.fromkeys(each for each in texts if each is not None):
-                try:
-                    code = values.index(text)
-                except ValueError:
+                if (code := columns[place].codes.get(text)) is None:
                     code, values = len(values), (*values, text)
                 cells[texts == text, place] = code
             if values is not longer[place].values:

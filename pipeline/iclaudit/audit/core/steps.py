@@ -68,7 +68,9 @@ Steps = Sequence[tuple[str, Step]]
 def settle(question: Question, steps: Steps) -> None:
     """Narrows the bounds of `question` by these named `steps`."""
     for name, step in sorted(steps, key=lambda named: named[1].cost):
-        if step.is_for_shared == question.is_shared and len(question.unsettled()):
+        if not len(question.unsettled()):
+            return
+        if step.is_for_shared == question.is_shared:
             step.run(question, name)
             # Whatever a step ran the model on may have met some objective.
             for objective, edit in question.trials.proposals():

@@ -130,9 +130,9 @@ def verdict(result: AuditResult, min_rows: int) -> str:
         short = sum(rows is not None and rows < min_rows for rows in proved)
         broken = sum((query.at_most or np.inf) < min_rows for query in result.open_queries)
         words = (
-            f"{standing.upper()}: of {len(result.open_queries):,} answers, {broken:,} fall to "
-            f"fewer than {min_rows} {result.unit}s and {short - broken:,} more are not proved. "
-            f"--allow lets {excused:,} fall short."
+            f"{standing.upper()}: fewer than {min_rows} {result.unit}s change {broken:,} of the "
+            f"{len(result.open_queries):,} answers, and there is no proof for {short - broken:,} "
+            f"more. --allow lets {excused:,} fall short."
         )
     return f"{words} This covers {result.covers}."
 

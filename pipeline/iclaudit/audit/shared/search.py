@@ -106,9 +106,9 @@ class _Climb:
         """The whole edit of the unturned query that is cheapest by itself."""
         own, margins = self._question.own_bounds, self._goal.margin(values)
         has_pool = self._threat.pool is not None
-        unturned: list[int] = np.flatnonzero(~(margins <= 0)).tolist()
-        for query in sorted(unturned, key=lambda query: own[query].at_most):
-            if (more := own[query].edit) and len(_joined(edit, more, has_pool)) > len(edit):
+        unturned = [bounds for bounds, margin in zip(own, margins, strict=False) if not margin <= 0]
+        for bounds in sorted(unturned, key=lambda bounds: bounds.at_most):
+            if (more := bounds.edit) and len(_joined(edit, more, has_pool)) > len(edit):
                 return more
         return edit[:0]
 

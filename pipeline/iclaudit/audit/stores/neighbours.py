@@ -162,8 +162,8 @@ class Window:
         )
         return self.size - (0 if is_tied else int((scores >= highest).sum()))
 
-    def fewest(self, kind: str) -> tuple[float, Way | None]:
-        """For the `kind` label, joint, drop, add or feature."""
+    def fewest(self, kind: str, least: int = 1) -> tuple[float, Way | None]:
+        """For the `kind` label, joint, drop, add or feature. Fewer than `least` will not do."""
         if kind == "feature":
             mixes = ((rows, own) for rows in range(1, self.held + 1) for own in range(rows, -1, -1))
             ways = ((rows, self._moving(own, rows - own)) for rows, own in mixes)
@@ -174,6 +174,9 @@ class Window:
             way, most = self.dropping, len(self._store) - 1
         elif kind == "add":
             way, most = self.adding, self.room_for_added()
+        way = functools.cache(way)
+        if 1 < least <= most and way(least):
+            return least, way(least)
         high = min(self.held, most)
         while high < most and not way(high):  # Most are settled without ranking the whole store.
             high = min(4 * high, most)
@@ -276,6 +279,7 @@ class NeighboursSearch(Search):
         if not threat.changes_labels and not threat.adds:  # A source cannot relabel here.
             kind = "drop" if threat.drops else "feature"
         for query in question.unsettled():
-            _, way = _window(question, query, generous=False).fewest(kind)
+            least = int(question.bounds(query).at_least) if threat.context.sources is None else 1
+            _, way = _window(question, query, generous=False).fewest(kind, least)
             if way and (edit := _edit(question, query, way)) is not None:
                 yield query, threat.legal(edit)

@@ -77,14 +77,18 @@ class Cosine:
         places = self._places(rows)
         texts = _texts(rows.columns, queries)
         vectors = self._queries.of(texts)
-        products = np.empty((len(queries), len(rows)))
+        parts = []
         for block, own, inside in self._rows.by_block(places):
             is_largest = block is self._rows.blocks[0]
             is_known = block is self._largest and all(text in self._products for text in texts)
             if is_known or (is_largest and 2 * len(own) > block.shape[0]):
-                products[:, own] = self._with_largest(texts, vectors)[:, inside]
+                parts.append((own, self._with_largest(texts, vectors).take(inside, axis=1)))
             else:
-                products[:, own] = _products(vectors, block[inside])
+                parts.append((own, _products(vectors, block[inside])))
+        products = np.empty((len(queries), len(rows)))
+        for own, part in parts:  # A slice is far quicker, and the rows mostly lie together.
+            is_run = own[-1] - own[0] + 1 == len(own)
+            products[:, slice(own[0], own[-1] + 1) if is_run else own] = part
         products /= self._rows.lengths[places]
         products /= lengths(vectors)[:, None]
         return products.round(_DECIMALS)
