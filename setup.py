@@ -56,7 +56,7 @@ setup(
         "text": ["keras-hub>=0.32", "keras<3.16", "huggingface-hub", "safetensors"],
         "cluster": ["ray>=2.40"],
         "torch": TORCH,
-        "language": [*LANGUAGE, "sentence-transformers>=5"],
+        "language": [*LANGUAGE, "sentence-transformers>=6"],
         "tabular": ["tabicl>=2.2", "tabpfn>=9.2", "torch>=2.10"],
         "dev": [
             *LANGUAGE,

@@ -236,7 +236,7 @@ QUESTIONS = [
     *(("vote", 0, kind) for kind in ("label", "drop", "label shared")),
     *(("neighbours", 2, kind) for kind in THREATS),
     *(("store", 0, kind) for kind in ("label", "drop", "add", "add pool")),
-    *(("ridge", 0 if kind == "add" else 2, f"{kind} shared") for kind in THREATS),
+    *(("ridge", 2, f"{kind} shared") for kind in THREATS),
     ("function", 0, "label shared"),
 ]
 

@@ -306,3 +306,11 @@ def test_sentence_transformers_retrieves_as_it_does_by_itself(tmp_path):
     nearest = np.argsort(-cosines, axis=1)[:, :5] + 1
     assert [query.retrieved for query in result.queries] == nearest.tolist()
     assert all(query.at_most for query in result.queries)
+
+    listed = tmp_path / "model" / "modules.json"
+    modules = [module | {"type": "own.Module"} for module in json.loads(listed.read_text())]
+    listed.write_text(json.dumps(modules))
+    (tmp_path / "model" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(InputError, match="Cannot load the embedding"):
+        audit(embed=f"hf:{tmp_path / 'model'}", cache="none")
+    assert not (tmp_path / "ran").exists()

@@ -24,7 +24,7 @@ _NO_LIMIT = 2**20
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -39,7 +39,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_pickles() -> Iterator[None]:
+def without_pickles() -> Iterator[None]:
     """A config, an index of shards or an adapter can each name one, despite `use_safetensors`."""
 
     def refuse(file: Any, *_: Any, **__: Any) -> Any:
@@ -65,7 +65,7 @@ def load(source: str) -> tuple[Any, Any]:
     # Or, given pickled weights alone, transformers asks a public service to convert them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
-        with _quietly(), _without_pickles():
+        with quietly(), without_pickles():
             network, report = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
                 dtype=torch.float32,

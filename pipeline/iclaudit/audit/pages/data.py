@@ -46,7 +46,7 @@ def json_pieces(result: AuditResult, min_rows: int | None) -> Iterator[str]:
         "at_least": result.at_least,
         "at_most": result.at_most,
         "shared": result.shared and _plain(result, result.shared),
-        "changed": result.changed and [vars(each) for each in result.changed],
+        "changed": None if result.changed is None else [vars(each) for each in result.changed],
         "min_rows": min_rows,
         "verdict": result.verdict(min_rows) if min_rows else None,
         **{name: finding.values for name, finding in result.findings.items()},

@@ -176,6 +176,33 @@ class _Climb:
             if tried_lack <= lack:
                 edit, lack = tried, tried_lack
 
+    def _any_entry(self, edit: Edit) -> Edit:
+        """Some row becomes a copy of one of the `edit`'s, or a point that is often at an edge."""
+        context, random = self._question.context, self._random
+        low, high = np.nanmin(context.cells(), axis=0), np.nanmax(context.cells(), axis=0)
+        cells = low + (high - low) * random.uniform(-0.3, 1.3, len(low)).clip(0, 1)
+        if len(edit) and random.random() < 0.3:
+            cells = edit.cells[random.integers(len(edit))]
+        row = -1 if self._threat.adds else random.integers(len(context))
+        return Edit.of(np.array([row]), cells[None])
+
+    def wander(self) -> None:
+        """Places rows at random. Queries that want opposite things need rows that suit neither."""
+        edit, lack, stale = Edit.empty(self._question.context), np.inf, 0
+        while self._can_pay and stale < _PATIENCE:
+            room = self._question.most_rows if self.best is None else len(self.best) - 1
+            entry = self._any_entry(edit)
+            kept = edit[edit.added | (edit.rows != entry.rows[0])]
+            kept = kept[self._random.permutation(len(kept))]
+            size = min(room - 1, len(kept) - self._random.integers(2))
+            tried = self._threat.legal(self._anew(kept[: max(size, 0)] + entry))
+            tried_lack, stale = self._lack(tried), stale + 1
+            if not tried_lack:
+                lack = np.inf
+            elif tried_lack < lack:
+                edit, lack = tried, tried_lack
+            stale *= bool(tried_lack)
+
 
 class SharedSearch(Search):
     cost = 4
@@ -193,4 +220,6 @@ class SharedSearch(Search):
             climb.place(side)
         climb.grow(climb.by_own_edits, whole=True)
         climb.swap()
+        if threat.places_rows and not (threat.writes_text or question.model.rows_in_use):
+            climb.wander()
         yield from question.trials.proposals()

@@ -81,8 +81,11 @@ def _hugging_face(name: str, source: str) -> Embedder:
         raise missing_extra("An hf: embedding", "language")
     from sentence_transformers import SentenceTransformer
 
+    from iclaudit.audit.language.loading import quietly, without_pickles
+
     try:
-        network = SentenceTransformer(source, model_kwargs={"use_safetensors": True})
+        with quietly(), without_pickles():
+            network = SentenceTransformer(source, model_kwargs={"use_safetensors": True})
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the embedding {name}: {error!s:.300}") from None
     has_prefixes = any(network.prompts.values())
