@@ -65,7 +65,7 @@ def shared_headline(result: AuditResult) -> str:
     return (
         f"It takes {rows} {unit} in one edit to {wanted}. "
         f"The share that meets the goal goes from {shared.share_before:.1%} to "
-        f"{shared.share_after:.1%}.{f' The rows are {touched}.' if touched else ''}"
+        f"{shared.share_after:.1%}.{f' Its rows: {touched}' if touched else ''}"
     )
 
 

@@ -300,7 +300,7 @@ class Retrieving(Model):
             measure = "distance between standardised rows"
             if isinstance(cosine := self.similarity(self._clean), Cosine):
                 names = wording.listing([columns[place].name for place in text_places(columns)])
-                measure = f"cosine of {cosine.embedder.name} on {names}"
+                measure = f"cosine of their {names}, embedded by {cosine.embedder.name}"
             how = (
                 f"Each query gets its {wording.plural(self.rows_in_use, 'nearest row')} by the "
                 f"{measure}, {self._settings.order.replace('_', ' ')}. The search is exact, no "
