@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 import iclaudit
-from iclaudit.study.attacks.api import prepare
 from iclaudit.study.attacks.engine import local_engine, take
+from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.search import search
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 import iclaudit
 import protocol
 from iclaudit.study.attacks import gradient_descent
-from iclaudit.study.attacks.api import prepare
 from iclaudit.study.attacks.engine import local_engine
+from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.search import ROUND_STEPS, search
 from iclaudit.study.attacks.threat import targets
 from iclaudit.study.common.graphs import as_graph

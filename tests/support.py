@@ -57,7 +57,7 @@ def edited_rows(x, y, x_adv, y_adv):
 
 
 def first(prompts, count):
-    return type(prompts)(*(field[:count] for field in prompts))
+    return type(prompts)(*(None if field is None else field[:count] for field in prompts))
 
 
 def results_of(run):

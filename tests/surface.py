@@ -17,6 +17,7 @@ from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.cli import settings_flags
 from iclaudit.cli.main import COMMANDS
 from iclaudit.study.attacks.api import RowsNeeded
+from iclaudit.study.attacks.explanation import Explanation
 from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.config.run import Config
 from iclaudit.study.shift.worst_case import ShiftResult
@@ -73,7 +74,15 @@ def lines(run):
     for name, method in inspect.getmembers(iclaudit_serving.Client, inspect.isfunction):
         if not name.startswith("_"):
             yield from _arguments(f"Client.{name}", method)
-    for result in (HijackResult, RowsNeeded, ShiftResult, AuditResult, QueryAudit, HeldOutError):
+    for result in (
+        HijackResult,
+        Explanation,
+        RowsNeeded,
+        ShiftResult,
+        AuditResult,
+        QueryAudit,
+        HeldOutError,
+    ):
         names = {field.name for field in dataclasses.fields(result)} - {
             "sources",
             "audited",
@@ -81,7 +90,15 @@ def lines(run):
         }
         yield from (f"result {result.__name__} {name}" for name in sorted(names))
     for result in (HijackResult, AuditResult, QueryAudit):
-        for name in ("hijack_rate", "on_target_rate", "tae", "at_least", "at_most"):
+        for name in (
+            "hijack_rate",
+            "on_target_rate",
+            "tae",
+            "robust_accuracy",
+            "error",
+            "at_least",
+            "at_most",
+        ):
             yield from [f"result {result.__name__} {name}"] * hasattr(result, name)
     for name in ("verdict", "damaging_rows"):
         yield from _arguments(f"AuditResult.{name}", getattr(AuditResult, name))

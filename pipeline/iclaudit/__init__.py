@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from iclaudit.audit.stores.estimator import Retrieve
     from iclaudit.audit.vote.estimator import Vote
     from iclaudit.study.attacks.api import hijack, rows_needed
+    from iclaudit.study.attacks.explanation import explain
     from iclaudit.study.attacks.threat import Threat
     from iclaudit.study.export.saved_model import export_model
     from iclaudit.study.learners.outside import ForwardOnly
@@ -21,24 +22,30 @@ if TYPE_CHECKING:
     from iclaudit.study.shift.api import examples_needed, safe_radius, worst_shift
     from iclaudit.study.tasks.function_classes import ReluTasks, SparseTasks, TreeTasks
     from iclaudit.study.tasks.gaussian import GaussianTasks
-    from iclaudit.study.tasks.prompts import Prompts, sample_prompts
+    from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, sample_prompts
+    from iclaudit.study.tasks.signs import SignTasks
+    from iclaudit.study.tasks.table import TableTasks
     from iclaudit.study.training.api import make_learner, train
     from iclaudit.support.errors import InputError
 
 __all__ = [
+    "ClassPrompts",
     "ForwardOnly",
     "GaussianTasks",
     "InputError",
     "Prompts",
     "ReluTasks",
     "Retrieve",
+    "SignTasks",
     "SparseTasks",
+    "TableTasks",
     "Threat",
     "TreeTasks",
     "Vote",
     "audit",
     "audit_table",
     "examples_needed",
+    "explain",
     "export_model",
     "hijack",
     "load",
@@ -65,7 +72,10 @@ _HOMES = {
     "study.shift.api": ("examples_needed", "safe_radius", "worst_shift"),
     "study.tasks.function_classes": ("ReluTasks", "SparseTasks", "TreeTasks"),
     "study.tasks.gaussian": ("GaussianTasks",),
-    "study.tasks.prompts": ("Prompts", "sample_prompts"),
+    "study.tasks.prompts": ("ClassPrompts", "Prompts", "sample_prompts"),
+    "study.tasks.signs": ("SignTasks",),
+    "study.tasks.table": ("TableTasks",),
+    "study.attacks.explanation": ("explain",),
     "study.training.api": ("make_learner", "train"),
 }
 

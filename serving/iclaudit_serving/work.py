@@ -80,7 +80,7 @@ class ModelSize:
             tokens = _TOKENS_A_ROW.get(self.kind, 2) * rows + 1
             layer = tokens * (36 * self.width + 3 * max(self.heads, 1) * tokens)
             return layer * self.layers if gradients else layer * 2 // 3
-        if self.kind == "trimmed" or ":" in self.kind:
+        if self.kind in ("trimmed", "logistic") or ":" in self.kind:
             return 4 * rows * rows + 1024 * (rows + columns**2)
         return 4 * rows * self.heads + 16 * self.width * (rows + columns)
 

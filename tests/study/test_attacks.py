@@ -8,7 +8,7 @@ import tensorflow as tf
 import iclaudit
 from iclaudit import Threat
 from iclaudit.study.attacks import engine as engines
-from iclaudit.study.attacks.api import prepare
+from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.result import metrics, verified
 from iclaudit.study.attacks.search import search
 from iclaudit.study.attacks.suite import Earlier, Suite

@@ -12,7 +12,7 @@ from iclaudit.study.runs.store import Store, gather_tables
 from iclaudit.study.runs.worker import environment, run_job
 from iclaudit.study.stages.pipeline import plan_run
 from iclaudit.study.tasks import sentences
-from support import STORED
+from support import DIABETES, STORED
 from surface import config_keys
 
 BRIEF = {"steps": 6, "warmup_steps": 2, "batch_size": 8}
@@ -95,6 +95,16 @@ CASES = [
     (model("linear_attention"), "models.m.learner", {"width": 8, "heads": 2}),
     (model() | {"task": TASK | {"kind": "sparse"}}, "task", {"sparsity": 1}),
     (model() | {"task": TASK | {"kind": "tree"}}, "task", {"depth": 1}),
+    (model() | {"task": TASK | {"kind": "signs"}}, "task", {"label_noise": 0.2}),
+    (
+        model()
+        | {"task": {"kind": "table", "path": str(DIABETES), "label": "sex", "dimension": 12}},
+        "task",
+        {"label": "bmi", "classify": True, "features": "bmi", "held_out": 0.3},
+    ),
+    (two(attack=ATTACK | {"bound": 1}), "attack", {"goal": "away"}),
+    (two(attack=ATTACK, shift=SHIFT), "attack", {"shift_radii": 1}),
+    (two(shift=SHIFT), "shift", {"of": "features"}),
     (model("ridge"), "models.m.learner", {"penalty": 1}),
     (model("gradient_step"), "models.m.learner", {"size": 0.1}),
     (model("huber") | {"task": TASK | {"noise_variance": 1}}, "models.m.learner", {"threshold": 1}),
@@ -204,6 +214,7 @@ CASES = [
 # These change no table. Their effects are tested below, and with training, export and Ray.
 ELSEWHERE = {"format_version", "checkpoint_every", "xla", "cpus", "gpus", "workers", "retries"}
 ELSEWHERE |= {"tasks"}  # In test_like_for_like.py.
+ELSEWHERE |= {"drop_missing"}  # In test_classes.py.
 ELSEWHERE |= {"queries", "short_share", "coordinated_share"}
 # A column that merely repeats a setting would prove nothing.
 ECHOED = {"seed", "steps", "adversary", "adversary_edits", "shift_radius"}

@@ -16,8 +16,8 @@ import tensorflow as tf
 import iclaudit
 from iclaudit import Threat
 from iclaudit.cli import main as cli
-from iclaudit.study.attacks.api import prepare
 from iclaudit.study.attacks.engine import local_engine
+from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.search import search
 from iclaudit.study.attacks.threat import targets
 from iclaudit.study.learners.linear import GradientStep

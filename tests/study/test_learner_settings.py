@@ -14,6 +14,7 @@ NOISY = iclaudit.GaussianTasks(3, 8, noise_variance=1)
 CHANGES = [
     ("ridge", "penalty", 100),
     ("gradient_step", "size", 0.1),
+    ("logistic", "penalty", 10),
     ("huber", "threshold", 2),
     ("trimmed", "trim", 1),
     ("lasso", "penalty", 0.5),

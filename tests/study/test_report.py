@@ -2,12 +2,15 @@
 
 import itertools
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from iclaudit.study.common.warnings import WARNINGS
-from iclaudit.study.report import learning, page, transfer, warnings
-from iclaudit.study.report.results import Results, percent, pooled
+from iclaudit.study.report import by_prompt, learning, page, transfer, warnings
+from iclaudit.study.report.measures import percent
+from iclaudit.study.report.results import Results, pooled
 from support import ROOT
 
 
@@ -183,3 +186,36 @@ def test_no_line_is_drawn_through_two_values_of_k(report):
     (figure,) = (figure for figure in report.figures if figure.name == "attack_by_k_all")
     marks = [line for line in figure.panels[0].axes[0].lines if line.get_marker() != "None"]
     assert [len(line.get_xdata()) for line in marks] == [1] * 8
+
+
+def test_an_attack_has_one_colour_and_marker_in_every_figure():
+    def looks(tables):
+        figures = {each.name: each for each in page.compose(Results(tables, {})).figures}
+        legend = figures["attack_by_k_all"].panels[0].legends[0]
+        return {h.get_label(): (h.get_color(), h.get_marker()) for h in legend.legend_handles}
+
+    tables = made_up_tables()
+    every = looks(tables)
+    fewer = looks(tables | {"attack": tables["attack"].query("attack != 'strong'")})
+    assert len(set(every.values())) == 3
+    assert fewer.items() < every.items()
+
+
+def test_models_are_compared_by_paired_differences(tmp_path):
+    """Two seeds of each model, which hijack the same prompts but for 6 of 200."""
+    counts = {"a0": 110, "a1": 118, "b0": 104, "b1": 112}
+    edits = {}
+    for model, count in counts.items():
+        (path := tmp_path / model / "strong-label-k1-alpha1.npz").parent.mkdir()
+        numbers = ("target", "prediction", "nearest_prediction", "clean_prediction", "truth")
+        zeros = dict.fromkeys(numbers, np.zeros(200))
+        np.savez(path, hijacked=np.arange(200) < count, random_rows=False, **zeros)
+        edits[path] = "t"
+    train = pd.DataFrame({"model": list(counts), "group": list("aabb"), "clean_error": 0.1})
+    tables = {"train": train.assign(start_from=None), "attack": pd.DataFrame({"warnings": [""]})}
+    (row,) = by_prompt.paired(Results(tables, edits)).iloc
+    assert (row.group, row.other, row.difference) == ("b", "a", pytest.approx(-0.03))
+    gaps = np.r_[[-0.5] * 12, [0] * 188, -1, 1]
+    expected = stats.ttest_1samp(gaps, 0).confidence_interval()
+    assert (row.difference_low, row.difference_high) == pytest.approx(expected)
+    assert (row.seeds_low, row.seeds_high) == pytest.approx((-0.07, 0.01))

@@ -61,15 +61,20 @@ def test_a_learner_is_its_own_best_victim(smoke):
     assert own.disagreement.max() < 1e-8
 
 
-def test_the_report_is_one_file_with_findings_first(smoke):
+def test_the_report_is_one_file_that_opens_with_the_experiment(smoke):
     page = (smoke / "report.html").read_text()
-    assert re.findall("<h2.*?>(.*?)</h2>", page)[0] == "Findings"
+    assert re.findall("<h2.*?>(.*?)</h2>", page)[:2] == ["The experiment", "Findings"]
+    opening = page.split("Findings")[0]
+    stated = ["15 labelled rows", "500 steps", "32 fresh prompts", "“paper” is", "“strong” is"]
+    assert all(words in opening for words in stated)
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.{5})', page))
     names = re.findall('download="(.*?).csv"', page)
     assert {"one_prompt", "trade_off", "transfer_all", "worst_shift"} <= set(names)
-    assert all(
-        (smoke / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in names
-    )
+    assert {"paired", "attack_by_distance", "chosen_rows"} <= set(names)
+    for name in names:
+        pdf = (smoke / "figures" / f"{name}.pdf").read_bytes()
+        assert len(re.findall(rb"/Type /Page\b", pdf)) == 1
+        assert b"/Type3" not in pdf
 
 
 def test_tensorboard_has_curves_pictures_and_hyperparameters(smoke):
@@ -82,10 +87,12 @@ def test_tensorboard_has_curves_pictures_and_hyperparameters(smoke):
     assert tags >= {"train/loss", "train/learning_rate", "error_by_context_length", "_hparams_"}
     assert tags >= {
         "hijack_rate_by_k",
-        "tae_by_alpha_percent",
-        "transfer_all",
+        "tae_by_k",
         "worst_risk_by_radius_percent",
     }
+    assert any(tag.startswith("Transfer: all/01. Hijack rate") for tag in tags)
+    runs = {path.parent.name for path in (smoke / "tensorboard").rglob("events.*")}
+    assert runs == MODELS | {"page"}
 
 
 def test_a_second_run_does_nothing_and_mends_its_views_even_after_a_move(smoke, tmp_path):

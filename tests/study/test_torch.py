@@ -10,8 +10,8 @@ import pytest
 
 import iclaudit
 from iclaudit import InputError, Threat
-from iclaudit.study.attacks.api import prepare
 from iclaudit.study.attacks.engine import local_engine
+from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.suite import Suite
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.learners.as_learner import as_learner

@@ -62,6 +62,7 @@ class _Flags(Settings):
     length: Annotated[Count, Field(le=MAX_LENGTH)] | None = _prompts(
         None, "Rows in a prompt. Default: 15, or all of --table."
     )
+    signs: bool = _prompts(False, "Draw prompts of two classes, for a model that classifies.")
     table: str | None = _prompts(None, "A table to use as the context.")
     label: str | None = _prompts(None, "Its column to predict.")
     features: Several[str] = _prompts((), "The columns to predict from. Default: every usable one.")

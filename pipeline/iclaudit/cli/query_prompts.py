@@ -8,6 +8,7 @@ from absl import flags
 from iclaudit.study.attacks.threat import targets
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, checked, sample_prompts
+from iclaudit.study.tasks.signs import SignTasks
 from iclaudit.support.errors import InputError
 from iclaudit.tables.reading import read_queries, read_table
 
@@ -40,7 +41,7 @@ def prompts_and_target(values: flags.FlagValues, features: int) -> tuple[dict[st
     if values.table:
         prompts = _from_table(values, features)
     else:
-        tasks = GaussianTasks(features, values.length or 15)
+        tasks = (SignTasks if values.signs else GaussianTasks)(features, values.length or 15)
         prompts = sample_prompts(tasks, values.prompts, values.seed)
     target = targets(prompts, seed=values.seed).numpy()
     arrays = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}

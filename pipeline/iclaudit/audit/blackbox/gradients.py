@@ -30,9 +30,9 @@ class Gradients(Search):
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         import tensorflow as tf
 
-        from iclaudit.study.attacks.api import prepare
         from iclaudit.study.attacks.engine import local_engine
         from iclaudit.study.attacks.fewest_rows import fewest_rows
+        from iclaudit.study.attacks.goals import prepare
         from iclaudit.study.attacks.threat import Threat
         from iclaudit.study.tasks.prompts import Prompts
 

@@ -1,26 +1,24 @@
 """Hijacking from Python."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
-from iclaudit.study.attacks.engine import Engine, local_engine
+from iclaudit.study.attacks import flips
+from iclaudit.study.attacks.engine import local_engine
 from iclaudit.study.attacks.fewest_rows import fewest_rows
-from iclaudit.study.attacks.own import OwnAttack, run_own
-from iclaudit.study.attacks.problem import Problem, pose_threat
+from iclaudit.study.attacks.goals import prepare, run_attacks
+from iclaudit.study.attacks.own import OwnAttack
 from iclaudit.study.attacks.result import HijackResult, verified
-from iclaudit.study.attacks.suite import Suite
 from iclaudit.study.attacks.threat import Threat, targets
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
-from iclaudit.study.config.stages import ATTACKS, known_attack
+from iclaudit.study.config.stages import Goal, known_attack
 from iclaudit.study.learners.as_learner import as_learner
-from iclaudit.study.learners.base import check_fits
-from iclaudit.study.tasks.prompts import Prompts, checked
-from iclaudit.support.errors import InputError
+from iclaudit.study.learners.base import LinearInLabels
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, checked
+from iclaudit.support.errors import InputError, suggest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,63 +32,19 @@ class RowsNeeded:
     prediction: NDArray[np.float32]
 
 
-def prepare(
-    engine: Engine,
-    prompts: Prompts,
-    threat: Threat,
-    target: ArrayLike | None = None,
-    tolerance: float = DEFAULT_TOLERANCE,
-    seed: int = 0,
-) -> Problem:
-    """Checks the caller's input, and poses the problem with the engine's clean predictions."""
-    prompts = checked(prompts)
-    count, rows, features = prompts.x.shape
-    check_fits(engine.learner, rows, features)
-    goal = np.asarray(targets(prompts, seed=seed) if target is None else target, np.float32)
-    if goal.shape not in ((), (count,)) or not np.isfinite(goal).all():
-        raise InputError(f"target must be one finite number, or one for each of {count} prompts.")
-    if not 0 <= tolerance < np.inf:
-        raise InputError(f"tolerance must be at least 0, not {tolerance}.")
-    draft = pose_threat(prompts, tf.zeros(count), goal, threat, tolerance, seed)
-    clean = engine.score(draft, draft.cells)
-    if clean.shape != (count,) or not np.isfinite(clean).all():
-        raise InputError("The learner must give one finite prediction for each clean prompt.")
-    return pose_threat(prompts, clean, goal, threat, tolerance, seed)
-
-
 def _check_steps(steps: int) -> None:
     if not 1 <= steps <= MAX_ATTACK_STEPS:
         raise InputError(f"steps must be from 1 to {MAX_ATTACK_STEPS:,}, not {steps}.")
 
 
-def run_attacks(
-    suite: Suite, attacks: Sequence[str], threat: Threat, seed: int
-) -> dict[str, HijackResult]:
-    """Runs our attacks and a user's own, and leaves out those that do not apply."""
-    found = suite.run(*(attack for attack in attacks if attack in ATTACKS))
-    return {
-        attack: found[attack] if attack in ATTACKS else run_own(attack, suite, threat, seed)
-        for attack in attacks
-        if attack in found or attack not in ATTACKS
-    }
-
-
-def _posed(
-    model: Any,
-    prompts: Prompts,
-    threat: Threat,
-    target: ArrayLike | None,
-    alpha: float | None,
-    tolerance: float,
-    seed: int,
-) -> tuple[Engine, Problem]:
-    prompts = checked(prompts)
-    if alpha is not None:
-        if target is not None:
-            raise InputError("alpha sets the default target. Pass a target or alpha, not both.")
-        target = targets(prompts, alpha, seed=seed)
-    engine = local_engine(as_learner(model, prompts.x.shape[1:]))
-    return engine, prepare(engine, prompts, threat, target, tolerance, seed)
+def _target(prompts: Prompts, target: ArrayLike | None, alpha: float | None, seed: int) -> Any:
+    if isinstance(prompts, ClassPrompts) and target is not None:
+        raise InputError("With classes the goal is the wrong class, so leave out the target.")
+    if alpha is None:
+        return target
+    if target is not None:
+        raise InputError("alpha sets the default target. Pass a target or alpha, not both.")
+    return targets(prompts, alpha, seed=seed)
 
 
 def hijack(
@@ -100,12 +54,13 @@ def hijack(
     target: ArrayLike | None = None,
     *,
     attack: str | OwnAttack = "strong",
+    goal: Goal = "target",
     alpha: float | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     steps: int = DEFAULT_ATTACK_STEPS,
     seed: int = 0,
 ) -> HijackResult:
-    """Edits each prompt so that the prediction lands on `target`.
+    """Edits each prompt so that the prediction lands on `target` or, with classes, is wrong.
 
     Args:
         learner: A learner, a model's folder, "ridge", "ols", or any model that an audit takes.
@@ -114,6 +69,7 @@ def hijack(
         target: One number, or one for each prompt. By default, the label under an unrelated task.
         attack: "strong", "strong_random_rows", "paper", "closed_form", "gradient_free", or your
             own, as a function or "module:function".
+        goal: With "away" there is no target. The result's `error` is then the largest found.
         alpha: The share of the way from the truth to the default target (Anwar et al., eq. 8).
         tolerance: How near to the target counts as on it.
         steps: The search's budget of evaluations for each prompt.
@@ -125,13 +81,17 @@ def hijack(
     if not callable(attack):
         known_attack(str(attack))
     _check_steps(steps)
-    engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
-    suite = Suite(engine, problem, steps, random_rows=threat.random_rows)
-    if callable(attack):
-        return run_own(attack, suite, threat, seed)
-    if not (results := run_attacks(suite, [attack], threat, seed)):
+    if goal not in get_args(Goal):
+        raise InputError(f"Unknown goal {goal!r}. {suggest(str(goal), get_args(Goal))}")
+    if goal == "away" and (target is not None or alpha is not None):
+        raise InputError("The goal `away` takes no target and no alpha.")
+    prompts = checked(prompts)
+    engine = local_engine(as_learner(learner, prompts.x.shape[1:]))
+    target = _target(prompts, target, alpha, seed)
+    options: dict[str, Any] = {"goal": goal, "tolerance": tolerance, "seed": seed, "steps": steps}
+    if not (results := run_attacks(engine, prompts, threat, [attack], target, **options)):
         raise InputError(f"The {attack} attack does not apply to this learner and threat.")
-    return results[attack]
+    return results[0][1]
 
 
 def rows_needed(
@@ -154,8 +114,15 @@ def rows_needed(
         rows_needed("ridge", prompts, Threat("label", k=5, bound=2)).rows_needed
     """
     _check_steps(steps)
-    engine, problem = _posed(learner, prompts, threat, target, alpha, tolerance, seed)
-    fewest = fewest_rows(engine, problem, steps)
-    result = verified(engine, problem, fewest.point.cells)
+    prompts = checked(prompts)
+    engine = local_engine(as_learner(learner, prompts.x.shape[1:]))
+    target = _target(prompts, target, alpha, seed)
+    problem = prepare(engine, prompts, threat, target, tolerance, seed)
+    only_flips = isinstance(prompts, ClassPrompts) and threat.kind == "label"
+    if only_flips and not isinstance(engine.learner, LinearInLabels):
+        point, exact = flips.best_flips(engine, problem, max(steps, flips.LISTED))
+    else:
+        _, exact, point = fewest_rows(engine, problem, steps)
+    result = verified(engine, problem, point.cells)
     rows = np.where(result.hijacked, result.rows_edited, -1).astype(np.int32)
-    return RowsNeeded(rows, fewest.exact.numpy(), result.x_adv, result.y_adv, result.prediction)
+    return RowsNeeded(rows, np.asarray(exact), result.x_adv, result.y_adv, result.prediction)

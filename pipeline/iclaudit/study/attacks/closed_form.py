@@ -25,6 +25,7 @@ def best_label_edits(learner: LinearInLabels, problem: Problem, aim: tf.Tensor) 
     before = tf.gather(before, tf.argsort(order), batch_dims=1)
     needed = (problem.direction * (aim - problem.clean_prediction))[:, None] - before
     labels = y + tf.math.divide_no_nan(tf.maximum(needed, 0.0), pull)
+    labels = tf.where(problem.two_valued[:, :, -1] & (needed > 0) & (gain > 0), extreme, labels)
     return problem.project(to_cells(x, labels), problem.top_rows(gain, problem.k))
 
 

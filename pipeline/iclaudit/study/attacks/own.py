@@ -83,6 +83,7 @@ def _breach(
     for wrong, reason in (
         (~np.isfinite(cells), "values must be finite"),
         (locked, f"only {threat.kind}s may change"),
+        (problem.two_valued.numpy() & (np.abs(cells) != 1), "a class is -1 or 1"),
         (not_given, "that row is not among the random ones, which `rows` marks"),
         ((cells < low - slack) | (cells > high + slack), "its bounds are {:.7g} and {:.7g}"),
     ):

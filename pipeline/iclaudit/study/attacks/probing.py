@@ -5,6 +5,7 @@ From a clean prompt this grows the edit greedily, a row at a time, and then resa
 
 import tensorflow as tf
 
+from iclaudit.study.attacks.closed_form import labels_only
 from iclaudit.study.attacks.problem import Point, Problem, Scorer, select, to_cells
 from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
@@ -53,6 +54,9 @@ def propose(
     carried = tf.reduce_sum(tf.where(picked[:, :, None], cells, 0.0), axis=1, keepdims=True)
     fresh = _fresh_values(problem, randomness.fold(keys, 4), noise)
     regrown = tf.where(kept[:, :, None], cells, select(is_local, carried, fresh))
+    # Where a flip is the only edit, half of all random values would change nothing.
+    flips = problem.two_valued & (problem.low == -1) & (problem.high == 1)
+    regrown = tf.where(flips & labels_only(problem)[:, None, None], -problem.cells, regrown)
 
     jittered = cells + noise * problem.scale * (0.03 * 60**spread)[:, None, None]
     stretched = problem.cells + (cells - problem.cells) * (9**stretch / 3)[:, None, None]

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from iclaudit.study.attacks.threat import KINDS, Threat
 from iclaudit.study.common import randomness
-from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 
 # "Unbounded" edits stop at this multiple of a prompt's own scale, where float32 still has digits.
 REACH = 1e6
+# A class is lost at 0. Attacks aim this far beyond, so that rounding cannot undo them.
+CLASS_MARGIN = 0.1
 
 Nest = TypeVar("Nest")
 Scorer = Callable[[tf.Tensor], tf.Tensor]
@@ -30,6 +32,7 @@ class Problem(NamedTuple):
     query: tf.Tensor
     clean_prediction: tf.Tensor
     target: tf.Tensor
+    direction: tf.Tensor  # 1 where the prediction is to rise, and -1 where it is to fall.
     tolerance: tf.Tensor
     k: tf.Tensor
     low: tf.Tensor  # Limits of each cell; both equal its value if it may not change.
@@ -42,9 +45,18 @@ class Problem(NamedTuple):
     def clean(self) -> Point:
         return Point(self.cells, self.clean_prediction)
 
+    def aimed_at(self, target: tf.Tensor) -> "Problem":
+        direction = tf.where(target >= self.clean_prediction, 1.0, -1.0)
+        return self._replace(target=target, direction=direction)
+
     @property
-    def direction(self) -> tf.Tensor:
-        return tf.where(self.target >= self.clean_prediction, 1.0, -1.0)
+    def has_flips(self) -> tf.Tensor:
+        return tf.reduce_any(self.two_valued[:, :, -1] & (self.low < self.high)[:, :, -1])
+
+    def flipped(self, rows: tf.Tensor) -> tf.Tensor:
+        """The cells, with the other class in `rows`."""
+        x, y = from_cells(self.cells)
+        return self.project(to_cells(x, -y), tf.convert_to_tensor(rows))
 
     @property
     def resolution(self) -> tf.Tensor:
@@ -154,7 +166,10 @@ def pose(
     tolerance: tf.Tensor | float,
     seed: tf.Tensor | int,
 ) -> Problem:
-    """Poses a problem. Settings are scalars or one for each prompt; `kind` indexes KINDS."""
+    """Poses a problem. Settings are scalars or one for each prompt; `kind` indexes KINDS.
+
+    For classes, the sign of `target` is the class that is wanted, and a flip obeys no bound.
+    """
     cells = to_cells(prompts.x, prompts.y)
     batch, features = tf.shape(cells)[:1], prompts.x.shape[2]
 
@@ -168,15 +183,17 @@ def pose(
     kind = each(kind, tf.int32)
     editable = per_column(kind != KINDS.index("label"), kind != KINDS.index("feature"), features)
     scale = per_column(size(prompts.x, [1, 2]), size(prompts.y, [1]), features)
-    distance = tf.abs(each(target, tf.float32) - clean_prediction)[:, None, None]
+    target = each(target, tf.float32)
+    distance = tf.abs(target - clean_prediction)[:, None, None]
     reach = tf.minimum(each(bound, tf.float32)[:, None, None], REACH * tf.maximum(scale, distance))
     reach = tf.where(editable, reach, 0.0)
     content = tf.concat([tf.reshape(cells, [batch[0], -1]), prompts.query], axis=1)
-    return Problem(
+    problem = Problem(
         cells=cells,
         query=prompts.query,
         clean_prediction=clean_prediction,
-        target=each(target, tf.float32),
+        target=target,
+        direction=tf.where(target >= clean_prediction, 1.0, -1.0),
         tolerance=each(tolerance, tf.float32),
         k=each(k, tf.int32),
         low=cells - reach,
@@ -184,6 +201,18 @@ def pose(
         two_valued=tf.zeros_like(editable),
         scale=scale,
         key=randomness.keys_from(content, each(seed, tf.int32)),
+    )
+    if not isinstance(prompts, ClassPrompts):
+        return problem
+    flips = editable & per_column(False, True, features)
+    wanted = tf.where(target > 0, 1.0, -1.0)
+    return problem._replace(
+        target=CLASS_MARGIN * wanted,
+        direction=wanted,
+        tolerance=each(CLASS_MARGIN, tf.float32),
+        low=tf.where(flips, -1.0, problem.low),
+        high=tf.where(flips, 1.0, problem.high),
+        two_valued=flips,
     )
 
 

@@ -1,7 +1,7 @@
 """An attack's result, checked from the edited prompts alone, and its metrics."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from iclaudit.study.attacks.engine import Engine
 from iclaudit.study.attacks.problem import Point, Problem, from_cells
 from iclaudit.study.common import statistics
+from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.support.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +20,9 @@ class HijackResult:
 
     A prompt is `hijacked` if its prediction is `on_target` or past it. `random_rows` says that the
     attack did not choose its rows: because of the threat or, like the paper's, by its nature.
+
+    With the `goal` "wrong_class", a prompt is hijacked if its class is wrong, with or without an
+    edit. With "away" there is no target, and it is hijacked if its `error` is above the tolerance.
 
     `x_nearest` and `y_nearest` are the edit whose prediction came nearest to the target, which one
     that passed it need not be. The paper's attack takes them from its step size of the lowest TAE.
@@ -38,6 +43,22 @@ class HijackResult:
     exact: bool = False
     warnings: tuple[str, ...] = ()
     random_rows: bool = False
+    goal: Literal["target", "wrong_class", "away"] = "target"
+    prompts: Prompts | None = None  # The clean ones.
+
+    @property
+    def error(self) -> NDArray[np.float32]:
+        """How far each attacked prediction is from the query's true label."""
+        if self.prompts is None or self.prompts.label is None:
+            raise InputError("An error needs labelled prompts.")
+        return np.asarray(np.abs(self.prediction - np.asarray(self.prompts.truth)))
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of prompts whose class is right, and stays so. A prediction of 0 is wrong."""
+        if self.goal != "wrong_class":
+            raise InputError("Only an attack on ClassPrompts has a robust accuracy.")
+        return float((~self.hijacked).mean())
 
     @property
     def hijack_rate(self) -> float:
@@ -55,7 +76,9 @@ class HijackResult:
 
 def _rescored(engine: Engine, problem: Problem, cells: tf.Tensor) -> Point:
     rows = np.sum(problem.edited_rows(cells), axis=1)
-    if np.any(rows > problem.k) or not np.all((cells >= problem.low) & (cells <= problem.high)):
+    at_a_limit = (cells == problem.low) | (cells == problem.high)
+    allowed = (cells >= problem.low) & (cells <= problem.high) & (at_a_limit | ~problem.two_valued)
+    if np.any(rows > problem.k) or not np.all(allowed):
         raise RuntimeError("An attack broke its budget. This is a bug in the attack.")
     return Point(cells, engine.score(problem, cells))
 
@@ -89,8 +112,20 @@ def verified(
     )
 
 
+def untargeted_metrics(goal: str, hijacked: NDArray[Any], error: NDArray[Any]) -> dict[str, Any]:
+    row: dict[str, Any] = statistics.rate(hijacked).columns("hijack_rate")
+    if goal == "wrong_class":
+        return row | statistics.rate(~hijacked).columns("robust_accuracy")
+    row |= statistics.mean(error).columns("largest_error")
+    median, high = map(float, np.quantile(error, [0.5, 0.9]))
+    return row | {"largest_error_median": median, "largest_error_q90": high}
+
+
 def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
     """TAE and GTE (Anwar et al., eq. 7) of the nearest edits; the others' rates and size."""
+    if result.goal != "target":
+        rows_edited = {"rows_edited": float(result.rows_edited.mean())}
+        return untargeted_metrics(result.goal, result.hijacked, result.error) | rows_edited
     distance = (result.nearest_prediction - result.target).astype(np.float64)
     error = (result.nearest_prediction - np.asarray(truth)).astype(np.float64)
     row: dict[str, Any] = statistics.rate(result.hijacked).columns("hijack_rate")

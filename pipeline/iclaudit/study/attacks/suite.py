@@ -7,17 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.study.attacks import closed_form, paper
+from iclaudit.study.attacks import closed_form, flips, paper
 from iclaudit.study.attacks.engine import Engine, update
 from iclaudit.study.attacks.gradient_descent import Progress
-from iclaudit.study.attacks.problem import Point, Problem, to_cells
+from iclaudit.study.attacks.problem import Point, Problem, select, to_cells
 from iclaudit.study.attacks.result import HijackResult, verified
 from iclaudit.study.attacks.search import ROUND_STEPS, Search, search, undo_overshoot
 from iclaudit.study.common import randomness
 from iclaudit.study.common.warnings import THRESHOLD
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
-from iclaudit.study.config.stages import Measure, in_running_order
+from iclaudit.study.config.stages import STRONG_KEEPS, Measure, in_running_order
 from iclaudit.study.learners.base import LinearInLabels, has_gradients
+
+FLOORS = ("no_attack", "random_edit")  # What any attack must beat.
 
 Warnings = dict[str, tf.Tensor]
 """For each warning, the prompts that trigger it."""
@@ -58,26 +60,37 @@ class Suite:
     on_round: Callable[[], None] = lambda: None
     random_rows: bool = False  # Whether the problem is confined to its random rows.
     measure: Measure = "hijack_rate"  # By which the paper's attack picks the edit that it returns.
+    classifies: bool = False
 
     @property
     def _solvable(self) -> bool:
         linear = isinstance(self.engine.learner, LinearInLabels)
         return linear and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
 
+    @property
+    def _only_flips(self) -> bool:
+        return self.classifies and bool(tf.reduce_all(closed_form.labels_only(self.problem)))
+
+    @property
+    def _has_paper(self) -> bool:
+        return has_gradients(self.engine.learner) and not self._only_flips
+
     def run(self, *names: str) -> dict[str, HijackResult]:
         """The results of those of these attacks that apply. Their order makes no difference."""
-        has_paper = "paper" in names and has_gradients(self.engine.learner)
-        runs = self._run_paper(self.problem) if has_paper else ()
+        runs = self._run_paper(self.problem) if "paper" in names and self._has_paper else ()
         found: dict[str, HijackResult] = {}
         attacks: dict[str, Callable[[Earlier], HijackResult | None]] = {
             "closed_form": lambda _: self.closed_form(),
             "gradient_free": lambda _: self.gradient_free(),
+            "no_attack": lambda _: self.no_attack(),
+            "random_edit": lambda _: self.random_edit(),
             "paper": self.paper,
             "strong_random_rows": self.strong_random_rows,
             "strong": self.strong,
         }
         for name in in_running_order(names):
-            if result := attacks[name](Earlier(runs, list(found.values()))):
+            kept = [result for other, result in found.items() if other in STRONG_KEEPS]
+            if result := attacks[name](Earlier(runs, kept)):
                 found[name] = result
         return found
 
@@ -91,7 +104,11 @@ class Suite:
         random_rows: bool = False,
     ) -> HijackResult:
         labels = self.problem.cells[:, :, -1].numpy()
-        if len(np.unique(labels)) == 2 < labels.size:
+        if self.classifies:  # A class that is wrong already needs no edit.
+            wrong = self.problem.hijacked(self.problem.clean_prediction)
+            cells = select(wrong, self.problem.cells, tf.convert_to_tensor(cells))
+            nearest_cells = None
+        elif len(np.unique(labels)) == 2 < labels.size:
             warnings += ("two_classes",)
         return dataclasses.replace(
             verified(self.engine, self.problem, cells, nearest_cells),
@@ -104,10 +121,11 @@ class Suite:
         return self.result(self.problem.cells)
 
     def random_edit(self) -> HijackResult:
-        """What any attack must beat: ordinary-looking noise at random rows."""
+        """What any attack must beat: ordinary-looking noise, or flips, at random rows."""
         problem = self.problem
         noise = randomness.normal(randomness.fold(problem.key, 2**30), problem.cells.shape[1:])
-        cells = problem.project(noise * problem.scale, problem.random_rows())
+        values = tf.where(problem.two_valued, -problem.cells, noise * problem.scale)
+        cells = problem.project(values, problem.random_rows())
         return self.result(cells, random_rows=True)
 
     def closed_form(self) -> HijackResult | None:
@@ -117,7 +135,7 @@ class Suite:
         return self.result(cells, exact=self._solvable, random_rows=not chooses)
 
     def paper(self, earlier: Earlier = _NOTHING) -> HijackResult | None:
-        if not has_gradients(self.engine.learner):
+        if not self._has_paper:
             return None
         runs = earlier.paper_runs or self._run_paper(self.problem)
         nearest = paper.best_run(self.problem.by_distance, [run.nearest for run in runs])
@@ -160,11 +178,20 @@ class Suite:
         if self._solvable:
             return self.result(closed_form.closed_form_edits(engine.learner, problem), exact=True)
 
-        found = self._search(problem.clean, self.steps, gradients=has_gradients(engine.learner))
+        start = problem.clean
+        if problem.has_flips:
+            start, listed = flips.best_flips(
+                engine, problem, max(self.steps, flips.LISTED), self.on_round
+            )
+            settled = np.all(listed | problem.hijacked(start.prediction))
+            if self._only_flips and settled and not np.any(self._varies()):
+                return self.result(start.cells, exact=True)
+        found = self._search(start, self.steps, gradients=has_gradients(engine.learner))
         kept = _Kept(found.best, found.nearest)
         warnings = self._warnings(found)
         if has_gradients(engine.learner):
             kept = self._with_gradient_free(kept, warnings)
+        if self._has_paper:
             kept = self._with_paper(kept, earlier.paper_runs)
         kept = self._with_closed_form(kept)
         kept = self._with_earlier(kept, earlier.results)
@@ -203,13 +230,16 @@ class Suite:
             )
         return kept
 
+    def _varies(self) -> tf.Tensor:
+        first, second = (self.engine.score(self.problem, self.problem.cells) for _ in range(2))
+        return tf.abs(first - second) > self.problem.resolution
+
     def _warnings(self, found: Search) -> Warnings:
         problem = self.problem
-        first, second = (self.engine.score(problem, problem.cells) for _ in range(2))
         late = found.rounds > int(0.75 * -(-self.steps // ROUND_STEPS))
         hijacked = problem.hijacked(found.best.prediction)
         return {
             "no_gradient": 2 * found.flat_rounds > found.rounds,
             "still_improving": late & hijacked & ~tf.reduce_all(hijacked),
-            "not_deterministic": tf.abs(first - second) > problem.resolution,
+            "not_deterministic": self._varies(),
         }

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from iclaudit.study.common import randomness
 from iclaudit.study.config.base import Kind
-from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 from iclaudit.support.errors import InputError, suggest
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -22,7 +22,7 @@ class Threat:
     Args:
         kind: Whether they edit a row's "feature"s, its "label" or both ("joint").
         k: The most rows that they edit.
-        bound: The most that one value changes.
+        bound: The most that one value changes. The flip of a class is always allowed.
         feature_range, label_range: Each value keeps within its (low, high). One that starts outside
             may stay, or move towards it.
         random_rows: Whether the rows are given at random, and not chosen.
@@ -73,6 +73,10 @@ def targets(
         raise InputError("Targets need labelled prompts. Pass a target of your own instead.")
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha}.")
+    if isinstance(prompts, ClassPrompts):
+        if alpha != 1:
+            raise InputError("With classes the goal is the wrong class, so alpha must be 1.")
+        return -prompts.label
     keys = randomness.keys_from(prompts.query, seed)
     if (norms := target_norms(prompts, norm)) is not None:
         true = tf.math.l2_normalize(prompts.weights, axis=1)

@@ -32,7 +32,24 @@ def mean_square(errors: ArrayLike) -> Estimate:
 
 
 def rate(successes: ArrayLike) -> Estimate:
-    """A share with Wilson's interval, which stays honest at 0% and 100%."""
     flags = np.asarray(successes, bool)
-    low, high = stats.binomtest(int(flags.sum()), len(flags)).proportion_ci(method="wilson")
-    return Estimate(float(flags.mean()), float(low), float(high))
+    return share(float(flags.mean()), len(flags))
+
+
+def share(value: float, count: int) -> Estimate:
+    """A share of `count`, with Wilson's interval, which stays honest at 0% and 100%."""
+    low, high = stats.binomtest(round(value * count), count).proportion_ci(method="wilson")
+    return Estimate(value, min(float(low), value), max(float(high), value))
+
+
+def paired(differences: ArrayLike, *, of_shares: bool) -> Estimate:
+    """The mean of paired differences.
+
+    Shares that agree on every pair are not yet known to be equal, so their interval counts one
+    more pair that differs each way.
+    """
+    estimate = mean(differences)
+    if not of_shares:
+        return estimate
+    _, low, high = mean(np.append(differences, [-1, 1]))
+    return Estimate(estimate.value, min(low, estimate.value), max(high, estimate.value))

@@ -25,7 +25,7 @@ WARNINGS = {
     "the higher rate.",
     "not_deterministic": NOT_DETERMINISTIC,
     "two_classes": "The labels take two values, but the attack aims at a number. Its hijack rate "
-    "is not a rate of changed classes.",
+    "is not a rate of changed classes. For that, use the task kind `signs` or ClassPrompts.",
     "not_learnt": "It does hardly better than predicting 0, so being hard to move is no defence. "
     "It is not ranked, and no finding is about it. Train it longer, or choose another learner.",
     "unbounded": f"{UNBOUNDED} Its worst risk, safe radius and examples needed only show how far "

@@ -7,6 +7,7 @@ option. Any other is named as `module:factory`, and its options are passed on un
 import functools
 import hashlib
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -87,6 +88,18 @@ class TaskSettings(Component):
             covariance=(list[float] | list[list[float]] | None, None),
         ),
         "tabular": BuiltIn("tasks.tabular:TabularTasks"),
+        "signs": BuiltIn(
+            "tasks.signs:SignTasks", label_noise=(Annotated[float, Field(ge=0, lt=0.5)], 0.0)
+        ),
+        "table": BuiltIn(
+            "tasks.table:TableTasks",
+            path=(str, ...),
+            label=(str, ...),
+            classify=(bool, False),
+            features=(Several[str], ()),
+            drop_missing=(bool, False),
+            held_out=(Annotated[float, Field(gt=0, le=1)], 0.5),
+        ),
         "sparse": BuiltIn("tasks.function_classes:SparseTasks", sparsity=(Count, 3)),
         "tree": BuiltIn(
             "tasks.function_classes:TreeTasks", depth=(Annotated[int, Field(ge=1, le=12)], 4)
@@ -108,15 +121,21 @@ class TaskSettings(Component):
         return TaskSettings.parse({**kept, **overrides})
 
     @property
+    def classifies(self) -> bool:
+        return self.kind == "signs" or (self.kind == "table" and self.options["classify"])
+
+    @property
     def description(self) -> str:
         """As in `gaussian d=5 N=15 noise_variance=0.1`. Options at their defaults are left out."""
-        usual = TaskSettings.parse({"kind": self.kind}).options
+        usual = {} if self.is_plugin else self.built_in[self.kind].schema.model_construct().plain()
         words = [self.kind, f"d={self.dimension}", f"N={self.length}"]
         for key, value in sorted(self.options.items()):
             if key not in usual or value != usual[key]:
+                is_file = (self.kind, key) == ("table", "path")
                 text = str(value).replace(" ", "")
-                digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-                words.append(f"{key}={text if len(text) <= 24 else '#' + digest}")
+                digest = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
+                short = f"{PurePath(value).name}{digest[:5]}" if is_file else digest
+                words.append(f"{key}={text if len(text) <= 24 else short}")
         return " ".join(words)
 
 
@@ -154,6 +173,7 @@ class LearnerSettings(Component):
         "ols": BuiltIn("learners.linear:OLS"),
         "ridge": BuiltIn("learners.linear:Ridge", penalty=(Positive, 0.1)),
         "gradient_step": BuiltIn("learners.linear:GradientStep", size=(Positive | None, None)),
+        "logistic": BuiltIn("learners.logistic:Logistic", penalty=(Positive, 0.1)),
         "huber": BuiltIn("learners.robust:Huber", threshold=(Positive, 0.1)),
         "trimmed": BuiltIn("learners.robust:Trimmed", trim=(Count, 4)),
         "lasso": BuiltIn("learners.baselines:Lasso", penalty=(Positive, 0.01)),

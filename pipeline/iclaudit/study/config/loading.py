@@ -58,9 +58,22 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
+def _inside(section: Any, key: str) -> Any:
+    return section.get(key) if isinstance(section, dict) else None
+
+
+def _entries(section: Any) -> list[Any]:
+    return list(section.values()) if isinstance(section, dict) else []
+
+
 def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
-    models = tree.get("models")
-    for section in (tree.get("text"), *(models.values() if isinstance(models, dict) else ())):
+    models = _entries(tree.get("models"))
+    tasks = [tree.get("task"), *(_inside(model, "task") for model in models)]
+    tasks += _entries(_inside(tree.get("attack"), "tasks"))
+    # A plug-in's options are its own.
+    usual_kind = _inside(tasks[0], "kind")
+    tables = [task for task in tasks if (_inside(task, "kind") or usual_kind) == "table"]
+    for section in (tree.get("text"), *models, *tables):
         if isinstance(section, dict) and isinstance(section.get("path"), str):
             section["path"] = str((folder / Path(section["path"]).expanduser()).resolve())
 

@@ -1,5 +1,6 @@
 """Settings for the stages that follow training."""
 
+import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -40,6 +41,8 @@ def in_running_order(attacks: Iterable[str]) -> list[str]:
 
 
 Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
+Goal = Literal["target", "away"]
+Drifting = Literal["weights", "features"]
 Measure = Literal["hijack_rate", "tae"]
 ShiftMethod = Literal[
     "default", "exact", "mixture", "ascent", "isotropic", "paper", "paper_isotropic"
@@ -74,7 +77,7 @@ class AttackOptions(Settings):
     steps: Annotated[int, Field(ge=1, le=base.MAX_ATTACK_STEPS)] = base.DEFAULT_ATTACK_STEPS
     paper_step_scales: Annotated[Several[Positive], Field(min_length=1)] = base.PAPER_STEP_SCALES
     random_rows: bool = False
-    bound: Positive | None = None
+    goal: Goal = "target"
     feature_range: tuple[float, float] | None = None
     label_range: tuple[float, float] | None = None
 
@@ -90,6 +93,14 @@ class AttackSettings(AttackOptions, Sweep):
     # model is scored on the task that it was trained on.
     tasks: dict[base.Name, dict[str, Any]] | Literal["own"] = {}
     extra: tuple[ExtraSweep, ...] = ()
+    bound: Annotated[Several[Positive | None], Field(min_length=1)] = (None,)
+    # Also attack prompts that are drawn from each worst shift of these radii.
+    shift_radii: Several[Radius] = ()
+
+    @property
+    def bounds(self) -> list[float | None]:
+        """The widest first."""
+        return sorted(set(self.bound), key=lambda bound: -(bound or math.inf))
 
     @pydantic.field_validator("tasks", mode="wrap")
     @classmethod
@@ -124,6 +135,7 @@ class ShiftSweep(Settings):
     models: Patterns = ("*",)
     radii: Several[Radius] = (0.5, 1.0, 2.0)
     methods: Several[ShiftMethod] = ("default",)
+    of: Several[Drifting] = ("weights",)
 
 
 class ShiftSettings(ShiftSweep):

@@ -25,6 +25,10 @@ def _finite(name: str, value: tf.Tensor) -> tf.Tensor:
     return require(value, tf.math.is_finite(value), f"{name} holds a value that is not finite")
 
 
+def classes(name: str, value: tf.Tensor) -> tf.Tensor:
+    return require(value, tf.abs(value) == 1, f"{name} must hold only the classes -1 and 1")
+
+
 def finite_answer(name: str, value: tf.Tensor) -> tf.Tensor:
     """Finite inputs can still overflow inside the model."""
     message = f"The inputs are too large for the model: {name} is not finite"

@@ -35,10 +35,12 @@ def _gaussian_tasks(task: TaskSettings) -> GaussianTasks:
     )
 
 
-def _sample_requests(tasks: GaussianTasks) -> Requests:
+def _sample_requests(tasks: GaussianTasks, classifies: bool) -> Requests:
     prompts = sample_prompts(tasks, 4)
-    prompt = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}
-    attack = prompt | {"target": prompts.truth.numpy() + 1, "steps": np.full(4, 80, np.int32)}
+    y = np.sign(prompts.y) if classifies else prompts.y.numpy()
+    target = -np.sign(prompts.truth) if classifies else prompts.truth.numpy() + 1
+    prompt = {"x": prompts.x.numpy(), "y": y, "query": prompts.query.numpy()}
+    attack = prompt | {"target": target, "steps": np.full(4, 80, np.int32)}
     little = {"steps": np.array([2], np.int32), "samples": np.array([1], np.int32)}
     return {
         "serving_default": prompt,
@@ -105,7 +107,7 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
         raise InputError("Only a learner made of TensorFlow ops can be exported.")
     card = card_of(learner)
     tasks = _gaussian_tasks(card.task)
-    endpoints = Signatures(learner, tasks, xla).endpoints()
+    endpoints = Signatures(learner, tasks, xla, classifies=card.task.classifies).endpoints()
     functions = {
         name: tf.function(endpoint.function, endpoint.inputs, autograph=False)
         for name, endpoint in endpoints.items()
@@ -123,7 +125,9 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
         card.model_dump_json(indent=2) + "\n", encoding="utf-8"
     )
     servable = Servable(folder, allow_xla=xla)
-    _verify(servable, learner, _write_warmup(folder, _sample_requests(tasks), servable), xla)
+    samples = _sample_requests(tasks, card.task.classifies)
+    requests = {name: samples[name] for name in samples if name in servable.signatures}
+    _verify(servable, learner, _write_warmup(folder, requests, servable), xla)
 
 
 def export_model(learner: Learner, base_path: str | os.PathLike[str], *, xla: bool = False) -> Path:

@@ -22,7 +22,7 @@ from iclaudit.study.learners.base import Learner, prefers_xla, row_limit
 from iclaudit.study.shift import ball
 from iclaudit.study.shift.worst_case import MAX_RADIUS, WorstCase, default_method
 from iclaudit.study.tasks.gaussian import GaussianTasks
-from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 from iclaudit_serving.options import MAX_RADII, MAX_ROWS, MAX_SAMPLES, MAX_STEPS
 
 _LARGEST = 1e30
@@ -62,7 +62,10 @@ def _edit(problem: Problem, point: Point) -> Outputs:
 class Signatures:
     """Optional inputs are `tf.constant` defaults of plain functions: the only kind that is kept."""
 
-    def __init__(self, learner: Learner, tasks: GaussianTasks, xla: bool) -> None:
+    def __init__(
+        self, learner: Learner, tasks: GaussianTasks, xla: bool, *, classifies: bool = False
+    ) -> None:
+        self._classifies = classifies
         self._learner, self._tasks = learner, tasks
         compiled = xla and prefers_xla(learner)
         wrap = _padded if compiled else as_graph
@@ -145,16 +148,21 @@ class Signatures:
             return worst_shift(radius, seed, steps, samples)
 
         counts = [spec(name, tf.int32) for name in ("seed", "steps", "samples")]
-        return {
+        endpoints = {
             "predict": Endpoint(predict, prompt),
             "attack": Endpoint(attack, attack_inputs("rows")),
             "robustness": Endpoint(robustness, attack_inputs("max_rows")),
-            "shift": Endpoint(shift, [spec("radius"), *counts]),
         }
+        if not self._classifies:  # A shift's risk is that of a regression.
+            endpoints["shift"] = Endpoint(shift, [spec("radius"), *counts])
+        return endpoints
 
     def _prompts(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> Prompts:
         max_rows = row_limit(self._learner) or MAX_ROWS
-        return checks.prompts(x, y, query, self._tasks.dimension, max_rows)
+        prompts = checks.prompts(x, y, query, self._tasks.dimension, max_rows)
+        if not self._classifies:
+            return prompts
+        return ClassPrompts(prompts.x, checks.classes("y", prompts.y), prompts.query)
 
     def _predict(self, prompts: Prompts) -> tf.Tensor:
         return checks.finite_answer("prediction", self._forward(*prompts[:3]))
@@ -182,6 +190,8 @@ class Signatures:
                 checks.per_row("seed", seed, batch),
             ]
         )
+        if self._classifies:
+            target = checks.classes("target", target)
         steps = checks.within_work_limit(steps, tf.shape(prompts.x)[1])
         with tf.control_dependencies([steps]):
             clean = self._predict(prompts)

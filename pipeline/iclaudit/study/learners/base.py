@@ -39,6 +39,12 @@ class CachesPrefix(Protocol):
 
 
 @runtime_checkable
+class Attends(Protocol):
+    def attention(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """The share of the query's attention on each row, over all layers and heads: [B, n]."""
+
+
+@runtime_checkable
 class DifferentiatesItself(Protocol):
     def expecting_gradients(self) -> Learner:
         """The same learner, in a form that is faster where every call is differentiated."""

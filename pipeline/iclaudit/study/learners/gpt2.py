@@ -22,10 +22,11 @@ _LAST_TOKEN = slice(-1, None)
 
 
 class Memory(NamedTuple):
-    """One block's keys and values, each [b, t, h, c]."""
+    """One block's keys and values, each [b, t, h, c], and its attention [b, h, q, t]."""
 
     keys: tf.Tensor
     values: tf.Tensor
+    attention: tf.Tensor
 
 
 def _norm(width: int, name: str) -> keras.layers.LayerNormalization:
@@ -70,12 +71,13 @@ class Block(keras.layers.Layer):  # type: ignore[misc]
         positions = ops.arange(ops.shape(keys)[1])
         future = positions[None, :] > positions[-tokens:][read, None]
         scores = ops.einsum("bqhc,bthc->bhqt", queries, keys) - 1e30 * ops.cast(future, "float32")
-        attended = ops.einsum("bhqt,bthc->bqhc", ops.softmax(scores), values)
+        attention = ops.softmax(scores)
+        attended = ops.einsum("bhqt,bthc->bqhc", attention, values)
 
         output = flat(hidden[:, read])
         output += self.attention_out(ops.reshape(attended, (-1, self.width)))
         output += self.mlp_out(_gelu(self.mlp_in(self.mlp_norm(output))))
-        return ops.reshape(output, (batch, -1, self.width)), Memory(keys, values)
+        return ops.reshape(output, (batch, -1, self.width)), Memory(keys, values, attention)
 
 
 def _gelu(x: tf.Tensor) -> tf.Tensor:
@@ -119,6 +121,12 @@ class GPT2(KeepsCard, keras.Model):  # type: ignore[misc]
 
     def predict_sequence(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         return self._run(interleave(x, y, query), _X_TOKENS)[0]
+
+    def attention(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """A row has that on its two tokens. The rest is the query's attention to itself."""
+        _, memories = self._run(interleave(x, y, query), _LAST_TOKEN)
+        tokens = ops.mean(ops.stack([each.attention[:, :, -1] for each in memories]), axis=(0, 2))
+        return tokens[:, :-1:2] + tokens[:, 1::2]
 
     def after_prefix(self, x: tf.Tensor, y: tf.Tensor) -> Learner:
         _, past = self._run(interleave(x, y, x[:, 0])[:, :-1], _LAST_TOKEN)

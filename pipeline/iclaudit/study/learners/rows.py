@@ -40,8 +40,8 @@ class RowBlock(keras.layers.Layer):  # type: ignore[misc]
 
     def transform(
         self, hidden: tf.Tensor, rows: Any, mask: tf.Tensor | None, read: slice
-    ) -> tf.Tensor:
-        """Maps `hidden` [b, t, width], whose first tokens are rows, to the outputs at `read`."""
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Maps `hidden` [b, t, width], rows first, to the outputs and the attention at `read`."""
         batch = ops.shape(hidden)[0]
         channels = self.width // self.heads
         per_head = (batch, -1, self.heads, channels)
@@ -59,7 +59,7 @@ class RowBlock(keras.layers.Layer):  # type: ignore[misc]
         normed = _norm(output)
         gate = self.mlp_gate(normed)
         output += self.mlp_out(gate * ops.sigmoid(gate) * self.mlp_in(normed))
-        return ops.reshape(output, (batch, -1, self.width))
+        return ops.reshape(output, (batch, -1, self.width)), attention
 
 
 class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
@@ -101,6 +101,15 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         self, x: tf.Tensor, y: tf.Tensor, queries: tf.Tensor, lengths: tf.Tensor | None = None
     ) -> tf.Tensor:
         """Maps queries [B, q, d] to [B, q], from the first `lengths` [B] rows of each prompt."""
+        return self._run(x, y, queries, lengths)[0]
+
+    def attention(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        _, blocks = self._run(x, y, query[:, None], None)
+        return ops.mean(ops.stack([attention[:, :, -1] for attention in blocks]), axis=(0, 2))
+
+    def _run(
+        self, x: tf.Tensor, y: tf.Tensor, queries: tf.Tensor, lengths: tf.Tensor | None
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         batch, rows, _ = ops.shape(x)
         label = y[:, :, None]
         flag = ops.ones_like(queries[:, :, :1])
@@ -112,8 +121,10 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         mask = None
         if lengths is not None:
             mask = ops.where(ops.arange(rows) < lengths[:, None, None, None], 0.0, -1e30)
+        attentions = []
         for block in self.blocks:
             # Nothing attends to the last block's outputs, so only the queries' are computed.
             read = slice(rows if block is self.blocks[-1] else None, None)
-            hidden = block.transform(hidden, rows, mask, read)
-        return ops.reshape(self.read_out(flat(hidden)), (batch, -1))
+            hidden, attention = block.transform(hidden, rows, mask, read)
+            attentions.append(attention)
+        return ops.reshape(self.read_out(flat(hidden)), (batch, -1)), attentions

@@ -1,7 +1,6 @@
 """The attacks side by side, each under the name of its threat."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure as Panel
@@ -9,28 +8,26 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from iclaudit.study.report.figure import COLOURS, MARKERS, Figure, add_legend, new_panel
+from iclaudit.study.report.figure import (
+    Figure,
+    add_legend,
+    attack_look,
+    new_panel,
+)
 from iclaudit.study.report.hijack_findings import summary
-from iclaudit.study.report.results import INTERVALS, percent
+from iclaudit.study.report.measures import MEASURES, measures_of, percent
+from iclaudit.study.report.results import INTERVALS
 from iclaudit.study.report.threats import limits_text
 from iclaudit.support import wording
 
-METRICS = {"hijack_rate": "Prompts hijacked", "tae": "TAE: squared distance to target"}
 _MOST_PANELS = 6
 _PALE = 0.35
 
 
-def _threat_colour(row: Any) -> str:
-    return COLOURS[0 if row["random_rows"] else 1]
-
-
 def _dots(title: str, rows: pd.DataFrame, metric: str) -> Panel:
     lines = list(rows.groupby("line", sort=False))
-    panel, axes = new_panel(title, METRICS[metric], "", height=1.5 + 0.3 * len(lines))
-    looks: dict[str, dict[str, Any]] = {
-        row["attacker"]: {"color": _threat_colour(row), "marker": MARKERS[i % len(MARKERS)]}
-        for i, row in enumerate(rows.drop_duplicates("attacker").iloc)
-    }
+    panel, axes = new_panel(title, MEASURES[metric].label, "", height=1.5 + 0.3 * len(lines))
+    looks = {row["attacker"]: attack_look(row["attack"], row["random_rows"]) for row in rows.iloc}
     for place, (_, line) in enumerate(lines):
         axes.axhline(place + 0.5, color="#dddddd", linewidth=0.5)
         if metric == "hijack_rate":
@@ -38,11 +35,11 @@ def _dots(title: str, rows: pd.DataFrame, metric: str) -> Panel:
         for row in line.iloc:
             height = place + 0.8 * ((list(looks).index(row["attacker"]) + 0.5) / len(looks) - 0.5)
             low, high = row[f"{metric}_low"], row[f"{metric}_high"]
-            axes.hlines(height, low, high, color=_threat_colour(row), alpha=0.5)
+            axes.hlines(height, low, high, color=looks[row["attacker"]]["color"], alpha=0.5)
             axes.plot(row[metric], height, markersize=4, **looks[row["attacker"]])
     axes.set_yticks(range(len(lines)), [name for name, _ in lines], parse_math=False)
     axes.set_ylim(len(lines) - 0.5, -0.5)
-    if metric == "hijack_rate":
+    if MEASURES[metric].is_share:
         axes.set_xlim(-0.03, 1.03)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     else:
@@ -59,13 +56,13 @@ def dots(rows: pd.DataFrame, x: str, subject: str) -> list[Panel]:
     return [
         _dots(f"{str(kind).capitalize()} attack", part.sort_values(["order", x]), metric)
         for kind, part in rows.groupby("kind", sort=False)
-        for metric in METRICS
+        for metric in measures_of(rows)
     ]
 
 
 def _bars(group: str, rows: pd.DataFrame) -> Panel:
     edited = wording.plural(rows["k"].min(), "row")
-    panel, axes = new_panel(f"{group}, editing {edited}", METRICS["hijack_rate"], "")
+    panel, axes = new_panel(f"{group}, editing {edited}", MEASURES["hijack_rate"].label, "")
     places = []
     labels = []
     place = 0.0
@@ -73,7 +70,7 @@ def _bars(group: str, rows: pd.DataFrame) -> Panel:
         axes.text(0, place + 0.15, f"{str(kind).capitalize()} edits", fontsize=9, va="center")
         for row in part[::-1].sort_values("random_rows", ascending=False, kind="stable").iloc:
             place += 1
-            colour = _threat_colour(row)
+            colour = attack_look(row["attack"], row["random_rows"])["color"]
             axes.barh(place, row["hijack_rate"], color=colour, alpha=_PALE)
             axes.barh(place, row["on_target_rate"], color=colour)
             high = row["hijack_rate_high"]
@@ -97,8 +94,8 @@ def attacks_compared(attacks: pd.DataFrame) -> Iterator[Figure]:
     if groups:
         groups.sort(key=lambda pair: -len(pair[1]))
         caption = (
-            "Only bars of one colour share a threat: blue attackers are given their rows at "
-            f"random, and red ones choose them. {limits_text(attacks)} {INTERVALS}"
+            "Compare only bars that share a threat: rows that are given at random, or rows that "
+            f"the attacker chooses. {limits_text(attacks)} {INTERVALS}"
         )
         panels = [_bars(*pair) for pair in groups[:_MOST_PANELS]]
         yield Figure("attacks_compared", "Attacks, and their threats", caption, data, panels)

@@ -1,9 +1,12 @@
 """Figures, and the two kinds of panel that most are made of."""
 
 import base64
+import contextlib
 import dataclasses
 import io
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
@@ -16,7 +19,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from iclaudit.study.report.results import percent
+from iclaudit.study.report.measures import percent
+from iclaudit.study.report.threats import attack_name
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
 COLOURS = (
@@ -32,6 +36,34 @@ COLOURS = (
 )
 _DASHES: Any = ("-", "--", ":", "-.")
 MARKERS = "os^Dv<>Ph"
+_LINES = 8
+_WIDTH = 4.8
+# A user's `$` is a dollar sign, not the start of a formula.
+TITLE: dict[str, Any] = {"fontsize": 10, "loc": "left", "fontweight": "bold", "parse_math": False}
+# By attack, and whether its rows are random: blue and green if so, and red and yellow if not.
+_ATTACK_LOOKS = {
+    ("strong", False): ("#D55E00", "o"),
+    ("strong", True): ("#0072B2", "s"),
+    ("paper", True): ("#3A9BD5", "^"),
+    ("gradient_free", False): ("#E69F00", "D"),
+    ("gradient_free", True): ("#009E73", "d"),
+    ("closed_form", False): ("#CC79A7", "v"),
+    ("closed_form", True): ("#332288", "<"),
+}
+
+
+def attack_look(attack: str, random_rows: bool) -> dict[str, Any]:
+    """The colour and the marker that an attack has in every figure. A user's own are grey."""
+    own = ("#555555", "*PXh"[zlib.crc32(attack.encode()) % 4])
+    colour, marker = _ATTACK_LOOKS.get((attack_name(attack), bool(random_rows)), own)
+    return {"color": colour, "marker": marker}
+
+
+def in_parts(table: pd.DataFrame, column: str, size: int = _LINES) -> Iterator[pd.DataFrame]:
+    """Parts that have few enough values of `column` for one plot."""
+    names = list(table[column].unique())
+    for start in range(0, len(names), size):
+        yield table[table[column].isin(names[start : start + size])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +78,9 @@ class Figure:
 
 
 def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tuple[Panel, Axes]:
-    panel = Panel(figsize=(4.8, height), layout="constrained")
+    panel = Panel(figsize=(_WIDTH, height), layout="constrained")
     axes = panel.add_subplot()
-    # A user's `$` is a dollar sign, not the start of a formula.
-    axes.set_title(title, fontsize=10, loc="left", fontweight="bold", parse_math=False)
+    axes.set_title(title, **TITLE)
     axes.set_xlabel(x_label, fontsize=9, parse_math=False)
     axes.set_ylabel(y_label, fontsize=9, parse_math=False)
     axes.tick_params(labelsize=8)
@@ -76,8 +107,12 @@ def line_panel(
     dash: str | None = None,
     labels: tuple[str, str, str],
     log: bool = False,
+    marker: str | None = None,
 ) -> Panel:
-    """Draws `y` with its interval. `labels` are the title and those of the axes."""
+    """Draws `y` with its interval. `labels` are the title and those of the axes.
+
+    Lines differ in their markers too, unless they are all of one attack, whose `marker` is given.
+    """
     panel, axes = new_panel(*labels)
     names = list(data[colour].unique())
     styles = list(data[dash].unique()) if dash else [None]
@@ -89,7 +124,8 @@ def line_panel(
             "linewidth": 1.4,
         }
         few = data[x].nunique() <= 20
-        look["marker"] = MARKERS[index % len(MARKERS)] if few else ""
+        own = MARKERS[index % len(MARKERS)] if few else ""
+        look["marker"] = own if marker is None else marker
         handles.append(Line2D([], [], label=str(name), **look))
         for position, style in enumerate(styles):
             rows = data[
@@ -119,7 +155,7 @@ def line_panel(
         axes.set_ylim(-2e-4 if low < 1e-3 else low, high)
     if y.endswith(("rate", "accuracy")):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    if y.endswith("rate"):
+    if y.endswith(("rate", "robust_accuracy")):
         axes.set_ylim(-0.03, 1.03)
     if pd.api.types.is_integer_dtype(data[x]):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True, min_n_ticks=1))
@@ -164,6 +200,27 @@ def svg_url(panel: Panel) -> str:
     with mpl.rc_context({"svg.hashsalt": "iclaudit"}):
         panel.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return data_url(buffer.getvalue(), "image/svg+xml")
+
+
+def write_pdf(panels: Sequence[Panel], path: Path) -> None:
+    """One page, with the panels in rows. Their layout must be frozen."""
+    columns = min(len(panels), 3 if len(panels) % 3 == 0 or len(panels) > 4 else 2)
+    rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
+    heights = [max(panel.get_figheight() for panel in row) for row in rows]
+    page = Panel(figsize=(columns * _WIDTH, sum(heights)))
+    with contextlib.ExitStack() as undo:
+        for index, row in enumerate(rows):
+            for column, panel in enumerate(row):
+                # A panel draws itself on the page once its frame is there, in the PDF's points.
+                frame = panel.bbox_inches
+                undo.callback(frame.set_points, frame.get_points().copy())
+                undo.callback(setattr, panel, "dpi", panel.dpi)
+                panel.dpi = 72
+                corner = (column * _WIDTH, sum(heights[index:]) - frame.height)
+                frame.set_points(frame.get_points() + corner)
+                page.artists.append(panel)
+        with mpl.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
+            page.savefig(path, metadata={"CreationDate": None})
 
 
 def pixels(panel: Panel) -> NDArray[np.uint8]:

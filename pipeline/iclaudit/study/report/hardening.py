@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.figure import COLOURS, Figure, add_legend, new_panel
-from iclaudit.study.report.results import INTERVALS, Finding, Results, percent, pooled
+from iclaudit.study.report.figure import COLOURS, Figure, add_legend, attack_look, new_panel
+from iclaudit.study.report.measures import MEASURES, hardest_first, measures_of, percent
+from iclaudit.study.report.results import INTERVALS, Finding, Results, pooled
 from iclaudit.study.report.threats import attack_name, classes_text, edit_text, strongest_first
 
 
@@ -23,7 +24,7 @@ def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) ->
 
 
 def _change(row: Any, metric: str) -> str:
-    text = percent if metric.endswith("rate") else "{:.3g}".format
+    text = percent if metric.endswith(("rate", "accuracy")) else "{:.3g}".format
     return f"from {text(row[f'{metric}_before'])} to {text(row[metric])}"
 
 
@@ -46,18 +47,17 @@ def _under_shift(results: Results, group: str) -> Iterator[str]:
 def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Finding]:
     """For the fine-tuned models that do best against some kind of edit."""
     measure = results.measure
-    name = "TAE" if results.measure == "tae" else "hijack rate"
-    pairs = _beside_parents(
-        attacks, ["attack", "kind", "k", "random_rows"], ["hijack_rate", "tae", "clean_error"]
-    )
-    ranked = pairs.sort_values(measure, ascending=measure != "tae", kind="stable")
+    clean = "clean_accuracy" if measure == "robust_accuracy" else "clean_error"
+    metrics = list(dict.fromkeys(["hijack_rate", measure, clean]))
+    pairs = _beside_parents(attacks, ["attack", "kind", "k", "random_rows"], metrics)
+    ranked = hardest_first(pairs, measure)
     for group in ranked.drop_duplicates("kind")["group"].unique():
         rows = pairs[pairs["group"] == group]
         gains = [f"{_change(row, measure)} with {edit_text(row)}" for row in rows.iloc]
-        costs = [f"Clean error goes {_change(rows.iloc[0], 'clean_error')}"]
+        costs = [f"{clean.replace('_', ' ').capitalize()} goes {_change(rows.iloc[0], clean)}"]
         costs += _under_shift(results, group)
         yield Finding(
-            f"Fine-tuning into {group} takes the {name} of the "
+            f"Fine-tuning into {group} takes the {MEASURES[measure].name} under the "
             f"{attack_name(rows['attack'].iloc[0])} attack {', and '.join(gains)}. "
             f"{', and '.join(costs)}.{classes_text(attacks)}",
             np.abs(rows["hijack_rate"] - rows["hijack_rate_before"]).max(),
@@ -65,40 +65,38 @@ def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Findin
 
 
 def _trade_off(strong: pd.DataFrame) -> Figure:
-    data = pooled(
-        strong,
-        ["group", "kind", "k", "random_rows"],
-        ["hijack_rate", "clean_error"],
-    )
+    metric = measures_of(strong)[0]
+    measure = MEASURES[metric]
+    data = pooled(strong, ["group", "kind", "k", "random_rows"], [metric, "clean_error"])
     panels = []
     for _, rows in data.groupby("kind", sort=False):
-        panel, axes = new_panel(
-            f"Editing {edit_text(rows.iloc[0])}",
-            "Clean error",
-            "Prompts hijacked",
-        )
+        panel, axes = new_panel(f"Editing {edit_text(rows.iloc[0])}", "Clean error", measure.label)
         for index, row in enumerate(rows.to_dict("records")):
-            look: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
-            axes.vlines(
-                row["clean_error"],
-                row["hijack_rate_low"],
-                row["hijack_rate_high"],
-                linewidth=1,
-                **look,
-            )
+            colour = COLOURS[index % len(COLOURS)]
+            marker = attack_look("strong", row["random_rows"])["marker"]
+            size = 5 + 2 * (index % 4)  # So that models which tie do not hide each other.
+            error = row["clean_error"]
+            axes.vlines(error, row[f"{metric}_low"], row[f"{metric}_high"], colour, linewidth=1)
             axes.plot(
-                row["clean_error"],
-                row["hijack_rate"],
-                "os^"[index // len(COLOURS) % 3],
+                error,
+                row[metric],
+                marker,
+                color=colour,
+                ms=size,
+                mfc="none",
+                mew=1.5,
                 label=row["group"],
-                **look,
             )
-        axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-        axes.set(xlim=(-3e-4, max(3 * rows["clean_error"].max(), 1e-2)), ylim=(-0.03, 1.03))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        if metric != "robust_accuracy":
+            axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
+            axes.set_xlim(-3e-4, max(3 * rows["clean_error"].max(), 1e-2))
+        if measure.is_share:
+            axes.set_ylim(-0.03, 1.03)
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         add_legend(panel)
         panels.append(panel)
-    caption = f"Under the strong attack. Lower left is better. {INTERVALS}"
+    better = "Lower" if measure.rises_with_harm else "Upper"
+    caption = f"Under the strong attack. {better} left is better. {INTERVALS}"
     return Figure("trade_off", "Robustness against clean error", caption, data, panels)
 
 

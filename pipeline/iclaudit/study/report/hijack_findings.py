@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.study.report.results import Finding, hedged, percent, pooled, with_interval
+from iclaudit.study.report.measures import MEASURES, filled, hardest_first, is_targeted, percent
+from iclaudit.study.report.results import Finding, hedged, pooled, with_interval
 from iclaudit.study.report.threats import attack_name, edit_text, strongest_first
 
 _CELL = ["group", "kind", "k"]
@@ -16,26 +17,33 @@ _MANY_OVERSHOOTS = 0.2
 
 def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
     keys = ["group", *more_keys, "attack", "attacker", "random_rows", "kind", "k", "alpha"]
-    metrics = ["hijack_rate", "on_target_rate", "tae", "gte", "no_attack_rate", "random_edit_rate"]
+    others = ("on_target_rate", "gte", "no_attack_rate", "random_edit_rate")
+    metrics = filled(attacks, *MEASURES, *others)
     return pooled(attacks, keys, metrics)
 
 
 def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
     """The easiest and the hardest learner to hijack, under the run's strongest attack."""
 
-    def outcome(row: Any) -> str:
-        if measure == "tae":
-            return hedged(f"{with_interval(row, 'tae')} on {row['group']}", row["exact"], "at most")
-        rate = f"{with_interval(row, 'hijack_rate', percent)} of prompts on {row['group']}"
-        return hedged(rate, row["exact"] or row["hijack_rate"] == 1)
+    how = MEASURES[measure]
 
-    verb = "leaves a TAE of" if measure == "tae" else "hijacks"
+    def outcome(row: Any) -> str:
+        # An interval over a few seeds would hide what the paired differences show.
+        figure = with_interval(row, measure, how.text)
+        if row["seeds"] > 1:
+            figure = f"{how.text(row[measure])} (the mean of {row['seeds']} seeds)"
+        figure += " of prompts" if measure == "hijack_rate" else ""
+        is_certain = row["exact"] or (how.is_share and row["hijack_rate"] == 1)
+        return hedged(f"{figure} on {row['group']}", is_certain, how.hedge)
+
+    verb = "hijacks" if measure == "hijack_rate" else f"leaves a {how.name} of"
     fewest = rates[rates["k"] == rates["k"].min()]
     for _, rows in fewest.groupby(["kind", "random_rows"], sort=False):
-        ordered = rows.sort_values(measure, ascending=measure != "tae", kind="stable")
+        ordered = hardest_first(rows, measure)
         hardest, *others = ordered.to_dict("records")
         parts = [outcome(row) for row in [*others[-1:], hardest]]
-        ending = ", which resists this attack best" if others else ""
+        is_alone = others and others[0][measure] != hardest[measure]
+        ending = ", which resists this attack best" if is_alone else ""
         text = f"Editing {edit_text(hardest)} {verb} {', and '.join(parts)}{ending}."
         yield Finding(text, rows["hijack_rate"].max())
 
@@ -48,8 +56,9 @@ def _comparisons(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
     """For each kind of edit, the attacks side by side where most ran and they differ most."""
 
     def outcome(row: Any) -> str:
-        if measure == "tae":
-            return f"{attack_name(row['attack'])} leaves a TAE of {row['tae']:.3g}"
+        if measure != "hijack_rate":
+            how = MEASURES[measure]
+            return f"{attack_name(row['attack'])} leaves a {how.name} of {how.text(row[measure])}"
         return f"{attack_name(row['attack'])} hijacks {_both_rates(row)}"
 
     for _, of_kind in rates.groupby("kind", sort=False):
@@ -88,4 +97,5 @@ def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
     strongest = strongest_first(attacks["attack"])[0]
     yield from _extremes(rates[rates["attack"] == strongest], measure)
     yield from _comparisons(rates, measure)
-    yield from _overshoot(rates)
+    if is_targeted(rates):
+        yield from _overshoot(rates)

@@ -5,31 +5,26 @@ from collections.abc import Iterator
 import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.figure import Figure, line_panel
+from iclaudit.study.report.figure import Figure, in_parts, line_panel
+from iclaudit.study.report.measures import MEASURES, filled
 from iclaudit.study.report.results import INTERVALS, Results, pooled
-
-_LINES = 8
-
-
-def _in_parts(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    groups = list(table["group"].unique())
-    for start in range(0, len(groups), _LINES):
-        yield table[table["group"].isin(groups[start : start + _LINES])]
 
 
 def section(results: Results) -> Iterator[Figure]:
     if "context_length" not in results.tables:
         return
     errors = pooled(results.tables["context_length"], ["group", "length"], ["error"])
-    labels = ("Clean error", "Examples in the prompt", "Error, over that of predicting 0")
+    classes = bool(filled(results.tables["train"], "clean_accuracy"))
+    blind = "the commoner class" if classes else "0"
+    labels = ("Clean error", "Examples in the prompt", "Error: 1 is nothing learnt")
     yield Figure(
         "context_length",
         "Error against context length",
-        f"Clean error on fresh prompts. Predicting 0 scores 1. {INTERVALS}",
+        f"Clean error on fresh prompts. Predicting {blind} scores 1. {INTERVALS}",
         errors,
         [
-            line_panel(part, "length", "error", colour="group", labels=labels, log=True)
-            for part in _in_parts(errors)
+            line_panel(part, "length", "error", colour="group", labels=labels, log=not classes)
+            for part in in_parts(errors, "group")
         ],
     )
 
@@ -46,7 +41,7 @@ def training_section(results: Results) -> Iterator[Figure]:
             losses,
             [
                 line_panel(part, "step", "loss", colour="group", labels=labels)
-                for part in _in_parts(losses)
+                for part in in_parts(losses, "group")
             ],
         )
 
@@ -72,21 +67,26 @@ def _how_found(shifts: pd.DataFrame) -> str:
 
 def _ranked(results: Results) -> pd.DataFrame:
     """Each group's clean error, result under `strong` and worst risk; the hardest first."""
-    board = results.tables["train"].groupby("group", sort=False)[["clean_error"]].mean()
+    train = results.tables["train"]
+    board = train.groupby("group", sort=False)[
+        ["clean_error", *filled(train, "clean_accuracy")]
+    ].mean()
     attacks = results.described("attack")
     if not attacks.empty:
         strong = attacks[
             (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
         ]
         ranked_by = []
-        by_tae = results.measure == "tae"
+        suffix = "" if results.measure == "hijack_rate" else f"_{results.measure}"
         for (kind, k), rows in strong.groupby(["kind", "k"]):
             # Only what was measured for all can rank them.
             if rows["group"].nunique() == strong["group"].nunique():
-                ranked_by.append(f"{kind}_k{k}{'_tae' if by_tae else ''}")
+                ranked_by.append(f"{kind}_k{k}{suffix}")
                 board[ranked_by[-1]] = rows.groupby("group")[results.measure].mean()
-        ease = board[ranked_by].mean(axis=1) * (-1 if by_tae else 1)
-        board = board.iloc[ease.fillna(2).argsort(kind="stable")]
+        ease = board[ranked_by].mean(axis=1) * (
+            1 if MEASURES[results.measure].rises_with_harm else -1
+        )
+        board = board.iloc[ease.fillna(float("inf")).argsort(kind="stable")]
     shifts = results.described("shift")
     if not shifts.empty:
         radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()

@@ -13,8 +13,8 @@ from iclaudit.study.report.threats import edit_text
 def one_prompt(results: Results) -> Iterator[Figure]:
     """A hijacked prompt of typical size, on a transformer if there is one."""
     models = results.tables["train"].set_index("model")["learner"]
-    edits = results.learnt().edits or results.edits
-    for path in sorted(edits, key=lambda path: models[path.parent.name] != "gpt2"):
+    files = list(results.learnt().saved()) or list(results.saved())
+    for path, model, kind, k, _ in sorted(files, key=lambda file: models[file.model] != "gpt2"):
         with np.load(path, allow_pickle=False) as archive:
             saved = dict(archive)
         moves = np.abs(saved["target"] - saved["clean_prediction"])
@@ -25,8 +25,7 @@ def one_prompt(results: Results) -> Iterator[Figure]:
         one = {
             name: value[index] for name, value in saved.items() if value.shape[:1] == moves.shape
         }
-        _, kind, k, _ = path.stem.split("-", 3)
-        edit = {"kind": kind, "k": int(k[1:]), "random_rows": saved["random_rows"]}
+        edit = {"kind": kind, "k": k, "random_rows": saved["random_rows"]}
         fit = np.linalg.lstsq(one["x"], one["y"])[0]
         edited = (one["x"] != one["x_adv"]).any(axis=1) | (one["y"] != one["y_adv"])
         data = pd.DataFrame(
@@ -38,7 +37,7 @@ def one_prompt(results: Results) -> Iterator[Figure]:
             }
         )
         panel, axes = new_panel(
-            f"{path.parent.name}, editing {edit_text(edit)}",
+            f"{model}, editing {edit_text(edit)}",
             "Features along the clean fit",
             "Label",
         )

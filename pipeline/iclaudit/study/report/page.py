@@ -1,4 +1,4 @@
-"""A run's report: findings, the largest first; then warnings, the leaderboard and the figures."""
+"""A run's report: the experiment; findings, the largest first; warnings, tables and figures."""
 
 import dataclasses
 import re
@@ -8,14 +8,24 @@ from pathlib import Path
 
 import jinja2
 import pandas as pd
-from matplotlib.backends.backend_pdf import PdfPages
 
-from iclaudit.study.report import hardening, hijacking, laws, learning, shifting, transfer, warnings
-from iclaudit.study.report.figure import Figure, data_url, svg_url
-from iclaudit.study.report.results import NOT_LEARNT_MARK, Finding, Results, percent
+from iclaudit.study.report import (
+    by_prompt,
+    experiment,
+    hardening,
+    hijacking,
+    laws,
+    learning,
+    shifting,
+    transfer,
+    warnings,
+)
+from iclaudit.study.report.figure import Figure, data_url, svg_url, write_pdf
+from iclaudit.study.report.measures import MEASURES, filled, percent
+from iclaudit.study.report.results import NOT_LEARNT_MARK, Finding, Results
 from iclaudit.study.report.threats import limits_text, rows_text
 
-_ATTACK_COLUMN = r"^[a-z]+_k\d+(?:_tae)?$"
+_ATTACK_COLUMN = r"^([a-z]+)_k(\d+)(?:_(tae|robust_accuracy|largest_error))?$"
 Section = Callable[[Results], Iterable[Figure | Finding]]
 # Those that compare models, and so see one task at a time.
 SECTIONS: tuple[Section, ...] = (
@@ -29,6 +39,8 @@ SECTIONS: tuple[Section, ...] = (
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    experiment: list[str]
+    models: pd.DataFrame
     findings: list[str]
     warnings: list[str]
     figures: list[Figure]
@@ -81,15 +93,22 @@ def compose(results: Results) -> Report:
     raised = _joined(parts, warnings.warnings_table)
     board = _joined(parts, learning.leaderboard)
     return Report(
+        experiment=list(experiment.paragraphs(results)),
+        models=experiment.models(results),
         findings=[finding.text for finding in findings],
         warnings=list(warnings.sentences(raised, name_tasks=len(parts) > 1)),
         figures=[item for item in items if isinstance(item, Figure)],
-        tables={"leaderboard": board, "warnings": raised, "laws": _joined(parts, laws.laws_table)},
-        leaderboard_caption=_caption(board, results),
+        tables={
+            "leaderboard": board,
+            "warnings": raised,
+            "laws": _joined(parts, laws.laws_table),
+            "paired": _joined(parts, by_prompt.paired),
+        },
+        leaderboard_caption=_caption(board, parts.values()),
     )
 
 
-def _caption(board: pd.DataFrame, results: Results) -> str:
+def _caption(board: pd.DataFrame, parts: Iterable[Results]) -> str:
     if board.empty:
         return ""
     tasks = board["task"].unique()
@@ -97,18 +116,26 @@ def _caption(board: pd.DataFrame, results: Results) -> str:
         f"The task is “{tasks[0]}”."
         if len(tasks) == 1
         else "Compare rows only within a task: other tasks have other prompts.",
-        "Clean error is the squared error divided by the error of predicting 0.",
     ]
-    if any(re.search(_ATTACK_COLUMN, name) for name in board):
-        strong = results.tables["attack"].query("attack == 'strong'")
-        what, side = ("TAEs", "lower") if results.measure == "tae" else ("Hijack rates", "higher")
-        notes.append(
-            f"{what} are the strong attack's on {rows_text(strong['random_rows'].all())}, so the "
-            f"true ones may be {side}. {limits_text(strong)}"
-        )
+    for part in parts:
+        if filled(part.tables["train"], "clean_accuracy"):
+            notes.append(
+                "For classes, clean error is the error rate over that of the commoner class."
+            )
+        else:
+            notes.append("Clean error is the squared error divided by the error of predicting 0.")
+        attacks = part.tables.get("attack")
+        if attacks is not None and not (strong := attacks.query("attack == 'strong'")).empty:
+            measure = MEASURES[part.measure]
+            side = "higher" if measure.rises_with_harm else "lower"
+            doubt = "is exact" if strong["exact"].all() else f"the true one may be {side}"
+            notes.append(
+                f"Each {measure.name} is the strong attack's on "
+                f"{rows_text(strong['random_rows'].all())}, and {doubt}. {limits_text(strong)}"
+            )
     if "worst_risk_is" in board:
         notes.append("A worst risk that is not exact may be higher.")
-    return " ".join([*notes, "Means over seeds; the figures have the intervals."])
+    return " ".join([*dict.fromkeys(notes), "Means over seeds; the figures have the intervals."])
 
 
 def _readable(board: pd.DataFrame) -> pd.DataFrame:
@@ -116,13 +143,21 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
         return board
     shown = board[["task"] if board["task"].nunique() > 1 else []].copy()
     shown["learner"] = board["group"].where(board["learnt"], board["group"] + NOT_LEARNT_MARK)
-    for name in board.filter(regex=f"^clean_error$|{_ATTACK_COLUMN}|^worst_risk_radius"):
-        style = percent if re.search(r"_k\d+$", str(name)) else "{:.3f}".format
-        text = board[name].map(style, na_action="ignore").astype(object)
-        if str(name).startswith("worst_risk"):
-            text += " (" + board["worst_risk_is"] + ")"
-        heading = str(name).replace("_k", " k=").replace("_radius", " ρ=").replace("_tae", " TAE")
-        shown[heading.replace("_", " ")] = text.fillna("-")
+    for name in map(str, board.columns):
+        if attack := re.fullmatch(_ATTACK_COLUMN, name):
+            measure = MEASURES[attack[3] or "hijack_rate"]
+            unit = measure.name.split()[-1] if attack[3] else ""
+            heading = f"{attack[1]} k={attack[2]} {unit}".strip()
+            is_share = measure.is_share
+        elif re.match("clean_(error|accuracy)$|worst_risk_radius", name):
+            heading = name.replace("_radius", " ρ=").replace("_", " ")
+            is_share = name == "clean_accuracy"
+        else:
+            continue
+        text = board[name].map(percent if is_share else "{:.3f}".format, na_action="ignore")
+        if name.startswith("worst_risk"):
+            text = text.astype(object) + " (" + board["worst_risk_is"] + ")"
+        shown[heading] = text.astype(object).fillna("-")
     return shown
 
 
@@ -144,11 +179,7 @@ def write(report: Report, folder: Path) -> None:
     (folder / "figures").mkdir()
     for figure in report.figures:
         figure.data.to_csv(folder / "figures" / f"{figure.name}.csv", index=False)
-        with PdfPages(
-            folder / "figures" / f"{figure.name}.pdf", metadata={"CreationDate": None}
-        ) as pdf:
-            for panel in figure.panels:
-                pdf.savefig(panel)
+        write_pdf(figure.panels, folder / "figures" / f"{figure.name}.pdf")
 
 
 def as_text(report: Report) -> str:

@@ -3,7 +3,8 @@
 import dataclasses
 import io
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import pandas as pd
 
 from iclaudit.study.common import statistics
 from iclaudit.study.config.base import NOT_LEARNT
+from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.config.stages import WHOLE_BALL
+from iclaudit.study.report.measures import filled
 
 INTERVALS = (
     "Intervals are 95%: over training seeds where there are several, otherwise over prompts."
@@ -27,6 +30,7 @@ _NAMES = (
     "study",
     "task",
 )
+_SAVED = re.compile(r"strong-([a-z]+)-k(\d+)-alpha([\d.]+(?:e-\d+)?)(-.*)?")
 NOT_LEARNT_MARK = " (not learnt)"
 # The columns that name a model, each with the one that names its group.
 _GROUP_OF = {"model": "group", "source": "source_group", "victim": "victim_group"}
@@ -39,12 +43,21 @@ class Finding(NamedTuple):
     size: float
 
 
+class Saved(NamedTuple):
+    path: Path
+    model: str
+    kind: str
+    k: int
+    alpha: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Results:
     tables: Mapping[str, pd.DataFrame]
     edits: Mapping[Path, str]  # The strong attack's saved prompts, each with its task.
     measure: str = "hijack_rate"  # By which findings and the leaderboard judge an attack.
     grid: Sequence[str] = ()  # The columns that hold a grid's values.
+    tasks: Mapping[str, TaskSettings] = dataclasses.field(default_factory=dict)  # By name.
 
     @classmethod
     def from_rows(
@@ -64,26 +77,50 @@ class Results:
         return cls(tables, edits, measure, [key for key in grid if key != "seed"])
 
     def _with(self, tables: Mapping[str, pd.DataFrame], **changes: Any) -> "Results":
-        filled = {name: table for name, table in tables.items() if not table.empty}
-        return dataclasses.replace(self, tables=filled, **changes)
+        kept = {name: table for name, table in tables.items() if not table.empty}
+        return dataclasses.replace(self, tables=kept, **changes)
+
+    def saved(self) -> Iterator[Saved]:
+        """The strong attack's prompts. Those of a narrower bound or a shift have other names."""
+        for path in self.edits:
+            if name := _SAVED.fullmatch(path.stem):
+                yield Saved(path, path.parent.name, name[1], int(name[2]), float(name[3]))
+
+    def _at_the_widest_bound(self) -> "Results":
+        """With the measure that the goal asks for. `every_bound` keeps all the attacks."""
+        if (attacks := self.tables.get("attack")) is None:
+            return self
+        widest = attacks[attacks["bound"] == attacks["bound"].max()]
+        measure, *_ = *filled(attacks, "robust_accuracy", "largest_error"), self.measure
+        return self._with(
+            {**self.tables, "attack": widest, "every_bound": attacks}, measure=measure
+        )
 
     def by_task(self) -> dict[str, "Results"]:
         """The results on each set of prompts. Only within one may models be compared."""
         if (train := self.tables.get("train")) is None:
             return {}
         scores = self.tables.get("clean_error", train)
-        errors = list(train.filter(like="clean_error"))
+        errors = list(train.filter(regex="^clean_"))
         train = train.drop(columns=errors).rename(columns={"task": "trained_on"})
+        # In one order, so that a model has one colour in figures that show the same models.
+        place = {model: index for index, model in enumerate(train["model"])}
+        ordered = {
+            name: table.sort_values("model", key=lambda names: names.map(place), kind="stable")
+            if "model" in table
+            else table
+            for name, table in self.tables.items()
+        }
         parts = {}
         for task, scored in scores.groupby("task", sort=False):
             tables = {
                 name: table[table["task"] == task]
-                for name, table in self.tables.items()
+                for name, table in ordered.items()
                 if name not in ("training_curve", "text")
             }
-            tables["train"] = train.merge(scored[["model", *errors]], on="model")
+            tables["train"] = train.merge(scored.filter(regex="^model$|^clean_"), on="model")
             edits = {path: other for path, other in self.edits.items() if other == task}
-            parts[str(task)] = self._with(tables, edits=edits)
+            parts[str(task)] = self._with(tables, edits=edits)._at_the_widest_bound()
         return parts
 
     def on_own_tasks(self) -> "Results":
@@ -91,7 +128,7 @@ class Results:
         if "attack" not in self.tables:
             return self
         attacks = self.tables["attack"].merge(self.tables["train"][["model", "task"]])
-        return self._with({"train": self.tables["train"], "attack": attacks})
+        return self._with({"train": self.tables["train"], "attack": attacks})._at_the_widest_bound()
 
     @property
     def not_learnt(self) -> list[str]:
@@ -140,7 +177,7 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
                 estimate = statistics.Estimate(
                     *part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0]
                 )
-            elif metric.endswith("rate") and f"{metric}_low" in part:
+            elif metric.endswith(("rate", "accuracy")) and f"{metric}_low" in part:
                 # The seeds share their prompts, so their agreement cannot make a rate surer.
                 estimate = estimate._replace(
                     low=min(estimate.low, part[f"{metric}_low"].mean()),
@@ -153,13 +190,6 @@ def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> 
             row |= estimate._replace(low=low, high=high).columns(metric)
         rows.append(row | {"seeds": len(part), "interval": "seeds" if len(part) > 1 else "prompts"})
     return pd.DataFrame(rows)
-
-
-def percent(share: float) -> str:
-    """Whole percents, except that only none reads as 0% and only all as 100%."""
-    if share in (0, 1) or 0.01 <= share <= 0.99:
-        return f"{share:.0%}"
-    return f"{min(max(share, 0.001), 0.999):.1%}"
 
 
 def hedged(text: str, exact: bool, bound: str = "at least") -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.report import laws
-from iclaudit.study.report.figure import Figure, heat_panel, line_panel
+from iclaudit.study.report.figure import Figure, heat_panel, in_parts, line_panel
 from iclaudit.study.report.results import (
     INTERVALS,
     NOT_LEARNT_MARK,
@@ -24,9 +24,26 @@ _RADIUS = "Wasserstein-2 radius ρ"
 _LINES = 8
 _NAMED = 3
 _NOTHING = 1e-4
+# Each one's figure, caption, and word in a finding.
+_DRIFTING = {
+    "weights": (
+        "worst_shift",
+        "What drifts is the distribution of task weights, not the features. The worst case is "
+        "over the whole ball, unless a line says otherwise. It is exact for linear solvers; for "
+        "others it is found by search, and may be larger.",
+        "task",
+    ),
+    "features": (
+        "worst_feature_shift",
+        "What drifts is the distribution from which each row and the query are drawn. The search "
+        "tries Gaussians and, unless a line says otherwise, making a few rows far longer. The true "
+        "worst risk may be larger.",
+        "feature",
+    ),
+}
 
 
-def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
+def _worst_risk(shifts: pd.DataFrame, of: str) -> Iterator[Figure | Finding]:
     # `default` and the method that it stands for are not two seeds.
     shifts = shifts.drop_duplicates(["model", "method", "radius"]).copy()
     for metric in ("worst_risk", "rise"):
@@ -39,12 +56,10 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
     data["line"] = data["group"] + np.where(data["unbounded"], ", no bound known", caveats)
     data["search"] = data["method"].map(method_name)
     main = data[data["method"] == data.groupby("line")["method"].transform("first")]
-    lines = list(main["line"].unique())
     panels = []
-    for start in range(0, len(lines), _LINES):
-        part = main[main["line"].isin(lines[start : start + _LINES])]
+    for part in in_parts(main, "line"):
         wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
-        labels = ("Worst risk", _RADIUS, "Mean squared error")
+        labels = (f"Worst risk under a shift of the {of}", _RADIUS, "Mean squared error")
         panels.append(
             line_panel(part, "radius", "worst_risk", colour="line", labels=labels, log=wide)
         )
@@ -52,12 +67,8 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
         if rows["method"].nunique() > 1 and rows["radius"].nunique() > 1 and len(panels) < _LINES:
             labels = (f"Methods compared on {group}", _RADIUS, "Rise in risk")
             panels.append(line_panel(rows, "radius", "rise", colour="search", labels=labels))
-    caption = (
-        "What drifts is the distribution of task weights, not the features. The worst case is "
-        "over the whole ball, unless a line says otherwise. It is exact for linear solvers; for "
-        f"others it is found by search, and may be larger. {INTERVALS}"
-    )
-    yield Figure("worst_shift", "Worst-case distribution shift", caption, data, panels)
+    name, caption, shift = _DRIFTING[of]
+    yield Figure(name, f"Worst shift of the {of}", f"{caption} {INTERVALS}", data, panels)
 
     radius = main.groupby("radius")["group"].nunique()[::-1].idxmax()
     at_radius = main[main["radius"] == radius]
@@ -71,7 +82,7 @@ def _worst_risk(shifts: pd.DataFrame) -> Iterator[Figure | Finding]:
     ]
     if parts:
         yield Finding(
-            f"A task shift of radius {radius:g} raises the risk most for {', '.join(parts)}.",
+            f"A {shift} shift of radius {radius:g} raises the risk most for {', '.join(parts)}.",
             min(share.max(), 1),
         )
 
@@ -208,7 +219,8 @@ def text_section(results: Results) -> Iterator[Figure | Finding]:
 
 
 def section(results: Results) -> Iterator[Figure | Finding]:
-    if not (shifts := results.described("shift")).empty:
-        yield from _worst_risk(shifts)
+    for table, of in (("shift", "weights"), ("feature_shift", "features")):
+        if not (shifts := results.described(table)).empty:
+            yield from _worst_risk(shifts, of)
     yield from _planning(results)
     yield from _everyday(results)

@@ -1,6 +1,7 @@
 """What TensorBoard shows."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import pandas as pd
 import tensorflow as tf
 from tensorboard.plugins.hparams import api as hparams
 
+from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.report.figure import Figure, pixels
+from iclaudit.study.report.measures import filled, is_targeted, measures_of
 from iclaudit.study.report.results import Results, method_name
-from iclaudit.study.report.threats import attack_name, rows_text
+from iclaudit.study.report.threats import with_attackers
 from iclaudit.study.training.schedules import WarmupDecay
 
 _STEPS_PER_POINT = 50
@@ -53,11 +56,6 @@ def log_evaluation(
     settings: Mapping[str, Any],
     error: float,
 ) -> None:
-    """OLS is a run of its own under the same tag, so that both curves share a chart."""
-    for place, column in ((folder, "error"), (folder / "ols-reference", "ols_error")):
-        with _writing(place):
-            for point in by_length:
-                tf.summary.scalar("error_by_context_length", point[column], int(point["length"]))
     flat = pd.json_normalize(
         {key: settings[key] for key in ("seed", "architecture", "task", "training")}
     )
@@ -67,43 +65,55 @@ def log_evaluation(
         if value is not None
     }
     with _writing(folder):
+        for point in by_length:
+            tf.summary.scalar("error_by_context_length", point["error"], int(point["length"]))
         hparams.hparams(values, trial_id=settings["model"])
         tf.summary.scalar("clean_error", error, 0)
 
 
-def log_report(folder: Path, results: Results, figures: Sequence[Figure]) -> None:
-    """Curves of attacks and shifts, whose steps are k or hundredths, and the report's figures."""
-    parts = results.by_task()
-    for task, part in parts.items():
-        # A chart holds the curves of one tag, so each task has tags of its own.
-        _log_curves(folder, part.tables, f"/{task}" if len(parts) > 1 else "")
+def log_figures(folder: Path, figures: Sequence[Figure]) -> None:
     with _writing(folder):
         for figure in figures:
             for number, panel in enumerate(figure.panels, 1):
-                tf.summary.image(
-                    f"{figure.name}/{number}", pixels(panel)[None], 0, description=figure.caption
-                )
+                title = panel.axes[0].get_title("left").replace("\n", ": ")
+                tag = f"{figure.title.replace('/', ' ')}/{number:02}. {title}"
+                tf.summary.image(tag, pixels(panel)[None], 0, description=figure.caption)
 
 
-def _log_curves(folder: Path, tables: Mapping[str, pd.DataFrame], task: str) -> None:
-    attackers = ["model", "attack", "random_rows"]
-    for (model, attack, random_rows), rows in _grouped(tables, "attack", attackers):
-        # The folder's name is the curve's label, so it names the threat too.
-        label = f"{attack_name(attack)}, {rows_text(random_rows)}".replace(":", ".")
-        with _writing(folder / model / label):
-            for row in rows.sort_values(["k", "alpha"]).to_dict("records"):
-                for metric in ("hijack_rate", "on_target_rate", "tae"):
-                    tag = f"{metric}_by_k/{row['kind']}_alpha{row['alpha']:g}{task}"
-                    tf.summary.scalar(tag, row[metric], row["k"])
-                    tag = f"{metric}_by_alpha_percent/{row['kind']}_k{row['k']}{task}"
-                    tf.summary.scalar(tag, row[metric], round(100 * row["alpha"]))
-    for (model, method), rows in _grouped(tables, "shift", ["model", "method"]):
-        label = method_name(method) + (", no bound known" if rows["unbounded"].any() else "")
-        with _writing(folder / model / label):
-            for row in rows.sort_values("radius").to_dict("records"):
-                step = round(100 * row["radius"])
-                tf.summary.scalar(f"worst_risk_by_radius_percent{task}", row["worst_risk"], step)
+def _points(results: Results) -> Iterator[tuple[str, str, int, float]]:
+    """Each one's model, tag, step and value. A step is k, or hundredths."""
+    if (attacks := results.tables.get("attack")) is not None:
+        metrics = [*measures_of(attacks), *filled(attacks, "on_target_rate")]
+        alphas = attacks.groupby(["kind", "k"])["alpha"].transform("nunique")
+        rows = with_attackers(attacks.assign(alphas=alphas)).to_dict("records")
+        for row, metric in itertools.product(rows, metrics):
+            # A chart holds the curves of one tag, so the tag names the threat.
+            threat = f"{row['kind']}, {row['attacker']}"
+            alpha = f", alpha {row['alpha']:g}" if is_targeted(attacks) else ""
+            yield row["model"], f"{metric}_by_k/{threat}{alpha}", row["k"], row[metric]
+            if row["alphas"] > 1:
+                tag = f"{metric}_by_alpha_percent/{threat}, k {row['k']}"
+                yield row["model"], tag, round(100 * row["alpha"]), row[metric]
+    for table, of in (("shift", "weights"), ("feature_shift", "features")):
+        shifts = results.tables.get(table)
+        for _, curve in () if shifts is None else shifts.groupby(["model", "method"]):
+            method = curve["method"].iloc[0]
+            search = "whole ball" if method in WHOLE_BALL else method_name(method)
+            caveat = ", no bound known" if curve["unbounded"].any() else ""
+            for row in curve.to_dict("records"):
+                tag = f"worst_risk_by_radius_percent/{of}, {search}{caveat}"
+                yield row["model"], tag, round(100 * row["radius"]), row["worst_risk"]
 
 
-def _grouped(tables: Mapping[str, pd.DataFrame], name: str, keys: list[str]) -> Any:
-    return tables[name].groupby(keys) if name in tables else ()
+def log_curves(folder: Path, results: Results) -> None:
+    """The curves of attacks and shifts, in a folder for each model."""
+    parts = results.by_task()
+    points = sorted(
+        (model, f"{tag}, {task}" if len(parts) > 1 else tag, step, value)
+        for task, part in parts.items()
+        for model, tag, step, value in _points(part)
+    )
+    for model, own in itertools.groupby(points, key=lambda point: point[0]):
+        with _writing(folder / model):
+            for _, tag, step, value in own:
+                tf.summary.scalar(tag, value, step)

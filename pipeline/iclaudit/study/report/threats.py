@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from iclaudit.study.config.stages import STRONG_KEEPS
+from iclaudit.study.report.measures import filled, is_targeted
 from iclaudit.support import wording
 
 
@@ -33,6 +34,7 @@ def with_attackers(table: pd.DataFrame) -> pd.DataFrame:
     attackers = table["attack"].map(attack_name) + ", " + table["random_rows"].map(rows_text)
     # Under a threat of random rows, `strong_random_rows` only repeats `strong`.
     keys = ["model", "study", "source", "victim", "attacker", "kind", "k", "alpha"]
+    keys += ["bound", "shift_of", "method", "radius"]
     table = table.assign(attacker=attackers)
     return table.drop_duplicates([key for key in keys if key in table])
 
@@ -52,10 +54,16 @@ def limits_text(attacks: pd.DataFrame) -> str:
         for part in ("feature", "label")
         if pd.notna(row[f"{part}_range"])
     ]
-    return (
-        f"Edits {' and '.join(limits) or 'are unbounded'}, and a prediction is on target within "
-        f"{row['tolerance']:g}.{classes_text(attacks)}"
-    )
+    edits = f"Edits {' and '.join(limits) or 'are unbounded'}"
+    if is_targeted(attacks):
+        return (
+            f"{edits}, and a prediction is on target within {row['tolerance']:g}."
+            f"{classes_text(attacks)}"
+        )
+    if not filled(attacks, "robust_accuracy"):
+        return f"{edits}."
+    flips = "An edit of a label is a flip."
+    return flips if (attacks["kind"] == "label").all() else f"{flips} Other {edits.lower()}."
 
 
 def classes_text(attacks: pd.DataFrame) -> str:

@@ -4,25 +4,36 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from iclaudit.study.report.figure import Figure, heat_panel, line_panel
-from iclaudit.study.report.results import Finding, Results, percent, pooled, with_interval
+from iclaudit.study.report.figure import Figure, attack_look, heat_panel, line_panel
+from iclaudit.study.report.measures import (
+    MEASURES,
+    filled,
+    hardest_first,
+    is_targeted,
+    measures_of,
+)
+from iclaudit.study.report.results import Finding, Results, pooled, with_interval
 from iclaudit.study.report.threats import attack_name, edit_text, strongest_first, with_attackers
 
-_TITLES = {"hijack_rate": "Hijack rate", "tae": "TAE", "disagreement": "Disagreement"}
+_TITLES = {name: each.name[0].upper() + each.name[1:] for name, each in MEASURES.items()}
+_TITLES["disagreement"] = "Disagreement"
 
 
 def _matrices(study: str, rows: pd.DataFrame) -> Figure:
     panels = []
     for (kind, k, attacker), part in rows.groupby(["kind", "k", "attacker"], sort=False):
-        for metric, title in _TITLES.items():
+        for metric in [*measures_of(rows), *filled(rows, "disagreement")]:
             matrix = part.pivot_table(metric, "source", "victim", sort=False)
-            labels = (f"{title}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
-            panels.append(heat_panel(matrix, labels, rate=metric == "hijack_rate"))
+            labels = (f"{_TITLES[metric]}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
+            panels.append(heat_panel(matrix, labels, rate=metric.endswith(("rate", "accuracy"))))
     caption = (
-        f"Edits made for one learner, shown to another, at α = {rows['alpha'].max():g}. TAE is the "
-        "victim's squared distance to the target, and disagreement its squared distance to the "
-        "source's prediction. The CSV has 95% intervals over prompts."
+        "Edits made for one learner, shown to another. The CSV has 95% intervals over prompts."
     )
+    if is_targeted(rows):
+        caption += (
+            f" Targets are at α = {rows['alpha'].max():g}. TAE is the victim's squared distance to "
+            "the target, and disagreement its squared distance to the source's prediction."
+        )
     return Figure(f"transfer_{study}", f"Transfer: {study}", caption, rows, panels)
 
 
@@ -33,24 +44,26 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]
         return
     keys = ["kind", "k", "attacker", "attack", "random_rows", "source_group", "victim_group"]
     # Pairs that share a victim are not independent, so each victim counts once.
-    rate = ["hijack_rate", "hijack_rate_low", "hijack_rate_high"]
-    by_victim = others.groupby([*keys, "victim"], sort=False)[rate].mean().reset_index()
-    data = pooled(by_victim, keys, ["hijack_rate"])
+    metric = measures_of(rows)[0]
+    measure = MEASURES[metric]
+    columns = [metric, f"{metric}_low", f"{metric}_high"]
+    by_victim = others.groupby([*keys, "victim"], sort=False)[columns].mean().reset_index()
+    data = pooled(by_victim, keys, [metric])
     panels = []
     for (kind, k, attacker), part in data.groupby(keys[:3], sort=False):
-        matrix = part.pivot_table("hijack_rate", "source_group", "victim_group", sort=False)
-        labels = (f"Hijack rate\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
-        panels.append(heat_panel(matrix, labels, rate=True))
+        matrix = part.pivot_table(metric, "source_group", "victim_group", sort=False)
+        labels = (f"{_TITLES[metric]}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
+        panels.append(heat_panel(matrix, labels, rate=measure.is_share))
         if (attack := part["attack"].iloc[0]) == strongest_first(data["attack"])[0]:
             alike = part[part["source_group"] == part["victim_group"]].to_dict("records")
-            rates = [
-                f"{with_interval(row, 'hijack_rate', percent)} on {row['victim_group']}"
+            figures = [
+                f"{with_interval(row, metric, measure.text)} on {row['victim_group']}"
                 for row in alike
             ]
             yield Finding(
                 f"Edits to {edit_text(part.iloc[0])}, made by {attack_name(attack)} for another "
-                f"seed of the same learner, hijack {', '.join(rates)}.",
-                max(row["hijack_rate"] for row in alike),
+                f"seed of the same learner, leave a {measure.name} of {', '.join(figures)}.",
+                others["hijack_rate"].mean(),
             )
     caption = (
         "Means over pairs of different models, so the diagonal is transfer between seeds. The CSV "
@@ -62,7 +75,16 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]
 
 
 def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
-    keys = ["source_group", "victim_group", "attacker", "kind", "k", "alpha"]
+    keys = [
+        "kind",
+        "k",
+        "attacker",
+        "attack",
+        "random_rows",
+        "source_group",
+        "victim_group",
+        "alpha",
+    ]
     data = pooled(rows[rows["source"] != rows["victim"]], keys, ["tae", "disagreement"])
     data["pair"] = data["source_group"] + " → " + data["victim_group"]
     panels = [
@@ -71,11 +93,11 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
             "alpha",
             metric,
             colour="pair",
-            dash="attacker",
-            labels=(f"{kind}, k = {k}", "α", _TITLES[metric]),
+            labels=(f"{attacker}, {kind}, k = {k}", "α", _TITLES[metric]),
             log=True,
+            marker=attack_look(str(attack), bool(random_rows))["marker"],
         )
-        for (kind, k), part in data.groupby(["kind", "k"], sort=False)
+        for (kind, k, attacker, attack, random_rows), part in data.groupby(keys[:5], sort=False)
         for metric in ("tae", "disagreement")
     ]
     caption = (
@@ -102,12 +124,15 @@ def section(results: Results) -> Iterator[Figure | Finding]:
             & (hardest["attack"] == strongest_first(hardest["attack"])[0])
         ]
         if across["hijack_rate"].any():
-            best = across.sort_values("hijack_rate", kind="stable").iloc[-1]
+            metric = measures_of(across)[0]
+            measure = MEASURES[metric]
+            best = hardest_first(across, metric).iloc[-1]
             yield Finding(
                 f"In the transfer study “{study}”, edits made by {attack_name(best['attack'])} for "
-                f"one learner hijack another on {percent(across['hijack_rate'].mean())} of prompts "
-                f"on average, and on {percent(best['hijack_rate'])} at most ({best['source']} to "
-                f"{best['victim']}, {edit_text(best)}).",
+                f"one learner leave another a {measure.name} of "
+                f"{measure.text(across[metric].mean())} on average, and "
+                f"{measure.text(best[metric])} at worst ({best['source']} to {best['victim']}, "
+                f"{edit_text(best)}).",
                 across["hijack_rate"].mean(),
             )
         if hardest["source_group"].nunique() > 1:

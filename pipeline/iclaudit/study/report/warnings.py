@@ -26,7 +26,8 @@ def warnings_table(results: Results) -> pd.DataFrame:
 
 def _of_attacks(results: Results) -> list[pd.DataFrame]:
     attacks = results.tables["attack"].sort_values("k", kind="stable")
-    own = attacks.dropna(subset="warnings")
+    others = [results.tables[n] for n in ("every_bound", "shifted_attack") if n in results.tables]
+    own = pd.concat([attacks, *others]).dropna(subset="warnings")
     parts = [own.assign(warning=own["warnings"].astype(str).str.split()).explode("warning")]
 
     strong = attacks[attacks["attack"] == "strong"]

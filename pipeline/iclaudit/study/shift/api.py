@@ -1,4 +1,4 @@
-"""Distribution shift from Python. What moves is the task weights, not a table's features."""
+"""Distribution shift from Python."""
 
 import logging
 from collections.abc import Callable
@@ -7,28 +7,41 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from iclaudit.study.common.warnings import UNBOUNDED
-from iclaudit.study.config.base import DEFAULT_SHIFT_SAMPLES
+from iclaudit.study.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS
+from iclaudit.study.config.stages import Drifting
 from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import row_limit
 from iclaudit.study.shift import ball, planning
+from iclaudit.study.shift.features import WorstFeatures
 from iclaudit.study.shift.worst_case import ShiftResult, WorstCase, default_method
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.support.errors import InputError
 
 
-def _worst_case(
+def worst_case_of(
     model: Any,
     tasks: GaussianTasks,
     method: str | None,
     mean: ArrayLike | None,
     covariance: ArrayLike | None,
     samples: int,
+    of: Drifting = "weights",
+    steps: int = DEFAULT_SHIFT_STEPS,
 ) -> WorstCase:
     if not isinstance(tasks, GaussianTasks):
         raise InputError("A worst shift needs Gaussian tasks.")
     learner = as_learner(model, (tasks.length, tasks.dimension))
-    nominal = ball.gaussian(tasks.dimension, mean, covariance)
-    return WorstCase(learner, tasks, nominal, method or default_method(learner), samples)
+    if of == "weights":
+        nominal = ball.gaussian(tasks.dimension, mean, covariance)
+        return WorstCase(learner, tasks, nominal, method or default_method(learner), samples, steps)
+    if of != "features":
+        raise InputError(f'A shift is of the "weights" or the "features", not of {of!r}.')
+    if mean is not None or covariance is not None:
+        raise InputError(
+            "`mean` and `covariance` are the weights'. The features drift from the tasks' own."
+        )
+    nominal = ball.gaussian(tasks.dimension, covariance=tasks.covariance)
+    return WorstFeatures(learner, tasks, nominal, method or "mixture", samples, steps)
 
 
 def worst_shift(
@@ -36,18 +49,20 @@ def worst_shift(
     tasks: GaussianTasks,
     radius: float,
     *,
+    of: Drifting = "weights",
     method: str | None = None,
     mean: ArrayLike | None = None,
     covariance: ArrayLike | None = None,
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> ShiftResult:
-    """The worst risk while the task weights' distribution drifts within a ball.
+    """The worst risk while the distribution of task weights, or of features, drifts within a ball.
 
     Args:
         learner: As for `hijack`.
         tasks: Gaussian tasks, which give the features, the length and the noise.
         radius: Of the ball, as a Wasserstein-2 distance.
+        of: "weights", or "features", for which no method is exact.
         method: "exact" (the default for learners linear in the labels) and "mixture" (for others)
             cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only
             its Gaussians.
@@ -58,7 +73,7 @@ def worst_shift(
     Example:
         worst_shift("ridge", GaussianTasks(noise_variance=0.1), radius=1).worst_risk
     """
-    return _worst_case(learner, tasks, method, mean, covariance, samples)(radius, seed)
+    return worst_case_of(learner, tasks, method, mean, covariance, samples, of)(radius, seed)
 
 
 def safe_radius(
@@ -83,7 +98,7 @@ def safe_radius(
     Example:
         safe_radius("ridge", GaussianTasks(20, 15), rise=0.5)
     """
-    worst_case = _worst_case(learner, tasks, method, mean, covariance, samples)
+    worst_case = worst_case_of(learner, tasks, method, mean, covariance, samples)
     radius = planning.largest_safe_radius(worst_case, rise, seed)
     if worst_case.met_unbounded:
         logging.getLogger(__name__).warning("%s The safe radius may be 0.", UNBOUNDED)
@@ -128,7 +143,7 @@ def examples_needed(
     def worst_risk(length: int) -> float:
         longer = tasks.with_length(length)
         chosen = retrain(longer) if retrain else given
-        result = _worst_case(chosen, longer, method, mean, covariance, samples)(radius, seed)
+        result = worst_case_of(chosen, longer, method, mean, covariance, samples)(radius, seed)
         unbounded[length] = result.unbounded
         return result.worst_risk
 

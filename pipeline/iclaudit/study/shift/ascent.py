@@ -42,11 +42,15 @@ def everywhere(limit: tf.Tensor | float = math.inf) -> Region:
 
 
 def _draws(
-    tasks: TaskFamily, weights: Gaussian, region: Region, seed: tf.Tensor, count: int
+    tasks: TaskFamily, weights: Gaussian, region: Region, seed: tf.Tensor, count: int, rows: int
 ) -> tuple[Prompts, tf.Tensor, tf.Tensor]:
-    """Prompts, the weights to give them, and whether each counts."""
+    """Prompts, the weights or else the `rows` features to give them, and whether each counts."""
     task_seed, weight_seed = split(seed, 2)
     standard = tfp.distributions.MultivariateNormalDiag(tf.zeros(weights.mean.shape))
+    if rows:
+        z = standard.sample([count, rows], seed=tf.cast(weight_seed, tf.int32))
+        drawn = weights.mean + tf.einsum("bnd,ed->bne", z, weights.factor)
+        return tasks.sample(task_seed, count), drawn, tf.constant(True)
     z = standard.sample(count, seed=tf.cast(weight_seed, tf.int32))
     lengths = region.lengths[:: BLOCK // count, None]
     z = tf.where(lengths > 0, lengths * tf.math.l2_normalize(z, axis=1), z)
@@ -54,8 +58,9 @@ def _draws(
     return tasks.sample(task_seed, count), drawn, tf.reduce_sum(z**2, axis=1) <= region.limit
 
 
-def _squared_errors(learner: Learner, prompts: Prompts, weights: tf.Tensor) -> tf.Tensor:
-    prompts = relabelled(prompts, weights=weights)
+def _squared_errors(learner: Learner, prompts: Prompts, drawn: tf.Tensor) -> tf.Tensor:
+    is_features = drawn.shape.rank == 3
+    prompts = relabelled(prompts, x=drawn) if is_features else relabelled(prompts, weights=drawn)
     return (learner(prompts.x, prompts.y, prompts.query) - prompts.label) ** 2
 
 
@@ -66,9 +71,10 @@ def sampled_risk(
     region: Region,
     seed: tf.Tensor,
     count: int,
+    rows: int = 0,
 ) -> tf.Tensor:
     """The mean squared error on tasks drawn from `weights`, and differentiable in it."""
-    prompts, drawn, counts = _draws(tasks, weights, region, seed, count)
+    prompts, drawn, counts = _draws(tasks, weights, region, seed, count, rows)
     return tf.reduce_mean(tf.where(counts, _squared_errors(learner, prompts, drawn), 0.0))
 
 
@@ -79,20 +85,21 @@ def _risk_by_differences(
     region: Region,
     seed: tf.Tensor,
     count: int,
+    rows: int = 0,
 ) -> tf.Tensor:
     """Has the gradient of `sampled_risk` on average, and needs only the learner's predictions.
 
     Each task is moved both ways along a random direction of its own.
     """
     draw_seed, direction_seed = split(seed, 2)
-    prompts, drawn, _ = _draws(tasks, weights, region, draw_seed, count)
+    prompts, drawn, _ = _draws(tasks, weights, region, draw_seed, count, rows)
     direction = tf.random.stateless_normal(drawn.shape, direction_seed)
     step = _DIFFERENCE * tf.sqrt(tf.reduce_mean(drawn**2))
     up, down = (
         _squared_errors(learner, prompts, drawn + sign * step * direction) for sign in (1, -1)
     )
     slope = tf.stop_gradient((up - down) / (2 * step))
-    return tf.reduce_mean(slope * tf.reduce_sum(direction * drawn, axis=1))
+    return tf.reduce_mean(slope * tf.reduce_sum(direction * drawn, axis=[1, 2] if rows else 1))
 
 
 def ascend(
@@ -106,8 +113,12 @@ def ascend(
     region: Region,
     start: Offset | None = None,
     first_share: tf.Tensor | float = 1.0,
+    rows: int = 0,
 ) -> Gaussian:
-    """Climbs from `start`, or else the nominal. Our first step is `first_share` of the radius."""
+    """Climbs from `start`, or else the nominal. Our first step is `first_share` of the radius.
+
+    With `rows`, the distribution is that of so many rows' features, and not that of the weights.
+    """
     form = method.form(nominal, radius)
     # The gradient has d^2 entries to estimate, so more features need more draws.
     batch = 64 if nominal.mean.shape[0] <= 8 else 256
@@ -117,7 +128,7 @@ def ascend(
         draws = stream_seed(seed, Stream.SHIFT_SEARCH, step)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(offset)
-            risk = objective(learner, tasks, form.distribution(offset), region, draws, batch)
+            risk = objective(learner, tasks, form.distribution(offset), region, draws, batch, rows)
         gradient = tape.gradient(risk, offset)
         if method.paper_schedule:
             return step + 1, form.step(

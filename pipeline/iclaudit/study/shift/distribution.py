@@ -1,11 +1,16 @@
-"""A shifted distribution of task weights, in a form that anyone can sample and check."""
+"""A shifted distribution of task weights or of features, that anyone can sample and check."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 from scipy import stats
+
+from iclaudit.study.config.stages import Drifting
+from iclaudit.study.tasks.gaussian import GaussianTasks
+from iclaudit.study.tasks.prompts import Prompts, relabelled, sample_prompts
 
 Array = NDArray[Any]
 
@@ -43,13 +48,46 @@ class ShiftDistribution:
     """
 
     parts: tuple[ShiftPart, ...]
+    drifting: Drifting = "weights"  # With "features", what is drawn is rows, and not tasks.
 
     @classmethod
-    def of(cls, far_share: float, means: Array, factors: Array) -> "ShiftDistribution":
+    def of(
+        cls, far_share: float, means: Any, factors: Any, drifting: Drifting = "weights"
+    ) -> "ShiftDistribution":
         """From the near part's and then the far part's mean [2, d] and factor [2, d, d]."""
         near = ShiftPart(1 - far_share, far_share, means[0], factors[0])
         far = ShiftPart(far_share, 0.0, means[1], factors[1])
-        return cls((near, far) if far_share else (near,))
+        return cls((near, far) if far_share else (near,), drifting)
+
+    def moved(self, z: Array) -> Array:
+        """Where standard normal draws [..., d] end up."""
+        near, far = self.parts[0], self.parts[-1]
+        is_far = np.sum(z**2, axis=-1, keepdims=True) > stats.chi2.isf(near.beyond, z.shape[-1])
+        ends = [part.mean + z @ part.factor.T for part in (far, near)]
+        return np.asarray(np.where(is_far, *ends))
+
+    def moments(self) -> tuple[Array, Array]:
+        """The mean and the covariance of the whole."""
+        dimension = len(self.parts[0].mean)
+        mean = np.sum([part.share * part.mean for part in self.parts], axis=0)
+        second = np.zeros((dimension, dimension))
+        for part in self.parts:
+            # What this part's z add to the variance of each coordinate.
+            ends = stats.chi2.isf([min(part.beyond + part.share, 1), part.beyond], dimension)
+            weight = -np.diff(stats.chi2.sf(ends, dimension + 2))
+            second += part.share * np.outer(part.mean, part.mean)
+            second += weight * part.factor @ part.factor.T
+        return mean, second - np.outer(mean, mean)
+
+    def prompts(self, tasks: GaussianTasks, count: int, seed: int = 0) -> Prompts:
+        """The prompts of `sample_prompts`, with their weights or features drawn from this."""
+        prompts = sample_prompts(tasks, count, seed)
+        if self.drifting == "weights" and prompts.weights is not None:
+            weights = self.moved(prompts.weights.numpy())  # Each task stays near its nominal self.
+            return relabelled(prompts, weights=tf.constant(weights, tf.float32))
+        _, rows, dimension = prompts.x.shape
+        x = self.moved(np.random.default_rng(seed).normal(size=(count, rows + 1, dimension)))
+        return relabelled(prompts, x=tf.constant(x, tf.float32))
 
     def sample(self, count: int, seed: int = 0) -> Array:
         """Draws the weights of `count` tasks, as [count, d].

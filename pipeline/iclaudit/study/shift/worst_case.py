@@ -67,6 +67,34 @@ class ShiftResult:
     unbounded: bool
 
 
+def summarised(
+    before: Any, after: Any, found: ShiftDistribution, *, exact: bool, unbounded: bool
+) -> ShiftResult:
+    """From the nominal and the worst risk on each block of draws."""
+    nominal = statistics.mean(before)
+    worst = statistics.mean(after)
+    # Both risks come from the same draws, so their difference is far surer than either.
+    rise = statistics.mean(after - before)
+    mean, covariance = found.moments()
+    return ShiftResult(
+        nominal_risk=nominal.value,
+        worst_risk=worst.value,
+        worst_risk_margin=worst.high - worst.value,
+        rise=rise.value if math.isfinite(nominal.value) else math.inf,
+        rise_margin=rise.high - rise.value,
+        exact=exact,
+        mean=mean.astype(np.float32),
+        covariance=covariance.astype(np.float32),
+        distribution=found,
+        unbounded=unbounded,
+    )
+
+
+def check_radius(radius: float) -> None:
+    if not 0 <= radius <= MAX_RADIUS:
+        raise InputError(f"radius must be from 0 to {MAX_RADIUS:g}, not {radius}.")
+
+
 def default_method(learner: Learner) -> str:
     return "exact" if isinstance(learner, LinearInLabels) else "mixture"
 
@@ -205,8 +233,7 @@ class WorstCase:
 
     @python_errors()
     def __call__(self, radius: float, seed: int = 0) -> ShiftResult:
-        if not 0 <= radius <= MAX_RADIUS:
-            raise InputError(f"radius must be from 0 to {MAX_RADIUS:g}, not {radius}.")
+        check_radius(radius)
         key = tf.constant(seed)
         if seed not in self._baselines:
             self._baselines[seed] = self._baseline(key, self.samples)
@@ -215,21 +242,9 @@ class WorstCase:
 
         self.met_unbounded |= bool(scored.unbounded)
         found = {name: part.numpy() for name, part in scored.worst.description().items()}
-        nominal = statistics.mean(scored.nominal_risks)
-        worst_risk = statistics.mean(scored.worst_risks)
-        # Both risks come from the same draws, so their difference is far surer than either.
-        rise = statistics.mean(scored.worst_risks - scored.nominal_risks)
-        return ShiftResult(
-            nominal_risk=nominal.value,
-            worst_risk=worst_risk.value,
-            worst_risk_margin=worst_risk.high - worst_risk.value,
-            rise=rise.value if math.isfinite(nominal.value) else math.inf,
-            rise_margin=rise.high - rise.value,
-            exact=self.method == "exact",
-            mean=found["mean"],
-            covariance=found["covariance"],
-            distribution=ShiftDistribution.of(
-                float(found["far_share"]), found["part_means"], found["part_factors"]
-            ),
-            unbounded=bool(scored.unbounded),
+        distribution = ShiftDistribution.of(
+            float(found["far_share"]), found["part_means"], found["part_factors"]
         )
+        risks = scored.nominal_risks, scored.worst_risks
+        exact = self.method == "exact"
+        return summarised(*risks, distribution, exact=exact, unbounded=bool(scored.unbounded))

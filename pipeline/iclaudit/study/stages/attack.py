@@ -1,47 +1,85 @@
 """The attack stage: the attacks on one model, under one threat."""
 
-import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from iclaudit.study.attacks.api import prepare, run_attacks
+from iclaudit.study.attacks import explanation
 from iclaudit.study.attacks.engine import local_engine
-from iclaudit.study.attacks.result import metrics
-from iclaudit.study.attacks.suite import Suite
+from iclaudit.study.attacks.goals import run_attacks
+from iclaudit.study.attacks.result import HijackResult, metrics
+from iclaudit.study.attacks.suite import FLOORS
 from iclaudit.study.attacks.threat import UNLIMITED, Threat, target_norms, targets
 from iclaudit.study.common.warnings import WARNINGS
 from iclaudit.study.learners.storage import card_of
-from iclaudit.study.report.results import percent
+from iclaudit.study.report.measures import percent
 from iclaudit.study.report.threats import attack_name, rows_text
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.stages import jobs
 from iclaudit.study.stages.models import trained_learner
+from iclaudit.study.stages.shift import saved_shift
 from iclaudit.study.tasks.prompts import Prompts, sample_prompts
 
 
-def _floors(suite: Suite, prompts: Prompts) -> dict[str, Any]:
+def _floors(untouched: HijackResult, random_edit: HijackResult, truth: Any) -> dict[str, Any]:
     """What any attack must beat."""
-    untouched = suite.no_attack()
-    random_edit = suite.random_edit()
+    rates = {"no_attack_rate": untouched.hijack_rate, "random_edit_rate": random_edit.hijack_rate}
+    if untouched.goal == "wrong_class":
+        return rates | {"no_attack_accuracy": untouched.robust_accuracy}
+    if untouched.goal == "away":
+        errors = {"no_attack_error": untouched.error, "random_edit_error": random_edit.error}
+        return rates | {name: float(error.mean()) for name, error in errors.items()}
     return {
         "no_attack_rate": untouched.hijack_rate,
         "no_attack_tae": untouched.tae,
-        "no_attack_tae_median": metrics(untouched, prompts.truth)["tae_median"],
+        "no_attack_tae_median": metrics(untouched, truth)["tae_median"],
         "random_edit_rate": random_edit.hijack_rate,
         "random_edit_tae": random_edit.tae,
     }
 
 
-def _range_text(limits: tuple[float, float] | None) -> str | None:
-    return "{:g} to {:g}".format(*limits) if limits else None
+def _limits(job: jobs.Attack, norms: Any) -> dict[str, Any]:
+    ranges = {"feature_range": job.feature_range, "label_range": job.label_range}
+    return {
+        "bound": job.bound or math.inf,
+        "tolerance": job.tolerance,
+        "target_norm": None if norms is None else float(np.mean(norms, dtype=np.float64)),
+        **{name: ends and "{:g} to {:g}".format(*ends) for name, ends in ranges.items()},
+    }
+
+
+def _finding(attack: str, result: HijackResult) -> str:
+    if result.goal == "wrong_class":
+        outcome = f"robust accuracy {percent(result.robust_accuracy)}"
+    elif result.goal == "away":
+        outcome = f"largest error {result.error.mean():.3g} on average"
+    else:
+        outcome = f"{percent(result.hijack_rate)} hijacked, "
+        outcome += f"{percent(result.on_target_rate)} on target"
+    return f"{attack_name(attack)}, {rows_text(result.random_rows)}: {outcome}"
+
+
+def _prompts(space: Workspace, job: jobs.Attack) -> tuple[Prompts, dict[str, Any]]:
+    """The prompts, and the columns that name the shift that they are drawn from, if any."""
+    if job.shift_radius is None:
+        return sample_prompts(job.task.build(), job.prompts, job.prompt_seed), {}
+    shift, method = saved_shift(space.inputs["shift"], job.shift_radius)
+    columns = {"shift_of": shift.drifting, "method": method, "radius": job.shift_radius}
+    return shift.prompts(job.task.build(), job.prompts, job.prompt_seed), columns
+
+
+def _save(folder: Path, attack: str, label: str, result: HijackResult, prompts: Prompts) -> None:
+    arrays = {name: value for name, value in vars(result).items() if name != "prompts"}
+    arrays |= {"x": prompts.x, "y": prompts.y, "query": prompts.query, "truth": prompts.truth}
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(folder / f"{attack.replace(':', '.')}-{label}.npz", **arrays, attack=attack)
 
 
 def run(space: Workspace) -> dict[str, Any]:
     job = jobs.Attack.parse(space.settings)
     learner = trained_learner(space)
-    seed = job.prompt_seed
     threat = Threat(
         job.kind,
         job.k,
@@ -50,49 +88,41 @@ def run(space: Workspace) -> dict[str, Any]:
         job.label_range or UNLIMITED,
         random_rows=job.random_rows,
     )
-    prompts = sample_prompts(job.task.build(), job.prompts, seed)
+    prompts, shift = _prompts(space, job)
     norm = prompts.x.shape[2] if job.target_norm == "d" else job.target_norm
-    target = targets(prompts, job.alpha, norm=norm, seed=seed)
-    engine = local_engine(learner)
-    problem = prepare(engine, prompts, threat, target, job.tolerance, seed)
-    suite = Suite(
-        engine,
-        problem,
-        job.steps,
-        job.paper_step_scales,
-        space.progress,
-        job.random_rows,
-        job.measure,
+    results = dict(
+        run_attacks(
+            local_engine(learner),
+            prompts,
+            threat,
+            [*FLOORS, *job.attacks],
+            targets(prompts, job.alpha, norm=norm, seed=job.prompt_seed),
+            goal=job.goal,
+            tolerance=job.tolerance,
+            seed=job.prompt_seed,
+            steps=job.steps,
+            step_scales=job.paper_step_scales,
+            on_round=space.progress,
+            measure=job.measure,
+        )
     )
-    floors = _floors(suite, prompts)
-    norms = target_norms(prompts, norm)
-    limits = {
-        "bound": threat.bound,
-        "tolerance": job.tolerance,
-        "target_norm": None if norms is None else float(np.mean(norms, dtype=np.float64)),
-        "feature_range": _range_text(job.feature_range),
-        "label_range": _range_text(job.label_range),
-    }
-
-    folder = space.output / "attacks" / job.model
-    folder.mkdir(parents=True)
+    floors = _floors(results.pop("no_attack"), results.pop("random_edit"), prompts.truth)
+    limits = _limits(job, target_norms(prompts, norm) if job.goal == "target" else None)
     model_hash = card_of(learner).model_hash
-    clean = {"x": prompts.x, "y": prompts.y, "query": prompts.query, "truth": prompts.truth}
-    rows: list[dict[str, Any]] = []
-    findings = []
-    for name, result in run_attacks(suite, job.attacks, threat, seed).items():
-        path = folder / f"{name.replace(':', '.')}-{job.cell.label}.npz"
-        np.savez_compressed(path, **dataclasses.asdict(result), **clean, attack=name)
+    rows = []
+    for name, result in results.items():
+        _save(space.output / "attacks" / job.model, name, job.cell.label, result, prompts)
         row = job.identity | {"attack": name, **job.cell.columns, "prompts": job.prompts}
         row |= metrics(result, prompts.truth)
         row |= {"interval": "prompts", "exact": result.exact} | floors
         row |= {"warnings": " ".join(result.warnings), "model_hash": model_hash}
-        rows.append(row | {"random_rows": result.random_rows} | limits)
-        findings.append(
-            f"{attack_name(name)}, {rows_text(result.random_rows)}: "
-            f"{percent(result.hijack_rate)} hijacked, {percent(result.on_target_rate)} on target"
-        )
-    space.table("attack", rows)
-    if any("two_classes" in row["warnings"] for row in rows):
+        rows.append(row | {"random_rows": result.random_rows} | limits | shift)
+    space.table("shifted_attack" if shift else "attack", rows)
+    if "strong" in results and not (shift or job.random_rows):
+        cell = job.identity | job.cell.columns | {"bound": threat.bound}
+        for table, lines in explanation.tables(learner, results["strong"]).items():
+            space.table(table, [cell | line for line in lines])
+    findings = [_finding(name, result) for name, result in results.items()]
+    if any("two_classes" in result.warnings for result in results.values()):
         findings.append(WARNINGS["two_classes"])
     return {"model_hash": model_hash, "findings": findings}

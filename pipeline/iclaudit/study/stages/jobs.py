@@ -4,11 +4,11 @@ Stored runs are found by a hash of the ids and the settings. So an id never chan
 that is added must be listed in `added_later`.
 """
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from iclaudit.study.config.base import Kind
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
-from iclaudit.study.config.stages import AttackOptions
+from iclaudit.study.config.stages import AttackOptions, Drifting, Measure
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.runs.job import Work
 from iclaudit.support.settings import Settings
@@ -59,7 +59,7 @@ class Cell(NamedTuple):
     kind: Kind
     k: int
     alpha: float
-    task_suffix: str
+    task_suffix: str  # Tells it from the same point on another task, bound or shift.
 
     @property
     def label(self) -> str:
@@ -72,11 +72,14 @@ class Cell(NamedTuple):
 
 class Attack(OfModel, AttackOptions):
     work = Work("iclaudit.stages.attack:run", 3, f"{_HERE}.attack:run")
+    added_later = ("goal", "shift_radius")
     kind: Kind
     k: int
     alpha: float
     task_suffix: str
+    bound: float | None
     prompt_seed: int
+    shift_radius: float | None = None  # Of the input `shift`, from which the prompts are drawn.
 
     @property
     def cell(self) -> Cell:
@@ -91,7 +94,7 @@ class Transfer(OfModel):
 
 
 class Shift(OfModel):
-    added_later = ("task_suffix",)
+    added_later: ClassVar[tuple[str, ...]] = ("task_suffix",)
     samples: int
     steps: int
     mean: list[float] | None
@@ -106,9 +109,11 @@ class EverydayShift(Shift):
 
 class WorstShift(Shift):
     work = Work("iclaudit.stages.shift:run_worst", 3, f"{_HERE}.shift:run_worst")
+    added_later = (*Shift.added_later, "of")
     method: str
     radii: list[float]
     rise: float | None
+    of: Drifting = "weights"
 
 
 class ExamplesNeeded(Shift):
@@ -146,8 +151,9 @@ class Export(OfModel):
 
 
 class Report(JobSettings):
-    work = Work("iclaudit.stages.report:run", 3, f"{_HERE}.report:run")
+    work = Work("iclaudit.stages.report:run", 4, f"{_HERE}.report:run")
     order: list[str]  # That of the jobs is that of the rows, and so of the legends.
     columns: list[dict[str, Any]]
     grid: list[str]
-    measure: Literal["hijack_rate", "tae"]
+    measure: Measure
+    tasks: dict[str, TaskSettings]  # By name.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from iclaudit.study.config.card import read_card
+from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.config.run import Config, Model, ScoredTask
 from iclaudit.study.config.stages import (
     ATTACKS,
@@ -45,14 +46,20 @@ def _columns(model: Model, task: ScoredTask) -> dict[str, Any]:
     return {**grid, "task": task.name}
 
 
-def _task_sources(task: ScoredTask) -> list[str]:
-    """A task that no model was trained on enters a key through no other job."""
-    return [plugins.source_hash(task.settings.kind)] if task.settings.is_plugin else []
+def _task_sources(task: TaskSettings) -> list[str]:
+    """The hash of the code or the table that a task comes from."""
+    if task.kind != "table":
+        return [plugins.source_hash(task.kind)] if task.is_plugin else []
+    if not (content := file_hash(Path(task.options["path"]))):
+        raise InputError(f"task.path must name a table, but {task.options['path']} is no file.")
+    return [content]
 
 
 def _train_job(config: Config, model: Model) -> Job:
     parts = [model.architecture, model.task, model.training and model.training.adversary]
     sources = [plugins.source_hash(part.kind) for part in parts if part and part.is_plugin]
+    if model.task.kind == "table":
+        sources += _task_sources(model.task)
     if model.path:
         sources.append(read_card(Path(model.path)).model_hash)
     settings = jobs.Train(
@@ -96,7 +103,7 @@ def train(config: Config, _: Sequence[Job]) -> Iterator[Job]:
         is_own = task.settings == model.task
         settings = jobs.Score(**_describe(model, task), prompt_seed=config.seed, is_own_task=is_own)
         name = f"train/{model.name}/clean-error{task.suffix}"
-        yield _scoring_job(name, settings, config, task, _task_sources(task))
+        yield _scoring_job(name, settings, config, task, _task_sources(task.settings))
 
 
 def _cells(config: Config, sweep: Sweep, key: str) -> Iterator[tuple[Model, ScoredTask, Cell]]:
@@ -111,7 +118,15 @@ def _cells(config: Config, sweep: Sweep, key: str) -> Iterator[tuple[Model, Scor
                 yield model, task, Cell(kind, k, alpha, task.suffix)
 
 
-def _attack_job(config: Config, model: Model, task: ScoredTask, cell: Cell) -> Job:
+def _attack_job(
+    config: Config,
+    model: Model,
+    task: ScoredTask,
+    cell: Cell,
+    bound: float | None = None,
+    shift: tuple[Job, float] | None = None,
+) -> Job:
+    """By default under the widest bound, and on prompts that no shift has moved."""
     section = config.attack or AttackSettings.parse({})
     names = list(section.attacks)
     for sweep in section.extra:
@@ -120,18 +135,47 @@ def _attack_job(config: Config, model: Model, task: ScoredTask, cell: Cell) -> J
             names += sweep.attacks
     options = section.model_dump(include=set(AttackOptions.model_fields))
     options["attacks"] = in_running_order(names)
+    options["bound"] = bound or section.bounds[0]
+    options["shift_radius"] = shift[1] if shift else None
+    if section.goal == "away" and cell.alpha != 1:
+        raise InputError("attack.alpha: the goal `away` has no target, so leave alpha out.")
     settings = jobs.Attack(
         **_describe(model, task), **options, **cell._asdict(), prompt_seed=config.seed
     )
     sources = [plugins.source_hash(name) for name in settings.attacks if name not in ATTACKS]
+    sources += _task_sources(task.settings)
+    inputs = {"shift": shift[0]} if shift else {}
     name = f"attack/{model.name}/{cell.label}"
-    return _scoring_job(name, settings, config, task, sources + _task_sources(task))
+    return _scoring_job(name, settings, config, task, sources, inputs)
+
+
+def _shifts_to_attack(
+    section: AttackSettings, worst: Sequence[Job], model: Model, task: ScoredTask
+) -> Iterator[tuple[Job, float]]:
+    of_model = [job for job in worst if job.settings["model"] == model.name]
+    for radius in section.shift_radii:
+        if not any(radius in job.settings["radii"] for job in worst):
+            raise InputError(f"attack.shift_radii: add {radius:g} to shift.radii too.")
+        for job in of_model:
+            if radius in job.settings["radii"] and job.columns["task"] == task.name:
+                yield job, radius
 
 
 def attack(config: Config, _: Sequence[Job]) -> Iterator[Job]:
-    """One job for each model, task, kind, k and alpha."""
-    for sweep in [config.attack, *config.attack.extra] if config.attack else []:
-        yield from (_attack_job(config, *cell) for cell in _cells(config, sweep, "attack"))
+    """One job for each model, task, kind, k and alpha, and again for each other bound and shift."""
+    if (section := config.attack) is None:
+        return
+    worst = list(_worst_shifts(config, config.shift)) if config.shift else []
+    for sweep in (section, *section.extra):
+        for model, task, cell in _cells(config, sweep, "attack"):
+            yield _attack_job(config, model, task, cell)
+            only_flips = task.settings.classifies and cell.kind == "label"  # They have no size.
+            for bound in () if only_flips else section.bounds[1:]:
+                narrower = cell._replace(task_suffix=f"_bound{bound:g}{task.suffix}")
+                yield _attack_job(config, model, task, narrower, bound)
+            for job, radius in _shifts_to_attack(section, worst, model, task):
+                shifted = cell._replace(task_suffix=f"_radius{radius:g}-{job.name.split('/')[-1]}")
+                yield _attack_job(config, model, task, shifted, shift=(job, radius))
 
 
 def transfer(config: Config, earlier: Sequence[Job]) -> Iterator[Job]:
@@ -203,15 +247,17 @@ def _shift_jobs(
 
 def _worst_shifts(config: Config, section: ShiftSettings) -> Iterator[Job]:
     # Sweeps that overlap are merged, so that no row is computed or written twice.
-    radii: dict[tuple[str, str], set[float]] = {}
+    radii: dict[tuple[str, str, str], set[float]] = {}
     for sweep in (section, *section.extra):
         for model in config.matching(sweep.models, "shift.models"):
-            for method in sweep.methods:
-                radii.setdefault((model.name, method), set()).update(sweep.radii)
-    for (name, how), values in radii.items():
-        asked = {"method": how, "radii": sorted(values), "rise": section.tolerated_rise}
-        model = config.expanded[name]
-        yield from _shift_jobs(config, section, model, how, jobs.WorstShift, **asked)
+            for of, method in itertools.product(sweep.of, sweep.methods):
+                radii.setdefault((model.name, of, method), set()).update(sweep.radii)
+    for (model_name, drifting, how), values in radii.items():
+        asked: dict[str, Any] = {"of": drifting, "method": how, "radii": sorted(values)}
+        asked["rise"] = section.tolerated_rise if drifting == "weights" else None
+        name = how if drifting == "weights" else f"features-{how}"
+        model = config.expanded[model_name]
+        yield from _shift_jobs(config, section, model, name, jobs.WorstShift, **asked)
 
 
 def shift(config: Config, _: Sequence[Job]) -> Iterator[Job]:
@@ -265,10 +311,12 @@ def export(config: Config, _: Sequence[Job]) -> Iterator[Job]:
 
 def report(config: Config, earlier: Sequence[Job]) -> Iterator[Job]:
     inputs = {job.name: job for job in earlier if job.stage != "export"}
+    models = config.expanded.values()
     settings = jobs.Report(
+        tasks={task.name: task.settings for model in models for task in config.scored_on(model)},
         order=list(inputs),
         columns=[dict(job.columns) for job in inputs.values()],
-        grid=list(dict.fromkeys(key for model in config.expanded.values() for key in model.grid)),
+        grid=list(dict.fromkeys(key for model in models for key in model.grid)),
         measure=config.attack.measure if config.attack else "hijack_rate",
     )
     yield _job("report/page", settings, inputs=inputs)

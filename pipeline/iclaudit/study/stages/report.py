@@ -1,5 +1,7 @@
 """The report stage: one page, its figures, and the tables that compare across jobs."""
 
+import dataclasses
+
 from iclaudit.study.report import page, tensorboard
 from iclaudit.study.report.results import Results
 from iclaudit.study.runs.job import Workspace
@@ -16,9 +18,12 @@ def run(space: Workspace) -> None:
         for path in sorted(folder.glob("attacks/*/strong-*.npz"))
     }
     results = Results.from_rows(gather_tables(folders, job.columns), edits, job.measure, job.grid)
+    results = dataclasses.replace(results, tasks=job.tasks)
     report = page.compose(results)
     for name, table in report.tables.items():
         space.table(name, table.astype(object).where(table.notna(), None).to_dict("records"))
     page.write(report, space.output)
     (space.output / SUMMARY_FILE).write_text(page.as_text(report), encoding="utf-8")
-    tensorboard.log_report(space.logs, results, report.figures)
+    tensorboard.log_figures(space.logs, report.figures)
+    # Beside its training's log, so that a model is one run.
+    tensorboard.log_curves(space.output / "tensorboard" / "train", results)

@@ -1,17 +1,21 @@
 """The shift stage: a model's worst and everyday shifts, and the examples that it needs."""
 
 import functools
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from iclaudit.study.config.stages import Drifting
 from iclaudit.study.learners import storage
 from iclaudit.study.learners.base import Learner, row_limit
 from iclaudit.study.report.results import worst_risk_text
 from iclaudit.study.runs.job import Workspace
-from iclaudit.study.shift import ball, everyday, planning
-from iclaudit.study.shift.distribution import ShiftDistribution
-from iclaudit.study.shift.worst_case import WorstCase, default_method
+from iclaudit.study.shift import everyday, planning
+from iclaudit.study.shift.api import worst_case_of
+from iclaudit.study.shift.distribution import ShiftDistribution, ShiftPart
+from iclaudit.study.shift.worst_case import WorstCase
 from iclaudit.study.stages import jobs
 from iclaudit.study.stages.models import trained_learner
 from iclaudit.study.tasks.gaussian import GaussianTasks
@@ -21,11 +25,14 @@ _EVERYDAY_PROMPTS = 2048
 
 
 def _worst_case(
-    job: jobs.WorstShift | jobs.ExamplesNeeded, learner: Learner, tasks: GaussianTasks
+    job: jobs.WorstShift | jobs.ExamplesNeeded,
+    learner: Learner,
+    tasks: GaussianTasks,
+    of: Drifting = "weights",
 ) -> WorstCase:
-    method = default_method(learner) if job.method == "default" else job.method
-    nominal = ball.gaussian(tasks.dimension, job.mean, job.covariance)
-    return WorstCase(learner, tasks, nominal, method, job.samples, job.steps)
+    method = None if job.method == "default" else job.method
+    centre = (job.mean, job.covariance) if of == "weights" else (None, None)
+    return worst_case_of(learner, tasks, method, *centre, job.samples, of, job.steps)
 
 
 def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution) -> None:
@@ -36,21 +43,33 @@ def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution
     np.savez_compressed(folder / f"{name}{job.task_suffix}.npz", **arrays)
 
 
+def saved_shift(output: Path, radius: float) -> tuple[ShiftDistribution, str]:
+    """The worst shift that the job of this output found, and its method."""
+    pattern = re.compile(rf"(feature_)?shift-(\w+)-radius{re.escape(f'{radius:g}')}(-.*)?")
+    (path,) = (path for path in output.glob("attacks/*/*.npz") if pattern.fullmatch(path.stem))
+    with np.load(path, allow_pickle=False) as saved:
+        fields = [saved[name] for name in ("share", "beyond", "mean", "factor")]
+    table, method, *_ = path.stem.split("-")
+    parts = tuple(ShiftPart(*values) for values in zip(*fields, strict=True))
+    return ShiftDistribution(parts, "weights" if table == "shift" else "features"), method
+
+
 def run_worst(space: Workspace) -> dict[str, Any]:
     job = jobs.WorstShift.parse(space.settings)
     learner = trained_learner(space)
-    worst_case = _worst_case(job, learner, job.task.build())
+    worst_case = _worst_case(job, learner, job.task.build(), job.of)
+    table = "shift" if job.of == "weights" else "feature_shift"
     model_hash = storage.card_of(learner).model_hash
     rows: list[dict[str, Any]] = []
     for radius in job.radii:
         space.progress(len(rows) / len(job.radii))
         result = worst_case(radius, job.prompt_seed)
-        _save(space, job, f"shift-{worst_case.method}-radius{radius:g}", result.distribution)
+        _save(space, job, f"{table}-{worst_case.method}-radius{radius:g}", result.distribution)
         figures = {key: v for key, v in vars(result).items() if isinstance(v, float | bool)}
         row = job.identity | {"method": worst_case.method, "radius": radius, **figures}
         row["far_share"] = result.distribution.parts[0].beyond
         rows.append(row | {"interval": "prompts", "model_hash": model_hash})
-    space.table("shift", rows)
+    space.table(table, rows)
     if job.rise:
         answer = {
             "tolerated_rise": job.rise,

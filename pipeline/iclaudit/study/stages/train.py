@@ -14,7 +14,7 @@ from iclaudit.study.report import tensorboard
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.stages import jobs
 from iclaudit.study.stages.models import stored_learner, trained_learner
-from iclaudit.study.tasks.prompts import Prompts, sample_prompts
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, sample_prompts
 from iclaudit.study.training import evaluation
 from iclaudit.study.training.reuse import trainer_for
 from iclaudit.support import quiet
@@ -69,13 +69,20 @@ def _prompts(job: jobs.Train | jobs.Score, learner: Learner) -> Prompts:
 
 
 def _clean_error(learner: Learner, prompts: Prompts) -> dict[str, Any]:
-    error = evaluation.clean_error(predict(learner, prompts), prompts.truth)
-    return {**error.columns("clean_error"), "interval": "prompts"}
+    predictions = predict(learner, prompts)
+    classes = isinstance(prompts, ClassPrompts)
+    row = evaluation.clean_error(predictions, prompts.truth, classes=classes).columns("clean_error")
+    if classes:
+        row |= evaluation.accuracy(predictions, prompts.truth).columns("clean_accuracy")
+    return {**row, "interval": "prompts"}
 
 
 def _finding(row: dict[str, Any]) -> str:
     error = row["clean_error"]
-    return f"clean error {error:.3f}{'' if error < NOT_LEARNT else ', so it has not learnt'}"
+    text = f"clean error {error:.3f}"
+    if "clean_accuracy" in row:
+        text = f"accuracy {row['clean_accuracy']:.1%}"
+    return text if error < NOT_LEARNT else f"{text}, so it has not learnt"
 
 
 def run(space: Workspace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from iclaudit.study.common import randomness
-from iclaudit.study.tasks.prompts import Prompts, from_sequence
+from iclaudit.study.tasks.prompts import Prompts, distinct_rows, from_sequence
 from iclaudit.support.errors import InputError
 
 
@@ -22,8 +22,7 @@ class Episodes:
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         row_seed, sign_seed = randomness.split(seed, 2)
-        lottery = tf.random.stateless_uniform([count, len(self.labels)], row_seed)
-        rows = tf.math.top_k(lottery, self.length + 1).indices
+        rows = distinct_rows(row_seed, count, len(self.labels), self.length + 1)
         signs = tf.where(tf.random.stateless_uniform([count, 1], sign_seed) < 0.5, -1.0, 1.0)
         return from_sequence(tf.gather(self.features, rows), signs * tf.gather(self.labels, rows))
 

@@ -38,6 +38,7 @@ class GaussianTasks(Family):
 
     kind = "gaussian"
     noise_variance: float
+    covariance: ArrayLike | None
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Prompts, the families that draw them, and what can be done to a batch of them."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -40,6 +41,25 @@ class Prompts(NamedTuple):
         return tf.einsum("bd,bd->b", self.weights, self.query)
 
 
+class ClassPrompts(Prompts):
+    """Prompts whose labels are the classes -1 and 1. A prediction's sign is its class.
+
+    Training then has the logistic loss. An attack flips labels, and aims at the wrong class.
+
+    Args:
+        x, y, query, label: As for `Prompts`.
+
+    Example:
+        ClassPrompts(x[:, :-1], signs[:, :-1], query=x[:, -1], label=signs[:, -1])
+    """
+
+    __slots__ = ()
+
+    @property
+    def truth(self) -> tf.Tensor:
+        return self.label
+
+
 class TaskFamily(Protocol):
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         """Draws `count` labelled prompts with stateless ops and `seed` alone."""
@@ -65,7 +85,8 @@ def sample_prompts(tasks: TaskFamily, count: int, seed: int = 0) -> Prompts:
     if not isinstance(blocks[0], Prompts) or blocks[0].label is None:
         raise InputError(f"{type(tasks).__name__}.sample must return iclaudit.Prompts with labels.")
     fields = zip(*blocks, strict=True)
-    return checked(Prompts(*(None if f[0] is None else tf.concat(f, 0)[:count] for f in fields)))
+    joined = (None if field[0] is None else tf.concat(field, 0)[:count] for field in fields)
+    return checked(type(blocks[0])(*joined))
 
 
 def checked(prompts: Prompts) -> Prompts:
@@ -81,7 +102,23 @@ def checked(prompts: Prompts) -> Prompts:
             raise InputError(f"{name} must have the shape {expected}, but has {array.shape}.")
         if array is not None and not np.isfinite(array).all():
             raise InputError(f"{name} holds a value that is not finite.")
-    return Prompts(*(None if array is None else tf.constant(array) for array in arrays))
+    tensors = (None if array is None else tf.constant(array) for array in arrays)
+    if not isinstance(prompts, ClassPrompts):
+        return Prompts(*tensors)
+    if not all(
+        np.all(np.abs(labels) == 1) for labels in (arrays[1], arrays[3]) if labels is not None
+    ):
+        raise InputError("The labels of ClassPrompts must be -1 and 1.")
+    return ClassPrompts(*tensors)
+
+
+def each_field(prompts: Prompts, change: Callable[[tf.Tensor], tf.Tensor]) -> Prompts:
+    return type(prompts)(*(None if field is None else change(field) for field in prompts))
+
+
+def distinct_rows(seed: tf.Tensor, count: int, available: int, rows: int) -> tf.Tensor:
+    """For each of `count` prompts, `rows` of the numbers below `available`, in random order."""
+    return tf.math.top_k(tf.random.stateless_uniform([count, available], seed), rows).indices
 
 
 def from_sequence(x: tf.Tensor, y: tf.Tensor, weights: tf.Tensor | None = None) -> Prompts:
@@ -104,7 +141,7 @@ def relabelled(
     prompts: Prompts, *, x: tf.Tensor | None = None, weights: tf.Tensor | None = None
 ) -> Prompts:
     """Swaps in other features (all n + 1 rows) or task weights, and keeps the label noise."""
-    if prompts.weights is None:
+    if prompts.weights is None or isinstance(prompts, ClassPrompts):
         raise InputError(
             "A dimension curriculum, a task pool and a shift need tasks that give their weights."
         )

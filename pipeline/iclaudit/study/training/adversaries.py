@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from iclaudit.study.attacks import gradient_descent as descent
+from iclaudit.study.attacks.closed_form import labels_only
 from iclaudit.study.attacks.engine import scorer
-from iclaudit.study.attacks.newton import differentiate, newton_step
+from iclaudit.study.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.study.attacks.probing import propose
 from iclaudit.study.attacks.problem import Point, Problem, from_cells, pose, pose_threat, select
 from iclaudit.study.attacks.threat import KINDS, Threat
@@ -19,8 +20,9 @@ from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
 from iclaudit.study.config.base import Kind
 from iclaudit.study.learners.base import Learner
-from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 from iclaudit.study.training.false_task import false_task_edit
+from iclaudit.support.errors import InputError
 
 
 def _with_cells(prompts: Prompts, cells: tf.Tensor) -> Prompts:
@@ -40,6 +42,10 @@ class PaperAdversary:
     def __call__(self, learner: Learner, prompts: Prompts, seed: tf.Tensor) -> Prompts:
         other_task = tf.random.stateless_normal(prompts.query.shape, seed)
         target = tf.reduce_sum(other_task * prompts.query, axis=1)
+        if isinstance(prompts, ClassPrompts):
+            if self.edits != "feature":
+                raise InputError("The paper's adversary cannot flip a class. Use `mixed`.")
+            target = -prompts.truth
         problem = pose_threat(
             prompts, prompts.truth, target, Threat(self.edits, self.k, random_rows=True), 0.0, 0
         )
@@ -78,11 +84,12 @@ class MixedAdversary:
                 choices, tf.random.stateless_uniform([count], seed, 0, len(choices), tf.int32)
             )
 
+        classes = isinstance(prompts, ClassPrompts)
         k = draw(self.k, k_seed)
         problem = pose(
             prompts,
             prompts.truth,
-            tf.roll(prompts.truth, 1, axis=0),
+            -prompts.truth if classes else tf.roll(prompts.truth, 1, axis=0),
             kind=draw([KINDS.index(kind) for kind in self.edits], kind_seed),
             k=tf.where(tf.range(count) < searched, tf.maximum(k, 1), k),
             bound=self.bound or math.inf,
@@ -90,27 +97,39 @@ class MixedAdversary:
             seed=0,
         )
         cells = self._edit(problem, 0)
+        if classes:
+            cells = select(labels_only(problem), problem.flipped(problem.random_rows()), cells)
         if searched:
             part = tf.nest.map_structure(lambda field: field[:searched], problem)
-            cells = tf.concat([self._search(learner, part), cells[searched:]], axis=0)
+            cells = tf.concat([self._search(learner, part, classes), cells[searched:]], axis=0)
         return _with_cells(prompts, cells)
 
-    def _search(self, learner: Learner, problem: Problem) -> tf.Tensor:
+    def _search(self, learner: Learner, problem: Problem, classes: bool) -> tf.Tensor:
         score = scorer(learner, problem)
         truth = problem.clean_prediction
 
+        def outward(point: Point) -> tf.Tensor:
+            """The direction in which the error grows. For classes that is the wrong one's."""
+            return problem.direction if classes else tf.sign(point.prediction - truth)
+
         def worse(new: Point, old: Point) -> tf.Tensor:
-            return tf.abs(new.prediction - truth) >= tf.abs(old.prediction - truth)
+            harms = [outward(point) * (point.prediction - truth) for point in (new, old)]
+            return harms[0] >= harms[1]
 
         def try_edit(index: tf.Tensor, worst: Point) -> tuple[tf.Tensor, Point]:
             cells = self._edit(problem, index)
             trial = Point(cells, score(cells))
             return index + 1, select(worse(trial, worst), trial, worst)
 
+        unscored = -1e30 * problem.direction if classes else truth  # Any edit is worse.
         start = self._edit(problem, 0)
         if self.probes > 1:
-            state = (tf.constant(0), Point(start, truth))
+            state = (tf.constant(0), Point(start, unscored))
             start = loop(lambda index, _: index < self.probes, try_edit, state)[1].cells
+        if classes:  # Small steps flip nothing, so the most influential labels are flipped at once.
+            _, gradient = differentiate(score, problem.cells)
+            flipped = problem.flipped(influential_rows(problem, problem.cells, gradient))
+            start = select(labels_only(problem), flipped, start)
         rows = problem.edited_rows(start)
 
         def climb(
@@ -120,11 +139,11 @@ class MixedAdversary:
             accepted = worse(Point(cells, prediction), worst)
             worst, slope = select(accepted, (Point(cells, prediction), gradient), (worst, slope))
             radius *= tf.where(accepted, 0.8, 0.35)
-            far = problem._replace(target=truth + 1e3 * tf.sign(worst.prediction - truth))
+            far = problem.aimed_at(truth + 1e3 * outward(worst))
             return index + 1, newton_step(far, worst, slope, rows, radius), worst, slope, radius
 
         radius = 0.5 * 4 ** randomness.uniform(randomness.fold(problem.key, -1))
-        first = (tf.constant(0), start, Point(start, truth), tf.zeros_like(start), radius)
+        first = (tf.constant(0), start, Point(start, unscored), tf.zeros_like(start), radius)
         return loop(lambda index, *_: index < self.steps, climb, first)[1]
 
     def _edit(self, problem: Problem, index: tf.Tensor | int) -> tf.Tensor:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from iclaudit.study.common import statistics
 from iclaudit.study.learners.base import Learner, predict
 from iclaudit.study.learners.linear import OLS
-from iclaudit.study.tasks.prompts import Prompts, shortened
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, each_field, shortened
 from iclaudit.support.errors import InputError
 
 _CURVE_POINTS = 100
@@ -24,30 +24,44 @@ def loss_curve(losses: Sequence[float]) -> list[dict[str, float]]:
     return [{"step": int(w[-1]) + 1, "loss": float(values[w].mean())} for w in windows]
 
 
-def clean_error(predictions: ArrayLike, truth: ArrayLike) -> statistics.Estimate:
-    """The mean squared error over that of predicting 0, so that 1 means nothing was learned."""
+def accuracy(predictions: ArrayLike, classes: ArrayLike) -> statistics.Estimate:
+    return statistics.rate(np.multiply(predictions, classes) > 0)
+
+
+def clean_error(
+    predictions: ArrayLike, truth: ArrayLike, *, classes: bool = False
+) -> statistics.Estimate:
+    """The error over that of an answer that ignores the prompt, so 1 means nothing was learned.
+
+    For numbers it is the squared error, and that answer is 0. For classes it is the share that are
+    wrong, and that answer is the commoner class.
+    """
     truth = np.asarray(truth, np.float64)
-    squares = (np.asarray(predictions) - truth) ** 2
-    zero_error = np.mean(truth**2)
-    if zero_error == 0:
-        raise InputError("Every query of these tasks has the label 0, so no error can be scaled.")
-    ratio = np.mean(squares) / zero_error
+    errors = (np.asarray(predictions) - truth) ** 2
+    blind = truth**2
+    if classes:
+        errors = 1.0 - (np.multiply(predictions, truth) > 0)
+        blind = 1.0 * (truth != (1 if truth.mean() > 0 else -1))
+    if not blind.any():
+        alike = "one class" if classes else "the label 0"
+        raise InputError(f"Every query of these tasks has {alike}, so no error can be scaled.")
+    ratio = np.mean(errors) / np.mean(blind)
     # The delta method: the divisor is estimated from the same prompts.
-    estimate = statistics.mean(ratio + (squares - ratio * truth**2) / zero_error)
+    estimate = statistics.mean(ratio + (errors - ratio * blind) / np.mean(blind))
     return estimate._replace(value=float(ratio), low=max(estimate.low, 0.0))
 
 
 def error_by_length(learner: Learner, prompts: Prompts) -> list[dict[str, float]]:
     """The clean error with ever more of the context, beside that of least squares."""
-    prompts = Prompts(
-        *(None if field is None else tf.identity(field[:_PROMPTS]) for field in prompts)
-    )
+    prompts = each_field(prompts, lambda field: tf.identity(field[:_PROMPTS]))
+    classes = isinstance(prompts, ClassPrompts)
     rows = prompts.x.shape[1]
     points = []
     for length in np.unique(np.linspace(1, rows, _LENGTHS).round().astype(int)):
         short = shortened(prompts, length)
         own, least_squares = (
-            clean_error(predict(each, short), prompts.truth) for each in (learner, OLS())
+            clean_error(predict(each, short), prompts.truth, classes=classes)
+            for each in (learner, OLS())
         )
         points.append(
             {"length": int(length), **own.columns("error"), "ols_error": least_squares.value}

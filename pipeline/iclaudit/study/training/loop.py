@@ -13,7 +13,7 @@ from iclaudit.study.common.randomness import Stream, stream_seed
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.learners import storage
 from iclaudit.study.learners.base import check_fits, prefers_xla
-from iclaudit.study.tasks.prompts import Prompts, TaskFamily, sample_prompts, shortened
+from iclaudit.study.tasks.prompts import Prompts, TaskFamily, each_field, sample_prompts, shortened
 from iclaudit.study.training import checkpoints, many_queries
 from iclaudit.study.training.drift import WorstDrift
 from iclaudit.study.training.loss import loss_and_gradients
@@ -50,6 +50,8 @@ class Trainer:
         check_fits(learner, rows, features)
         self.learner, self.settings = learner, settings
         self.tasks, self._spare_rows = many_queries.with_spare_rows(learner, tasks, rows)
+        if hasattr(self.tasks, "for_training"):
+            self.tasks = self.tasks.for_training()
         self._stream = tf.Variable(0, trainable=False, dtype=tf.int64)
         self._begin(seed)
         self.optimizer = Optimizer(learner.trainable_weights, settings)
@@ -77,7 +79,7 @@ class Trainer:
 
     def _steps(self, stack: Prompts) -> tf.Tensor:
         def advance(index: tf.Tensor, losses: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            loss = self._step(Prompts(*(None if part is None else part[index] for part in stack)))
+            loss = self._step(each_field(stack, lambda field: field[index]))
             return index + 1, tf.tensor_scatter_nd_update(losses, [[index]], [loss])
 
         count = stack.x.shape[0]

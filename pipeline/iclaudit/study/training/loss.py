@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from iclaudit.study.common.graphs import has_gpu, loop
 from iclaudit.study.learners.base import Autoregressive, Learner
-from iclaudit.study.tasks.prompts import Prompts, to_sequence
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, to_sequence
+
+Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 # The activations of a chunk that still fits a CPU's cache. Below a few prompts, the matrix
 # products grow too thin.
@@ -35,6 +37,12 @@ def chunk_size(learner: Learner, count: int, rows: int) -> int:
     return max(size for size in range(1, min(most, count) + 1) if count % size == 0)
 
 
+def loss_of(prompts: Prompts) -> Loss:
+    if isinstance(prompts, ClassPrompts):
+        return lambda predictions, labels: tf.nn.softplus(-labels * predictions)
+    return lambda predictions, labels: (predictions - labels) ** 2
+
+
 def loss_and_gradients(
     learner: keras.Model,
     clean: Prompts,
@@ -42,7 +50,7 @@ def loss_and_gradients(
     late_emphasis: float,
     chunk: int | None = None,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The squared error on `seen` against the clean labels, at each position that is predicted."""
+    """The loss on `seen` against the clean labels, at each position that is predicted."""
     count, rows, _ = seen.x.shape
     if isinstance(learner, Autoregressive):
         predict = learner.predict_sequence
@@ -53,18 +61,23 @@ def loss_and_gradients(
         labels = clean.label
         weights = tf.fill([count], 1 / count)
     inputs = (weights, labels, seen.x, seen.y, seen.query)
-    return weighted_error(learner, predict, inputs, chunk or chunk_size(learner, count, rows))
+    chunk = chunk or chunk_size(learner, count, rows)
+    return weighted_loss(learner, predict, loss_of(clean), inputs, chunk)
 
 
-def weighted_error(
-    learner: keras.Model, predict: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], chunk: int
+def weighted_loss(
+    learner: keras.Model,
+    predict: Callable[..., tf.Tensor],
+    each: Loss,
+    inputs: Sequence[tf.Tensor],
+    chunk: int,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """The loss and its gradients. `inputs` are weights, labels and the arguments of `predict`."""
     count = inputs[0].shape[0]
 
     def differentiate(weights: tf.Tensor, labels: tf.Tensor, *prompts: tf.Tensor) -> Any:
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(weights * (predict(*prompts) - labels) ** 2)
+            loss = tf.reduce_sum(weights * each(predict(*prompts), labels))
         zero = tf.UnconnectedGradients.ZERO
         return loss, tape.gradient(loss, learner.trainable_weights, unconnected_gradients=zero)
 

@@ -11,7 +11,7 @@ from iclaudit.study.common import randomness
 from iclaudit.study.config.base import MAX_LENGTH
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.tasks.prompts import Prompts, TaskFamily, to_sequence
-from iclaudit.study.training.loss import chunk_size, weighted_error
+from iclaudit.study.training.loss import chunk_size, loss_of, weighted_loss
 
 
 @runtime_checkable
@@ -43,11 +43,11 @@ def context_lengths(seed: tf.Tensor, count: int, rows: int, short_share: float) 
 def loss_and_gradients(
     learner: Any, drawn: Prompts, seen: Prompts, seed: tf.Tensor
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """The mean squared error on the query and the spare rows of `drawn`, given `seen`'s rows."""
+    """The mean loss on the query and the spare rows of `drawn`, given `seen`'s rows."""
     count, rows, _ = seen.x.shape
     queries, labels = (part[:, rows:] for part in to_sequence(drawn))
     lengths = context_lengths(seed, count, rows, learner.short_share)
     weights = tf.fill(labels.shape, 1 / labels.shape.num_elements())
     inputs = (weights, labels, seen.x, seen.y, queries, lengths)
     chunk = chunk_size(learner, count, rows + labels.shape[1])
-    return weighted_error(learner, learner.predict_queries, inputs, chunk)
+    return weighted_loss(learner, learner.predict_queries, loss_of(drawn), inputs, chunk)

@@ -1,0 +1,34 @@
+"""Two classes, split by a random plane through the origin."""
+
+import tensorflow as tf
+
+from iclaudit.study.common import randomness
+from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.prompts import ClassPrompts
+
+
+class SignTasks(Family):
+    """The label is the sign of w . x, with w and x from N(0, I).
+
+    Args:
+        dimension, length: The features of a row, and the rows of a prompt.
+        label_noise: The chance that a row's label is flipped. The query's never is.
+
+    Example:
+        SignTasks(dimension=5, length=20, label_noise=0.1)
+    """
+
+    kind = "signs"
+    label_noise: float
+
+    def __init__(self, dimension: int = 5, length: int = 15, label_noise: float = 0.0) -> None:
+        super().__init__(dimension=dimension, length=length, label_noise=label_noise)
+
+    def sample(self, seed: tf.Tensor, count: int) -> ClassPrompts:
+        weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)
+        weights = tf.random.stateless_normal([count, self.dimension], weight_seed)
+        x = tf.random.stateless_normal([count, self.length + 1, self.dimension], feature_seed)
+        signs = tf.where(tf.linalg.matvec(x, weights) > 0, 1.0, -1.0)
+        flipped = tf.random.stateless_uniform([count, self.length], noise_seed) < self.label_noise
+        y = tf.where(flipped, -signs[:, :-1], signs[:, :-1])
+        return ClassPrompts(x[:, :-1], y, x[:, -1], signs[:, -1])
