@@ -1,0 +1,25 @@
+"""The manual's queries with curl and with the stock stubs, as they are printed."""
+
+import json
+import re
+import subprocess
+
+import numpy as np
+import tensorflow as tf
+
+from support import ROOT, serving
+
+
+def test_curl_and_the_stubs_get_one_answer(smoke):
+    manual = (ROOT / "docs" / "serving.md").read_text().split("## Without our client")[1]
+    curl, program, *_ = re.findall(r"```\w+\n(.*?)```", manual, re.S)
+    model = ("--model_name=gpt2", f"--model_base_path={smoke}/export/gpt2")
+    names = {}
+    with serving(*model, "--noenable_model_warmup") as server:
+        curl = curl.replace("http://localhost:8501", f"--noproxy '*' {server.url}")
+        answer = json.loads(subprocess.check_output(["bash", "-c", curl]))["outputs"]
+        exec(program.replace("localhost:8500", server.address), names)
+    assert np.sum(np.array(answer["y_adv"]) != [1, 2, 3]) == 1
+    np.testing.assert_allclose(
+        tf.make_ndarray(names["reply"].outputs["y_adv"]), answer["y_adv"], 1e-5
+    )
