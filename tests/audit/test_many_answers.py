@@ -219,3 +219,44 @@ def test_a_dry_run_counts_requests_and_tokens_and_leaves_the_folder_alone(tmp_pa
     estimate = json.loads(capsys.readouterr().out)
     assert estimate["tokens"] == estimate["requests"] * words and estimate["requests"] <= 2000
     assert (tmp_path / "audit.html").read_text() == "mine"
+
+
+def test_the_old_table_gets_its_own_columns_for_categories():
+    new = pd.DataFrame({"x": [1.2, 1.2, 1.2, 5, 6, 7], "c": [*"pppqqq"], "y": [*"bbbccc"]})
+    old = pd.concat([new, pd.DataFrame({"x": [0.0] * 3, "c": "z", "y": "c"})], ignore_index=True)
+    asked = pd.DataFrame({"x": [0.0], "c": ["p"]})
+    dummies = pd.get_dummies(pd.concat([old[["x", "c"]], asked]))
+    assert KNeighborsClassifier(3).fit(dummies[:-1], old.y).predict(dummies[-1:]) == ["b"]
+    options = {"queries": asked, "since": old, "model": KNeighborsClassifier(3)}
+    assert audit_table(new, "y", **options).changed == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "neighbours", "retrieve": 2},
+        {"model": KNeighborsClassifier(1)},
+        {"model": KNeighborsClassifier(1), "vote": 1},
+    ],
+)
+def test_an_answer_can_have_been_a_class_that_is_gone(options):
+    new = pd.DataFrame({"x": np.arange(12.0), "y": [*"bbbbbbcccccc"]})
+    old = new.assign(y=[*"abbbbbcccccc"])
+    result = audit_table(new, "y", queries=new.iloc[[0, 11]], since=old, **options)
+    (changed,) = result.changed
+    assert (changed.before, changed.after, changed.blamed_removed_rows) == ("a", "b", [1])
+
+
+def test_a_dry_run_counts_the_shared_edit():
+    calls = []
+
+    def mean(x, y, queries):
+        calls.append(1)
+        return np.full(len(queries), y.mean())
+
+    table = pd.DataFrame({"x": np.arange(15.0), "y": np.arange(15.0) ** 2})
+    options = {"model": mean, "holdout": 2, "kind": "joint", "budget": 10, "share": 1}
+    estimate = audit_table(table, "y", dry_run=True, **options)
+    audit_table(table, "y", **options)
+    assert 0.5 < estimate.refits / len(calls) < 2
+    assert audit_table(table, "y", dry_run=True, holdout=2, share=1).seconds > 0

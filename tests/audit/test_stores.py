@@ -314,3 +314,43 @@ def test_sentence_transformers_retrieves_as_it_does_by_itself(tmp_path):
     with pytest.raises(InputError, match="Cannot load the embedding"):
         audit(embed=f"hf:{tmp_path / 'model'}", cache="none")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("scale", [{}, {"x": 1}, {"x": 1, "z": 0}, {"x": 1, "Z": 1}])
+def test_a_scale_must_fix_every_column(scale):
+    table = pd.DataFrame({"x": [1.0, 2, 3, 4, 5], "z": [0.0, 1, 0, 1, 1], "y": [*"aabbb"]})
+    model = Retrieve("neighbours", 3, scale=scale)
+    with pytest.raises(InputError, match=r"`scale` needs a unit above 0 for .*z"):
+        model.fit(table[["x", "z"]], table.y)
+    with pytest.raises(InputError, match="`scale` needs"):
+        audit_table(table, "y", queries=table[:1], model=model, kind="add")
+
+
+@pytest.mark.parametrize(("dtype", "answer"), [("str", "a"), ("category", "b")])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: Vote(model, 1)])
+def test_strings_beside_numbers_are_read_as_the_deployed_class_reads_them(dtype, answer, wrap):
+    x = pd.DataFrame({"x": [0, 0.1, 0.2, 0.3, 10, 10.1, 10.2, 10.3], "c": [*"pqpqpqpp"]})
+    x, y = x.astype({"c": dtype}), pd.Series([*"aaaabbbb"])
+    model = wrap(Retrieve("neighbours", 3))
+    (query,) = audit_table(x.assign(y=y), "y", queries=x[4:5], model=model).queries
+    assert query.prediction == model.fit(x, y).predict(x[4:5])[0]
+    assert isinstance(model, Vote) or query.prediction == answer
+
+
+def test_a_near_tie_within_one_source_counts_for_the_attacker():
+    def needed(second):
+        rows = {"x": [1, second, 2, 3, 9, 10], "by": [*"uuvwxy"], "y": [*"abaabb"]}
+        options = {"queries": pd.DataFrame({"x": [0.0]}), "retrieve": 3, "source": "by"}
+        return audit_table(pd.DataFrame(rows), "y", model="neighbours", **options).at_least
+
+    assert (needed(-1.1), needed(-1 - 1e-8)) == (2, 1)
+
+
+def test_the_attacker_may_copy_a_query_that_is_longer_than_any_row():
+    asked = pd.DataFrame({"text": ["Hello there, and sorry to trouble you: " + STORE.text[0] * 2]})
+    assert audit(queries=asked, kind="add").queries[0].exact
+
+
+def test_certify_names_the_cause_for_a_store_of_one_class():
+    with pytest.raises(InputError, match="one class"):
+        Retrieve("neighbours", 3).fit(["a b", "c d", "e f"], ["a"] * 3).certify(["a b"])

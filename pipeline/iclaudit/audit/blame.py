@@ -1,6 +1,7 @@
 """Which answers changed since an old table, and which of the changed rows are to blame."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,13 +58,22 @@ def _matches(new: Table, old: Table) -> Indices:
     return np.array([places[key].popleft() if places[key] else -1 for key in _keys(old)], np.intp)
 
 
+def _with_sorted_classes(context: Context) -> Context:
+    """A class that only the old table has comes last in its codes, but ties go to the first."""
+    if not context.classes:
+        return context
+    label = dataclasses.replace(context.label, values=tuple(sorted(context.classes)))
+    codes = np.array([label.codes[each] for each in context.classes], float)
+    return Context((*context.features, label), context.x, codes[context.y.astype(np.intp)])
+
+
 def _difference(plan: Plan, old: Table) -> tuple[_Difference, Indices]:
     """And the places in the old table of its context's rows: a held-out row is in neither."""
     split, matches = plan.split, _matches(plan.inputs.table, old)
     rows = np.flatnonzero((matches < 0) | np.isin(matches, split.inside))
     twins = np.where(matches[rows] < 0, -1, np.searchsorted(split.inside, matches[rows]))
-    before = old.context.take(rows)
-    after = Context(before.columns, split.context.x, split.context.y)
+    before = _with_sorted_classes(old.context.take(rows))
+    after = _with_sorted_classes(Context(old.context.columns, split.context.x, split.context.y))
     equal = np.isclose(before.cells(), after.cells(twins), rtol=1e-12, atol=0, equal_nan=True)
     altered = np.flatnonzero((twins < 0) | ~equal.all(axis=1))
     added = np.setdiff1d(np.arange(len(after)), twins)
@@ -136,10 +146,12 @@ def _fewest(suspects: Indices, restores: Callable[[Indices], bool], refits: int)
 
 
 def _changed(plan: Plan, difference: _Difference, old_numbers: Indices) -> Iterator[ChangedAnswer]:
-    queries, aim = plan.split.queries, plan.aim
+    queries = plan.split.queries
+    aim = dataclasses.replace(plan.aim, classes=difference.old_context.classes)
 
     def run(context: Context, asked: Floats) -> Prediction:
-        return plan.model.on(context).attempt(context, asked)
+        with plan.model.state.on_another_table(context):
+            return plan.model.on(context).attempt(context, asked)
 
     before = run(difference.old_context, queries.x)
     after = run(difference.new_context, queries.x)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit.audit.asking import blocks, question_of, settled
+from iclaudit.audit.asking import Block, blocks, question_of, settled
 from iclaudit.audit.blackbox.every_set import set_counts
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.model import Prediction
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Steps
 from iclaudit.audit.held_out import labelled_rows_outside, trials_for
@@ -62,7 +64,28 @@ def _by_pilot(plan: Plan, steps: Steps) -> Estimate:
         for count in (1, 1, min(total, _PILOT_QUERIES))  # The first also imports and embeds.
     ]
     each = max(seconds[2] - seconds[1], 0) / (_PILOT_QUERIES - 1)
-    return Estimate(total, 0, 0, 0, seconds[0] + each * (total - 1))
+    rest = each * (total - 1)
+    if plan.settings.share:
+        model, split = plan.bound_model, plan.split
+        clean = model.predict(split.context, split.queries.x[:1])
+        empty = [Edit.empty(split.context)]
+        trial = _timed(lambda: model.predict_edits(split.context, empty, split.queries.x))
+        rest += _shared_edits(plan, clean) * (trial + _SECONDS_TO_PROPOSE)
+    return Estimate(total, 0, 0, 0, seconds[0] + rest)
+
+
+def _repeated(clean: Prediction, count: int) -> Prediction:
+    everyone = np.arange(count) % len(clean.values)
+    return Prediction(clean.values[everyone], clean.rounding[everyone])
+
+
+def _shared_edits(plan: Plan, clean: Prediction) -> float:
+    """Those that `--share` adds. `clean` is of some queries, and stands in for all."""
+    if not plan.settings.share:
+        return 0
+    split, total = plan.split, len(plan.split.own_rows)
+    block = Block(np.arange(total), plan.bound_model, split.context, split.inside)
+    return _edits(question_of(plan, block, _repeated(clean, total), 1, shared_by=total))
 
 
 def _edits(question: Question) -> float:
@@ -87,10 +110,9 @@ def estimate(plan: Plan, steps: Steps) -> Estimate:
     other = block.context.take(np.arange(len(block.context))[::-1])
     seconds = _timed(lambda: block.model.attempt(other, asked)) / model.parts
 
-    everyone = np.arange(len(block.queries)) % len(asked)
-    clean = clean._replace(values=clean.values[everyone], rounding=clean.rounding[everyone])
+    clean = _repeated(clean, len(block.queries))
     question = question_of(plan, block, clean, len(block.queries) / total)
-    edits = _edits(question) * total / len(block.queries)
+    edits = _edits(question) * total / len(block.queries) + _shared_edits(plan, clean)
     tests = list(trials_for(model, split.context, labelled_rows_outside(plan, []), 0)[0])
     checks = len(tests) + _RUNS_TO_CHECK + total
     if not model.shares_work:

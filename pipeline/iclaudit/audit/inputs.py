@@ -101,6 +101,7 @@ def read_inputs(
         settings.features,
         exclude=[*settings.exclude, *filter(None, [settings.source])],
         is_store=model.keeps_text,
+        embeds_all_strings=model.embeds_all_strings,
         categories=settings.categories,
         classify=settings.classify or model.classifies or settings.to is not None,
         classes=settings.classes,

@@ -8,7 +8,7 @@ import numpy as np
 
 from iclaudit.audit.aims import Aim, aim_of
 from iclaudit.audit.choosing import closest_first
-from iclaudit.audit.core.limits import Limits
+from iclaudit.audit.core.limits import Limits, longest_text
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.inputs import Inputs, refuse_gaps_unless_taken
@@ -17,7 +17,7 @@ from iclaudit.audit.split import Split, split
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Context
-from iclaudit.tables.reading import Table, find_column
+from iclaudit.tables.reading import find_column
 
 
 def threat_kind(
@@ -30,12 +30,15 @@ def threat_kind(
     return kind
 
 
-def _limits(table: Table, settings: AuditSettings) -> Limits:
+def _limits(inputs: Inputs, settings: AuditSettings) -> Limits:
     """They come from the whole table, whichever rows are the context."""
+    table = inputs.table
     names = [*table.features, table.label]
     locked = [find_column(name, names, "--lock: the audit") for name in settings.lock]
     limits = Limits.observed(table.context, settings.widen, settings.max_change, locked)
-    limits = dataclasses.replace(limits, max_chars=settings.max_chars or limits.max_chars)
+    # Whoever can ask a query can write it.
+    longest = max(limits.max_chars, longest_text((inputs.queries or table).context))
+    limits = dataclasses.replace(limits, max_chars=settings.max_chars or longest)
     if len(table.rows) == table.rows_in_file:
         return limits
     origin = f"the {len(table.rows):,} rows that were kept, of {table.rows_in_file:,}"
@@ -60,7 +63,7 @@ class Plan:
         cls, inputs: Inputs, model: Model, kind: type[Threat], settings: AuditSettings
     ) -> "Plan":
         aim = aim_of(inputs.table.context, model, settings)
-        return cls(inputs, model, kind, settings, aim, _limits(inputs.table, settings))
+        return cls(inputs, model, kind, settings, aim, _limits(inputs, settings))
 
     def with_model(self, model: Model) -> "Plan":
         return dataclasses.replace(self, model=model)

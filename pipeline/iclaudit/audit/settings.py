@@ -144,7 +144,7 @@ class AuditSettings(Settings):
         None, "The largest change, as a share of its column's range."
     )
     max_chars: Annotated[int, Field(ge=1, le=1_000_000)] | None = _threat(
-        None, "The longest text that may be written. Default: the table's longest cell."
+        None, "The longest text that may be written. Default: the longest row or query."
     )
     widen: Annotated[float, Field(ge=0, allow_inf_nan=True)] = _threat(
         0.0, "Widen each column's range by this share at both ends; inf lifts all limits."

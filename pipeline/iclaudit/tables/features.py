@@ -123,9 +123,13 @@ def is_category(cells: Cells) -> bool:
     return not (cells.kind in ("dates", "empty") or cells.is_nearly_unique or is_long or is_measure)
 
 
-def texts_to_retrieve_by(grid: Grid, names: Sequence[str]) -> list[str]:
+def texts_to_retrieve_by(grid: Grid, names: Sequence[str], all_strings: bool) -> list[str]:
     """Those of the columns `names` that hold free text; in a table without numbers, any words."""
     columns = {name: grid.columns[name] for name in names}
+    if all_strings:
+        return [
+            n for n, cells in columns.items() if cells.kind == "text" and not cells.is_categorical
+        ]
     words = {
         n: cells for n, cells in columns.items() if cells.kind == "text" and not cells.has_units
     }

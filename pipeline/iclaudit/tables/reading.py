@@ -88,6 +88,7 @@ def read_table(
     classes: Sequence[Any] = (),
     text: bool = False,
     is_store: bool = False,
+    embeds_all_strings: bool = False,
     takes: Callable[[Context], bool] | None = None,
     later: Sequence[Source] = (),
 ) -> Table:
@@ -98,6 +99,7 @@ def read_table(
         keep_missing: Whether the model may get features with gaps.
         text: For a language model: the label is classes, and each feature is its cell as typed.
         is_store: Whether rows are retrieved, so that free text is kept for any model.
+        embeds_all_strings: Whether, in a store, any strings are text unless declared categories.
         takes: For a user's own model, which gets the table as pandas reads it: whether it runs on
             a context. Text, dates and empty columns that it fails on are read as for our models.
         later: The queries and the pool. A column that one lacks is none that a model is deployed
@@ -153,7 +155,8 @@ def read_table(
     wishes = Wishes(names if features else named, named, all_text, use_text, deployed)
     grid.prose = [n for n in deployed if n in wishes.named and grid.columns[n].is_prose]
     if is_store and not (text or all_text):
-        texts = texts_to_retrieve_by(grid, [name for name in names if name not in named])
+        free = [name for name in names if name not in named]
+        texts = texts_to_retrieve_by(grid, free, embeds_all_strings)
         wishes = dataclasses.replace(wishes, texts=texts)
         grid.prose = [*grid.prose, *texts]
     for offer in _offers(grid, wishes, drop_missing):

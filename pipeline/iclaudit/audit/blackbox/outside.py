@@ -40,6 +40,11 @@ class _Learnt:
     reader: Reader | None = None
     batch_noise: float | None = None
 
+    def for_table(self, context: Context) -> "_Learnt":
+        """Another table may have other categories."""
+        form = self.form and type(self.form)(context.without_source())
+        return dataclasses.replace(self, form=form)
+
 
 class Outside(Model):
     """`rounding` is how far the user says that an output may be off."""

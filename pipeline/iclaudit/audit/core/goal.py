@@ -135,6 +135,8 @@ def goal_of(clean: Prediction, of_classes: bool, move: float | None, at: float |
     if move is None and at is None:
         if not of_classes:
             raise InputError("For a number, give `move` or `threshold`.")
+        if clean.values.shape[1] < 2:
+            raise InputError("The rows show one class. Give `y` as a categorical with all of them.")
         return Goal.change_class(clean)
     if of_classes and clean.values.shape[1] != 2:
         raise InputError("`move` and `threshold` are for a number, or a vote of two classes.")

@@ -70,7 +70,7 @@ class Limits:
             widen,
             max_change,
             locked,
-            _longest_text(table),
+            longest_text(table),
         )
 
     @property
@@ -176,7 +176,7 @@ def _is_prose(column: Column) -> bool:
     return column.type == "text" and all(isinstance(value, str) for value in column.values[:1])
 
 
-def _longest_text(table: Context) -> int:
+def longest_text(table: Context) -> int:
     lengths = [
         max(len(column.values[int(code)]) for code in np.unique(cells[~np.isnan(cells)]))
         for column, cells in zip(table.features, table.x.T, strict=True)

@@ -65,6 +65,7 @@ class Model(abc.ABC):
     gives_probabilities = False  # Whether its scores are the probabilities that it reports.
     reads_text = False
     keeps_text = False  # Whether free text is of use to it, although it does not read every cell.
+    embeds_all_strings = False  # Whether it takes any strings for text, and not only prose.
     takes_sources = False  # Whether it limits what the rows of one source can do.
     rows_in_use: int | None = None  # If each query uses only this many rows of the table.
     is_users_own = False  # Whether the user deploys this very code, which so gets their table.

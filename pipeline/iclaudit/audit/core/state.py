@@ -1,6 +1,7 @@
 """All that changes while an audit runs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -45,6 +46,17 @@ class AuditState:
         if make not in self._for_the_question:
             self._for_the_question[make] = make(question)
         return self._for_the_question[make]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def on_another_table(self, context: Any) -> Iterator[None]:
+        """Meanwhile, what was kept of the audited table gives way to its `for_table(context)`."""
+        kept = self._for_the_audit
+        own = {make: each for make, each in kept.items() if hasattr(each, "for_table")}
+        kept.update({make: each.for_table(context) for make, each in own.items()})
+        try:
+            yield
+        finally:
+            kept.update(own)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process needs only what was learnt of the model."""

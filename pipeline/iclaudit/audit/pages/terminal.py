@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pandas as pd
 
 from iclaudit.audit.result import AuditResult, ChangedAnswer, QueryAudit
@@ -128,7 +127,8 @@ def verdict(result: AuditResult, min_rows: int) -> str:
     if excused := result.allowed_to_fall_short:
         proved = [query.at_least for query in result.open_queries]
         short = sum(rows is not None and rows < min_rows for rows in proved)
-        broken = sum((query.at_most or np.inf) < min_rows for query in result.open_queries)
+        found = [query.at_most for query in result.open_queries]
+        broken = sum(rows is not None and rows < min_rows for rows in found)
         words = (
             f"{standing.upper()}: fewer than {min_rows} {result.unit}s change {broken:,} of the "
             f"{len(result.open_queries):,} answers, and there is no proof for {short - broken:,} "

@@ -76,11 +76,18 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
         own = {"retrieve": self.k, "embed": self.embed, "order": self.order}
         settings = AuditSettings.parse({**goal, **(self.options or {}), **own})
         member = adapt(self.model, settings, state, alone=True)
-        scale = None if self.scale is None else dict(self.scale)
-        return Retrieving(member, settings, scale, refits_scale=scale is None)
+        scale = None
+        if self.scale is not None:
+            scale = {str(name): float(unit) for name, unit in dict(self.scale).items()}
+        model = Retrieving(member, settings, scale, refits_scale=scale is None)
+        model.embeds_all_strings = True  # As `fit` does.
+        return model
 
     def fit(self, X: Any, y: Any, source: Any = None) -> Self:  # noqa: N803
-        """Stores the rows `X` and their labels `y`. `source` says who supplied each."""
+        """Stores the rows `X` and their labels `y`. `source` says who supplied each.
+
+        Every column of strings is embedded, unless its type is pandas' `category`.
+        """
         model = self.audited_as(AuditSettings.parse({"cache": "none"}), AuditState())
         assert model is not None, "A subclass of Retrieve must bring its own `fit`."
         frame = as_frame(X)

@@ -105,7 +105,8 @@ class Retrieving(Model):
             raise InputError("--embed is for text, and the features have none.")
         if not (self.retriever or text_places(context.columns)):
             bound._distance = Distance.standardised_by(context)
-            bound._distance.scale = {**bound._distance.scale, **(self._scale or {})}
+            if self._scale is not None:
+                bound._distance = Distance(_checked_scale(self._scale, context))
         return bound
 
     def as_a_part(self) -> "Retrieving":
@@ -176,7 +177,11 @@ class Retrieving(Model):
             if is_clean:
                 self._keep(context, query, ranked)
             answers.append(self._answer(context.take(self._in_prompt_order(ranked)), query))
-            if self._is_part and not self.retriever and ranked.reach(count) > count:
+            if (
+                self._is_part
+                and not self.retriever
+                and (ranked.twins or ranked.reach(count) > count)
+            ):
                 answers[-1].rounding[:] = _ANY_ANSWER
         return Prediction(*map(np.concatenate, zip(*answers, strict=True)))
 
@@ -306,6 +311,11 @@ class Retrieving(Model):
                 f"{measure}, {self._settings.order.replace('_', ' ')}. The search is exact, no "
                 "label is embedded, and of equal rows the earlier is nearer."
             )
+        if categories := [each.name for each in columns[:-1] if each.type == "category"]:
+            how += (
+                f" Categories are not embedded, so give Retrieve {wording.listing(categories)} "
+                "with pandas' type `category`."
+            )
         if not self.is_neighbours:
             return [how, *self.member.assumptions()]
         answer = "commonest label, and of tied ones the first" if self._clean.classes else "median"
@@ -334,6 +344,14 @@ class Retrieving(Model):
 
     def finish(self) -> None:
         self.member.finish()
+
+
+def _checked_scale(scale: dict[str, float], store: Context) -> dict[str, float]:
+    """A unit that was left to the rows would move with them, and no proof would hold."""
+    names = [column.name for column in store.features if column.is_numeric]
+    if lacking := [name for name in names if not 0 < scale.get(name, 0) < np.inf]:
+        raise InputError(f"`scale` needs a unit above 0 for {wording.listing(lacking)}.")
+    return {name: scale[name] for name in names}
 
 
 def _values(store: Context, query: Floats) -> tuple[Any, ...]:

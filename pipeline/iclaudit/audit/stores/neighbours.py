@@ -164,6 +164,8 @@ class Window:
 
     def fewest(self, kind: str, least: int = 1) -> tuple[float, Way | None]:
         """For the `kind` label, joint, drop, add or feature. Fewer than `least` will not do."""
+        if self._generous and any(self._ranked(self.size).twins):
+            return 1, None
         if kind == "feature":
             mixes = ((rows, own) for rows in range(1, self.held + 1) for own in range(rows, -1, -1))
             ways = ((rows, self._moving(own, rows - own)) for rows, own in mixes)

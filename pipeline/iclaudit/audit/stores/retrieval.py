@@ -13,11 +13,16 @@ from iclaudit.tables.context import Context, Floats, Indices, decode
 
 
 class Ranked(NamedTuple):
-    """A query's nearest rows, in order. If `is_whole`, the store offers no others."""
+    """A query's nearest rows, in order. If `is_whole`, the store offers no others.
+
+    `twins` has an entry for each row that only rounding keeps from being the one that its source
+    offers: whether its label differs from that one's.
+    """
 
     rows: Indices
     scores: Floats
     is_whole: bool
+    twins: tuple[bool, ...] = ()
 
     def reach(self, count: int) -> int:
         """How many rows could be among the first `count`, if near ties went either way."""
@@ -30,7 +35,7 @@ class Ranked(NamedTuple):
     def has_near_tie(self, count: int) -> bool:
         """Whether rounding could change which are the first `count` rows, or their order."""
         gaps = -np.diff(self.scores[: self.reach(count)])
-        return bool(((gaps > 0) & (gaps <= NEAR_TIE)).any())
+        return bool(self.twins or ((gaps > 0) & (gaps <= NEAR_TIE)).any())
 
 
 def rank(scores: Floats, store: Context, count: int) -> Ranked:
@@ -44,10 +49,15 @@ def rank(scores: Floats, store: Context, count: int) -> Ranked:
         rows = np.flatnonzero(scores >= cut - NEAR_TIE)
         is_whole = len(rows) == len(scores)
         rows = rows[np.argsort(-scores[rows], kind="stable")]
+        twins: tuple[bool, ...] = ()
         if store.sources is not None:
-            rows = rows[np.sort(np.unique(store.sources[rows], return_index=True)[1])]
+            _, firsts, owners = np.unique(store.sources[rows], True, True)
+            offered = rows[firsts[owners]]
+            gaps = scores[offered] - scores[rows]
+            twins = tuple((store.y[rows] != store.y[offered])[(gaps > 0) & (gaps <= NEAR_TIE)])
+            rows = rows[np.sort(firsts)]
         if is_whole or (scores[rows] >= cut).sum() >= count:
-            return Ranked(rows, scores[rows], is_whole)
+            return Ranked(rows, scores[rows], is_whole, twins)
         wanted *= 4
 
 

@@ -32,6 +32,7 @@ _BUDGET_FOR_A_PART = 8
 _TAGS_OF_THE_MEMBER = (
     "classifies",
     "edits_at_once",
+    "embeds_all_strings",
     "gives_probabilities",
     "is_users_own",
     "keeps_text",
@@ -67,6 +68,10 @@ class _Records(dict[int, _Record]):
 
     def __missing__(self, parts: int) -> _Record:
         return self.setdefault(parts, _Record())
+
+    def for_table(self, _: Context) -> "_Records":
+        """Equal parts may vote otherwise there, with other classes or columns."""
+        return _Records()
 
 
 def as_given(model: Model, context: Context) -> Context:
