@@ -88,6 +88,13 @@ def test_a_few_long_rows_stay_in_the_ball_and_have_no_limit_on_a_gradient_step(t
     np.testing.assert_allclose(np.cov(moved.T), found.covariance, atol=0.06)
 
 
+def test_prompts_from_a_shift_of_no_size_are_the_nominal_ones():
+    tasks = iclaudit.GaussianTasks(2, 4, covariance=[[2, 1], [1, 1]])
+    found = iclaudit.worst_shift("ridge", tasks, 0, of="features", samples=1)
+    nominal = iclaudit.sample_prompts(tasks, 8)
+    np.testing.assert_allclose(found.distribution.prompts(tasks, 8).x, nominal.x, atol=1e-5)
+
+
 def test_a_model_that_predicts_zero_has_the_features_own_size_as_its_risk(tasks):
     found = iclaudit.worst_shift(lambda x, y, query: 0 * y[:, 0], tasks, 1, of="features")
     assert found.worst_risk == pytest.approx((3**0.5 + 1) ** 2, rel=0.04)

@@ -134,7 +134,7 @@ def _caption(board: pd.DataFrame, parts: Iterable[Results]) -> str:
                 f"{rows_text(strong['random_rows'].all())}, and {doubt}. {limits_text(strong)}"
             )
     if "worst_risk_is" in board:
-        notes.append("A worst risk that is not exact may be higher.")
+        notes.append("Worst risk is under a shift of the weights. If not exact, it may be higher.")
     return " ".join([*dict.fromkeys(notes), "Means over seeds; the figures have the intervals."])
 
 

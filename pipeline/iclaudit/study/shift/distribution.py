@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from iclaudit.study.config.stages import Drifting
+from iclaudit.study.shift import ball
 from iclaudit.study.tasks.gaussian import GaussianTasks
-from iclaudit.study.tasks.prompts import Prompts, relabelled, sample_prompts
+from iclaudit.study.tasks.prompts import Prompts, relabelled, sample_prompts, to_sequence
 
 Array = NDArray[Any]
 
@@ -80,13 +81,13 @@ class ShiftDistribution:
         return mean, second - np.outer(mean, mean)
 
     def prompts(self, tasks: GaussianTasks, count: int, seed: int = 0) -> Prompts:
-        """The prompts of `sample_prompts`, with their weights or features drawn from this."""
+        """The prompts of `sample_prompts`, with their weights or features moved to this."""
         prompts = sample_prompts(tasks, count, seed)
         if self.drifting == "weights" and prompts.weights is not None:
-            weights = self.moved(prompts.weights.numpy())  # Each task stays near its nominal self.
+            weights = self.moved(prompts.weights.numpy())
             return relabelled(prompts, weights=tf.constant(weights, tf.float32))
-        _, rows, dimension = prompts.x.shape
-        x = self.moved(np.random.default_rng(seed).normal(size=(count, rows + 1, dimension)))
+        root = ball.gaussian(tasks.dimension, covariance=tasks.covariance).factor
+        x = self.moved(to_sequence(prompts)[0].numpy() @ np.linalg.inv(root))
         return relabelled(prompts, x=tf.constant(x, tf.float32))
 
     def sample(self, count: int, seed: int = 0) -> Array:
