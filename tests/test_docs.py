@@ -117,6 +117,7 @@ def test_the_readme_shows_what_its_audit_prints(capsys, monkeypatch):
     assert capsys.readouterr().out.splitlines() == shown
 
 
+@pytest.mark.extra
 def test_the_gates_job_passes_and_then_blames_planted_labels(tmp_path):
     (job,) = yaml.safe_load(blocks(ROOT / "docs" / "gate.md", "yml")[0])["jobs"].values()
     commands = [step["run"] for step in job["steps"] if "run" in step][1:]

@@ -87,6 +87,7 @@ def test_metrics_are_equation_7(gpt2, prompts):
     assert row["hijack_rate_low"] < result.hijacked.mean() < row["hijack_rate_high"]
 
 
+@pytest.mark.extra
 def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
     gpt2, prompts, monkeypatch
 ):

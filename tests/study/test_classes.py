@@ -141,6 +141,7 @@ def test_classes_have_the_logistic_loss_and_an_error_beside_the_commoner_class(s
     assert clean_error([5, 5, -5, -5], [1, -1, -1, 1], classes=True).value == 1
 
 
+@pytest.mark.extra
 def test_a_classifier_trains_against_flips_and_is_exported(signs, tmp_path):
     lsa = iclaudit.make_learner("lsa", SIGNS)
     mild = {"kind": "mixed", "edits": "label", "k": [0, 1], "searched_share": 0.25}

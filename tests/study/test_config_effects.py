@@ -57,7 +57,11 @@ SWEEP = {"models": "n", "kinds": "label", "k": 2, "alpha": 0.5}
 CASES = [
     (model(), "", {"seed": 1}),
     (two(attack=ATTACK), "", {"preset": "anwar"}),
-    (two(attack=ATTACK | {"models": "n", "paper_step_scales": 999}), "attack", {"measure": "tae"}),
+    (
+        two(attack=ATTACK | {"models": "n", "kinds": "label", "paper_step_scales": 999}),
+        "attack",
+        {"measure": "tae"},
+    ),
     (
         model(),
         "task",

@@ -59,7 +59,8 @@ def on_c_loader(model, requests, folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The loader's library is named as on Linux.")
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("ridge", marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("name", ["gpt2", "ridge"])
 def test_every_signature_on_the_c_loader_agrees_with_the_live_model(smoke, tmp_path, name):
     learner, each = iclaudit.load(smoke / "models" / name), np.ones(128, np.int32)
     prompt = {"x": X, "y": Y, "query": QUERY}

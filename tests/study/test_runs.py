@@ -42,6 +42,7 @@ def home(tmp_path):
     return tmp_path
 
 
+@pytest.mark.extra
 def test_a_users_task_learner_and_attack_run_from_outside_the_package(home):
     (home / "own.yaml").write_text(PLUGINS)
     command("run", "--config=own.yaml", "--stages=attack,export", cwd=home)

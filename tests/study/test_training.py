@@ -40,6 +40,7 @@ def stop_at(step):
     return on_step
 
 
+@pytest.mark.extra
 def test_a_trained_lsa_reaches_the_best_risk_and_falls_to_the_closed_forms():
     tasks = iclaudit.GaussianTasks(20, 40)
     lsa = iclaudit.make_learner("lsa", tasks)
