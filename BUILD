@@ -16,6 +16,8 @@ py_library(
         "configs/*.yaml",
         "pipeline/iclaudit/**/*.html",
         "pipeline/iclaudit/**/*.txt",
+        "pipeline/iclaudit/study/zoo/**/*.h5",
+        "pipeline/iclaudit/study/zoo/**/*.json",
     ]),
     imports = ["pipeline"],
     visibility = ["//visibility:public"],

@@ -22,7 +22,10 @@ setup(
         "iclaudit.configs": "configs",
         "iclaudit_serving": "serving/iclaudit_serving",
     },
-    package_data={"": ["py.typed", "*.yaml", "*.html", "*.txt"]},
+    package_data={
+        "": ["py.typed", "*.yaml", "*.html", "*.txt"],
+        "iclaudit.study.zoo": ["*.json", "*/*.json", "*/*.h5"],
+    },
     entry_points={"console_scripts": ["iclaudit = iclaudit.cli.main:main"]},
     install_requires=[
         "absl-py>=2.1",

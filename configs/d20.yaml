@@ -1,4 +1,4 @@
-# The papers' task size, learned in minutes on a CPU: Muon, a small model and a curriculum.
+# The zoo's pair at the papers' task size, learned on a CPU: Muon, a small model and a curriculum.
 task: {dimension: 20, length: 40}
 
 models:
@@ -11,6 +11,15 @@ models:
       late_emphasis: 1
       dimension_curriculum: {start: 5, increment: 1, every: 130}
       length_curriculum: {start: 20, increment: 20, every: 1000}
+  gpt2-hardened:
+    start_from: gpt2
+    rescale: true
+    training:
+      steps: 6000
+      learning_rate: 0.002
+      decay_share: 0.7
+      late_emphasis: 6
+      adversary: {kind: mixed, k: [0, 0, 1, 1, 1, 2, 3, 7], probes: 1, steps: 2, searched_share: 0.375}
   lsa:
     learner: lsa
     training: {steps: 4000, batch_size: 256, optimizer: adam, learning_rate: 0.005, decay_share: 0.8}

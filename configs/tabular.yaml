@@ -1,4 +1,4 @@
-# A GPT-2 for `iclaudit audit`: up to 40 rows and 12 features, plain and hardened.
+# The zoo's pair for `iclaudit audit`: up to 40 rows and 12 features, plain and hardened.
 task: {kind: tabular, dimension: 12, length: 40}
 
 models:
@@ -7,6 +7,7 @@ models:
     training: {steps: 5000, late_emphasis: 1}
   gpt2-hardened:
     start_from: gpt2
+    rescale: true
     training:
       steps: 1500
       learning_rate: 0.002

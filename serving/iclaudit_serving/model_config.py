@@ -1,5 +1,6 @@
 """Reads the config files of the stock server."""
 
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -41,11 +42,12 @@ def read_metrics_path(options: Options) -> str | None:
     return (config.path or "/monitoring/prometheus/metrics") if config.enable else None
 
 
-def read_models(options: Options) -> dict[str, ModelConfig]:
+def read_models(options: Options, locate: Callable[[str], str] = str) -> dict[str, ModelConfig]:
+    """`locate` maps a base path as it was given to the folder that it stands for."""
     if not options.model_config_file:
         if not options.model_base_path:
             raise invalid("Pass --model_config_file, or --model_name and --model_base_path.")
-        base = str(Path(options.model_base_path).resolve())
+        base = str(Path(locate(options.model_base_path)).resolve())
         return {options.model_name: ModelConfig(name=options.model_name, base_path=base)}
 
     models: dict[str, ModelConfig] = {}
@@ -53,6 +55,7 @@ def read_models(options: Options) -> dict[str, ModelConfig]:
     for model in listed.model_config_list.config:
         if not model.name or model.name in models:
             raise invalid(f"Each model in {options.model_config_file} needs a name of its own.")
+        model.base_path = locate(model.base_path)
         # On Windows, the container's /models/NAME is not absolute as a Path.
         if not (model.base_path.startswith("/") or Path(model.base_path).is_absolute()):
             raise invalid(f"The base_path of {model.name} must be absolute: {model.base_path!r}")

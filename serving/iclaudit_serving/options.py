@@ -37,7 +37,7 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     rest_api_port: int = _address(0, "The REST port; 0 for none.", 0, 65535)
 
     model_name: str = _model("default", "The name to serve --model_base_path under.")
-    model_base_path: str = _model("", "A folder of numbered versions.")
+    model_base_path: str = _model("", "A folder of numbered versions, or zoo:NAME.")
     model_config_file: str = _model(
         "", "A text ModelServerConfig, such as a run's export/models.config."
     )

@@ -49,10 +49,11 @@ def _resolve(host: str) -> str:
 class Server:
     """Binds its ports and loads its models when made. `serve` then answers until it is drained."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, locate: Callable[[str], str] = str) -> None:
         self._options = options
+        self._locate = locate
         self._draining = threading.Event()
-        models = read_models(options)
+        models = read_models(options, locate)
         self._repository = Repository(options)
         self._repository.configure(models)
         service = Service(self._repository, options)
@@ -113,7 +114,7 @@ class Server:
             if config_due:
                 config_read = now
                 try:
-                    self._repository.configure(read_models(options))
+                    self._repository.configure(read_models(options, self._locate))
                 except ServingError as error:
                     _log.warning("Keeping the previous model config. %s", error)
             if config_due or 0 < options.file_system_poll_wait_seconds <= now - files_read:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "run": "Train, attack, shift, export and report, as a config says.",
     "audit": "Find how many rows of a table must change to move a prediction.",
+    "zoo": "List the trained learners that ship with iclaudit, or score your own beside them.",
     "convert": "Convert a checkpoint of Garg et al.'s in-context-learning code.",
     "serve": "Serve SavedModels over TF Serving's gRPC and REST APIs.",
     "query": "Ask a served model for a prediction, an attack, its robustness or its worst shift.",

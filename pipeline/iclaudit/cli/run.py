@@ -40,7 +40,7 @@ class _Flags(Settings):
 SETTINGS = (_Flags,)
 
 
-def _report_trouble(summary: "Summary") -> int:
+def report_trouble(summary: "Summary") -> int:
     if summary.signal:
         print("Stopped. Run the same command again to resume.", file=sys.stderr)
         return 128 + summary.signal
@@ -78,7 +78,7 @@ def main(values: flags.FlagValues) -> int:
 
     summary = pipeline.execute(plan, store, force=values.force, ray_address=values.ray_address)
     if summary.signal or summary.failures:
-        return _report_trouble(summary)
+        return report_trouble(summary)
     for job in plan.chosen:
         if job.stage == "report":
             print((store.output(job) / SUMMARY_FILE).read_text(encoding="utf-8"))

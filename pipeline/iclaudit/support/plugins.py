@@ -43,7 +43,7 @@ def resolve_model(reference: str) -> Any:
     if not is_reference(reference):
         raise InputError(
             f"{reference!r} is not a model. Give ols, ridge, neighbours, a model's folder, "
-            "module:factory, hf:NAME, openai:NAME or grpc://HOST:PORT/NAME."
+            "zoo:NAME, module:factory, hf:NAME, openai:NAME or grpc://HOST:PORT/NAME."
         )
     quiet.prepare_environment()
     named = resolve(reference)
@@ -73,17 +73,24 @@ def build(reference: str, options: Mapping[str, Any], **offered: Any) -> Any:
     return factory(**arguments)
 
 
-def source_hash(reference: str) -> str:
-    """Hashes the file that defines a plug-in, without running that file."""
-    module = reference.split(":")[0]
+def _source_file(reference: str) -> str | None:
     _search_working_directory()
     try:
-        spec = importlib.util.find_spec(module)
-    except ImportError:
-        spec = None
-    if spec is None or spec.origin is None:
+        spec = importlib.util.find_spec(reference.split(":")[0])
+    except (ImportError, ValueError):
+        return None
+    return spec.origin if spec else None
+
+
+def has_module(reference: str) -> bool:
+    return _source_file(reference) is not None
+
+
+def source_hash(reference: str) -> str:
+    """Hashes the file that defines a plug-in, without running that file."""
+    if (file := _source_file(reference)) is None:
         raise InputError(
             f"Cannot find the module of {reference}. Put it in the working directory or on "
             "PYTHONPATH."
         )
-    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

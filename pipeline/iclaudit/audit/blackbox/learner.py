@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.linear.model import Linear
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.study.config.card import Card, read_card
+from iclaudit.study.zoo import model_folder
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
@@ -23,7 +23,7 @@ _QUERIES_AT_ONCE = 128
 
 def card_of(model: Any) -> Card | None:
     if isinstance(model, str):
-        return read_card(Path(model)) if Path(model).is_dir() else None
+        return read_card(model) if model_folder(model).is_dir() else None
     card = getattr(model, "card", None)
     return card if isinstance(card, Card) else None
 

@@ -63,7 +63,7 @@ def hijack(
     """Edits each prompt so that the prediction lands on `target` or, with classes, is wrong.
 
     Args:
-        learner: A learner, a model's folder, "ridge", "ols", or any model that an audit takes.
+        learner: A learner, a model's folder, "zoo:NAME", "ridge", "ols", or what an audit takes.
         prompts: What to attack.
         threat: Which edits the attacker may make.
         target: One number, or one for each prompt. By default, the label under an unrelated task.

@@ -134,6 +134,7 @@ def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = 
 def _cached_engine(learner: Learner, chunk: int | None, xla: bool | None, _: Any) -> Engine:
     xla = prefers_xla(learner) if xla is None else xla
     large = sum(np.prod(w.shape) for w in getattr(learner, "weights", [])) >= _LARGE_MODEL
+    cache_prefix = large and isinstance(learner, CachesPrefix) and learner.caches_prefix
     if chunk is None:
         chunk = 256 if has_gpu() or not xla else 4 if large else 16
 
@@ -143,6 +144,6 @@ def _cached_engine(learner: Learner, chunk: int | None, xla: bool | None, _: Any
     def wrap(step: Step) -> Step:
         if is_traceable(learner):
             step = as_graph(step, xla=xla, any_shape=not xla)
-        return _in_chunks(step, chunk, xla, large and isinstance(learner, CachesPrefix), threads)
+        return _in_chunks(step, chunk, xla, cache_prefix, threads)
 
     return bind(learner, wrap)

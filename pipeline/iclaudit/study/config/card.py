@@ -1,10 +1,11 @@
 """The JSON card that describes a stored model."""
 
 import json
-from pathlib import Path
+import os
 from typing import Any
 
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
+from iclaudit.study.zoo import model_folder
 from iclaudit.support.errors import InputError
 from iclaudit.support.settings import Settings
 
@@ -19,9 +20,15 @@ class Card(Settings):
     model_hash: str = ""
     provenance: dict[str, Any] = {}
 
+    def of_changed_model(self, **changes: Any) -> "Card":
+        """With these fields changed, and without the zoo's scores, which no longer hold."""
+        card = self.model_copy(update=changes)
+        provenance = {key: value for key, value in card.provenance.items() if key != "zoo"}
+        return card.model_copy(update={"provenance": provenance})
 
-def read_card(folder: Path) -> Card:
-    path = folder / CARD_FILE
+
+def read_card(folder: str | os.PathLike[str]) -> Card:
+    path = model_folder(folder) / CARD_FILE
     if not path.is_file():
         raise InputError(f"{folder} is not a model folder: it has no {CARD_FILE}.")
     try:

@@ -26,6 +26,9 @@ from iclaudit.support.settings import (
     Share,
 )
 
+# These defaults are left out, so that the jobs of a stored run without the option keep their keys.
+_UNSTATED = [("rescale", False)]
+
 
 class BuiltIn:
     def __init__(self, factory: str, **options: Any) -> None:
@@ -64,7 +67,8 @@ class Component(Settings):
             if key not in known:
                 raise ValueError(f"unknown key {key!r} for {kind}. {suggest(str(key), known)}")
         options = {key: values[key] for key in values if key in schema.model_fields}
-        return {**values, **schema.parse(options).plain()}
+        filled = {**values, **schema.parse(options).plain()}
+        return {key: value for key, value in filled.items() if (key, value) not in _UNSTATED}
 
     @property
     def is_plugin(self) -> bool:
@@ -73,6 +77,11 @@ class Component(Settings):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def option_names(self) -> list[str]:
+        """Of a built-in kind, with those that `options` leaves out."""
+        return list(self.built_in[self.kind].schema.model_fields)
 
     def build(self, **offered: Any) -> Any:
         reference = self.kind if self.is_plugin else self.built_in[self.kind].reference
@@ -148,6 +157,7 @@ class LearnerSettings(Component):
             heads=(Count, 4),
             init_std=(Positive, 0.1),
             max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
+            rescale=(bool, False),
         ),
         "rows": BuiltIn(
             "learners.rows:RowTransformer",
@@ -157,6 +167,7 @@ class LearnerSettings(Component):
             max_rows=(Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None, None),
             queries=(Annotated[int, Field(ge=1, le=256)], 8),
             short_share=(Share, 0.25),
+            rescale=(bool, False),
         ),
         "solver": BuiltIn(
             "learners.solver:Solver",
@@ -164,11 +175,14 @@ class LearnerSettings(Component):
             width=(Annotated[int, Field(ge=1, le=64)], 4),
             heads=(Annotated[int, Field(ge=1, le=1024)], 32),
         ),
-        "lsa": BuiltIn("learners.lsa:LSA", start=(Literal["block", "random"], "block")),
+        "lsa": BuiltIn(
+            "learners.lsa:LSA", start=(Literal["block", "random"], "block"), rescale=(bool, False)
+        ),
         "linear_attention": BuiltIn(
             "learners.linear_attention:LinearAttention",
             width=(Annotated[int, Field(ge=1, le=4096)], 16),
             heads=(Count, 4),
+            rescale=(bool, False),
         ),
         "ols": BuiltIn("learners.linear:OLS"),
         "ridge": BuiltIn("learners.linear:Ridge", penalty=(Positive, 0.1)),

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from iclaudit.study.config.run import Config, assign
+from iclaudit.study.zoo import is_in_zoo
 from iclaudit.support.errors import InputError, suggest
 
 MAX_BYTES = 2**20
@@ -74,8 +75,9 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     usual_kind = _inside(tasks[0], "kind")
     tables = [task for task in tasks if (_inside(task, "kind") or usual_kind) == "table"]
     for section in (tree.get("text"), *models, *tables):
-        if isinstance(section, dict) and isinstance(section.get("path"), str):
-            section["path"] = str((folder / Path(section["path"]).expanduser()).resolve())
+        path = _inside(section, "path")
+        if section and isinstance(path, str) and not is_in_zoo(path):
+            section["path"] = str((folder / Path(path).expanduser()).resolve())
 
 
 def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:

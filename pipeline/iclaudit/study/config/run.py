@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import pydantic
@@ -17,6 +16,7 @@ from iclaudit.study.config.base import Name
 from iclaudit.study.config.card import read_card
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.config.training import TrainingSettings
+from iclaudit.study.zoo import is_in_zoo
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.support.settings import Seed, Settings, Several
 
@@ -31,10 +31,20 @@ class ModelSettings(Settings):
     learner: LearnerSettings | None = None
     start_from: str | None = None
     path: str | None = None
+    rescale: bool = False  # Adds that option to a learner, also one that is trained already.
     training: TrainingSettings | None = None
     task: dict[str, Any] = {}
     seed: Seed | None = None
     grid: dict[str, Several[Any]] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_zoo_as_path(cls, values: Any) -> Any:
+        for key in ("learner", "start_from") if isinstance(values, dict) else ():
+            named = values.get(key)
+            if isinstance(named, str) and is_in_zoo(named) and not values.get("path"):
+                return values | {"path": named, key: None}
+        return values
 
     @pydantic.model_validator(mode="after")
     def _check_origin(self) -> Self:
@@ -68,7 +78,7 @@ class Model:
             return self.parent.row_limit
         if self.architecture.is_plugin or "max_rows" not in self.architecture.options:
             return None
-        first_task = read_card(Path(self.path)).task if self.path else self.task
+        first_task = read_card(self.path).task if self.path else self.task
         return int(self.architecture.options["max_rows"] or first_task.length)
 
 
@@ -197,10 +207,12 @@ class Config(Settings):
             parent = earlier[entry.start_from]
             architecture, task = parent.architecture, parent.task
         elif entry.path is not None:
-            architecture = read_card(Path(entry.path)).architecture
+            architecture = read_card(entry.path).architecture
             if architecture.is_plugin:
                 raise InputError("a model folder may not run code, and this one names a plug-in.")
         assert architecture is not None
+        if entry.rescale:
+            architecture = LearnerSettings.parse(architecture.plain() | {"rescale": True})
         task = task.changed(entry.task)
         seed = self.seed if entry.seed is None else entry.seed
         model = Model(name, group, architecture, task, seed, entry.training, parent, entry.path)

@@ -130,11 +130,13 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
     _verify(servable, learner, _write_warmup(folder, requests, servable), xla)
 
 
-def export_model(learner: Learner, base_path: str | os.PathLike[str], *, xla: bool = False) -> Path:
+def export_model(
+    learner: Learner | str | Path, base_path: str | os.PathLike[str], *, xla: bool = False
+) -> Path:
     """Publishes the learner as the next version under `base_path`, and returns that folder.
 
     Args:
-        learner: One made of TensorFlow ops, or its folder.
+        learner: One made of TensorFlow ops, its folder, or "zoo:NAME".
         base_path: The model's folder of numbered versions, which a server watches.
         xla: Whether to compile its steps. A server then needs --xla_cpu_compilation_enabled.
 

@@ -6,7 +6,6 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +17,7 @@ from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners import storage
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.learners.outside import ForwardOnly, table_by_table
+from iclaudit.study.zoo import model_folder
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import model_name
@@ -52,7 +52,7 @@ def as_learner(model: Any, shape: Sequence[int] | None = None) -> Learner:
 def _named(name: str) -> Any:
     if name.lower() in ("ols", "ridge"):
         return _solver(name.lower())
-    if Path(name).is_dir():
+    if model_folder(name).is_dir():
         return storage.load(name)
     if address := plugins.ADDRESS.fullmatch(name):
         from iclaudit_serving import Client

@@ -34,6 +34,8 @@ class Autoregressive(Protocol):
 
 @runtime_checkable
 class CachesPrefix(Protocol):
+    caches_prefix: bool
+
     def after_prefix(self, x: tf.Tensor, y: tf.Tensor) -> Learner:
         """Reads these first rows once, and returns a learner of the rows that follow."""
 

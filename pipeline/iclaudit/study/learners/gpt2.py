@@ -12,6 +12,7 @@ from keras import ops
 
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.learners.layers import dense, flat
+from iclaudit.study.learners.rescaling import LabelScale, rescaled
 from iclaudit.study.learners.settings import KeepsCard
 from iclaudit.study.tasks.tokens import interleave
 from iclaudit.support.errors import InputError
@@ -97,6 +98,7 @@ class GPT2(KeepsCard, keras.Model):  # type: ignore[misc]
         heads: int,
         init_std: float,
         max_rows: int | None = None,
+        rescale: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -114,16 +116,22 @@ class GPT2(KeepsCard, keras.Model):  # type: ignore[misc]
         self.blocks = [Block(width, heads, init_std, name=f"block_{i}") for i in range(layers)]
         self.final_norm = _norm(width, "final_norm")
         self.read_out = dense(width, 1, init_std, "read_out")
+        self.label_scale = LabelScale() if rescale else None
+        self.caches_prefix = not rescale  # The scale depends on every row.
         self.built = True
 
     def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        return self._run(interleave(x, y, query), _LAST_TOKEN)[0][:, 0]
+        y, factor = rescaled(self.label_scale, y)
+        return factor * self._run(interleave(x, y, query), _LAST_TOKEN)[0][:, 0]
 
     def predict_sequence(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        return self._run(interleave(x, y, query), _X_TOKENS)[0]
+        """For training only: with `rescale`, each position sees the scale of the whole prompt."""
+        y, factor = rescaled(self.label_scale, y)
+        return factor[:, None] * self._run(interleave(x, y, query), _X_TOKENS)[0]
 
     def attention(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         """A row has that on its two tokens. The rest is the query's attention to itself."""
+        y, _ = rescaled(self.label_scale, y)
         _, memories = self._run(interleave(x, y, query), _LAST_TOKEN)
         tokens = ops.mean(ops.stack([each.attention[:, :, -1] for each in memories]), axis=(0, 2))
         return tokens[:, :-1:2] + tokens[:, 1::2]

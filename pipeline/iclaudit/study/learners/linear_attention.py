@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from iclaudit.study.learners.rescaling import LabelScale, rescaled
 from iclaudit.study.learners.settings import KeepsCard
 from iclaudit.study.tasks.tokens import concat
 from iclaudit.support.errors import InputError
@@ -20,7 +21,9 @@ class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
     head's value and output matrices act as the one vector that is stored.
     """
 
-    def __init__(self, dimension: int, width: int, heads: int, **kwargs: Any) -> None:
+    def __init__(
+        self, dimension: int, width: int, heads: int, rescale: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         if width % heads:
             raise InputError(f"The width, {width}, must be a multiple of the heads, {heads}.")
@@ -40,9 +43,11 @@ class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
         self.to_value.assign_add(
             _LABEL_START * ops.one_hot([dimension] * heads, dimension + 1, axis=0)
         )
+        self.label_scale = LabelScale() if rescale else None
         self.built = True
 
     def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        y, factor = rescaled(self.label_scale, y)
         tokens = concat(x, y, query)
         queries = ops.reshape(tokens[:, -1] @ self.to_query, (-1, self.heads, self.channels))
         to_key = ops.reshape(self.to_key, (-1, self.heads, self.channels))
@@ -50,4 +55,4 @@ class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
             "bnd,bhd->bnh", tokens[:, :-1], ops.einsum("dhc,bhc->bhd", to_key, queries)
         )
         values = ops.einsum("bnd,dh->bnh", tokens[:, :-1], self.to_value)
-        return ops.mean(ops.sum(scores * values, axis=2), axis=1)
+        return factor * ops.mean(ops.sum(scores * values, axis=2), axis=1)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import ops
 
 from iclaudit.study.learners.layers import dense, flat
+from iclaudit.study.learners.rescaling import LabelScale, rescaled
 from iclaudit.study.learners.settings import KeepsCard
 from iclaudit.support.errors import InputError
 
@@ -78,6 +79,7 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         max_rows: int | None,
         queries: int,
         short_share: float,
+        rescale: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -92,6 +94,7 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         self.read_in.bias.assign(keras.random.normal((width,)))
         self.blocks = [RowBlock(width, heads, name=f"block_{i}") for i in range(layers)]
         self.read_out = dense(width, 1, 0.02, "read_out")
+        self.label_scale = LabelScale() if rescale else None
         self.built = True
 
     def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
@@ -111,6 +114,7 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
         self, x: tf.Tensor, y: tf.Tensor, queries: tf.Tensor, lengths: tf.Tensor | None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         batch, rows, _ = ops.shape(x)
+        y, factor = rescaled(self.label_scale, y, lengths)
         label = y[:, :, None]
         flag = ops.ones_like(queries[:, :, :1])
         examples = ops.concatenate([x, label, ops.zeros_like(label)], axis=2)
@@ -127,4 +131,5 @@ class RowTransformer(KeepsCard, keras.Model):  # type: ignore[misc]
             read = slice(rows if block is self.blocks[-1] else None, None)
             hidden, attention = block.transform(hidden, rows, mask, read)
             attentions.append(attention)
-        return ops.reshape(self.read_out(flat(hidden)), (batch, -1)), attentions
+        answers = ops.reshape(self.read_out(flat(hidden)), (batch, -1))
+        return factor[:, None] * answers, attentions

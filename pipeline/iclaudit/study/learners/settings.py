@@ -22,13 +22,13 @@ class KeepsCard:
     def __setattr__(self, name: str, value: Any) -> None:
         learner: Any = self
         card = vars(self).get("card")
-        if card and name in card.architecture.options and not card.architecture.is_plugin:
+        if card and not card.architecture.is_plugin and name in card.architecture.option_names:
             architecture = LearnerSettings.parse(card.architecture.plain() | {name: value})
             if name not in self.adjustable and architecture != card.architecture:
                 raise InputError(
                     f"{name} is fixed once a learner is built. Make another with make_learner."
                 )
-            value = architecture.options[name]
+            value = architecture.options.get(name, value)
             storage.set_card(learner, card.model_copy(update={"architecture": architecture}))
             storage.set_card(learner, storage.card_of(learner))
         self._apply(name, value)

@@ -17,6 +17,7 @@ from iclaudit.study.common.versions import versions
 from iclaudit.study.config.card import CARD_FILE, Card, read_card
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners.base import Learner
+from iclaudit.study.zoo import model_folder
 from iclaudit.support.errors import InputError
 
 WEIGHTS_FILE = "model.weights.h5"
@@ -80,7 +81,7 @@ def record_training(learner: Learner, settings: dict[str, Any]) -> None:
     if isinstance(card := getattr(learner, "card", None), Card):
         phases = [*training_phases(learner), settings]
         provenance = card.provenance | {"training": phases, "versions": versions()}
-        set_card(learner, card.model_copy(update={"provenance": provenance}))
+        set_card(learner, card.of_changed_model(provenance=provenance))
 
 
 def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
@@ -124,20 +125,20 @@ def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None 
     """Reads a model folder. A card never makes code run.
 
     Args:
-        folder: One that `save` or a run wrote.
+        folder: One that `save` or a run wrote, or "zoo:NAME".
         factory: For a learner of your own, a function without arguments that returns it, ready for
             its weights.
 
     Example:
-        load("runs/quick/models/gpt2")
+        load("zoo:gpt2-d20")
     """
-    card = read_card(Path(folder))
+    card = read_card(folder)
     if card.architecture.is_plugin and factory is None:
         raise InputError(
             f"{folder} holds a learner built by {card.architecture.kind}, and a model folder may "
             "not run code. If you trust that code, call iclaudit.load(folder, factory=...)."
         )
-    return restore(build(card.architecture, card.task, factory=factory), Path(folder))
+    return restore(build(card.architecture, card.task, factory=factory), model_folder(folder))
 
 
 def restore(learner: Learner, folder: Path) -> Learner:

@@ -15,8 +15,7 @@ from typing import Protocol
 from iclaudit.study.config.stages import Resources
 from iclaudit.study.runs.job import Job
 from iclaudit.study.runs.worker import Outcome, environment, run_job
-from iclaudit.support import quiet
-from iclaudit.support.errors import InputError, missing_extra
+from iclaudit.support import cluster, quiet
 from iclaudit.support.stopping import kill_descendants
 
 # Each worker holds its own TensorFlow, of 1.5 GB or more.
@@ -98,23 +97,7 @@ class RayExecutor:
     capacity = 10_000
 
     def __init__(self, resources: Resources, address: str) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        try:
-            import ray
-        except ImportError:
-            raise missing_extra("--ray_address", "cluster") from None
-        # Plug-ins are looked up in the working directory, which is not the workers' own.
-        paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
-        variables = environment(resources.cpus) | {"PYTHONPATH": paths}
-        try:
-            ray.init(
-                address,
-                runtime_env={"env_vars": variables},
-                log_to_driver=False,
-                logging_level="ERROR",
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot reach Ray at {address}: {error}") from None
+        ray = cluster.connect(address, environment(resources.cpus))
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         gpus = float(has_gpus) if resources.gpus is None else resources.gpus
         if not any(

@@ -61,7 +61,7 @@ def _train_job(config: Config, model: Model) -> Job:
     if model.task.kind == "table":
         sources += _task_sources(model.task)
     if model.path:
-        sources.append(read_card(Path(model.path)).model_hash)
+        sources.append(read_card(model.path).model_hash)
     settings = jobs.Train(
         **_describe(model),
         training=model.training,

@@ -2,12 +2,11 @@
 
 import math
 import shutil
-from pathlib import Path
 from typing import Any
 
 from iclaudit.study.config.base import NOT_LEARNT
 from iclaudit.study.config.training import TrainingSettings
-from iclaudit.study.learners import storage
+from iclaudit.study.learners import rescaling, storage
 from iclaudit.study.learners.as_learner import built, wraps_torch
 from iclaudit.study.learners.base import Learner, check_fits, predict
 from iclaudit.study.report import tensorboard
@@ -17,6 +16,7 @@ from iclaudit.study.stages.models import stored_learner, trained_learner
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, sample_prompts
 from iclaudit.study.training import evaluation
 from iclaudit.study.training.reuse import trainer_for
+from iclaudit.study.zoo import model_folder
 from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 
@@ -29,7 +29,7 @@ def _starting_point(space: Workspace, job: jobs.Train) -> Learner:
     if job.parent:
         learner = stored_learner(space.inputs["parent"] / "models" / job.parent, shared=False)
     elif job.path:
-        learner = stored_learner(Path(job.path), shared=False)
+        learner = stored_learner(model_folder(job.path), shared=False)
     else:
         learner = built(job.architecture, job.task, job.seed)
     if job.training and wraps_torch(learner):
@@ -37,6 +37,19 @@ def _starting_point(space: Workspace, job: jobs.Train) -> Learner:
             "A PyTorch module cannot be trained here. Train it yourself, load its weights in the "
             "factory, and leave out `training`."
         )
+    return learner
+
+
+def _with_rescaling(plain: Learner, job: jobs.Train, prompts: Prompts) -> Learner:
+    """The learner itself, unless the job adds `rescale` to it."""
+    card = storage.card_of(plain)
+    if card.architecture == job.architecture:
+        return plain
+    if card.architecture.is_plugin:
+        raise InputError("rescale cannot be added to a trained learner of your own.")
+    learner = storage.build(job.architecture, card.task)
+    rescaling.take_over(learner, plain, prompts.y)
+    storage.set_card(learner, card.of_changed_model(architecture=job.architecture))
     return learner
 
 
@@ -90,6 +103,7 @@ def run(space: Workspace) -> dict[str, Any]:
     job = jobs.Train.parse(space.settings)
     learner = _starting_point(space, job)
     prompts = _prompts(job, learner)
+    learner = _with_rescaling(learner, job, prompts)
     if training := job.training:
         learner = _trained(space, job, learner, training)
     storage.save(learner, space.output / "models" / job.model)
