@@ -1,12 +1,15 @@
 """Ray, on a real cluster of several nodes on loopback."""
 
 import http.server
+import json
 import subprocess
 import threading
 
 import pytest
 
-from support import ICLAUDIT, command, results_of, wait_until
+from iclaudit import InputError
+from iclaudit.support.cluster import connect
+from support import DIABETES, ICLAUDIT, command, results_of, wait_until
 
 pytestmark = pytest.mark.extra
 CONFIG = """
@@ -17,6 +20,23 @@ models:
     training: {steps: 6000, optimizer: adam, checkpoint_every: 200}
     grid: {seed: [0, 1]}
 attack: {kinds: label, k: 1, prompts: 16, attacks: closed_form}
+"""
+FOREST = """
+import os
+import pathlib
+
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+
+def noted(x):
+    pathlib.Path(__file__).with_name(f"fitted-in-{os.getpid()}").touch()
+    return x
+
+
+def make():
+    return make_pipeline(FunctionTransformer(noted), RandomForestRegressor(10, random_state=0))
 """
 
 
@@ -50,30 +70,60 @@ def usage_reports(tmp_path, monkeypatch):
         listener.shutdown()
 
 
-def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, usage_reports):
+@pytest.fixture
+def cluster(usage_reports):
+    """A head, and two nodes with a core each."""
     from ray.cluster_utils import Cluster
 
-    (tmp_path / "c.yaml").write_text(CONFIG)
-    flags = ["run", "--config=c.yaml", "--stages=attack"]
     node = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 * 2**20}
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **node}
     )
     try:
-        workers = [cluster.add_node(num_cpus=1, **node) for _ in range(2)]
-        with subprocess.Popen(
-            [*ICLAUDIT, *flags, "--workdir=ray", f"--ray_address={cluster.address}"], cwd=tmp_path
-        ) as process:
-            try:
-                wait_until(
-                    lambda: len(list(tmp_path.glob("ray/jobs/unfinished/*/checkpoints"))) == 2, 300
-                )
-                cluster.remove_node(workers[0], allow_graceful=False)
-                assert process.wait(600) == 0
-            finally:
-                process.kill()
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, **node)
+        yield cluster
         assert wait_until(lambda: usage_reports)
     finally:
         cluster.shutdown()
+
+
+def losing_a_node(cluster, flags, folder, is_busy):
+    """The output of a command on the cluster, which loses a node once it is busy."""
+    arguments = [*ICLAUDIT, *flags, f"--ray_address={cluster.address}"]
+    with subprocess.Popen(arguments, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(is_busy, 300)
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            output, _ = process.communicate(timeout=600)
+            assert process.returncode == 0
+            return output
+        finally:
+            process.kill()
+
+
+def test_a_run_that_loses_a_node_ends_as_a_local_one(tmp_path, cluster):
+    def is_busy():
+        return len(list(tmp_path.glob("ray/jobs/unfinished/*/checkpoints"))) == 2
+
+    (tmp_path / "c.yaml").write_text(CONFIG)
+    flags = ["run", "--config=c.yaml", "--stages=attack"]
+    losing_a_node(cluster, [*flags, "--workdir=ray"], tmp_path, is_busy)
     command(*flags, "--workdir=local", cwd=tmp_path)
     assert results_of(tmp_path / "ray") == results_of(tmp_path / "local")
+
+
+def test_a_forests_audit_that_loses_a_node_ends_as_a_local_one(tmp_path, cluster):
+    def is_busy():
+        return len(list(tmp_path.glob("fitted-in-*"))) >= 3  # The command's own, and two workers.
+
+    (tmp_path / "forests.py").write_text(FOREST)
+    flags = ["audit", str(DIABETES), "--label=progression", "--model=forests:make", "--json"]
+    flags.append("--budget=20")
+    on_ray = losing_a_node(cluster, flags, tmp_path, is_busy)
+    assert json.loads(on_ray) == json.loads(command(*flags, cwd=tmp_path).stdout)
+
+
+def test_no_address_starts_a_cluster():
+    with pytest.raises(InputError, match="is running"):
+        connect("local", {})

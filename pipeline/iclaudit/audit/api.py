@@ -19,6 +19,7 @@ from iclaudit.audit.result import AuditResult, Interrupted
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.vote.advice import Advice
 from iclaudit.audit.wording import word
+from iclaudit.support import cluster
 from iclaudit.support.options import list_options
 from iclaudit.tables.reading import Source
 
@@ -63,7 +64,7 @@ def audit_table(
     settings = AuditSettings.parse(options)
     adapted = adapt(model, settings, AuditState())
     threat = threat_kind(registry.THREATS, settings, pool is not None)
-    with _warnings_of(adapted) as warned:
+    with cluster.connected(settings.ray_address), _warnings_of(adapted) as warned:
         inputs = read_inputs(table, label, queries, pool, adapted, settings, since)
         advice = Advice(Plan.of(inputs, adapted, threat, settings), registry.steps())
         if settings.dry_run:

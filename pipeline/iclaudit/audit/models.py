@@ -42,6 +42,9 @@ ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
 def adapt(model: Any, settings: AuditSettings, state: AuditState, *, alone: bool = False) -> Model:
     """The `model` for the audit whose `state` is given; unless `alone`, behind any retrieval."""
     adapted = _adapt(model, settings, state)
+    is_wrapped = alone or settings.retrieves or settings.vote
+    if settings.ray_address and (is_wrapped or not isinstance(adapted, estimator.Estimator)):
+        raise InputError("--ray_address is for one estimator, with no vote and no retrieval.")
     if alone or not settings.retrieves:
         return adapted
     if adapted.takes_sources:

@@ -5,6 +5,8 @@ from typing import Any
 
 from iclaudit.audit import models
 from iclaudit.audit.blackbox import every_set, gradients, heeded, refits
+from iclaudit.audit.blackbox.inside import smooth, trees
+from iclaudit.audit.blackbox.inside.neighbours import Distances
 from iclaudit.audit.core import threats
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.steps import Proof, Search, Steps
@@ -45,6 +47,9 @@ SEARCHES: dict[str, Search] = {
     "neighbours": neighbours.NeighboursSearch(),
     "written_rows": heeded.WrittenRows(),
     "heeded_rows": heeded.HeededRows(),
+    "leaves": trees.Leaves(),
+    "distances": Distances(),
+    "newton": smooth.Newton(),
     "refits": refits.Refits(),
     "placing": placing.Placing(),
     "gradients": gradients.Gradients(),

@@ -160,6 +160,7 @@ class AuditSettings(Settings):
     allow: Annotated[float, Field(ge=0, lt=1)] = _search(
         0.0, "The gate lets this share of the queries fall short."
     )
+    ray_address: str | None = _search(None, "Refit an estimator on this Ray cluster.")
     dry_run: bool = _search(False, "Say what the audit would cost, and do not run it.")
 
     @pydantic.model_validator(mode="after")

@@ -1,15 +1,14 @@
 """Anything with scikit-learn's `fit` and `predict`. It is refitted whole on each context."""
 
+import contextlib
 import dataclasses
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import joblib
 import numpy as np
 
-from iclaudit.audit.blackbox import forms, positions
+from iclaudit.audit.blackbox import forms, positions, workers
 from iclaudit.audit.blackbox.answers import blamed_on
 from iclaudit.audit.blackbox.fitted import Converting
 from iclaudit.audit.blackbox.outside import Outside, one_against_rest
@@ -19,27 +18,39 @@ from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
-from iclaudit.support.table_models import Copies, kind_of, unset_seeds
+from iclaudit.support.table_models import Copies, Numbered, kind_of, unset_seeds
 from iclaudit.tables.context import Context, Floats
 
 # Refits go to other processes once they have taken this long here, and each takes a while.
 _SECONDS_BEFORE_SHARING = 1.0
 _SECONDS_WORTH_SHARING = 0.025
-_MOST_PROCESSES = 8
 _MOST_SHARED_CELLS = 5_000_000
+
+T = TypeVar("T")
 
 
 def _is_stock(part: Any) -> bool:
     return type(part).__module__.startswith("sklearn.")
 
 
-def _predict_elsewhere(model: Model, context: Context, queries: Floats) -> Prediction | None:
-    """None if it fails. The model has given its warnings in the first process."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return model.predict(context, queries)
-    except RefitError:
-        return None
+class Fit(NamedTuple):
+    """An estimator fitted on a context. Both functions take rows as the context has them."""
+
+    context: Context
+    last_step: Any
+    features: Callable[[Floats], Any]  # What the steps before the last make of the rows.
+    answer: Callable[[Floats], Floats]
+    gives_probabilities: bool
+
+
+def _steps(estimator: Any) -> list[Any]:
+    """Those of a pipeline, and of any pipeline at its end. Any other estimator is one step."""
+    if isinstance(estimator, Numbered):
+        return _steps(estimator.estimator)
+    if not (_is_stock(estimator) and type(estimator).__name__ == "Pipeline"):
+        return [estimator]
+    *first, last = (step for _, step in estimator.steps)
+    return [*(step for step in first if hasattr(step, "transform")), *_steps(last)]
 
 
 def _global_draws() -> tuple[bytes, int]:
@@ -57,17 +68,25 @@ class _Refits:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
 
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        started = time.perf_counter()
+        cpu_started = time.process_time()
+        yield
+        self.count += 1
+        self.seconds += time.perf_counter() - started
+        self.cpu_seconds += time.process_time() - cpu_started
+
 
 class Estimator(Outside):
-    """With `probabilities`, a classifier's answer is that of its `predict_proba`."""
+    """Where the goal is an amount, a classifier's answer is that of its `predict_proba`."""
 
-    def __init__(
-        self, name: str, estimator: Any, rounding: float | None, probabilities: bool
-    ) -> None:
-        super().__init__(name, rounding)
+    def __init__(self, name: str, estimator: Any, settings: AuditSettings) -> None:
+        super().__init__(name, settings.rounding)
         self.estimator = estimator
         self.classifies = kind_of(estimator) == "classifier"
-        self.gives_probabilities = self.classifies and probabilities
+        self.gives_probabilities = self.classifies and settings.asks_for_an_amount
+        self._uses_ray = settings.ray_address is not None
         self._regresses = kind_of(estimator) == "regressor"
         self._parts = list(positions.parts_of(estimator))
         # A user's own code may keep state, or hold a GPU, so it stays in this process.
@@ -113,10 +132,34 @@ class Estimator(Outside):
     def answerer(self, form: forms.Form, context: Context) -> Callable[[Floats], Floats]:
         if not self.takes_labels(context):
             return lambda asked: one_against_rest(context, lambda c: self.answerer(form, c)(asked))
+        return self._opened(form, context).answer
+
+    def _opened(self, form: forms.Form, context: Context) -> Fit:
         fitted = self._fit(form, context)
         has_shares = self.gives_probabilities and hasattr(fitted, "predict_proba")
         read = self.reader.probabilities if has_shares else self.reader.scores
-        return lambda asked: read(fitted, form(context.features, asked), context.classes)
+        *first_steps, last_step = _steps(fitted)
+
+        def features(x: Floats) -> Any:
+            table = form(context.features, x)
+            for step in first_steps:
+                table = step.transform(table)
+            return table
+
+        def answer(x: Floats) -> Floats:
+            return read(fitted, form(context.features, x), context.classes)
+
+        return Fit(context, last_step, features, answer, has_shares)
+
+    @property
+    def last_step(self) -> Any:
+        return _steps(self.estimator)[-1]
+
+    def opened(self, context: Context, queries: Floats) -> tuple[Prediction, Fit]:
+        """As `predict`, with the fit that gave the prediction."""
+        with self._refits.counting(), blamed_on(self.name):
+            fit = self._opened(self.form, context)
+            return self.rounded(fit.answer(queries)), fit
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
         if self.gives_probabilities and not hasattr(self.estimator, "predict_proba"):
@@ -124,42 +167,48 @@ class Estimator(Outside):
                 f"With a classifier, --threshold and --move are on a probability, and {self.name} "
                 "has no `predict_proba`. Leave them out to audit the class."
             )
-        started, cpu_started = time.perf_counter(), time.process_time()
-        prediction = super().predict(context, queries)
-        self._refits.count += 1
-        self._refits.seconds += time.perf_counter() - started
-        self._refits.cpu_seconds += time.process_time() - cpu_started
-        return prediction
+        with self._refits.counting():
+            return super().predict(context, queries)
 
     def _is_worth_sharing(self, context: Context) -> bool:
         is_slow = self._refits.seconds > max(
             _SECONDS_BEFORE_SHARING, _SECONDS_WORTH_SHARING * self._refits.count
         )
         uses_one_core = self._refits.cpu_seconds < 1.3 * self._refits.seconds
-        return is_slow and uses_one_core and context.x.size <= _MOST_SHARED_CELLS
+        can_share = self._can_travel and workers.local_processes() > 1
+        return can_share and is_slow and uses_one_core and context.x.size <= _MOST_SHARED_CELLS
 
     def refits_at_once(self, seconds: float) -> float:
         is_shared = self._can_travel and seconds > _SECONDS_WORTH_SHARING
         # Some refits, such as those that verify, run alone.
-        return min(joblib.cpu_count(), _MOST_PROCESSES) ** 0.7 if is_shared else 1
+        return workers.local_processes() ** 0.7 if is_shared else 1
+
+    def each(
+        self, work: Callable[[Context, Any], T], context: Context, calls: list[tuple[Edit, Any]]
+    ) -> list[T | None]:
+        """Calls `work` on each edited context and its argument. A refit that fails gives None."""
+
+        def here(edit: Edit, argument: Any) -> T | None:
+            try:
+                return work(edit.apply(context), argument)
+            except RefitError as error:
+                self.state.failures.append(str(error))
+                return None
+
+        results: list[T | None] = []
+        for place, call in enumerate(calls):
+            rest = calls[place:]
+            if len(rest) > 1 and (self._uses_ray or self._is_worth_sharing(context)):
+                send = workers.on_ray if self._uses_ray else workers.on_this_machine
+                found = send(work, ((edit.apply(context), argument) for edit, argument in rest))
+                # A failure may be the worker's own, so only one in this process counts.
+                return results + [each or here(*its) for each, its in zip(found, rest, strict=True)]
+            results.append(here(*call))
+        return results
 
     def attempts(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
-        processes = min(joblib.cpu_count(), _MOST_PROCESSES)
-        if not (self._can_travel and min(processes, len(edits)) > 1):
-            return super().attempts(context, edits, queries)
-        # Unlike joblib's own, these carry `sklearn.set_config` to the workers.
-        from sklearn.utils.parallel import Parallel, delayed
-
-        answers: list[Prediction] = []
-        while len(answers) < len(edits) and not self._is_worth_sharing(context):
-            answers.append(self.attempt(edits[len(answers)].apply(context), queries))
-        if rest := edits[len(answers) :]:
-            send = delayed(_predict_elsewhere)
-            calls = (send(self, edit.apply(context), queries) for edit in rest)
-            for edit, answer in zip(rest, Parallel(processes, max_nbytes=None)(calls), strict=True):
-                # A failure may be the worker's own, so only one in this process counts.
-                answers.append(answer or self.attempt(edit.apply(context), queries))
-        return Prediction.stack(answers)
+        found = self.each(self.predict, context, [(edit, queries) for edit in edits])
+        return Prediction.stack([each or Prediction.none(len(queries), context) for each in found])
 
     def picks_by_position(self, context: Context) -> bool:
         has_own_code = any(map(positions.is_own_code, self._parts))
@@ -195,4 +244,4 @@ class Estimator(Outside):
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     if not (hasattr(model, "fit") and hasattr(model, "predict")):
         return None
-    return Estimator(name, model, settings.rounding, settings.asks_for_an_amount)
+    return Estimator(name, model, settings)

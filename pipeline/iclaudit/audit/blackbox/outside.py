@@ -112,8 +112,10 @@ class Outside(Model):
             return self.answerer(form, context)(queries)
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        values = self._outputs(self.form, context, queries)
-        return Prediction(values, np.full(len(queries), self._given_rounding))
+        return self.rounded(self._outputs(self.form, context, queries))
+
+    def rounded(self, values: Floats) -> Prediction:
+        return Prediction(values, np.full(len(values), self._given_rounding))
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         values, rounding = self.attempts(context, edits, queries)

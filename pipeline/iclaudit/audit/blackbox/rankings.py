@@ -10,7 +10,7 @@ from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Side
 from iclaudit.audit.linear import growing
 from iclaudit.audit.linear.surrogate import Surrogate, Target
-from iclaudit.tables.context import Flags, Floats
+from iclaudit.tables.context import Flags, Floats, Indices
 
 
 class Ranking(NamedTuple):
@@ -20,13 +20,13 @@ class Ranking(NamedTuple):
     dilutes: bool = False  # Whether its later rows undo its first.
 
 
-def _ranked(moves: Edit, merit: Floats, helps: Flags) -> Edit:
-    """Each row's best move, in order of merit."""
+def ranked_moves(moves: Edit, merit: Floats, helps: Flags) -> Indices:
+    """The place of each row's best move, in order of merit."""
     order = np.flatnonzero(helps)[np.argsort(-merit[helps], kind="stable")]
-    return moves[order[np.sort(np.unique(moves.rows[order], return_index=True)[1])]]
+    return order[np.sort(np.unique(moves.rows[order], return_index=True)[1])]
 
 
-def _label_change(target: Target, moves: Edit, fitted: Floats | float) -> Floats:
+def label_change(target: Target, moves: Edit, fitted: Floats | float) -> Floats:
     """What each move does to the labels' sum, if the fit is `fitted` where its row lies."""
     old = target.side.of(target.context.y[np.maximum(moves.rows, 0)])
     new = np.where(moves.dropped, fitted, target.side.of(moves.cells[:, -1]))
@@ -38,8 +38,8 @@ def _by_influence(
 ) -> Edit:
     pull = influence.pull[moves.rows]
     fitted = influence.fitted[moves.rows] @ target.side.weights
-    gains = pull * _label_change(target, moves, fitted)
-    return _ranked(moves, gains if by_size else np.abs(pull), gains > 0)
+    gains = pull * label_change(target, moves, fitted)
+    return moves[ranked_moves(moves, gains if by_size else np.abs(pull), gains > 0)]
 
 
 def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterator[Ranking]:
@@ -48,7 +48,7 @@ def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterato
     question = target.question
     if (singles := measured.singles(target.query, side)) is not None:
         probes, lack = singles
-        ranked = _ranked(probes, -lack, np.isfinite(lack))
+        ranked = probes[ranked_moves(probes, -lack, np.isfinite(lack))]
         nearest = question.trials.nearest_miss.get(target.query, (0, moves[:0]))[1]
         if len(nearest) > 1:  # Moves interact, so the best small set is a better start.
             yield Ranking(side, nearest + ranked[~np.isin(ranked.rows, nearest.rows)])
@@ -72,13 +72,13 @@ def _among_moves(target: Target, moves: Edit, measured: Measurements) -> Iterato
     # Models that look at neighbours heed the nearest rows, by one distance or the other.
     clean = question.goal.clean.values[target.query] @ side.weights
     halfway = 0.0 if target.context.classes else clean + side.need / 2
-    helps = _label_change(target, moves, halfway) > 0
+    helps = label_change(target, moves, halfway) > 0
     design = target.design
     offsets = design.standardise(target.surrogate.sites)
     offsets -= design.standardise(question.queries[[target.query]])
     for units, uneven in ((1.0, True), (design.spread / design.spread.max(initial=1e-300), False)):
         distances = ((offsets * units) ** 2).sum(axis=1)[moves.rows]
-        yield Ranking(side, _ranked(moves, -distances, helps), uneven)
+        yield Ranking(side, moves[ranked_moves(moves, -distances, helps)], uneven)
 
 
 def _copies_of_query(target: Target) -> Edit:

@@ -1,6 +1,7 @@
 """An edit: rows changed, dropped or added. Its cost is its length."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -110,6 +111,10 @@ class Edit:
 
     def key(self) -> bytes:
         """Equal for edits that differ only in the order of their entries."""
+        return self._key
+
+    @functools.cached_property
+    def _key(self) -> bytes:
         ordered = self[np.argsort(self.rows)]
         parts = [part.tobytes() for part in (ordered.rows, ordered.cells, ordered.dropped)]
         if ordered.texts is not None:

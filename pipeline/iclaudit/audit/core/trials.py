@@ -65,22 +65,21 @@ class Trials:
 
     def run(self, edits: Sequence[Edit], queries: Indices) -> Prediction:
         """Predictions [edits, queries]. The caller keeps to the budget."""
-        keys = [edit.key() for edit in edits]
-        for key in set(keys) - self._seen.keys():
-            unknown = np.full_like(self._question.goal.clean.values, np.nan)
-            self._seen[key] = _Seen(np.zeros(len(unknown), bool), Prediction.of(unknown))
-        by_key = dict(zip(keys, edits, strict=True))
-        if new := [key for key in by_key if not self._seen[key].is_known[queries].all()]:
-            self._score(new, [by_key[key] for key in new], queries)
-        values, rounding = Prediction.stack([self._seen[key].prediction for key in keys])
+        distinct = {edit.key(): edit for edit in edits}.values()
+        if new := [edit for edit in distinct if not self.knows(edit, queries)]:
+            asked = self._question.queries[queries]
+            self.record(new, queries, self._model.predict_edits(self._question.context, new, asked))
+        values, rounding = Prediction.stack([self._seen[edit.key()].prediction for edit in edits])
         return Prediction(values[:, queries], rounding[:, queries])
 
-    def _score(self, keys: list[bytes], edits: list[Edit], queries: Indices) -> None:
+    def record(self, edits: list[Edit], queries: Indices, scored: Prediction) -> None:
+        """Pays for these runs of the model, and notes any objective that they meet."""
         question = self._question
-        scored = self._model.predict_edits(question.context, edits, question.queries[queries])
         self.spend(len(edits) * self.price(len(queries)))
-        for key, values, rounding in zip(keys, *scored, strict=True):
-            is_known, kept = self._seen[key]
+        for edit, values, rounding in zip(edits, *scored, strict=True):
+            unknown = Prediction.of(np.full_like(question.goal.clean.values, np.nan))
+            nothing = _Seen(np.zeros(len(question.queries), bool), unknown)
+            is_known, kept = self._seen.setdefault(edit.key(), nothing)
             is_known[queries] = True
             kept.values[queries] = values
             kept.rounding[queries] = rounding

@@ -1,0 +1,1 @@
+"""Searches that ask a fitted estimator which rows matter, before they pay for a refit."""

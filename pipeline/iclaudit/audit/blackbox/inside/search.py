@@ -1,0 +1,172 @@
+"""Edit the rows that pull hardest on the query, refit, ask again, and repeat."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iclaudit.audit.blackbox.estimator import Estimator, Fit
+from iclaudit.audit.blackbox.rankings import label_change, ranked_moves
+from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.goal import Side
+from iclaudit.audit.core.model import Prediction
+from iclaudit.audit.core.question import Question
+from iclaudit.audit.core.steps import Search
+from iclaudit.audit.linear.surrogate import Surrogate, Target
+from iclaudit.tables.context import Context, Floats
+
+# A later side is given up if, at its pace, it would need this many times the best edit's rows.
+_TOO_SLOW = 2
+
+
+class Pulls(NamedTuple):
+    """For each row of the table and the pool: its label's weight in one query's answer."""
+
+    weights: Floats
+    expected: Floats | None = None  # [rows, outputs]. By default, the query's own answer.
+
+
+Steps = Generator[Edit, tuple[Floats, Pulls | None], None]
+"""Yields edits, and is sent the query's answer and the pulls after each."""
+
+
+class _Climb:
+    """The search for one query."""
+
+    def __init__(self, surrogate: Surrogate, query: int, pulls: Pulls) -> None:
+        self._question = surrogate.question
+        self._query = query
+        self._goal = self._question.goal[[query]]
+        self._surrogate = surrogate
+        self._start = self._goal.clean.values[0], pulls
+
+    def steps(self) -> Steps:
+        for target in sorted(self._surrogate.targets(self._query), key=self._rows_expected):
+            yield from self._climb(target)
+
+    def _ranked(
+        self, target: Target, edit: Edit, values: Floats, pulls: Pulls
+    ) -> tuple[Edit, Floats]:
+        """The moves that would help after `edit`, best first, and their running total."""
+        side = target.side
+        moves = target.threat.moves_for(side, target.limits)
+        moves = moves[~np.isin(moves.rows, edit.rows)]
+        expected: Floats | float = 0.0 if target.context.classes else float(values @ side.weights)
+        if pulls.expected is not None:
+            expected = pulls.expected[moves.rows] @ side.weights
+        gains = pulls.weights[moves.rows] * label_change(target, moves, expected)
+        order = ranked_moves(moves, gains, gains > 0)
+        return moves[order], np.cumsum(gains[order])
+
+    def _rows_expected(self, target: Target) -> float:
+        _, total = self._ranked(target, Edit.empty(target.context), *self._start)
+        if not len(total):
+            return np.inf
+        if target.context.classes:  # Their scores are not in the labels' units.
+            return float(target.side.need / total[0])
+        return float(np.interp(target.side.need, total, np.arange(len(total)), right=len(total)))
+
+    def _lack(self, side: Side, values: Floats) -> float:
+        lack = self._goal.side_margins(values[None])[0]
+        return float(lack.max() if self._goal.every else lack[side.position])
+
+    def _has_worked(self, edit: Edit) -> bool:
+        return self._question.rows_to_try(self._query) < len(edit)
+
+    def _climb(self, target: Target) -> Steps:
+        question = self._question
+        values, pulls = self._start
+        need = self._lack(target.side, values)
+        edit = Edit.empty(question.context)
+        promised = 0.0
+        while (most := question.rows_to_try(self._query)) > len(edit):
+            lack = self._lack(target.side, values)
+            done = need - lack
+            is_beaten = most < question.most_rows and done * most * _TOO_SLOW < need * len(edit)
+            if self._goal.every:
+                farthest = self._goal.side_margins(values[None])[0].argmax()
+                target = Target(self._surrogate, self._query, self._goal.sides(0)[farthest])
+            moves, total = self._ranked(target, edit, values, pulls)
+            if is_beaten or not len(moves):
+                return
+            # As many rows as would go half the way, at the rate so far. At most, they double.
+            half_way = promised * lack / done / 2 if done > 0 else np.inf
+            count = int(np.searchsorted(total, half_way))
+            count = max(min(count, len(edit) // 2, most - len(edit)), 1)
+            promised += total[count - 1]
+            short = len(edit)
+            edit += moves[:count]
+            values, found = yield edit
+            if self._has_worked(edit):
+                yield from self._shortest_prefix(edit, short)
+                return
+            if found is None:
+                return
+            pulls = found
+
+    def _shortest_prefix(self, edit: Edit, short: int) -> Steps:
+        enough = len(edit)
+        while enough - short > 1:
+            middle = (short + enough) // 2
+            yield edit[:middle]
+            short, enough = (short, middle) if self._has_worked(edit[:middle]) else (middle, enough)
+
+
+class InsideSearch(Search):
+    """For estimators whose last step a subclass `can_read`."""
+
+    cost = 3.5
+
+    @abc.abstractmethod
+    def can_read(self, last_step: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def pulls(self, fit: Fit, sites: Floats, queries: Floats) -> list[Pulls]:
+        """For each of the `queries`, those of the rows with the features `sites`."""
+
+    def applies(self, question: Question) -> bool:
+        model = question.model
+        if not isinstance(model, Estimator) or question.threat.places_rows:
+            return False
+        is_plain = model.takes_labels(question.context) and question.context.sources is None
+        return is_plain and self.can_read(model.last_step)
+
+    def _refit(
+        self, model: Estimator, queries: Floats, sites: Floats, context: Context, own: list[int]
+    ) -> tuple[Prediction, list[Pulls]]:
+        prediction, fit = model.opened(context, queries)
+        try:
+            return prediction, self.pulls(fit, sites, queries[own])
+        except Exception:  # They only steer, and the search for any model comes next.
+            return prediction, []
+
+    def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
+        model, trials, context = question.model, question.trials, question.context
+        assert isinstance(model, Estimator)
+        surrogate = Surrogate(question)
+        everyone = np.arange(len(question.queries))
+        refit = functools.partial(self._refit, model, question.queries, surrogate.sites)
+        unsettled = question.unsettled().tolist()
+        trials.spend(1)
+        first = model.each(refit, context, [(Edit.empty(context), unsettled)])[0]
+        running = {
+            query: _Climb(surrogate, query, pulls).steps()
+            for query, pulls in zip(unsettled, first[1] if first else [], strict=False)
+        }
+        replies: dict[int, Any] = dict.fromkeys(running)
+        while replies:
+            edits = {}
+            for query, reply in list(replies.items())[: max(trials.left, 0)]:
+                with contextlib.suppress(StopIteration):
+                    edits[query] = running[query].send(reply)
+            refits = model.each(refit, context, [(edit, [query]) for query, edit in edits.items()])
+            replies = {}
+            for (query, edit), found in zip(edits.items(), refits, strict=True):
+                prediction, pulls = found or (Prediction.none(len(everyone), context), [])
+                slack = prediction.rounding + model.batch_rounding(context, question.queries)
+                trials.record([edit], everyone, Prediction(prediction.values[None], slack[None]))
+                replies[query] = prediction.values[query], next(iter(pulls), None)
+        yield from trials.proposals()

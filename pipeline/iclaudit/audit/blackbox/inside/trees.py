@@ -1,0 +1,46 @@
+"""Trees, forests and boosted trees: a row pulls on a query through the leaves that they share."""
+
+from typing import Any
+
+import numpy as np
+
+from iclaudit.audit.blackbox.estimator import Fit
+from iclaudit.audit.blackbox.inside.search import InsideSearch, Pulls
+from iclaudit.tables.context import Floats, Indices
+
+
+def _library(estimator: Any) -> str:
+    return type(estimator).__module__.split(".")[0]
+
+
+def _leaves(fit: Fit, x: Floats) -> Indices:
+    """[rows, trees]"""
+    estimator = fit.last_step
+    features = fit.features(x)
+    if _library(estimator) == "lightgbm":
+        leaves = estimator.predict(features, pred_leaf=True)
+    elif _library(estimator) == "catboost":
+        leaves = estimator.calc_leaf_indexes(features)
+    else:
+        leaves = estimator.apply(features)
+    return np.reshape(leaves, (len(x), -1))
+
+
+class Leaves(InsideSearch):
+    def can_read(self, last_step: Any) -> bool:
+        if _library(last_step) in ("sklearn", "xgboost"):
+            return hasattr(last_step, "apply")
+        return _library(last_step) in ("lightgbm", "catboost")
+
+    def pulls(self, fit: Fit, sites: Floats, queries: Floats) -> list[Pulls]:
+        """In each tree, the query's leaf gives each of its rows an equal share."""
+        rows = fit.context.x
+        is_same = np.array_equal(rows, sites, equal_nan=True)
+        leaves = _leaves(fit, np.vstack([queries, sites] if is_same else [queries, sites, rows]))
+        of_sites = leaves[len(queries) :][: len(sites)]
+        of_rows = leaves[-len(rows) :]
+        found = []
+        for own in leaves[: len(queries)]:
+            sizes = np.maximum((of_rows == own).sum(axis=0), 1)
+            found.append(Pulls((of_sites == own) @ (1 / sizes) / len(own)))
+        return found
