@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -64,8 +64,8 @@ class Model(abc.ABC):
     classifies = False  # Whether it takes any label as classes.
     gives_probabilities = False  # Whether its scores are the probabilities that it reports.
     reads_text = False
-    keeps_text = False  # Whether free text is of use to it, although it does not read every cell.
-    embeds_all_strings = False  # Whether it takes any strings for text, and not only prose.
+    # The columns that it takes for free text, although it does not read every cell.
+    keeps_text: Literal["prose", "all strings"] | None = None
     takes_sources = False  # Whether it limits what the rows of one source can do.
     rows_in_use: int | None = None  # If each query uses only this many rows of the table.
     is_users_own = False  # Whether the user deploys this very code, which so gets their table.

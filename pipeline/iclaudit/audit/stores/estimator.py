@@ -80,7 +80,7 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
         if self.scale is not None:
             scale = {str(name): float(unit) for name, unit in dict(self.scale).items()}
         model = Retrieving(member, settings, scale, refits_scale=scale is None)
-        model.embeds_all_strings = True  # As `fit` does.
+        model.keeps_text = "all strings"  # As `fit` does.
         return model
 
     def fit(self, X: Any, y: Any, source: Any = None) -> Self:  # noqa: N803

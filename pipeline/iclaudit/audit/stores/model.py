@@ -54,7 +54,7 @@ class _Kept:
 class Retrieving(Model):
     """`scale` fixes a table of numbers' units. With `refits_scale`, each store sets its own."""
 
-    keeps_text = takes_sources = True
+    takes_sources = True
     shares_work = False
     rows_in_use: int
     _is_part = False
@@ -75,6 +75,7 @@ class Retrieving(Model):
         super().__init__(f"{member.name} on the {'retrieved rows' if self.retriever else rows}")
         self.member = member
         self.state = member.state
+        self.keeps_text = "prose"
         self.rows_in_use = settings.retrieve or _USUAL_COUNT
         for tag in ("budget", "classifies", "gives_probabilities", "is_users_own", "reads_text"):
             setattr(self, tag, getattr(member, tag))

@@ -32,7 +32,6 @@ _BUDGET_FOR_A_PART = 8
 _TAGS_OF_THE_MEMBER = (
     "classifies",
     "edits_at_once",
-    "embeds_all_strings",
     "gives_probabilities",
     "is_users_own",
     "keeps_text",
