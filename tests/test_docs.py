@@ -53,11 +53,6 @@ def test_examples_run(page, smoke, address, language_url, tmp_path, monkeypatch)
     shutil.copy(DIABETES, tmp_path / "train.tsv")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    if "runs/tabular" in page.read_text():
-        tiny = iclaudit.make_learner(
-            "gpt2", iclaudit.GaussianTasks(12, 4), layers=1, width=4, heads=1
-        )
-        iclaudit.save(tiny, tmp_path / "runs" / "tabular" / "models" / "gpt2")
 
     namespace = {}
     for program in blocks(page, "python"):
