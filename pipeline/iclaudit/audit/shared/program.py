@@ -131,10 +131,8 @@ class ProgramSearch(Search):
         rows = np.flatnonzero(np.bincount(moves.rows, shares) > 1e-4)
         # Whole numbers may undo a solution that goes only as far as it must.
         for amounts in (steps[rows], np.sign(steps[rows]) * np.ceil(np.abs(steps[rows]))):
-            yield (
-                0,
-                question.threat.legal(Edit.relabelling(context, rows, context.y[rows] + amounts)),
-            )
+            edit = Edit.relabelling(context, rows, context.y[rows] + amounts)
+            yield 0, question.threat.legal(edit)
 
 
 class ProgramProof(Proof):

@@ -74,6 +74,5 @@ def guesses(question: Question) -> Iterator[Pulls]:
     if fits_in_memory and model.penalty is None and len(surrogate.design.sources):
         scaled, asked = map(surrogate.design.standardise, (surrogate.sites, queries))
         distances = (scaled**2).sum(axis=1) - 2 * asked @ scaled.T
-        yield Pulls(
-            _by_rank(list(distances.argsort(axis=1)), len(sites), _NEIGHBOURS), None, average
-        )
+        nearest = list(distances.argsort(axis=1))
+        yield Pulls(_by_rank(nearest, len(sites), _NEIGHBOURS), None, average)

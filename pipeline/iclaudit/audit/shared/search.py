@@ -27,13 +27,17 @@ Grow = Callable[[Edit, Floats], Edit]
 """From the edit so far and the predictions after it, further entries, the best first."""
 
 
+def _anew(edit: Edit) -> Edit:
+    """The same edit, with its added rows numbered by their entries."""
+    rows = np.where(edit.added, -1 - np.arange(len(edit)), edit.rows)
+    return dataclasses.replace(edit, rows=rows)
+
+
 def _joined(edit: Edit, more: Edit, has_pool: bool) -> Edit:
     """`more` gives way where both have one row. Rows that are made up just follow each other."""
     if not has_pool and more.added.any():
-        first = edit.rows.min(initial=0) - 1
-        more = dataclasses.replace(
-            more, rows=np.where(more.added, first + 1 + more.rows, more.rows)
-        )
+        rows = np.where(more.added, edit.rows.min(initial=0) + more.rows, more.rows)
+        more = dataclasses.replace(more, rows=rows)
     return edit + more[~np.isin(more.rows, edit.rows)]
 
 
@@ -138,12 +142,7 @@ class _Climb:
         target.aim_at(np.average(surrogate.fit.coordinates(question.queries), 0, weights))
         target.far += target.far - target.clean  # The average query is not the last to turn.
         ranked = growing.place(target, question.most_rows if self.best is None else len(self.best))
-        self.grow(lambda edit, _: self._anew(ranked[len(edit) :]))
-
-    def _anew(self, edit: Edit) -> Edit:
-        return dataclasses.replace(
-            edit, rows=np.where(edit.added, -1 - np.arange(len(edit)), edit.rows)
-        )
+        self.grow(lambda edit, _: _anew(ranked[len(edit) :]))
 
     def _spare(self, edit: Edit) -> None:
         """Tries without each run of rows, the latest and the longest runs first."""
@@ -195,13 +194,13 @@ class _Climb:
             kept = edit[edit.added | (edit.rows != entry.rows[0])]
             kept = kept[self._random.permutation(len(kept))]
             size = min(room - 1, len(kept) - self._random.integers(2))
-            tried = self._threat.legal(self._anew(kept[: max(size, 0)] + entry))
-            tried_lack, stale = self._lack(tried), stale + 1
+            tried = self._threat.legal(_anew(kept[: max(size, 0)] + entry))
+            tried_lack = self._lack(tried)
+            stale = stale + 1 if tried_lack else 0
             if not tried_lack:
                 lack = np.inf
             elif tried_lack < lack:
                 edit, lack = tried, tried_lack
-            stale *= bool(tried_lack)
 
 
 class SharedSearch(Search):
