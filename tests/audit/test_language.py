@@ -10,8 +10,7 @@ import pytest
 
 from iclaudit import InputError, audit_table
 from iclaudit.audit.language.model import without_longer
-from iclaudit.audit.language.prompts import Message
-from iclaudit.audit.language.template import Template
+from iclaudit.audit.language.prompts import Message, Template
 from iclaudit.cli.main import run
 from language_models import (
     CHAT,

@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import sqlite3
-import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,24 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
+@contextlib.contextmanager
+def opened(path: Path, table: str) -> Iterator[sqlite3.Connection]:
+    """One transaction on a cache's file, which has this `table`. Each thread opens its own."""
+    with contextlib.suppress(OSError):  # Connecting says what is wrong.
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with contextlib.closing(sqlite3.connect(path, timeout=60)) as database, database:
+            database.text_factory = lambda stored: stored.decode(errors="replace")
+            database.execute("PRAGMA synchronous = OFF")
+            database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+            yield database
+    except (sqlite3.Error, ValueError, TypeError) as error:
+        raise InputError(
+            f"The cache {path} cannot be used: {error}. Delete it, or give another folder or none "
+            "as --cache."
+        ) from None
+
+
 class Cache:
     """One file for each server and model. Without a folder it keeps nothing.
 
@@ -32,11 +49,7 @@ class Cache:
     """
 
     def __init__(self, folder: Path | None, *owner: str) -> None:
-        self._path = (folder or Path()) / f"replies-{digest(*owner)[:16]}.sqlite"
-        self._lock = threading.Lock()
-        self._database: sqlite3.Connection | None = None
-        self._is_closed = folder is None
-        self._run(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
+        self._path = folder and folder / f"replies-{digest(*owner)[:16]}.sqlite"
         met = self._run(
             "SELECT fingerprint, max(noise), total(repeats) FROM unfinished "
             "WHERE typeof(noise) = 'real' GROUP BY fingerprint"
@@ -45,28 +58,11 @@ class Cache:
         self.noise: float = max((noise for _, noise, _ in met), default=0.0)
         self.repeats = int(sum(repeats for *_, repeats in met))
 
-    def _connect(self) -> sqlite3.Connection:
-        with contextlib.suppress(OSError):  # Connecting says what is wrong.
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        database = sqlite3.connect(
-            self._path, timeout=60, isolation_level=None, check_same_thread=False
-        )
-        database.execute("PRAGMA synchronous = OFF")
-        database.text_factory = lambda stored: stored.decode(errors="replace")
-        return database
-
     def _run(self, statement: str, *values: str | float) -> list[Any]:
-        try:
-            with self._lock:
-                if self._is_closed:
-                    return []
-                self._database = self._database or self._connect()
-                return self._database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise InputError(
-                f"The cache {self._path} cannot be used: {error}. Delete it, or give another "
-                "folder or none as --cache."
-            ) from None
+        if not (path := self._path):
+            return []
+        with opened(path, _TABLE) as database:
+            return database.execute(statement, values).fetchall()
 
     def get(self, request: str) -> Reply | None:
         """None if the reply is absent or damaged, so that it is asked for again."""
@@ -93,7 +89,4 @@ class Cache:
             "DELETE FROM unfinished WHERE request IN (SELECT value FROM json_each(?))",
             json.dumps(list(requests)),
         )
-        with self._lock:
-            self._is_closed = True
-            if self._database:
-                self._database.close()
+        self._path = None

@@ -6,11 +6,9 @@ import os
 import random
 import socket
 import ssl
-import sys
 import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
 from typing import Any
 
 import openai
@@ -87,6 +85,10 @@ def _asked_wait(headers: Any) -> float | None:
         return None
 
 
+def _vectors(body: Any) -> list[list[float]]:
+    return [each["embedding"] for each in sorted(body["data"], key=lambda each: each["index"])]
+
+
 class Client:
     """Once `stopped` is set, nothing more is sent."""
 
@@ -147,22 +149,21 @@ class Client:
             if self.sent >= self.budget or self.stopped.is_set():
                 raise BudgetSpentError
             self.sent += 1
-        return self._post(request)
-
-    def _post(self, request: dict[str, Any]) -> Any:
         route: Any = self._client.chat if "messages" in request else self._client
-        body = route.completions.with_raw_response.create(model=self._model, **request).text
-        return self._parsed(body, Reply.parse, "completion")
-
-    def _parsed(self, body: str, parse: Callable[[Any], Any], wanted: str) -> Any:
+        embeds = "input" in request
+        route = route.embeddings if embeds else route.completions
+        body = route.with_raw_response.create(model=self._model, **request).text
         try:
-            return parse(json.loads(self._without_key(body)))
+            parsed = json.loads(self._without_key(body))
+            return _vectors(parsed) if embeds else Reply.parse(parsed)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            wanted = "embeddings" if embeds else "completion"
             raise InputError(
                 f"The server at {self.host} sent no {wanted}, but: {self._quote(body)}"
             ) from None
 
     def send(self, request: dict[str, Any]) -> Any:
+        """The reply to a `prompt` or to `messages`, or the vectors of an `input` of texts."""
         tries = 0
         while True:
             tries, wait, most = tries + 1, None, _TRIES_AFTER_SILENCE
@@ -189,21 +190,3 @@ class Client:
                 )
             backoff = _FIRST_WAIT * 2 ** (tries - 1) * random.uniform(0.75, 1.25)
             self.stopped.wait(backoff if wait is None else wait)
-
-
-def _vectors(body: Any) -> list[list[float]]:
-    return [each["embedding"] for each in sorted(body["data"], key=lambda each: each["index"])]
-
-
-class EmbeddingClient(Client):
-    """`send({"input": texts})` gives their vectors. A store's rows do not count as a budget."""
-
-    def __init__(self, model: str, settings: AuditSettings) -> None:
-        super().__init__(model, settings)
-        self.budget = sys.maxsize
-        print(f"Texts to embed are sent to {self.route}.", file=sys.stderr)
-
-    def _post(self, request: dict[str, Any]) -> Any:
-        route = self._client.embeddings.with_raw_response
-        body = route.create(model=self._model, encoding_format="float", **request).text
-        return self._parsed(body, _vectors, "embeddings")

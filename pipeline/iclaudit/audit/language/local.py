@@ -12,8 +12,7 @@ from iclaudit.audit.language import loading
 from iclaudit.audit.language.model import TOKENS_IN_A_SENTENCE, LanguageModel, without_longer
 from iclaudit.audit.language.passes import Scored, Tree, score_plainly
 from iclaudit.audit.language.prompts import Asked, Prompt
-from iclaudit.audit.language.reading import Named
-from iclaudit.audit.language.replies import after_thought
+from iclaudit.audit.language.replies import Named, after_thought
 from iclaudit.audit.language.tokens import Ask, Tokens, hide
 from iclaudit.tables.context import Context, Floats
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.model import Model, Prediction, RefitError
-from iclaudit.audit.language.prompts import Asked, Prompt, Writer
-from iclaudit.audit.language.template import Template, read_template
+from iclaudit.audit.language.prompts import Asked, Prompt, Template, Writer, read_template
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats

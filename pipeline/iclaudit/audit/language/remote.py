@@ -19,8 +19,7 @@ from iclaudit.audit.language.cache import digest
 from iclaudit.audit.language.client import BudgetSpentError, RefusedError
 from iclaudit.audit.language.model import TOKENS_IN_A_SENTENCE, LanguageModel, UnfitError
 from iclaudit.audit.language.prompts import Asked, Prompt, size
-from iclaudit.audit.language.reading import Reader
-from iclaudit.audit.language.replies import Reply
+from iclaudit.audit.language.replies import Reader, Reply
 from iclaudit.audit.language.server import Server
 from iclaudit.audit.language.window import Window
 from iclaudit.support import wording
@@ -151,11 +150,12 @@ class Remote(LanguageModel):
         except BudgetSpentError:
             return []
         except InputError as error:
-            status = error.status if isinstance(error, RefusedError) else None
-            if status in _NO_SUCH_ROUTE and not asked.reader.is_chat and not self._heard.answered:
-                raise _NoCompletionsError from None
-            if isinstance(error, RefusedError) and status in _NOT_THIS_PROMPT:
-                return error
+            if isinstance(error, RefusedError):
+                is_first_text = not (asked.reader.is_chat or self._heard.answered)
+                if error.status in _NO_SUCH_ROUTE and is_first_text:
+                    raise _NoCompletionsError from None
+                if error.status in _NOT_THIS_PROMPT:
+                    return error
             self._heard.failure = self._heard.failure or error
             self._server.client.stopped.set()
             raise
@@ -221,7 +221,9 @@ class Remote(LanguageModel):
             )
         return (first if last.answer is None else last).scores, _FAR
 
-    def _score(self, asked: Sequence[Asked], fresh: bool) -> Prediction:
+    def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
+        if self._heard.failure:
+            raise self._heard.failure
         found = self._fetch_all(asked)
         self._heard.answered += len(asked)
         scored = Prediction.of(np.full((len(asked), len(asked[0].reader.answers)), np.nan))
@@ -242,12 +244,10 @@ class Remote(LanguageModel):
                     self.unfit(self._cut(replies[0]), fresh=fresh)
             except BudgetSpentError:
                 self.state.withhold_proofs(_SPENT)
+        self._withhold_if_unsteady()
         return scored
 
-    def score(self, asked: Sequence[Asked], *, fresh: bool) -> Prediction:
-        if self._heard.failure:
-            raise self._heard.failure
-        scored = self._score(asked, fresh)
+    def _withhold_if_unsteady(self) -> None:
         if len(self._server.names) > 1:
             names = wording.listing(sorted(map(repr, self._server.names)))
             self.state.withhold_proofs(
@@ -261,7 +261,6 @@ class Remote(LanguageModel):
             self.state.withhold_proofs(
                 f"The server's noise grew past calls that had seemed clear. {_STEADIER}"
             )
-        return scored
 
     def _announce(self, queries: int) -> None:
         budget = self._server.client.budget

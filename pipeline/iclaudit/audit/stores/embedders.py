@@ -1,12 +1,15 @@
 """What turns texts into vectors. Nothing is fitted, so one row cannot move another."""
 
+import functools
 import importlib.util
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from iclaudit.audit.blackbox.answers import blamed_on
 from iclaudit.audit.core.model import RefitError
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import plugins
@@ -33,15 +36,10 @@ class Embedder(NamedTuple):
         """[texts, width] in float64, dense or sparse, with no row that lacks a direction."""
         from scipy import sparse
 
-        try:
+        with blamed_on(f"with the embedding {self.name}"):
             found = ((as_queries and self.queries) or self.rows)(list(texts))
             vectors = sparse.csr_array(found) if sparse.issparse(found) else np.asarray(found)
             vectors = vectors.astype(np.float64)
-        except InputError:
-            raise
-        except Exception as error:
-            message = f"The embedding {self.name} raised {type(error).__name__}: {error!s:.300}"
-            raise RefitError(message) from error
         if vectors.ndim != 2 or vectors.shape[0] != len(texts):
             raise RefitError(
                 f"The embedding {self.name} gave the shape {vectors.shape} for {len(texts):,} "
@@ -88,28 +86,26 @@ def _hugging_face(name: str, source: str) -> Embedder:
             network = SentenceTransformer(source, model_kwargs={"use_safetensors": True})
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the embedding {name}: {error!s:.300}") from None
-    has_prefixes = any(network.prompts.values())
-    return Embedder(
-        name,
-        lambda texts: network.encode_document(texts, show_progress_bar=False),
-        (lambda texts: network.encode_query(texts, show_progress_bar=False))
-        if has_prefixes
-        else None,
-        name,
-    )
+    rows = functools.partial(network.encode_document, show_progress_bar=False)
+    queries = functools.partial(network.encode_query, show_progress_bar=False)
+    return Embedder(name, rows, queries if any(network.prompts.values()) else None, name)
 
 
 def _server(name: str, source: str, settings: AuditSettings) -> Embedder:
     if not importlib.util.find_spec("openai"):
         raise missing_extra("An openai: embedding", "language")
-    from iclaudit.audit.language.client import EmbeddingClient
+    from iclaudit.audit.language.client import Client
 
-    client = EmbeddingClient(source, settings)
+    client = Client(source, settings)
+    client.budget = sys.maxsize  # It is for prompts, and not for a store's rows.
+    print(f"Texts to embed are sent to {client.route}.", file=sys.stderr)
 
     def embed(texts: list[str]) -> Any:
-        starts = range(0, len(texts), _TEXTS_IN_A_REQUEST)
-        requests = ({"input": texts[at : at + _TEXTS_IN_A_REQUEST]} for at in starts)
-        return [vector for request in requests for vector in client.send(request)]
+        vectors = []
+        for start in range(0, len(texts), _TEXTS_IN_A_REQUEST):
+            batch = texts[start : start + _TEXTS_IN_A_REQUEST]
+            vectors += client.send({"input": batch, "encoding_format": "float"})
+        return vectors
 
     return Embedder(name, embed, identity=f"{name} {settings.base_url}")
 

@@ -1,9 +1,8 @@
 """Each text's vector, embedded once in an audit, and kept on disk for the next."""
 
-import contextlib
+import functools
 import hashlib
 import json
-import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from iclaudit.audit.core.model import RefitError
+from iclaudit.audit.language.cache import opened
 from iclaudit.audit.stores.embedders import Embedder, lengths
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Floats, Indices
@@ -29,22 +29,8 @@ class _Disk:
     """Vectors by the hash of their text. No text is kept."""
 
     def __init__(self, folder: Path, identity: str) -> None:
-        self._path = folder / f"embeddings-{_key(identity)[:16]}.sqlite"
-        with contextlib.suppress(OSError):  # Connecting says what is wrong.
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-
-    @contextlib.contextmanager
-    def _table(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with contextlib.closing(sqlite3.connect(self._path, timeout=60)) as database, database:
-                database.execute("PRAGMA synchronous = OFF")
-                database.execute("CREATE TABLE IF NOT EXISTS kept (text PRIMARY KEY, type, vector)")
-                yield database
-        except (sqlite3.Error, ValueError, TypeError) as error:
-            raise InputError(
-                f"The cache {self._path} cannot be used: {error}. Delete it, or give another "
-                "folder or none as --cache."
-            ) from None
+        path = folder / f"embeddings-{_key(identity)[:16]}.sqlite"
+        self._table = functools.partial(opened, path, "kept (text PRIMARY KEY, type, vector)")
 
     def get(self, texts: Sequence[str]) -> dict[str, Floats]:
         by_key = {_key(text): text for text in texts}
@@ -89,8 +75,10 @@ class Vectors:
 
     def _recalled(self, texts: Sequence[str]) -> dict[str, Floats]:
         """A name does not show that the weights are the same, so a few are embedded again."""
-        if not self._disk or not (kept := self._disk.get(texts)) or self._trusts_disk:
-            return kept if self._disk else {}
+        if not self._disk or not (kept := self._disk.get(texts)):
+            return {}
+        if self._trusts_disk:
+            return kept
         some = list(kept)[:_RECHECKED]
         now = self._embedder.embed(some, as_queries=self._of_queries)
         self._trusts_disk = all(
