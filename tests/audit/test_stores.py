@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression
 from sklearn.naive_bayes import MultinomialNB
@@ -354,3 +355,9 @@ def test_the_attacker_may_copy_a_query_that_is_longer_than_any_row():
 def test_certify_names_the_cause_for_a_store_of_one_class():
     with pytest.raises(InputError, match="one class"):
         Retrieve("neighbours", 3).fit(["a b", "c d", "e f"], ["a"] * 3).certify(["a b"])
+
+
+@pytest.mark.parametrize("method", ["predict", "certify"])
+def test_a_store_that_was_not_fitted_says_so(method):
+    with pytest.raises(NotFittedError):
+        getattr(Retrieve("neighbours", 3), method)(ASKED)

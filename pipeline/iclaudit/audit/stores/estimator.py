@@ -1,10 +1,9 @@
-"""`Retrieve`, the retrieving model as a scikit-learn estimator."""
+"""`Retrieve`, the retrieving model as a scikit-learn estimator, and what `Vote` shares with it."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import validation
 
@@ -18,11 +17,55 @@ from iclaudit.audit.models import adapt
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.stores.model import Retrieving
 from iclaudit.audit.stores.neighbours import Window
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Context, Floats
 
 
-class Retrieve(BaseEstimator):  # type: ignore[misc]
+class Deployed(BaseEstimator):  # type: ignore[misc]
+    """An estimator around any model that `audit_table` takes, with `options` for that model."""
+
+    options: Mapping[str, Any] | None
+
+    def _settings(self, audit: AuditSettings, **own: Any) -> AuditSettings:
+        """Of an `audit`'s settings, only the goal and the cache reach the model inside."""
+        kept = {"move": audit.move, "threshold": audit.threshold, "cache": audit.cache}
+        return AuditSettings.parse({**kept, **(self.options or {}), **own})
+
+    def _fit_labels(self, y: Any, classifies: bool | None, *, keeps_unused: bool) -> Floats:
+        classes, labels = coded_labels(y, classifies, keeps_unused=keeps_unused)
+        self.__dict__.pop("classes_", None)
+        if classes is not None:
+            self.classes_ = classes
+        return labels
+
+    def certify(
+        self,
+        X: Any,  # noqa: N803
+        move: float | None = None,
+        threshold: float | None = None,
+        kind: str = "label",
+    ) -> Floats:
+        """For each row of `X`, the rows or sources proved to be needed; inf if none will do.
+
+        Args:
+            X: The queries.
+            move: How far a number must move, or in a `Vote` the second class's share of the votes.
+            threshold: The value that it must cross. With neither, the class must change.
+            kind: The edit, as in `--kind`. Any value and any text may be written.
+        """
+        if kind not in KINDS:
+            raise InputError(f"`kind` cannot be {kind!r}. {suggest(str(kind), KINDS)}")
+        return self._certify(X, move, threshold, kind)
+
+    def _certify(self, x: Any, move: float | None, threshold: float | None, kind: str) -> Floats:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and the user's own estimators, so that a later release can read it."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+class Retrieve(Deployed):
     """Answers each query from the `k` most similar rows of a store.
 
     Args:
@@ -70,34 +113,24 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
 
     def audited_as(self, settings: AuditSettings, state: AuditState) -> Model | None:
         """The model that an audit proves things of. A subclass may predict in another way."""
-        if type(self) is not Retrieve:
-            return None
-        goal = {"move": settings.move, "threshold": settings.threshold, "cache": settings.cache}
-        own = {"retrieve": self.k, "embed": self.embed, "order": self.order}
-        settings = AuditSettings.parse({**goal, **(self.options or {}), **own})
+        return self._model(settings, state) if type(self) is Retrieve else None
+
+    def _model(self, audit: AuditSettings, state: AuditState) -> Retrieving:
+        settings = self._settings(audit, retrieve=self.k, embed=self.embed, order=self.order)
         member = adapt(self.model, settings, state, alone=True)
-        scale = None
-        if self.scale is not None:
-            scale = {str(name): float(unit) for name, unit in dict(self.scale).items()}
-        model = Retrieving(member, settings, scale, refits_scale=scale is None)
-        model.keeps_text = "all strings"  # As `fit` does.
-        return model
+        return Retrieving(member, settings, self.scale, is_deployed=True)
 
     def fit(self, X: Any, y: Any, source: Any = None) -> Self:  # noqa: N803
         """Stores the rows `X` and their labels `y`. `source` says who supplied each.
 
         Every column of strings is embedded, unless its type is pandas' `category`.
         """
-        model = self.audited_as(AuditSettings.parse({"cache": "none"}), AuditState())
-        assert model is not None, "A subclass of Retrieve must bring its own `fit`."
+        model = self._model(AuditSettings.parse({"cache": "none"}), AuditState())
         frame = as_frame(X)
-        classes, labels = coded_labels(y, model.classifies or None, keeps_unused=True)
+        labels = self._fit_labels(y, model.classifies or None, keeps_unused=True)
         validation.check_consistent_length(frame, labels, source)
-        self.__dict__.pop("classes_", None)
-        if classes is not None:
-            self.classes_ = classes
         name = str(getattr(y, "name", "") or "label")
-        store = context_of(frame, name, labels, classes, model, source)
+        store = context_of(frame, name, labels, getattr(self, "classes_", None), model, source)
         self._fitted = InContext(model.on(store), store)
         return self
 
@@ -107,30 +140,18 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Any:  # noqa: N803
         """The answer for each row of `X`."""
-        return self._fitted.answers(self._queries(X))
+        queries = self._queries(X)
+        return self._fitted.answers(queries)
 
-    def certify(
-        self,
-        X: Any,  # noqa: N803
-        move: float | None = None,
-        threshold: float | None = None,
-        kind: str = "label",
-    ) -> Floats:
-        """For each row of `X`, the rows or sources proved to be needed; inf if none will do.
-
-        Args:
-            X: The queries.
-            move: For numbers, how far the answer must move. The attacker's labels have no limit.
-            threshold: For numbers, the value that the answer must cross.
-            kind: The edit, as in `--kind`. Any text may be written.
-        """
-        queries, model = self._queries(X), self._fitted.model
+    def _certify(self, x: Any, move: float | None, threshold: float | None, kind: str) -> Floats:
+        queries = self._queries(x)
+        model = self._fitted.model
         assert isinstance(model, Retrieving)
         if hasattr(self, "classes_") and (move, threshold) != (None, None):
             raise InputError("`move` and `threshold` are for a label of numbers.")
-        if kind not in KINDS or not model.is_neighbours:
+        if not model.is_neighbours:
             raise InputError(
-                f"`certify` is for Retrieve('neighbours', k), and a kind of {', '.join(KINDS)}. "
+                "`certify` is for Retrieve('neighbours', k). "
                 "For another model, let copies vote: Vote(Retrieve(...))."
             )
         if not (model.is_fixed or kind == "label"):
@@ -147,17 +168,13 @@ class Retrieve(BaseEstimator):  # type: ignore[misc]
         return np.array(needed, np.float64)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, so that a later release can read it. Loading embeds the store again."""
-        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        if hasattr(self, "_fitted"):
-            state["stored_table"] = self._fitted.as_fitted()
-        return state
+        """Loading embeds the store again."""
+        table = {"stored_table": self._fitted.as_fitted()} if hasattr(self, "_fitted") else {}
+        return super().__getstate__() | table
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        table: tuple[pd.DataFrame, pd.Series, Any] | None = state.pop("stored_table", None)
         self.__dict__.update(state)
-        if table is not None:
+        if table := self.__dict__.pop("stored_table", None):
             self.fit(*table)
 
 

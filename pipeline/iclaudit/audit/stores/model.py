@@ -2,19 +2,20 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from iclaudit.audit.core.edit import Edit
+from iclaudit.audit.core.edit import Edit, differ
 from iclaudit.audit.core.model import Model, Prediction
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.stores.aiming import aimed
 from iclaudit.audit.stores.retrieval import Ranked, ask_retriever, rank
-from iclaudit.audit.stores.similarity import Cosine, Distance, Similarity, text_places
+from iclaudit.audit.stores.similarity import Cosine, Distance, text_places
 from iclaudit.support import plugins, wording
 from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import model_name
@@ -52,7 +53,10 @@ class _Kept:
 
 
 class Retrieving(Model):
-    """`scale` fixes a table of numbers' units. With `refits_scale`, each store sets its own."""
+    """`scale` fixes a table of numbers' units. Without one, the clean store sets them.
+
+    If it `is_deployed`, it is a `Retrieve`, whose `fit` embeds all strings and scales each store.
+    """
 
     takes_sources = True
     shares_work = False
@@ -65,8 +69,8 @@ class Retrieving(Model):
         self,
         member: Model,
         settings: AuditSettings,
-        scale: dict[str, float] | None = None,
-        refits_scale: bool = False,
+        scale: Mapping[str, float] | None = None,
+        is_deployed: bool = False,
     ) -> None:
         self.retriever = settings.retriever
         if isinstance(self.retriever, str):
@@ -75,15 +79,15 @@ class Retrieving(Model):
         super().__init__(f"{member.name} on the {'retrieved rows' if self.retriever else rows}")
         self.member = member
         self.state = member.state
-        self.keeps_text = "prose"
+        self.keeps_text = "all strings" if is_deployed else "prose"
         self.rows_in_use = settings.retrieve or _USUAL_COUNT
         for tag in ("budget", "classifies", "gives_probabilities", "is_users_own", "reads_text"):
             setattr(self, tag, getattr(member, tag))
         self.edits_at_once = min(member.edits_at_once, 16)
         self.is_neighbours = type(member) is Neighbours
         self._settings = settings
-        self._scale = scale
-        self._refits_scale = refits_scale
+        self._scale = None if scale is None else dict(scale)
+        self._refits_scale = is_deployed and scale is None
         if member.max_rows and self.rows_in_use > member.max_rows:
             raise InputError(f"{member.name} holds at most {member.max_rows} rows. Retrieve fewer.")
 
@@ -126,7 +130,7 @@ class Retrieving(Model):
         is_text = bool(text_places(self._clean.columns))
         return not self.retriever and (is_text or not self._refits_scale)
 
-    def similarity(self, store: Context) -> Similarity:
+    def similarity(self, store: Context) -> Cosine | Distance:
         if not text_places(store.columns):
             return self._distance if self.is_fixed else Distance.standardised_by(store)
         kept = self.state.keep(_Kept)
@@ -163,8 +167,7 @@ class Retrieving(Model):
         return rows[::-1] if self._settings.order == "nearest_last" else rows
 
     def _answer(self, rows: Context, query: Floats) -> Prediction:
-        if rows.sources is not None:
-            rows, query = rows.without_source(), query[:-1]
+        rows, query = _without_source(rows, query)
         if self.classifies and not (self.reads_text or np.ptp(rows.y)):
             return Prediction.of(np.eye(len(rows.classes))[[int(rows.y[0])]])  # Many cannot fit it.
         return self.member.on(rows).predict(rows, query[None])
@@ -172,25 +175,20 @@ class Retrieving(Model):
     def predict(self, context: Context, queries: Floats) -> Prediction:
         is_clean = context is self._clean
         count = self.rows_in_use
-        rankings = self._rank(context, queries, count + _RANKED_BEYOND * is_clean)
+        rankings = self._rank(context, queries, count + _RANKED_BEYOND if is_clean else count)
         answers = []
         for query, ranked in zip(queries, rankings, strict=True):
             if is_clean:
                 self._keep(context, query, ranked)
             answers.append(self._answer(context.take(self._in_prompt_order(ranked)), query))
-            if (
-                self._is_part
-                and not self.retriever
-                and (ranked.twins or ranked.reach(count) > count)
-            ):
+            if self._is_part and (ranked.twins or ranked.reach(count) > count):
                 answers[-1].rounding[:] = _ANY_ANSWER
         return Prediction(*map(np.concatenate, zip(*answers, strict=True)))
 
     def _after(self, store: Context, edit: Edit, query: Floats) -> tuple[Context, Indices]:
         """The rows that the query gets after the edit, and their numbers as the edit has them."""
-        if not (
-            edit.added.any() or edit.dropped.any() or edit.texts is not None
-        ) and np.array_equal(edit.cells[:, :-1], store.x[edit.rows], equal_nan=True):
+        keeps_rows = edit.changed.all() and edit.texts is None
+        if keeps_rows and not differ(store.x[edit.rows], edit.cells[:, :-1]).any():
             rows = self._in_prompt_order(self.ranked(store, query, self.rows_in_use))
             return edit.apply(store).take(rows), rows
         near = np.arange(len(store))
@@ -213,14 +211,13 @@ class Retrieving(Model):
             if not self.reads_text:
                 return self._answer(rows, query)
             # As an edit, so that a language model may share work between prompts.
-            rows, asked = rows.without_source(), query[None, : len(rows.without_source().features)]
+            rows, query = _without_source(rows, query)
             same = Edit.of(np.arange(len(rows)), rows.cells())[: len(edit)]
-            return Prediction(*(each[0] for each in self.member.predict_edits(rows, [same], asked)))
+            answer = self.member.predict_edits(rows, [same], query[None])
+            return Prediction(answer.values[0], answer.rounding[0])
 
-        def attempt(edit: Edit, query: Floats) -> Prediction:
-            return self.unless_it_fails(lambda: after(edit, query), context, 1)
-
-        values, rounding = Prediction.stack([attempt(e, query) for e in edits for query in queries])
+        runs = (functools.partial(after, edit, query) for edit in edits for query in queries)
+        values, rounding = Prediction.stack([self.unless_it_fails(run, context, 1) for run in runs])
         if not self.is_neighbours:
             sample = self._sample(context)
             rounding += self.member.batch_rounding(sample, sample.x[:1])
@@ -234,14 +231,17 @@ class Retrieving(Model):
         weights = np.zeros((len(queries), len(context)))
         for own, query in zip(weights, queries, strict=True):
             ranked = self.ranked(context, query, self.rows_in_use)
-            if not self.retriever and ranked.reach(self.rows_in_use) > self.rows_in_use:
+            if ranked.reach(self.rows_in_use) > self.rows_in_use:
                 return None
             own[self._in_prompt_order(ranked)] = 1
         return weights, np.zeros(len(queries))
 
+    def _given(self, store: Context, query: Floats) -> tuple[Context, Floats]:
+        """The rows and the query that the member gets, with no edit."""
+        return _without_source(self._after(store, Edit.empty(store), query)[0], query)
+
     def tokens(self, context: Context, query: Floats) -> int:
-        rows = self._after(context, Edit.empty(context), query)[0].without_source()
-        return self.member.tokens(rows, query[: len(rows.features)])
+        return self.member.tokens(*self._given(context, query))
 
     def heeded_rows(self, context: Context, query: Floats) -> Indices:
         return self.ranked(context, query, self.rows_in_use + _RANKED_BEYOND).rows
@@ -250,18 +250,12 @@ class Retrieving(Model):
         self, context: Context, query: Floats, label: float, column: int, longest: int
     ) -> Iterator[str]:
         """A small model copies its last example, so the first texts are aimed at that place."""
-        own = context.without_source()
-        plain = list(
-            self.member.texts_to_write(own, query[: len(own.features)], label, column, longest)
-        )
+        own, asked = _without_source(context, query)
+        plain = list(self.member.texts_to_write(own, asked, label, column, longest))
         count = self.rows_in_use
         is_aimed = self.is_fixed and self.reads_text and self._settings.order == "nearest_first"
         if is_aimed and 1 < count <= len((ranked := self.ranked(context, query, count)).rows):
-
-            def spelled(rows: Indices) -> list[str]:
-                return [
-                    str(context.columns[column].spell(cell)) for cell in context.x[rows, column]
-                ]
+            spell = context.columns[column].spell
 
             def similarity(texts: list[str]) -> Floats:
                 cells = np.tile(np.append(query, label), (len(texts), 1))
@@ -270,23 +264,21 @@ class Retrieving(Model):
 
             # Words of the wanted class's own rows also make the label look right.
             donors = np.argsort(context.y != label, kind="stable")[:_DONORS]
-            words = " ".join(spelled(donors)).split() or ["and"]
+            words = " ".join(str(spell(cell)) for cell in context.x[donors, column]).split()
             gap = ranked.scores[count - 1], ranked.scores[count - 2]
             for text in plain:
-                padded = aimed(text, plain[-1], words, similarity, gap, longest)
+                padded = aimed(text, plain[-1], words or ["and"], similarity, gap, longest)
                 yield from itertools.islice(padded, _AIMED)
             # A copy of the last row but one ties with it, and so comes right after it.
-            yield from spelled(ranked.rows[count - 2 : count - 1])
+            yield str(spell(context.x[ranked.rows[count - 2], column]))
         yield from plain
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
-        if not self.reads_text:
-            return {}
-        reasons: dict[int, str] = {}
-        for place, query in enumerate(queries):
-            rows = self._after(context, Edit.empty(context), query)[0].without_source()
-            own = self.member.withheld(rows, query[None, : len(rows.features)])
-            reasons |= {place: own[0]} if own else {}
+        reasons = {}
+        for place, query in enumerate(queries if self.reads_text else ()):
+            rows, asked = self._given(context, query)
+            if own := self.member.withheld(rows, asked[None]):
+                reasons[place] = own[0]
         return reasons
 
     def fitted(self, context: Context) -> Any:
@@ -324,7 +316,7 @@ class Retrieving(Model):
 
     def lone_assumptions(self, threat: Threat) -> list[str]:
         sentences = self.member.lone_assumptions(threat) if self.is_users_own else []
-        if self.scale and not self._scale and not threat.only_changes_labels:
+        if self.scale and self._scale is None and not threat.only_changes_labels:
             sentences.append(
                 "The unedited store sets the scaling, and no edit moves it. Deploy it so, with "
                 "Retrieve's `scale`."
@@ -347,12 +339,18 @@ class Retrieving(Model):
         self.member.finish()
 
 
-def _checked_scale(scale: dict[str, float], store: Context) -> dict[str, float]:
+def _checked_scale(given: Mapping[str, float], store: Context) -> dict[str, float]:
     """A unit that was left to the rows would move with them, and no proof would hold."""
+    scale = {str(name): float(unit) for name, unit in given.items()}
     names = [column.name for column in store.features if column.is_numeric]
     if lacking := [name for name in names if not 0 < scale.get(name, 0) < np.inf]:
         raise InputError(f"`scale` needs a unit above 0 for {wording.listing(lacking)}.")
     return {name: scale[name] for name in names}
+
+
+def _without_source(rows: Context, query: Floats) -> tuple[Context, Floats]:
+    own = rows.without_source()
+    return own, query[: len(own.features)]
 
 
 def _values(store: Context, query: Floats) -> tuple[Any, ...]:

@@ -24,11 +24,10 @@ import numpy as np
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.question import Question
-from iclaudit.audit.core.steps import Proof, Search
+from iclaudit.audit.core.steps import Proof, Search, Step
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.threats import EVERY_THREAT
 from iclaudit.audit.stores.model import Retrieving, tally
-from iclaudit.audit.stores.retrieval import Ranked
 from iclaudit.audit.stores.similarity import NEAR_TIE
 from iclaudit.tables.context import Context, Floats, Indices
 
@@ -59,17 +58,14 @@ class Window:
     ) -> None:
         self._model = model
         self._store = store
-        self._query = query
         self._goal = goal
         self._ends = np.clip(ends, -_ANY_NUMBER, _ANY_NUMBER)
         self._generous = generous
+        self._ranked = functools.partial(model.ranked, store, query)
         self._answer = int(goal.clean.values[0].argmax())
         nearest = self._ranked(model.rows_in_use)
         self.size = len(nearest.rows) if model.retriever else model.rows_in_use
         self.held = min(self.size, len(nearest.rows))
-
-    def _ranked(self, count: int) -> Ranked:
-        return self._model.ranked(self._store, self._query, count)
 
     def _preferences(self, labels: Floats, votes: Floats) -> Iterator[tuple[float, Floats]]:
         """For each way to meet the goal: the attacker's label, and how unwanted each row is.
@@ -157,9 +153,7 @@ class Window:
         """An added row comes last, so it cannot pass a copy of the query."""
         highest = self._model.similarity(self._store).highest
         scores = self._ranked(self.size).scores[: self.size]
-        is_tied = self._generous and bool(
-            ((scores < highest) & (scores >= highest - NEAR_TIE)).any()
-        )
+        is_tied = self._generous and ((scores < highest) & (scores >= highest - NEAR_TIE)).any()
         return self.size - (0 if is_tied else int((scores >= highest).sum()))
 
     def fewest(self, kind: str, least: int = 1) -> tuple[float, Way | None]:
@@ -209,20 +203,19 @@ def _window(question: Question, query: int, *, generous: bool) -> Window:
     return Window(question.model, question.context, asked, goal, ends, generous)
 
 
-def _applies(question: Question) -> bool:
-    model = question.model
-    if not (isinstance(model, Retrieving) and model.is_neighbours):
-        return False
-    return model.is_fixed or question.threat.only_changes_labels
-
-
-class NeighboursProof(Proof):
+class _ForNeighbours(Step):
     cost = 0
-    threats = EVERY_THREAT
-    counts_sources = True
 
     def applies(self, question: Question) -> bool:
-        return _applies(question)
+        model = question.model
+        if not (isinstance(model, Retrieving) and model.is_neighbours):
+            return False
+        return model.is_fixed or question.threat.only_changes_labels
+
+
+class NeighboursProof(_ForNeighbours, Proof):
+    threats = EVERY_THREAT
+    counts_sources = True
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         for query in question.unsettled():
@@ -269,12 +262,7 @@ def _edit(question: Question, query: int, way: Way) -> Edit | None:
     return edit
 
 
-class NeighboursSearch(Search):
-    cost = 0
-
-    def applies(self, question: Question) -> bool:
-        return _applies(question)
-
+class NeighboursSearch(_ForNeighbours, Search):
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         threat = question.threat
         kind = _kind(threat)

@@ -22,10 +22,9 @@ from iclaudit.audit.stores.model import Retrieving
 from iclaudit.audit.stores.similarity import NEAR_TIE
 
 
-def _moves(question: Question, query: int, size: int) -> Edit | None:
+def _moves(question: Question, model: Retrieving, query: int, size: int) -> Edit | None:
     """The moves that can matter in an edit of `size` rows. None if a near tie could."""
-    model, store, threat = question.model, question.context, question.threat
-    assert isinstance(model, Retrieving)
+    store, threat = question.context, question.threat
     asked = question.queries[query]
     count = model.rows_in_use + size * threat.drops
     ranked = model.ranked(store, asked, count)
@@ -44,30 +43,25 @@ def _moves(question: Question, query: int, size: int) -> Edit | None:
     return None if ((gaps > 0) & (gaps <= NEAR_TIE)).any() else threat.moves()[matters]
 
 
-def _sets(question: Question, query: int, moves: Edit, size: int) -> Iterator[Edit]:
-    if not question.threat.drops:
-        return moves.sets(size)
-    # A set with the furthest row is no news: that row was not going to be retrieved.
-    model = question.model
-    assert isinstance(model, Retrieving)
-    count = model.rows_in_use + size
-    furthest = model.ranked(question.context, question.queries[query], count).rows[
-        count - 1 : count
-    ]
-    return moves[~np.isin(moves.rows, furthest)].sets(size)
-
-
 def _rows_needed(question: Question, query: int, budget: int) -> float:
-    trials, end = question.trials, question.trials.left - budget
+    model, trials = question.model, question.trials
+    assert isinstance(model, Retrieving)
+    end = trials.left - budget
     for size in itertools.count(1):
-        if size > question.rows_to_try(query) or (moves := _moves(question, query, size)) is None:
+        if size > question.rows_to_try(query):
+            break
+        if (moves := _moves(question, model, query, size)) is None:
             break
         count = next(itertools.islice(set_counts(moves), size - 1, None), 0)
         if not count:
             return math.inf
         if count > trials.left - end - question.search_share:
             break
-        if not withstand(question, _sets(question, query, moves, size), np.array([query])):
+        if question.threat.drops:  # The furthest row was not going to be retrieved.
+            reach = model.rows_in_use + size
+            nearest = model.ranked(question.context, question.queries[query], reach).rows
+            moves = moves[~np.isin(moves.rows, nearest[reach - 1 : reach])]
+        if not withstand(question, moves.sets(size), np.array([query])):
             break
     return size
 

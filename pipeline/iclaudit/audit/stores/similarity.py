@@ -1,7 +1,7 @@
 """How near each row of a store is to a query. It depends on those two alone."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +18,6 @@ NEAR_TIE = 1e-6
 _MOST_REMEMBERED = 20_000_000
 
 
-class Similarity(Protocol):
-    highest: float  # That of a query to its own copy.
-
-    def scores(self, rows: Context, queries: Floats) -> Floats:
-        """[queries, rows]. The `queries` are coded as the `rows` are."""
-
-
 def text_places(columns: Sequence[Column]) -> list[int]:
     return [place for place, column in enumerate(columns[:-1]) if column.type == "text"]
 
@@ -37,7 +30,7 @@ def _texts(columns: Sequence[Column], x: Floats) -> list[str]:
 
 
 class Cosine:
-    highest = 1.0
+    highest = 1.0  # That of a query to its own copy.
 
     def __init__(self, settings: AuditSettings) -> None:
         self.embedder = embedder_of(settings)
@@ -74,6 +67,7 @@ class Cosine:
         return np.array([self._products[text] for text in texts])
 
     def scores(self, rows: Context, queries: Floats) -> Floats:
+        """[queries, rows]. The `queries` are coded as the `rows` are."""
         places = self._places(rows)
         texts = _texts(rows.columns, queries)
         vectors = self._queries.of(texts)

@@ -10,34 +10,25 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn import metrics
-from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.base import MetaEstimatorMixin
 from sklearn.exceptions import FitFailedWarning
 from sklearn.utils import ClassifierTags, RegressorTags, check_array, get_tags, validation
 from sklearn.utils.metaestimators import available_if
 
-from iclaudit.audit.blackbox.deploying import (
-    as_frame,
-    checked_sources,
-    coded_labels,
-    context_of,
-    queries_of,
-)
+from iclaudit.audit.blackbox.deploying import as_frame, checked_sources, context_of, queries_of
 from iclaudit.audit.core.goal import goal_of
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.core.state import AuditState
-from iclaudit.audit.core.threats import KINDS
 from iclaudit.audit.models import adapt
 from iclaudit.audit.settings import MAX_PARTS, AuditSettings
-from iclaudit.audit.stores.estimator import Retrieve
+from iclaudit.audit.stores.estimator import Deployed, Retrieve
 from iclaudit.audit.vote import partition, stored
-from iclaudit.audit.vote.certify import parts_to_turn
-from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Trainer, take
-from iclaudit.audit.vote.tally import Poll
-from iclaudit.support.errors import InputError, suggest
+from iclaudit.audit.vote.ledger import parts_to_turn
+from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Poll, Trainer, take
+from iclaudit.audit.vote.model import Voting
+from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import kind_of, model_name
 from iclaudit.tables.context import Floats, Indices
-
-_QUERIES_AT_ONCE = 64
 
 
 def _is_estimator(model: Any) -> bool:
@@ -47,7 +38,7 @@ def _is_estimator(model: Any) -> bool:
     return hasattr(model, "fit") and hasattr(model, "predict") and not callable(model)
 
 
-class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
+class Vote(MetaEstimatorMixin, Deployed):  # type: ignore[misc]
     """Copies of `estimator` that vote, each fitted on its own part of the rows.
 
     A row's part is a hash of its features, so that one bad row spoils one vote. The answer is the
@@ -61,7 +52,9 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     def __init__(
         self, estimator: Any, parts: int = 15, *, options: Mapping[str, Any] | None = None
     ) -> None:
-        self.estimator, self.parts, self.options = estimator, parts, options
+        self.estimator = estimator
+        self.parts = parts
+        self.options = options
 
     def __sklearn_tags__(self) -> Any:
         tags, kind = super().__sklearn_tags__(), self._declared_kind()
@@ -96,18 +89,15 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
 
     def audited_as(self, settings: AuditSettings, state: AuditState) -> Model | None:
         """The model that an audit proves things of. A subclass may predict in another way."""
-        from iclaudit.audit.vote.model import Voting
-
         if type(self) is not Vote:
             return None
-        goal = {"move": settings.move, "threshold": settings.threshold, "cache": settings.cache}
-        model = adapt(self.estimator, AuditSettings.parse({**goal, **(self.options or {})}), state)
-        return Voting(model, self._checked_parts())
+        return Voting(adapt(self.estimator, self._settings(settings), state), self._checked_parts())
 
     def _features(self, x: Any, *, reset: bool) -> Any:
         """Names, dtypes and gaps are left for the estimator to judge. Texts may come as a list."""
         if not isinstance(x, pd.DataFrame):
-            if isinstance(x, list | pd.Series | np.ndarray) and _holds_texts(x):
+            is_listed = isinstance(x, list | pd.Series | np.ndarray)
+            if is_listed and isinstance(next(iter(x), None), str):
                 return np.asarray(x, object)
             x = check_array(x, dtype=None, ensure_all_finite=False, estimator=self)
         elif x.empty:
@@ -127,10 +117,7 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         model = None if _is_estimator(self.estimator) else self._model()
         kind = "classifier" if model and model.classifies else self._declared_kind()
         classifies = kind == "classifier" if kind else None
-        classes, labels = coded_labels(y, classifies, keeps_unused=model is not None)
-        self.__dict__.pop("classes_", None)
-        if classes is not None:
-            self.classes_ = classes
+        labels = self._fit_labels(y, classifies, keeps_unused=model is not None)
         source = None if source is None else checked_sources(source)
         validation.check_consistent_length(x, labels, source)
         self.has_sources_ = source is not None
@@ -142,8 +129,7 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def _split(self, x: Any, y: Floats, source: Any) -> list[Indices]:
-        owners = None if source is None else partition.source_keys(source)
-        return partition.table_keys(x).split(y, self._checked_parts(), owners)
+        return partition.table_keys(x).split(y, self._checked_parts(), source)
 
     def _fit_members(self, trainer: Trainer, x: Any, y: Floats, parts: list[Indices]) -> None:
         self._trainer = trainer
@@ -177,7 +163,7 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
             )
 
     def _fit_in_context(
-        self, model: Model, frame: pd.DataFrame, label: str, y: Floats, source: Any = None
+        self, model: Model, frame: pd.DataFrame, label: str, y: Floats, source: Any
     ) -> None:
         context = context_of(frame, label, y, getattr(self, "classes_", None), model, source)
         model.on(context)
@@ -217,39 +203,20 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         values = self._answered(X).result().values
         return self.classes_[values.argmax(axis=1)] if self._classes else values[:, 0]
 
-    def certify(
-        self,
-        X: Any,  # noqa: N803
-        move: float | None = None,
-        threshold: float | None = None,
-        kind: str = "label",
-    ) -> Floats:
-        """For each row of `X`, the rows or sources proved to be needed; inf if none will do.
-
-        Args:
-            X: The queries.
-            move: How far a number, or the second class's share of the votes, must move.
-            threshold: The value that it must cross. With neither, the class must change.
-            kind: The edit, as in `--kind`. Any value and any text may be written.
-        """
-        if kind not in KINDS:
-            raise InputError(f"`kind` cannot be {kind!r}. {suggest(str(kind), KINDS)}")
-        poll = self._answered(X)
+    def _certify(self, x: Any, move: float | None, threshold: float | None, kind: str) -> Floats:
+        poll = self._answered(x)
         clean = poll.result(shares=(move, threshold) != (None, None))
         parts = np.empty(len(clean.values))
-        for start in range(0, len(parts), _QUERIES_AT_ONCE):
-            block = slice(start, start + _QUERIES_AT_ONCE)
-            own = poll._replace(values=poll.values[:, block], rounding=poll.rounding[:, block])
-            answers = Prediction(clean.values[block], clean.rounding[block])
-            goal = goal_of(answers, poll.of_classes, move, threshold)
-            parts[block] = [parts_to_turn(own, goal, query) for query in range(len(answers.values))]
+        for query in range(len(parts)):
+            answer = Prediction(clean.values[[query]], clean.rounding[[query]])
+            goal = goal_of(answer, poll.of_classes, move, threshold)
+            parts[query] = parts_to_turn(goal, poll.values[:, [query]], poll.rounding[:, [query]])
         # New features take a row out of one part and into another, unless its source decides.
-        is_double = kind in ("feature", "joint") and not getattr(self, "has_sources_", False)
+        is_double = kind in ("feature", "joint") and not self.has_sources_
         return np.ceil(parts / 2) if is_double else parts
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values and the user's own estimators, so that a later release can read it."""
-        state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        state = super().__getstate__()
         if (members := state.pop("members_", None)) is None:
             return state
         if isinstance(self._trainer, ContextTrainer):
@@ -257,13 +224,10 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         return state | {"stored_members": [vars(member) for member in members]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = stored.upgraded(state) if "members_" in state else dict(state)
-        table = state.pop("stored_table", None)
-        members = state.pop("stored_members", None)
-        self.__dict__.update(state)
-        if table is not None:
+        self.__dict__.update(stored.upgraded(state) if "members_" in state else state)
+        if table := self.__dict__.pop("stored_table", None):
             self._fit_in_context(self._model(), *table)
-        elif members is not None:
+        elif members := self.__dict__.pop("stored_members", None):
             self._trainer = self._estimator_trainer()
             self.members_ = [Member(**member) for member in members]
 
@@ -282,7 +246,3 @@ class Vote(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
 
 
 Vote.__module__ = "iclaudit"  # A pickle names the public class, wherever its file may move.
-
-
-def _holds_texts(x: Any) -> bool:
-    return len(x) > 0 and isinstance(next(iter(x)), str)

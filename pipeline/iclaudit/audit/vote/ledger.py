@@ -6,7 +6,6 @@ that sum is at least 0.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +106,28 @@ def shares_needed(goal: Goal) -> Floats:
     return np.diag(goal.side_margins(unfavoured[:, None])[:, 0]) - 1e-9
 
 
+def parts_for_a_share(leans: Floats, share: float) -> float:
+    """Turning a part that is against does most, and after those one that is silent."""
+    turned = np.arange((leans < 1).sum() + 1)
+    favour = (leans > 0).sum() + turned
+    cast = favour + np.maximum((leans < 0).sum() - turned, 0)
+    return float(min(turned[favour >= share * cast], default=math.inf))
+
+
+def parts_to_turn(goal: Goal, values: Floats, rounding: Floats) -> float:
+    """For `certify`, from one query's votes. A part that is against gains 2, and a silent one 1."""
+    of_classes = values.shape[-1] > 1
+    if not of_classes:
+        rounding = rounding + goal.clean.rounding + _BATCH_NOISE * np.nan_to_num(values).std()
+    leans: Floats = leaning(goal, values, rounding)[:, 0]
+    if goal.is_on_a_score:
+        return max(1.0, min(map(parts_for_a_share, leans.T, shares_needed(goal))))
+    lack = (goal.strict[0] & of_classes) - leans.sum(axis=0)
+    against, silent = (leans < 0).sum(axis=0), (leans == 0).sum(axis=0)
+    parts = np.maximum(np.ceil(lack / 2), lack - against)
+    return max(1.0, float(np.where(parts <= against + silent, parts, np.inf).min()))
+
+
 class Ledger:
     """In each part, every edit of up to `depth` rows has been tried."""
 
@@ -170,12 +191,8 @@ class Ledger:
                 least[part] = np.minimum(least[part], shown)
         return leans, least
 
-    def next_sets(self, part: int) -> Iterator[Edit]:
-        """Every edit of this part that has one row more than those tried."""
-        return self.parts[part].moves().sets(self.depth[part] + 1)
-
     def deepen(self, question: Question, part: int, edits: list[Edit]) -> None:
-        """Tries `next_sets`, on every query."""
+        """Tries on every query these `edits`: all that have one row more than those tried."""
         known = self.tried[part]
         context = self.parts[part].context
         if not edits:

@@ -1,9 +1,9 @@
-"""One part's copy of the model. A deployed `Vote` and its audit both fit and ask it here."""
+"""The parts' copies of the model, and their poll. A deployed `Vote` and its audit both run this."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from iclaudit.audit.blackbox.answers import Reader, blamed_on
 from iclaudit.audit.blackbox.fitted import InContext
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.support.table_models import Copies
-from iclaudit.tables.context import Context, Floats, Indices
+from iclaudit.tables.context import Context, Flags, Floats, Indices
 
 
 def take(x: Any, rows: Indices) -> Any:
@@ -20,25 +20,6 @@ def take(x: Any, rows: Indices) -> Any:
     if isinstance(x, Context):
         return x.take(rows)
     return x.iloc[rows].reset_index(drop=True) if isinstance(x, pd.DataFrame) else x[rows]
-
-
-class Trainer(Protocol):
-    """How a kind of model is fitted and asked. Labels are numbers, or places among `classes`."""
-
-    @property
-    def classes(self) -> Sequence[Any]: ...
-
-    @property
-    def may_name_any_class(self) -> bool:
-        """Only a language model may answer with a class that it was not shown."""
-
-    @property
-    def needs_every_vote(self) -> bool:
-        """A server that gives no vote now may give one later, so its silence settles nothing."""
-
-    def fit(self, x: Any, y: Floats) -> Any: ...
-
-    def ask(self, fitted: Any, x: Any) -> Prediction: ...
 
 
 class EstimatorTrainer(NamedTuple):
@@ -75,10 +56,12 @@ class ContextTrainer(NamedTuple):
 
     @property
     def may_name_any_class(self) -> bool:
+        """Only a language model may answer with a class that it was not shown."""
         return self.model.reads_text
 
     @property
     def needs_every_vote(self) -> bool:
+        """A server that gives no vote now may give one later, so its silence settles nothing."""
         return math.isfinite(self.model.runs_left())
 
     def fit(self, x: Context, y: Floats) -> InContext:
@@ -86,6 +69,10 @@ class ContextTrainer(NamedTuple):
 
     def ask(self, fitted: InContext, x: Context) -> Prediction:
         return fitted.prediction(x)
+
+
+# How a kind of model is fitted and asked. Labels are numbers, or places among `classes`.
+Trainer = EstimatorTrainer | ContextTrainer
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,9 +101,7 @@ class Member:
         """[rows, outputs], with NaN where it casts no vote."""
         votes = Prediction.of(np.full((len(x), len(trainer.classes) or 1), np.nan))
         if self.only_class is not None:
-            votes.values[:] = np.arange(len(trainer.classes)) == trainer.classes.index(
-                self.only_class
-            )
+            votes.values[:] = [each == self.only_class for each in trainer.classes]
         elif self.fitted is not None:
             self._fill(votes, trainer, x, np.arange(len(x)))
         return votes
@@ -139,3 +124,59 @@ class Member:
         elif len(rows) > 1 and not (is_whole and self._attempt(trainer, self.own_row) is None):
             for half in np.array_split(rows, 2):
                 self._fill(votes, trainer, x, half)
+
+
+def _median(votes: Floats) -> Floats:
+    ordered = np.sort(votes, axis=0)
+    cast = (~np.isnan(votes)).sum(axis=0)
+    low, high = np.take_along_axis(ordered, np.array([(cast - 1) // 2, cast // 2]), axis=0)
+    return np.asarray(np.where(low == high, low, low / 2 + high / 2))
+
+
+class Poll(NamedTuple):
+    """What each part predicts, as [parts, queries, ...], and whether it ran the model."""
+
+    values: Floats
+    rounding: Floats
+    asked: Flags
+    of_classes: bool
+
+    @classmethod
+    def of(cls, asked: Sequence[bool], votes: Sequence[Prediction], trainer: Trainer) -> "Poll":
+        poll = cls(*Prediction.stack(votes), np.array(asked), bool(trainer.classes))
+        if trainer.needs_every_vote:
+            poll.values[:, poll.failed] = np.nan
+        return poll
+
+    @property
+    def predictions(self) -> Prediction:
+        return Prediction(self.values, self.rounding)
+
+    @property
+    def votes(self) -> Floats:
+        """[parts, queries]: a number, or a class's place. NaN is no vote."""
+        first = self.values[..., 0]
+        if not self.of_classes:
+            return first
+        return np.where(np.isnan(first), first, self.values.argmax(axis=-1))
+
+    @property
+    def failed(self) -> Flags:
+        """For each query, whether some part that ran the model has no vote."""
+        return np.asarray(np.isnan(self.values[self.asked, :, 0]).any(axis=0))
+
+    def result(self, *, shares: bool = False) -> Prediction:
+        """The median, or each class's count of votes or its share. The first highest wins."""
+        votes = self.votes
+        if self.of_classes:
+            values = (votes[..., None] == np.arange(self.values.shape[-1])).sum(axis=0)
+            values = values / (np.maximum(values.sum(axis=1, keepdims=True), 1) if shares else 1)
+            rounding = np.zeros(len(values))
+        else:
+            values = _median(votes)[:, None]
+            low, high = (_median(votes + sign * self.rounding) for sign in (-1, 1))
+            rounding = np.nan_to_num(high - low)
+        # Parts of one class vote unasked. They must not hide that the model can answer nothing.
+        needed = votes[self.asked] if self.asked.any() else votes
+        answered = np.asarray(~np.isnan(needed).all(axis=0))
+        return Prediction(np.where(answered[:, None], values, np.nan), rounding)

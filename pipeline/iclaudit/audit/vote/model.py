@@ -20,8 +20,7 @@ from iclaudit.audit.blackbox.fitted import Converting, labels_of, with_categorie
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.vote import partition
-from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Trainer
-from iclaudit.audit.vote.tally import Poll
+from iclaudit.audit.vote.member import ContextTrainer, EstimatorTrainer, Member, Poll, Trainer
 from iclaudit.support import wording
 from iclaudit.tables.context import Context, Floats, Indices, decode
 
@@ -47,11 +46,6 @@ class _Kept:
     asked: bool = False
     votes: dict[bytes, Prediction] = dataclasses.field(default_factory=dict)
 
-    def keep(self, member: Member, votes: Prediction, queries: Floats) -> None:
-        self.asked = member.asked
-        for query, values, rounding in zip(queries, *votes, strict=True):
-            self.votes[query.tobytes()] = Prediction(values, rounding)
-
 
 @dataclasses.dataclass
 class _Record:
@@ -65,17 +59,19 @@ class _Record:
 class _Records(dict[int, _Record]):
     """By the number of parts, since --vote=auto tries several."""
 
-    def __missing__(self, parts: int) -> _Record:
-        return self.setdefault(parts, _Record())
-
     def for_table(self, _: Context) -> "_Records":
         """Equal parts may vote otherwise there, with other classes or columns."""
         return _Records()
 
 
-def as_given(model: Model, context: Context) -> Context:
+def _as_given(model: Model, context: Context) -> Context:
     """Only a model that retrieves is told the sources."""
     return context if model.takes_sources else context.without_source()
+
+
+def _as_asked(model: Model, context: Context, queries: Floats) -> tuple[Context, Floats]:
+    own = _as_given(model, context)
+    return own, queries[..., : len(own.features)]
 
 
 def _sources(context: Context, x: Floats) -> Any:
@@ -108,12 +104,6 @@ class Voter(Model):
         table = self.estimator.form(features, x)
         return table.to_numpy(object) if isinstance(table, pd.Series) else table
 
-    def _rows(self, context: Context, x: Floats) -> Any:
-        """The rows as its members get them."""
-        if self.estimator is None:
-            return as_given(self.model, Context(context.columns, x, np.full(len(x), np.nan)))
-        return self.table(context, x)
-
     def keys(self, context: Context, x: Floats) -> partition.Keys:
         if self.estimator and isinstance(self.estimator.form, forms.Dummies):
             return partition.table_keys(self.table(context, x))
@@ -124,16 +114,20 @@ class Voter(Model):
 
     def vote(self, part: Context, queries: Floats) -> tuple[Member, Prediction]:
         """For a part whose rows are in order."""
-        rows = self.table(part, part.x) if self.estimator else as_given(self.model, part)
+        if self.estimator:
+            rows, asked = self.table(part, part.x), self.table(part, queries)
+        else:
+            rows = _as_given(self.model, part)
+            unlabelled = Context(part.columns, queries, np.full(len(queries), np.nan))
+            asked = _as_given(self.model, unlabelled)
         member = Member.fit(self.trainer, rows, part.y)
-        return member, member.vote(self.trainer, self._rows(part, queries))
+        return member, member.vote(self.trainer, asked)
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
         return self.vote(context.take(self.keys(context, context.x).order(context.y)), queries)[1]
 
     def batch_rounding(self, context: Context, queries: Floats) -> float:
-        own = as_given(self.model, context)
-        return self.model.batch_rounding(own, queries[:, : len(own.features)])
+        return self.model.batch_rounding(*_as_asked(self.model, context, queries))
 
     def heeded_rows(self, context: Context, query: Floats) -> Indices:
         return self.model.on(context).heeded_rows(context, query)
@@ -141,8 +135,7 @@ class Voter(Model):
     def texts_to_write(
         self, context: Context, query: Floats, label: float, column: int, longest: int
     ) -> Iterator[str]:
-        own = as_given(self.model, context)
-        query = query[: len(own.features)]
+        own, query = _as_asked(self.model, context, query)
         return self.model.on(own).texts_to_write(own, query, label, column, longest)
 
 
@@ -150,6 +143,8 @@ class Voting(Model):
     """An edit that is tried costs one refit of one part, so the budget grows with the parts."""
 
     takes_sources = True
+    voter: Voter
+    _clean: Context
 
     def __init__(self, member: Model, parts: int) -> None:
         super().__init__(f"a vote of {wording.plural(parts, 'copy', 'copies')} of {member.name}")
@@ -159,21 +154,18 @@ class Voting(Model):
             setattr(self, tag, getattr(member, tag))
         self.budget = min(member.budget, Model.budget) + _BUDGET_FOR_A_PART * parts
         self.state = member.state
-        self._clean: Context | None = None
         self._bound_member = member
-        self.voter: Voter
 
     @property
     def record(self) -> _Record:
-        return self.state.keep(_Records)[self.parts]
+        return self.state.keep(_Records).setdefault(self.parts, _Record())
 
     def runs_left(self) -> float:
         return self.member.runs_left() / self.parts
 
     def on(self, context: Context) -> "Voting":
-        member = self.member.on(as_given(self.member, context))
         bound = self._bound(context)
-        bound._bound_member = member
+        bound._bound_member = self.member.on(_as_given(self.member, context))
         bound.voter = Voter(self.member, context)
         self.record.kept = {
             cells: self.record.kept.get(cells) or _Kept()
@@ -202,13 +194,11 @@ class Voting(Model):
         return self._clean_parts if context is self._clean else self._split(context)
 
     def _split(self, context: Context) -> list[Indices]:
-        sources = _sources(context, context.x)
-        owners = None if sources is None else partition.source_keys(sources)
-        return self.voter.keys(context, context.x).split(context.y, self.parts, owners)
+        keys = self.voter.keys(context, context.x)
+        return keys.split(context.y, self.parts, _sources(context, context.x))
 
     @functools.cached_property
     def _clean_parts(self) -> list[Indices]:
-        assert self._clean is not None
         return self._split(self._clean)
 
     def _fit(self, context: Context, table: Any) -> "Vote":
@@ -234,21 +224,26 @@ class Voting(Model):
 
     def recall(self, context: Context, queries: Floats) -> Poll:
         """As `poll`, but it refits only the parts that differ from the clean context's."""
+        is_clean = context is self._clean
         parts = [context.take(rows) for rows in self.split(context)]
-        kept = [self._kept(part, context is self._clean) for part in parts]
+        kept = [self._kept(part, is_clean) for part in parts]
         keys = [query.tobytes() for query in queries]
-        if context is self._clean and not any(key in each.votes for each in kept for key in keys):
+
+        def keep(number: int, member: Member, votes: Prediction, asked: Floats) -> None:
+            kept[number].asked = member.asked
+            for query, values, rounding in zip(asked, *votes, strict=True):
+                kept[number].votes[query.tobytes()] = Prediction(values, rounding)
+            if is_clean and member.failure:
+                self.record.silent[number] = member.failure
+
+        if is_clean and not any(key in each.votes for each in kept for key in keys):
             vote, poll = self._run(context, queries)
             for number, member in enumerate(vote.members_):
-                own = Prediction(poll.values[number], poll.rounding[number])
-                kept[number].keep(member, own, queries)
-                self._note_failure(number, member)
-        for number, (part, each) in enumerate(zip(parts, kept, strict=True)):
-            if new := [place for place, key in enumerate(keys) if key not in each.votes]:
-                member, votes = self.voter.vote(part, queries[new])
-                each.keep(member, votes, queries[new])
-                if context is self._clean:
-                    self._note_failure(number, member)
+                votes = Prediction(poll.values[number], poll.rounding[number])
+                keep(number, member, votes, queries)
+        for number, part in enumerate(parts):
+            if new := [place for place, key in enumerate(keys) if key not in kept[number].votes]:
+                keep(number, *self.voter.vote(part, queries[new]), queries[new])
         recalled = [Prediction.stack([each.votes[key] for key in keys]) for each in kept]
         return Poll.of([each.asked for each in kept], recalled, self.voter.trainer)
 
@@ -258,10 +253,6 @@ class Voting(Model):
         if is_clean and cells not in kept and len(kept) > self.parts:
             kept.popitem()  # The part that lacked the previous query's row.
         return kept.setdefault(cells, _Kept()) if is_clean else kept.get(cells) or _Kept()
-
-    def _note_failure(self, number: int, member: Member) -> None:
-        if member.failure:
-            self.record.silent[number] = member.failure
 
     def predict(self, context: Context, queries: Floats) -> Prediction:
         poll = (self.recall if context is self._clean else self.poll)(context, queries)
@@ -280,9 +271,8 @@ class Voting(Model):
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
         if not len(context):  # A prompt without examples has no parts.
-            own = as_given(self.member, context)
-            empty = [Edit.empty(own)] * len(edits)
-            return self._bound_member.predict_edits(own, empty, queries[:, : len(own.features)])
+            own, asked = _as_asked(self.member, context, queries)
+            return self._bound_member.predict_edits(own, [Edit.empty(own)] * len(edits), asked)
         results = []
         known_to_fail = None
         for edit in edits:
@@ -304,21 +294,19 @@ class Voting(Model):
         return Converting.around(self._fit(context, form(own.features, own.x)), form, own.features)
 
     def picks_by_position(self, context: Context) -> bool:
-        return self.member.picks_by_position(as_given(self.member, context))
+        return self.member.picks_by_position(_as_given(self.member, context))
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
-        own = as_given(self.member, context)
-        return self._bound_member.withheld(own, queries[:, : len(own.features)])
+        return self._bound_member.withheld(*_as_asked(self.member, context, queries))
 
     def tokens(self, context: Context, query: Floats) -> int:
-        part = as_given(self.member, context.take(max(self.split(context), key=len)))
-        return self._bound_member.tokens(part, query[: len(part.features)])
+        part = context.take(max(self.split(context), key=len))
+        return self._bound_member.tokens(*_as_asked(self.member, part, query))
 
     def takes_frame(self, context: Context) -> bool:
         return self.member.takes_frame(context)
 
     def assumptions(self) -> list[str]:
-        assert self._clean is not None
         decider = "values decide" if self._clean.sources is None else "source decides"
         return [
             f"The model is iclaudit.Vote with {wording.plural(self.parts, 'part')}, fitted on "

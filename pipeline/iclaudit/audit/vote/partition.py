@@ -32,10 +32,10 @@ class Keys(NamedTuple):
     def order(self, labels: Floats) -> Indices:
         return np.lexsort((self.exact, labels, self.rough))
 
-    def split(self, labels: Floats, parts: int, owners: "Keys | None" = None) -> list[Indices]:
-        """Each part's rows, in the order in which its model gets them. `owners` decide the part."""
+    def split(self, labels: Floats, parts: int, sources: Any) -> list[Indices]:
+        """Each part's rows, in the order in which its model gets them. `sources` decide parts."""
         order = self.order(labels)
-        homes = (owners or self).homes(parts)[order]
+        homes = (self if sources is None else source_keys(sources)).homes(parts)[order]
         ends = np.cumsum(np.bincount(homes, minlength=parts))
         return np.split(order[np.argsort(homes, kind="stable")], ends[:-1])
 
@@ -118,4 +118,4 @@ def table_keys(x: Any) -> Keys:
 
 def source_keys(names: Any) -> Keys:
     """Sources 7, "7" and 7.0 are one, as in any other column."""
-    return row_keys([column_keys(np.asarray(names, object))], len(names))
+    return table_keys(np.asarray(names, object))

@@ -14,13 +14,10 @@ from iclaudit.audit.core.model import RefitError
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Proof
 from iclaudit.audit.core.threat import Threat
-from iclaudit.audit.core.threats import (
-    EVERY_THREAT,
-)
+from iclaudit.audit.core.threats import EVERY_THREAT
 from iclaudit.audit.shared.program import MOST_TERMS, Program
-from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of, shares_needed
+from iclaudit.audit.vote.ledger import Ledger, cheapest, ledger_of, parts_for_a_share, shares_needed
 from iclaudit.audit.vote.model import Voting
-from iclaudit.tables.context import Floats
 
 _SETS_SHARE = 0.6  # Of the budget. The rest is the search's.
 
@@ -31,20 +28,12 @@ def _parts_to_elect(ledger: Ledger, query: int) -> int:
     return next(parts for parts in itertools.count() if np.maximum(lack - parts, 0).sum() <= parts)
 
 
-def parts_for_a_share(leans: Floats, share: float) -> float:
-    """Turning a part that is against does most, and after those one that is silent."""
-    turned = np.arange((leans < 1).sum() + 1)
-    favour = (leans > 0).sum() + turned
-    cast = favour + np.maximum((leans < 0).sum() - turned, 0)
-    return float(min(turned[favour >= share * cast], default=math.inf))
-
-
 def moves_between_parts(threat: Threat) -> bool:
     """Whether one edit may reach two parts. Where sources decide the parts, none does."""
     return threat.changes_features and threat.context.sources is None
 
 
-def rows_needed(question: Question, query: int) -> float:
+def _rows_needed(question: Question, query: int) -> float:
     """By what is known so far, which at first is the votes alone."""
     ledger = ledger_of(question)
     leans, least = ledger.least_rows(query)
@@ -73,7 +62,8 @@ def _try_sets(question: Question, ledger: Ledger) -> None:
     waiting = set(range(ledger.model.parts))
     while parts := [part for part in _open_parts(question, ledger) if part in waiting]:
         for part in sorted(parts, key=lambda part: ledger.parts[part].move_count):
-            edits = list(itertools.islice(ledger.next_sets(part), room + 1))
+            longer = ledger.parts[part].moves().sets(ledger.depth[part] + 1)
+            edits = list(itertools.islice(longer, room + 1))
             if len(edits) > room or ledger.is_stuck:
                 waiting.remove(part)
             else:
@@ -104,7 +94,7 @@ class VoteCount(Proof):
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         for query in question.unsettled():
-            yield query, rows_needed(question, query)
+            yield query, _rows_needed(question, query)
 
 
 class VoteProof(VoteCount):

@@ -22,9 +22,9 @@ from iclaudit.audit.core.steps import Search
 from iclaudit.audit.core.threat import label_extremes
 from iclaudit.audit.linear.surrogate import likeliest_sides
 from iclaudit.audit.vote.ledger import GAINS, cheapest, leaning, ledger_of
+from iclaudit.audit.vote.member import Poll
 from iclaudit.audit.vote.model import Voting
 from iclaudit.audit.vote.parts import Part
-from iclaudit.audit.vote.tally import Poll
 from iclaudit.tables.context import Floats
 
 _LEAST_FOR_A_PART = 6
@@ -101,7 +101,8 @@ class _Campaign:
         if np.isnan(clean.values).any():
             if part.adds and part.places_rows:  # One row may be all that a silent part needs.
                 label = label_extremes(self._side, part.limits, np.full(1, np.nan))[1]
-                label = np.where(np.isinf(label), 2 * self._target() - goal.origin[0, 0], label)
+                target = goal.clean.values[0, 0] + self._side.weights[0] * self._side.need
+                label = np.where(np.isinf(label), 2 * target - goal.origin[0, 0], label)
                 edit = part.legal(Edit.adding(np.column_stack([asked, label])))
                 question.trials.spend(1)
                 self._offer(part, [edit], voter.predict(edit.apply(part.context), asked).values)
@@ -130,12 +131,9 @@ class _Campaign:
                     self._offer(part, [edit], vote)
                     in_part.most_rows = min(in_part.most_rows, len(edit) - 1)
 
-    def _target(self) -> float:
-        return float(self._goal.clean.values[0, 0] + self._side.weights[0] * self._side.need)
-
     def run(self, most: int, budget: int) -> Edit | None:
         """Looks for an edit of at most `most` rows."""
-        question = self._question
+        threat = self._question.threat
         parts = self._ledger.parts
         trials = self._question.trials
         nearness = np.nan_to_num(self._clean @ self._side.weights, nan=math.inf)
@@ -161,7 +159,7 @@ class _Campaign:
         if not plan:
             return None
         edit = functools.reduce(operator.add, (parts[p].lift(t.edit) for p, t in plan.items()))
-        is_free = question.threat.adds and question.threat.places_rows
+        is_free = threat.adds and threat.places_rows
         return dataclasses.replace(edit, rows=-1 - np.arange(len(edit))) if is_free else edit
 
 
