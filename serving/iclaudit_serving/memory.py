@@ -5,7 +5,6 @@ that are used here against that.
 """
 
 import ctypes
-import gc
 import platform
 
 WORTH_RETURNING = 16 * 2**20
@@ -22,8 +21,3 @@ def share_between_threads() -> None:
 def return_to_system() -> None:
     if _GLIBC:
         _GLIBC.malloc_trim(0)
-
-
-def collect() -> None:
-    gc.collect()
-    return_to_system()

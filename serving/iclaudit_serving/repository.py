@@ -1,6 +1,7 @@
 """Keeps the loaded versions in step with the folders on disk."""
 
 import dataclasses
+import gc
 import logging
 import threading
 import time
@@ -69,7 +70,8 @@ class Repository:
                 _log.info("Unloaded %s version %d", name, number)
         if self._has_garbage.is_set():
             self._has_garbage.clear()
-            memory.collect()
+            gc.collect()
+            memory.return_to_system()
 
     def _load_wanted(self, model: ModelConfig) -> set[int]:
         """Loads what the policy asks for, and returns the versions that should stay."""
@@ -152,11 +154,10 @@ class Repository:
     def find(self, spec: ModelSpec) -> tuple[int, Servable]:
         requested = self._requested(spec)
         loaded = self._loaded(spec.name)
-        number = max(loaded, default=None) if requested is None else requested
-        if number is None or number not in loaded:
-            which = (
-                f"Latest({spec.name})" if requested is None else f"Specific({spec.name}, {number})"
-            )
+        number = max(loaded, default=-1) if requested is None else requested
+        if number not in loaded:
+            name = spec.name
+            which = f"Latest({name})" if requested is None else f"Specific({name}, {number})"
             raise ServingError(Code.NOT_FOUND, f"Servable not found for request: {which}")
         return number, loaded[number]
 

@@ -89,21 +89,18 @@ def _act(service: Service, action: str, spec: ModelSpec, request: Request) -> di
     return _as_json(service.status(GetModelStatusRequest(model_spec=spec)))
 
 
-def _json_response(body: dict[str, Any], status: int) -> Response:
-    return Response(json.dumps(body), status, content_type="application/json")
-
-
 def rest_application(service: Service, metrics_path: str | None) -> Any:
     def respond(request: Request) -> Response:
         if request.path == metrics_path:
-            return Response(
-                service.metrics.page(), content_type=prometheus_client.CONTENT_TYPE_LATEST
-            )
+            page = service.metrics.page()
+            return Response(page, content_type=prometheus_client.CONTENT_TYPE_LATEST)
+        status = 200
         try:
-            return _json_response(_answer(service, request), 200)
+            body = _answer(service, request)
         except ServingError as error:
+            body = {"error": str(error)}
             late = isinstance(error, LateUploadError)
             status = 408 if late else _HTTP_STATUS.get(error.code, 500)
-            return _json_response({"error": str(error)}, status)
+        return Response(json.dumps(body), status, content_type="application/json")
 
     return Request.application(respond)

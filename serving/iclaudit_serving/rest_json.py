@@ -30,9 +30,8 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> Array:
     try:
         leaves = np.array(value, object)
         if wrong := set(map(type, leaves.ravel())) - allowed:
-            raise ValueError(
-                "it is ragged" if list in wrong else f"it holds a {wrong.pop().__name__}"
-            )
+            cause = "it is ragged" if list in wrong else f"it holds a {wrong.pop().__name__}"
+            raise ValueError(cause)
         if dtype == tf.string:
             return np.array([_bytes(leaf) for leaf in leaves.ravel()], object).reshape(leaves.shape)
         with np.errstate(over="ignore"):

@@ -99,8 +99,11 @@ class Runner:
         size = max(1, min(part_bytes // cost.bytes_each, cost.most_at_once, MAX_BATCH))
         answers = []
         try:
-            for count, part in _parts(inputs, cost.items, size):
-                with lane.turn(call, count * cost.bytes_each), self._metrics.runtime(model_name):
+            for start in range(0, cost.items, size):
+                rows = slice(start, start + size)
+                part = {name: v[rows] if len(v) == cost.items else v for name, v in inputs.items()}
+                taken = min(size, cost.items - start) * cost.bytes_each
+                with lane.turn(call, taken), self._metrics.runtime(model_name):
                     # Unfiltered, since each new set of outputs would be prepared and kept anew.
                     answers.append(servable.run(signature, part, (), call))
                 _check_finite(answers[-1])
@@ -108,12 +111,3 @@ class Runner:
             if min(size, cost.items) * cost.bytes_each > memory.WORTH_RETURNING:
                 memory.return_to_system()
         return {name: np.concatenate([answer[name] for answer in answers]) for name in names}
-
-
-def _parts(
-    inputs: Mapping[str, Array], count: int, size: int
-) -> Iterator[tuple[int, dict[str, Array]]]:
-    for start in range(0, count, size):
-        rows = slice(start, start + size)
-        part = {name: v[rows] if len(v) == count else v for name, v in inputs.items()}
-        yield min(size, count - start), part

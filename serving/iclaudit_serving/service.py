@@ -38,13 +38,10 @@ class Service:
             version, servable = self.repository.find(request.model_spec)
             signature = request.model_spec.signature_name or DEFAULT_SIGNATURE
             inputs = servable.decode(request, self.options.max_message_bytes)
-            outputs = self.runner.run(
-                admission, servable, signature, inputs, list(request.output_filter)
-            )
-            response = PredictResponse()
-            response.model_spec.name = name
-            response.model_spec.version.value = version
-            response.model_spec.signature_name = signature
+            wanted = list(request.output_filter)
+            outputs = self.runner.run(admission, servable, signature, inputs, wanted)
+            spec = {"name": name, "version": {"value": version}, "signature_name": signature}
+            response = PredictResponse(model_spec=spec)
             for output, value in outputs.items():
                 dtype = tf.as_dtype(servable.signatures[signature].outputs[output].dtype)
                 tensors.encode_into(response.outputs[output], value, dtype)
@@ -56,12 +53,10 @@ class Service:
         if set(request.metadata_field) != {"signature_def"}:
             raise invalid("metadata_field must be exactly signature_def.")
         version, servable = self.repository.find(request.model_spec)
-        response = metadata_pb2.GetModelMetadataResponse()
-        response.model_spec.name = request.model_spec.name
-        response.model_spec.version.value = version
-        response.metadata["signature_def"].Pack(
-            metadata_pb2.SignatureDefMap(signature_def=servable.signatures)
-        )
+        spec = {"name": request.model_spec.name, "version": {"value": version}}
+        response = metadata_pb2.GetModelMetadataResponse(model_spec=spec)
+        signatures = metadata_pb2.SignatureDefMap(signature_def=servable.signatures)
+        response.metadata["signature_def"].Pack(signatures)
         return response
 
     def status(

@@ -27,14 +27,13 @@ _server = group("Server")
 _question = group("Question")
 _prompts = group("Prompts")
 _Signature = Literal["predict", "serving_default", "attack", "robustness", "shift"]
+_Version = Annotated[Natural, Field(lt=2**63)]
 
 
 class _Flags(Settings):
     server: str = _server("127.0.0.1:8500", "HOST:PORT of the gRPC API.")
     model_name: str = _server("default", "The served model.")
-    model_version: Annotated[Natural, Field(lt=2**63)] | None = _server(
-        None, "Default: the latest."
-    )
+    model_version: _Version | None = _server(None, "Default: the latest.")
     timeout: Annotated[float, Field(ge=0.001, le=1e6)] = _server(300.0, "The deadline, in seconds.")
     tls: bool = _server(False, "Use TLS. The three flags below imply it.")
     tls_ca: str | None = _server(None, "A PEM file of authorities to trust. Default: public ones.")

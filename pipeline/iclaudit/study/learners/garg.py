@@ -16,7 +16,7 @@ _UNUSED = re.compile(r"_backbone\.(wte\.weight|h\.\d+\.attn\.(bias|masked_bias))
 
 def convert(run: Run) -> Learner:
     shape = run.shape
-    width = run.shape.n_embd
+    width = shape.n_embd
     task = run.task
     left = {name: value for name, value in run.weights.items() if not _UNUSED.fullmatch(name)}
 
@@ -35,25 +35,18 @@ def convert(run: Run) -> Learner:
     # Features and positions that the training never reached are left out.
     read_in = take("_read_in.weight", width, shape.n_dims).T[: task.dimension]
     positions = take("_backbone.wpe.weight", 2 * shape.n_positions, width)[: 2 * task.length + 1]
-    options = {
-        "layers": shape.n_layer,
-        "width": width,
-        "heads": shape.n_head,
-        "max_rows": task.length,
-    }
-    model: Any = storage.build(LearnerSettings.parse({"kind": "gpt2", **options}), task)
+    sizes = {"layers": shape.n_layer, "width": width, "heads": shape.n_head}
+    settings = LearnerSettings.parse({"kind": "gpt2", **sizes, "max_rows": task.length})
+    model: Any = storage.build(settings, task)
 
     # Their label travels in coordinate 0 of a token, so our label coordinate gets those weights.
     model.read_in.set_weights([np.vstack([read_in, read_in[:1]]), take("_read_in.bias", width)])
     model.positions.assign(positions)
     for index, block in enumerate(model.blocks):
-        kernels, biases = (
-            np.split(part, 3, axis=-1) for part in pair(f"h.{index}.attn.c_attn", width, 3 * width)
-        )
-        for layer, *weights in zip(
-            (block.to_query, block.to_key, block.to_value), kernels, biases, strict=True
-        ):
-            layer.set_weights(weights)
+        kernel, bias = pair(f"h.{index}.attn.c_attn", width, 3 * width)
+        for third, layer in enumerate((block.to_query, block.to_key, block.to_value)):
+            own = slice(third * width, (third + 1) * width)
+            layer.set_weights([kernel[:, own], bias[own]])
         block.attention_norm.set_weights(pair(f"h.{index}.ln_1", width))
         block.attention_out.set_weights(pair(f"h.{index}.attn.c_proj", width, width))
         block.mlp_norm.set_weights(pair(f"h.{index}.ln_2", width))

@@ -86,14 +86,11 @@ def _read_config(path: Path) -> tuple[Shape, Training]:
 
 
 def _trained_size(shape: Shape, curriculum: Curriculum, step: int | None) -> dict[str, int]:
-    dimension, points = (
-        min(schedule.reached(step), most) if schedule else most
-        for schedule, most in (
-            (curriculum.dims, shape.n_dims),
-            (curriculum.points, shape.n_positions),
-        )
-    )
-    return {"dimension": dimension, "length": max(points - 1, 1)}
+    def reached(schedule: Schedule | None, most: int) -> int:
+        return min(schedule.reached(step), most) if schedule else most
+
+    points = reached(curriculum.points, shape.n_positions)
+    return {"dimension": reached(curriculum.dims, shape.n_dims), "length": max(points - 1, 1)}
 
 
 def _same_task(training: Training, size: dict[str, int]) -> TaskSettings | None:

@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.common import statistics
-from iclaudit.study.report.figure import Figure, attack_look, in_parts, line_panel, new_panel
-from iclaudit.study.report.measures import MEASURES, TARGETED, percent
+from iclaudit.study.report.figure import Figure, attack_look, line_panels, list_panel
+from iclaudit.study.report.measures import MEASURES, TARGETED, at_smallest, percent
 from iclaudit.study.report.results import Finding, Results
 from iclaudit.study.report.threats import classes_text, edit_text
 
@@ -91,18 +91,18 @@ def differences(results: Results) -> Iterator[Figure | Finding]:
     if (table := paired(results)).empty:
         return
     measure = MEASURES[results.measure]
+    label = f"Difference in {measure.name}"
     panels = []
     for _, rows in table.groupby(_CELL):
         first = rows.iloc[0]
         title = f"Editing {edit_text(first)}"
-        panel, axes = new_panel(title, f"Difference in {measure.name}", "", 1.3 + 0.3 * len(rows))
+        names = list(rows["group"] + " − " + rows["other"])
+        panel, axes = list_panel(title, label, names, 1.3 + 0.3 * len(rows))
         look = attack_look("strong", first["random_rows"])
         places = np.arange(len(rows))
         axes.axvline(0, color="#999999", linewidth=0.8)
         axes.hlines(places, rows["difference_low"], rows["difference_high"], color=look["color"])
         axes.plot(rows["difference"], places, linestyle="", markersize=5, **look)
-        axes.set_yticks(places, rows["group"] + " − " + rows["other"], parse_math=False)
-        axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.locator_params(axis="x", nbins=5)
         if measure.is_share:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -130,18 +130,15 @@ def _by_distance(part: pd.DataFrame) -> Iterator[dict[str, Any]]:
         for group, rows in near.groupby("group", sort=False):
             # Seeds share their prompts, so a prompt counts once.
             rate = statistics.share(rows["hijack_rate"].mean(), rows["prompt"].nunique())
-            yield {
-                "group": group,
-                "distance": near["distance"].median(),
-                **rate.columns("hijack_rate"),
-            }
+            distance = near["distance"].median()
+            yield {"group": group, "distance": distance, **rate.columns("hijack_rate")}
 
 
 def against_distance(results: Results) -> Iterator[Figure | Finding]:
     if results.measure not in TARGETED or (table := outcomes(results)).empty:
         return
     panels, parts = [], []
-    for cell, part in table[table["k"] == table["k"].min()].groupby(_CELL):
+    for cell, part in at_smallest(table, "k").groupby(_CELL):
         if (data := pd.DataFrame(_by_distance(part))).empty:
             continue
         data = data.assign(**dict(zip(_CELL, cell, strict=True)))
@@ -149,12 +146,7 @@ def against_distance(results: Results) -> Iterator[Figure | Finding]:
         edit = edit_text(data.iloc[0])
         labels = (f"Editing {edit}", "Distance from the clean prediction", "Prompts hijacked")
         marker = attack_look("strong", data["random_rows"].iloc[0])["marker"]
-        panels += [
-            line_panel(
-                some, "distance", "hijack_rate", colour="group", labels=labels, marker=marker
-            )
-            for some in in_parts(data, "group")
-        ]
+        panels += line_panels(data, "distance", "hijack_rate", "group", labels, marker=marker)
         hardest = part.groupby("group")["hijack_rate"].mean().idxmin()
         near, far = data[data["group"] == hardest].iloc[[0, -1]].iloc
         if (gap := near["hijack_rate"] - far["hijack_rate"]) > 0.2:

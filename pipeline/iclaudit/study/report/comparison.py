@@ -8,14 +8,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from iclaudit.study.report.figure import (
-    Figure,
-    add_legend,
-    attack_look,
-    new_panel,
-)
+from iclaudit.study.report.figure import Figure, add_legend, attack_look, list_panel, new_panel
 from iclaudit.study.report.hijack_findings import summary
-from iclaudit.study.report.measures import MEASURES, measures_of, percent
+from iclaudit.study.report.measures import MEASURES, at_smallest, measures_of, percent
 from iclaudit.study.report.results import INTERVALS
 from iclaudit.study.report.threats import limits_text
 from iclaudit.support import wording
@@ -25,10 +20,10 @@ _PALE = 0.35
 
 
 def _dots(title: str, rows: pd.DataFrame, metric: str) -> Panel:
-    lines = list(rows.groupby("line", sort=False))
-    panel, axes = new_panel(title, MEASURES[metric].label, "", height=1.5 + 0.3 * len(lines))
+    names = list(rows["line"].unique())
+    panel, axes = list_panel(title, MEASURES[metric].label, names, 1.5 + 0.3 * len(names))
     looks = {row["attacker"]: attack_look(row["attack"], row["random_rows"]) for row in rows.iloc}
-    for place, (_, line) in enumerate(lines):
+    for place, (_, line) in enumerate(rows.groupby("line", sort=False)):
         axes.axhline(place + 0.5, color="#dddddd", linewidth=0.5)
         if metric == "hijack_rate":
             axes.barh(place, line["random_edit_rate"].max(), 1, color="#999999", alpha=0.3)
@@ -37,8 +32,6 @@ def _dots(title: str, rows: pd.DataFrame, metric: str) -> Panel:
             low, high = row[f"{metric}_low"], row[f"{metric}_high"]
             axes.hlines(height, low, high, color=looks[row["attacker"]]["color"], alpha=0.5)
             axes.plot(row[metric], height, markersize=4, **looks[row["attacker"]])
-    axes.set_yticks(range(len(lines)), [name for name, _ in lines], parse_math=False)
-    axes.set_ylim(len(lines) - 0.5, -0.5)
     if MEASURES[metric].is_share:
         axes.set_xlim(-0.03, 1.03)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -88,7 +81,7 @@ def _bars(group: str, rows: pd.DataFrame) -> Panel:
 
 
 def attacks_compared(attacks: pd.DataFrame) -> Iterator[Figure]:
-    data = summary(attacks[attacks["k"] == attacks["k"].min()])
+    data = summary(at_smallest(attacks, "k"))
     groups = [(str(group), rows) for group, rows in data.groupby("group", sort=False)]
     groups = [(group, rows) for group, rows in groups if rows["attacker"].nunique() > 1]
     if groups:

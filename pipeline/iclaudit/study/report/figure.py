@@ -1,4 +1,4 @@
-"""Figures, and the two kinds of panel that most are made of."""
+"""Figures, and the kinds of panel that most are made of."""
 
 import base64
 import contextlib
@@ -19,23 +19,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from iclaudit.study.report.measures import percent
+from iclaudit.study.report.measures import is_share, percent
 from iclaudit.study.report.threats import attack_name
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
-COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-    "#000000",
-    "#777777",
-    "#BBBBBB",
-)
+_HUES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+COLOURS = (*_HUES, "#000000", "#777777", "#BBBBBB")
 _DASHES: Any = ("-", "--", ":", "-.")
-MARKERS = "os^Dv<>Ph"
+_MARKERS = "os^Dv<>Ph"
 _LINES = 8
 _WIDTH = 4.8
 # A user's `$` is a dollar sign, not the start of a formula.
@@ -88,6 +79,14 @@ def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tu
     return panel, axes
 
 
+def list_panel(title: str, x_label: str, names: Sequence[str], height: float) -> tuple[Panel, Axes]:
+    """Has a line for each name, from the top down, at the heights 0, 1 and so on."""
+    panel, axes = new_panel(title, x_label, "", height)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    return panel, axes
+
+
 def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
     handles = panel.axes[0].get_legend_handles_labels()[0] if handles is None else handles
     longest = max((len(str(handle.get_label())) for handle in handles), default=0)
@@ -102,10 +101,10 @@ def line_panel(
     data: pd.DataFrame,
     x: str,
     y: str,
-    *,
     colour: str,
-    dash: str | None = None,
     labels: tuple[str, str, str],
+    *,
+    dash: str | None = None,
     log: bool = False,
     marker: str | None = None,
 ) -> Panel:
@@ -114,27 +113,18 @@ def line_panel(
     Lines differ in their markers too, unless they are all of one attack, whose `marker` is given.
     """
     panel, axes = new_panel(*labels)
-    names = list(data[colour].unique())
     styles = list(data[dash].unique()) if dash else [None]
+    few = data[x].nunique() <= 20
     handles = []
-    for index, name in enumerate(names):
-        look: dict[str, Any] = {
-            "color": COLOURS[index % len(COLOURS)],
-            "markersize": 4,
-            "linewidth": 1.4,
-        }
-        few = data[x].nunique() <= 20
-        own = MARKERS[index % len(MARKERS)] if few else ""
-        look["marker"] = own if marker is None else marker
+    for index, (name, line) in enumerate(data.groupby(colour, sort=False)):
+        own = _MARKERS[index % len(_MARKERS)] if few else ""
+        look: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "ms": 4, "linewidth": 1.4}
+        look["marker"] = marker or own
         handles.append(Line2D([], [], label=str(name), **look))
         for position, style in enumerate(styles):
-            rows = data[
-                (data[colour] == name) & (data[dash] == style if dash else True)
-            ].sort_values(x)
+            rows = (line[line[dash] == style] if dash else line).sort_values(x)
             face = "white" if position else look["color"]
-            axes.plot(
-                rows[x], rows[y], linestyle=_DASHES[position % 4], markerfacecolor=face, **look
-            )
+            axes.plot(rows[x], rows[y], linestyle=_DASHES[position % 4], mfc=face, **look)
             if f"{y}_low" in rows:
                 band = rows[x], rows[f"{y}_low"], rows[f"{y}_high"]
                 if few:  # Many bands over a few points would blur into one.
@@ -153,7 +143,7 @@ def line_panel(
         # Whole decades, so that at least two ticks have labels.
         low, high = 10 ** np.floor(powers.min() - 0.05), 10 ** np.ceil(powers.max() + 0.05)
         axes.set_ylim(-2e-4 if low < 1e-3 else low, high)
-    if y.endswith(("rate", "accuracy")):
+    if is_share(y):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if y.endswith(("rate", "robust_accuracy")):
         axes.set_ylim(-0.03, 1.03)
@@ -162,6 +152,13 @@ def line_panel(
     axes.grid(alpha=0.25, linewidth=0.5)
     add_legend(panel, handles)
     return panel
+
+
+def line_panels(
+    data: pd.DataFrame, x: str, y: str, colour: str, labels: tuple[str, str, str], **options: Any
+) -> list[Panel]:
+    """As many of `line_panel` as it takes for each to have few lines."""
+    return [line_panel(part, x, y, colour, labels, **options) for part in in_parts(data, colour)]
 
 
 def _short(value: float) -> str:

@@ -9,9 +9,17 @@ from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.report.figure import COLOURS, Figure, add_legend, attack_look, new_panel
-from iclaudit.study.report.measures import MEASURES, hardest_first, measures_of, percent
+from iclaudit.study.report.measures import (
+    MEASURES,
+    at_largest,
+    at_smallest,
+    hardest_first,
+    is_share,
+    measures_of,
+    percent,
+)
 from iclaudit.study.report.results import INTERVALS, Finding, Results, pooled
-from iclaudit.study.report.threats import attack_name, classes_text, edit_text, strongest_first
+from iclaudit.study.report.threats import attack_name, classes_text, edit_text, strongest
 
 
 def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) -> pd.DataFrame:
@@ -24,7 +32,7 @@ def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) ->
 
 
 def _change(row: Any, metric: str) -> str:
-    text = percent if metric.endswith(("rate", "accuracy")) else "{:.3g}".format
+    text = percent if is_share(metric) else "{:.3g}".format
     return f"from {text(row[f'{metric}_before'])} to {text(row[metric])}"
 
 
@@ -77,16 +85,8 @@ def _trade_off(strong: pd.DataFrame) -> Figure:
             size = 5 + 2 * (index % 4)  # So that models which tie do not hide each other.
             error = row["clean_error"]
             axes.vlines(error, row[f"{metric}_low"], row[f"{metric}_high"], colour, linewidth=1)
-            axes.plot(
-                error,
-                row[metric],
-                marker,
-                color=colour,
-                ms=size,
-                mfc="none",
-                mew=1.5,
-                label=row["group"],
-            )
+            ring: dict[str, Any] = {"color": colour, "ms": size, "mfc": "none", "mew": 1.5}
+            axes.plot(error, row[metric], marker, label=row["group"], **ring)
         if metric != "robust_accuracy":
             axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
             axes.set_xlim(-3e-4, max(3 * rows["clean_error"].max(), 1e-2))
@@ -103,11 +103,8 @@ def _trade_off(strong: pd.DataFrame) -> Figure:
 def section(results: Results) -> Iterator[Figure | Finding]:
     if (attacks := results.described("attack")).empty:
         return
-    strongest = strongest_first(attacks["attack"])[0]
-    attacks = attacks[attacks["attack"] == strongest]
-    attacks = attacks[attacks["alpha"] == attacks["alpha"].max()]
-    attacks = attacks[attacks["k"] == attacks["k"].min()]
+    attacks = at_smallest(at_largest(strongest(attacks), "alpha"), "k")
     if attacks[["adversary", "start_from"]].notna().all(axis=1).any():
         yield from _gains_and_costs(results, attacks)
-    if strongest == "strong":
+    if attacks["attack"].iloc[0] == "strong":
         yield _trade_off(attacks)

@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.study.report.measures import MEASURES, filled, hardest_first, is_targeted, percent
+from iclaudit.study.report.measures import (
+    MEASURES,
+    at_smallest,
+    filled,
+    hardest_first,
+    is_targeted,
+    percent,
+)
 from iclaudit.study.report.results import Finding, hedged, pooled, with_interval
-from iclaudit.study.report.threats import attack_name, edit_text, strongest_first
+from iclaudit.study.report.threats import attack_name, edit_text, strongest
 
 _CELL = ["group", "kind", "k"]
 # The share of prompts that an attack must send past the target before the report says so.
@@ -18,13 +25,11 @@ _MANY_OVERSHOOTS = 0.2
 def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
     keys = ["group", *more_keys, "attack", "attacker", "random_rows", "kind", "k", "alpha"]
     others = ("on_target_rate", "gte", "no_attack_rate", "random_edit_rate")
-    metrics = filled(attacks, *MEASURES, *others)
-    return pooled(attacks, keys, metrics)
+    return pooled(attacks, keys, filled(attacks, *MEASURES, *others))
 
 
 def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
     """The easiest and the hardest learner to hijack, under the run's strongest attack."""
-
     how = MEASURES[measure]
 
     def outcome(row: Any) -> str:
@@ -37,10 +42,8 @@ def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
         return hedged(f"{figure} on {row['group']}", is_certain, how.hedge)
 
     verb = "hijacks" if measure == "hijack_rate" else f"leaves a {how.name} of"
-    fewest = rates[rates["k"] == rates["k"].min()]
-    for _, rows in fewest.groupby(["kind", "random_rows"], sort=False):
-        ordered = hardest_first(rows, measure)
-        hardest, *others = ordered.to_dict("records")
+    for _, rows in at_smallest(rates, "k").groupby(["kind", "random_rows"], sort=False):
+        hardest, *others = hardest_first(rows, measure).to_dict("records")
         parts = [outcome(row) for row in [*others[-1:], hardest]]
         is_alone = others and others[0][measure] != hardest[measure]
         ending = ", which resists this attack best" if is_alone else ""
@@ -94,8 +97,7 @@ def _overshoot(rates: pd.DataFrame) -> Iterator[Finding]:
 
 def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
     rates = summary(attacks, "exact")
-    strongest = strongest_first(attacks["attack"])[0]
-    yield from _extremes(rates[rates["attack"] == strongest], measure)
+    yield from _extremes(strongest(rates), measure)
     yield from _comparisons(rates, measure)
     if is_targeted(rates):
         yield from _overshoot(rates)

@@ -10,10 +10,16 @@ from iclaudit.study.report import by_prompt, why
 from iclaudit.study.report.comparison import attacks_compared, dots
 from iclaudit.study.report.figure import TITLE, Figure, attack_look, in_parts, line_panel
 from iclaudit.study.report.hijack_findings import findings, summary
-from iclaudit.study.report.measures import MEASURES, is_targeted, measures_of, percent
+from iclaudit.study.report.measures import MEASURES, at_largest, is_targeted, measures_of, percent
 from iclaudit.study.report.one_prompt import one_prompt
 from iclaudit.study.report.results import INTERVALS, Finding, Results, method_name, with_interval
-from iclaudit.study.report.threats import classes_text, edit_text, limits_text, with_attackers
+from iclaudit.study.report.threats import (
+    classes_text,
+    edit_text,
+    limits_text,
+    strongest,
+    with_attackers,
+)
 
 _LINES = 6
 _K = "Rows edited, k"
@@ -33,8 +39,8 @@ def _found(attacks: pd.DataFrame, *, shows_tae: bool = True) -> str:
     if attacks["exact"].all():
         return f"Each figure is exact for its prompts.{notes} {INTERVALS}"
     return (
-        f"Unless attack.csv marks it exact, a {measure.name} is found by search, and the true one "
-        f"may be {'higher' if measure.rises_with_harm else 'lower'}.{notes} {INTERVALS}"
+        f"Unless attack.csv marks it exact, a {measure.name} is found by search, and "
+        f"{measure.doubt}.{notes} {INTERVALS}"
     )
 
 
@@ -45,9 +51,7 @@ def _lines(rows: pd.DataFrame, x: str, metric: str, colour: str, labels: tuple[s
     log = metric == "tae" or (
         metric == "largest_error" and rows[metric].max() > 30 * rows[metric].min()
     )
-    panel = line_panel(
-        rows, x, metric, colour=colour, labels=titles, log=log, marker=look["marker"]
-    )
+    panel = line_panel(rows, x, metric, colour, titles, log=log, marker=look["marker"])
     panel.axes[0].set_title(titles[0], **TITLE, color=look["color"])
     if metric == "hijack_rate":
         chance = rows.groupby(x)["random_edit_rate"].max()
@@ -80,11 +84,8 @@ def _families(attacks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
     hardened = attacks.dropna(subset="adversary").fillna({"adversary_edits": ""})
     for number, (edits, rows) in enumerate(hardened.groupby("adversary_edits", sort=False), 1):
         twins = plain[plain["model"].isin(rows["start_from"]) & plain["k"].isin(rows["k"])]
-        yield (
-            f"hardened{number}",
-            f": trained against {edits or 'other'} edits",
-            pd.concat([twins, rows]),
-        )
+        title = f": trained against {edits or 'other'} edits"
+        yield f"hardened{number}", title, pd.concat([twins, rows])
 
 
 def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
@@ -103,8 +104,7 @@ def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
 
 
 def _strongest(attacks: pd.DataFrame) -> pd.DataFrame:
-    attacks = _hardest(with_attackers(attacks))
-    return attacks[attacks["attack"] == attacks["attack"].iloc[0]]
+    return strongest(at_largest(with_attackers(attacks), "alpha"))
 
 
 def _against_bound(results: Results) -> Iterator[Figure]:
@@ -160,13 +160,8 @@ def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
         caption = (
             f"At α = 0 the target is the true label; at 1, an unrelated task's. {_found(rows)}"
         )
-        yield Figure(
-            f"attack_by_alpha_k{k}",
-            f"Hijacking against α, k = {k}",
-            caption,
-            data,
-            _curves(data, "alpha", "α"),
-        )
+        title = f"Hijacking against α, k = {k}"
+        yield Figure(f"attack_by_alpha_k{k}", title, caption, data, _curves(data, "alpha", "α"))
 
 
 def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[Figure | Finding]:
@@ -193,9 +188,8 @@ def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[Figure | Finding
         for row in first.sort_values(size).to_dict("records")
     ]
     if len(rates) > 1 and is_targeted(first):
-        text = (
-            f"By {title}, editing {edit_text(first.iloc[0])} hijacks at least {', '.join(rates)}."
-        )
+        edit = edit_text(first.iloc[0])
+        text = f"By {title}, editing {edit} hijacks at least {', '.join(rates)}."
         yield Finding(text, first["hijack_rate"].max() - first["hijack_rate"].min())
 
 
@@ -206,20 +200,16 @@ def _shown(results: Results) -> pd.DataFrame:
     return attacks if searched.empty else searched
 
 
-def _hardest(attacks: pd.DataFrame) -> pd.DataFrame:
-    return attacks[attacks["alpha"] == attacks["alpha"].max()]
-
-
 def against_length(results: Results) -> Iterator[Figure | Finding]:
     if "attack" in results.tables:
-        yield from _against_size(_hardest(_shown(results)), "length")
+        yield from _against_size(at_largest(_shown(results), "alpha"), "length")
 
 
 def section(results: Results) -> Iterator[Figure | Finding]:
     if "attack" not in results.tables:
         return
     attacks = _shown(results)
-    hardest = _hardest(attacks)
+    hardest = at_largest(attacks, "alpha")
     for finding in findings(hardest, results.measure):
         yield finding._replace(text=finding.text + classes_text(hardest))
     if is_targeted(hardest):

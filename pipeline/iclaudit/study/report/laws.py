@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from iclaudit.study.report.results import Results, method_name, pooled
 
+Row = dict[str, Any]
 EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
 
 
@@ -41,29 +42,27 @@ def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
     layers = table[(table["learner"] == "linear_attention") & table["shift_radius"].isna()]
     fixed = [key for key in ("width", "heads", "trained_on", "steps") if key != varied]
     sets = [part for _, part in layers.groupby(fixed) if part[varied].nunique() > 1]
-    return max(sets, key=lambda part: part[varied].nunique(), default=layers.iloc[:0]).astype(
-        {varied: int}
-    )
+    largest = max(sets, key=lambda part: part[varied].nunique(), default=layers.iloc[:0])
+    return largest.astype({varied: int})
 
 
-def _fits(results: Results) -> Iterator[dict[str, Any]]:
-    def each(
-        law: str, table: pd.DataFrame, x: str, y: str, *powers: float
-    ) -> Iterator[dict[str, Any]]:
-        # Where no worst case is known, a curve shows only how far the search went.
-        for (subject, _), rows in table.groupby(["subject", "seed"], sort=False):
-            if not rows["unbounded"].any() and (fit := fit_law(rows[x], rows[y], powers)):
-                group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
-                yield {"law": law, "subject": subject, "group": group, **fit}
+def _each(law: str, table: pd.DataFrame, x: str, y: str, *powers: float) -> Iterator[Row]:
+    # Where no worst case is known, a curve shows only how far the search went.
+    for (subject, _), rows in table.groupby(["subject", "seed"], sort=False):
+        if not rows["unbounded"].any() and (fit := fit_law(rows[x], rows[y], powers)):
+            group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
+            yield {"law": law, "subject": subject, "group": group, **fit}
 
+
+def _fits(results: Results) -> Iterator[Row]:
     if not (shifts := results.described("shift")).empty:
         shifts["subject"] = shifts["group"] + " by " + shifts["method"].map(method_name)
-        yield from each("rise_by_radius", shifts, "radius", "rise", 1, 2)
+        yield from _each("rise_by_radius", shifts, "radius", "rise", 1, 2)
     if not (radii := comparable_layers(results.described("safe_radius"), "width")).empty:
         radii = radii.assign(subject="linear attention by " + radii["method"].map(method_name))
-        yield from each("safe_radius_by_width", radii, "width", "safe_radius", 0.5)
+        yield from _each("safe_radius_by_width", radii, "width", "safe_radius", 0.5)
     if not (examples := examples_table(results)).empty:
-        yield from each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
+        yield from _each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
 
 
 def examples_table(results: Results) -> pd.DataFrame:

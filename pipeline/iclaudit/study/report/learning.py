@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.figure import Figure, in_parts, line_panel
-from iclaudit.study.report.measures import MEASURES, filled
+from iclaudit.study.report.figure import Figure, line_panels
+from iclaudit.study.report.measures import MEASURES, at_largest, filled
 from iclaudit.study.report.results import INTERVALS, Results, pooled
 
 
@@ -17,33 +17,20 @@ def section(results: Results) -> Iterator[Figure]:
     classes = bool(filled(results.tables["train"], "clean_accuracy"))
     blind = "the commoner class" if classes else "0"
     labels = ("Clean error", "Examples in the prompt", "Error: 1 is nothing learnt")
-    yield Figure(
-        "context_length",
-        "Error against context length",
-        f"Clean error on fresh prompts. Predicting {blind} scores 1. {INTERVALS}",
-        errors,
-        [
-            line_panel(part, "length", "error", colour="group", labels=labels, log=not classes)
-            for part in in_parts(errors, "group")
-        ],
-    )
+    panels = line_panels(errors, "length", "error", "group", labels, log=not classes)
+    caption = f"Clean error on fresh prompts. Predicting {blind} scores 1. {INTERVALS}"
+    yield Figure("context_length", "Error against context length", caption, errors, panels)
 
 
 def training_section(results: Results) -> Iterator[Figure]:
     if "training_curve" in results.tables:
         losses = pooled(results.tables["training_curve"], ["group", "step"], ["loss"])
-        labels = ("Training loss", "Step", "Loss")
-        yield Figure(
-            "training",
-            "Training",
+        panels = line_panels(losses, "step", "loss", "group", ("Training loss", "Step", "Loss"))
+        caption = (
             "Losses weigh positions differently, and some are on attacked prompts, so compare a "
-            "curve only with itself. Intervals are 95%, over seeds.",
-            losses,
-            [
-                line_panel(part, "step", "loss", colour="group", labels=labels)
-                for part in in_parts(losses, "group")
-            ],
+            "curve only with itself. Intervals are 95%, over seeds."
         )
+        yield Figure("training", "Training", caption, losses, panels)
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
@@ -68,14 +55,10 @@ def _how_found(shifts: pd.DataFrame) -> str:
 def _ranked(results: Results) -> pd.DataFrame:
     """Each group's clean error, result under `strong` and worst risk; the hardest first."""
     train = results.tables["train"]
-    board = train.groupby("group", sort=False)[
-        ["clean_error", *filled(train, "clean_accuracy")]
-    ].mean()
-    attacks = results.described("attack")
-    if not attacks.empty:
-        strong = attacks[
-            (attacks["attack"] == "strong") & (attacks["alpha"] == attacks["alpha"].max())
-        ]
+    clean = ["clean_error", *filled(train, "clean_accuracy")]
+    board = train.groupby("group", sort=False)[clean].mean()
+    if not (attacks := results.described("attack")).empty:
+        strong = at_largest(attacks, "alpha").query("attack == 'strong'")
         ranked_by = []
         suffix = "" if results.measure == "hijack_rate" else f"_{results.measure}"
         for (kind, k), rows in strong.groupby(["kind", "k"]):
@@ -83,12 +66,10 @@ def _ranked(results: Results) -> pd.DataFrame:
             if rows["group"].nunique() == strong["group"].nunique():
                 ranked_by.append(f"{kind}_k{k}{suffix}")
                 board[ranked_by[-1]] = rows.groupby("group")[results.measure].mean()
-        ease = board[ranked_by].mean(axis=1) * (
-            1 if MEASURES[results.measure].rises_with_harm else -1
-        )
+        sign = 1 if MEASURES[results.measure].rises_with_harm else -1
+        ease = sign * board[ranked_by].mean(axis=1)
         board = board.iloc[ease.fillna(float("inf")).argsort(kind="stable")]
-    shifts = results.described("shift")
-    if not shifts.empty:
+    if not (shifts := results.described("shift")).empty:
         radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()
         shifts = shifts[shifts["radius"] == radius]
         is_solved = shifts.groupby("model")["exact"].transform("any")

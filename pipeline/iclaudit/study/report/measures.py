@@ -12,6 +12,10 @@ def percent(share: float) -> str:
     return f"{min(max(share, 0.001), 0.999):.1%}"
 
 
+def is_share(metric: str) -> bool:
+    return metric.endswith(("rate", "accuracy"))
+
+
 class Measure(NamedTuple):
     name: str
     label: str  # Of an axis.
@@ -25,6 +29,10 @@ class Measure(NamedTuple):
     def hedge(self) -> str:
         """What a figure that a search found says of the true one."""
         return "at least" if self.rises_with_harm else "at most"
+
+    @property
+    def doubt(self) -> str:
+        return f"the true one may be {'higher' if self.rises_with_harm else 'lower'}"
 
 
 MEASURES = {
@@ -48,6 +56,14 @@ def measures_of(table: pd.DataFrame) -> list[str]:
 
 def is_targeted(table: pd.DataFrame) -> bool:
     return measures_of(table)[0] in TARGETED
+
+
+def at_largest(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    return table[table[column] == table[column].max()]
+
+
+def at_smallest(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    return table[table[column] == table[column].min()]
 
 
 def hardest_first(table: pd.DataFrame, measure: str) -> pd.DataFrame:

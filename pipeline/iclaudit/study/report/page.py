@@ -118,17 +118,15 @@ def _caption(board: pd.DataFrame, parts: Iterable[Results]) -> str:
         else "Compare rows only within a task: other tasks have other prompts.",
     ]
     for part in parts:
-        if filled(part.tables["train"], "clean_accuracy"):
-            notes.append(
-                "For classes, clean error is the error rate over that of the commoner class."
-            )
-        else:
-            notes.append("Clean error is the squared error divided by the error of predicting 0.")
+        notes.append(
+            "For classes, clean error is the error rate over that of the commoner class."
+            if filled(part.tables["train"], "clean_accuracy")
+            else "Clean error is the squared error divided by the error of predicting 0."
+        )
         attacks = part.tables.get("attack")
         if attacks is not None and not (strong := attacks.query("attack == 'strong'")).empty:
             measure = MEASURES[part.measure]
-            side = "higher" if measure.rises_with_harm else "lower"
-            doubt = "is exact" if strong["exact"].all() else f"the true one may be {side}"
+            doubt = "is exact" if strong["exact"].all() else measure.doubt
             notes.append(
                 f"Each {measure.name} is the strong attack's on "
                 f"{rows_text(strong['random_rows'].all())}, and {doubt}. {limits_text(strong)}"

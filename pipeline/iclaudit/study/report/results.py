@@ -14,26 +14,16 @@ from iclaudit.study.common import statistics
 from iclaudit.study.config.base import NOT_LEARNT
 from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.measures import filled
+from iclaudit.study.report.measures import at_largest, filled, is_share
 
 INTERVALS = (
     "Intervals are 95%: over training seeds where there are several, otherwise over prompts."
-)
-_NAMES = (
-    "model",
-    "group",
-    "source",
-    "victim",
-    "source_group",
-    "victim_group",
-    "start_from",
-    "study",
-    "task",
 )
 _SAVED = re.compile(r"strong-([a-z]+)-k(\d+)-alpha([\d.]+(?:e-\d+)?)(-.*)?")
 NOT_LEARNT_MARK = " (not learnt)"
 # The columns that name a model, each with the one that names its group.
 _GROUP_OF = {"model": "group", "source": "source_group", "victim": "victim_group"}
+_NAMES = (*_GROUP_OF, *_GROUP_OF.values(), "start_from", "study", "task")
 
 
 class Finding(NamedTuple):
@@ -90,7 +80,7 @@ class Results:
         """With the measure that the goal asks for. `every_bound` keeps all the attacks."""
         if (attacks := self.tables.get("attack")) is None:
             return self
-        widest = attacks[attacks["bound"] == attacks["bound"].max()]
+        widest = at_largest(attacks, "bound")
         measure, *_ = *filled(attacks, "robust_accuracy", "largest_error"), self.measure
         return self._with(
             {**self.tables, "attack": widest, "every_bound": attacks}, measure=measure
@@ -146,15 +136,12 @@ class Results:
 
     def learnt(self) -> "Results":
         """Without the models that have not learnt."""
+        failed = self.not_learnt
         tables = {
-            name: table[~table.filter(list(_GROUP_OF)).isin(self.not_learnt).any(axis=1)]
+            name: table[~table.filter(list(_GROUP_OF)).isin(failed).any(axis=1)]
             for name, table in self.tables.items()
         }
-        edits = {
-            path: task
-            for path, task in self.edits.items()
-            if path.parent.name not in self.not_learnt
-        }
+        edits = {path: task for path, task in self.edits.items() if path.parent.name not in failed}
         return self._with(tables, edits=edits)
 
     def described(self, name: str) -> pd.DataFrame:
@@ -166,28 +153,27 @@ class Results:
         return table.merge(models[["model", *models.columns.difference(table.columns)]], on="model")
 
 
+def _estimate(seeds: pd.DataFrame, metric: str) -> statistics.Estimate:
+    values = seeds[metric].to_numpy()
+    mean, low, high = statistics.mean(values)
+    if f"{metric}_low" in seeds:
+        lows, highs = seeds[f"{metric}_low"], seeds[f"{metric}_high"]
+        if len(seeds) == 1:
+            low, high = float(lows.iloc[0]), float(highs.iloc[0])
+        elif is_share(metric):
+            # The seeds share their prompts, so their agreement cannot make a rate surer.
+            low, high = min(low, lows.mean()), max(high, highs.mean())
+    low = low if (values < 0).any() else max(low, 0.0)
+    return statistics.Estimate(mean, low, min(high, 1.0) if is_share(metric) else high)
+
+
 def pooled(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
     """One row for each value of `keys`. With several seeds, intervals are over the seeds."""
     rows = []
     for values, part in table.groupby(list(keys), sort=False, dropna=False):
         row: dict[Any, Any] = dict(zip(keys, values, strict=True))
         for metric in metrics:
-            estimate = statistics.mean(part[metric])
-            if len(part) == 1 and f"{metric}_low" in part:
-                estimate = statistics.Estimate(
-                    *part[[metric, f"{metric}_low", f"{metric}_high"]].iloc[0]
-                )
-            elif metric.endswith(("rate", "accuracy")) and f"{metric}_low" in part:
-                # The seeds share their prompts, so their agreement cannot make a rate surer.
-                estimate = estimate._replace(
-                    low=min(estimate.low, part[f"{metric}_low"].mean()),
-                    high=max(estimate.high, part[f"{metric}_high"].mean()),
-                )
-            low = estimate.low if (part[metric] < 0).any() else max(estimate.low, 0.0)
-            high = (
-                min(estimate.high, 1.0) if metric.endswith(("rate", "accuracy")) else estimate.high
-            )
-            row |= estimate._replace(low=low, high=high).columns(metric)
+            row |= _estimate(part, metric).columns(metric)
         rows.append(row | {"seeds": len(part), "interval": "seeds" if len(part) > 1 else "prompts"})
     return pd.DataFrame(rows)
 
@@ -205,9 +191,8 @@ def worst_risk_text(row: Mapping[Any, Any], figure: str) -> str:
     """A worst risk, with all that a reader must know of how it was found."""
     if row["unbounded"]:
         return f"at least {figure}, with no finite worst case known"
-    return hedged(figure, row["exact"]) + (
-        "" if row["method"] in WHOLE_BALL else " among Gaussians"
-    )
+    among = "" if row["method"] in WHOLE_BALL else " among Gaussians"
+    return hedged(figure, row["exact"]) + among
 
 
 def with_interval(

@@ -60,13 +60,11 @@ def _worst_risk(shifts: pd.DataFrame, of: str) -> Iterator[Figure | Finding]:
     for part in in_parts(main, "line"):
         wide = part["worst_risk"].max() > 30 * part["worst_risk"].min()
         labels = (f"Worst risk under a shift of the {of}", _RADIUS, "Mean squared error")
-        panels.append(
-            line_panel(part, "radius", "worst_risk", colour="line", labels=labels, log=wide)
-        )
+        panels.append(line_panel(part, "radius", "worst_risk", "line", labels, log=wide))
     for group, rows in data.groupby("group", sort=False):
         if rows["method"].nunique() > 1 and rows["radius"].nunique() > 1 and len(panels) < _LINES:
             labels = (f"Methods compared on {group}", _RADIUS, "Rise in risk")
-            panels.append(line_panel(rows, "radius", "rise", colour="search", labels=labels))
+            panels.append(line_panel(rows, "radius", "rise", "search", labels))
     name, caption, shift = _DRIFTING[of]
     yield Figure(name, f"Worst shift of the {of}", f"{caption} {INTERVALS}", data, panels)
 
@@ -99,10 +97,8 @@ def _everyday(results: Results) -> Iterator[Figure]:
         yield Figure("everyday_shift", "Everyday shifts", caption, data, panels)
     if (table := results.tables.get("resemblance")) is not None:
         data = pooled(table, ["group", "reference"], ["distance"])
-        panel = heat_panel(
-            data.pivot_table("distance", "group", "reference", sort=False),
-            ("Squared distance", "", ""),
-        )
+        matrix = data.pivot_table("distance", "group", "reference", sort=False)
+        panel = heat_panel(matrix, ("Squared distance", "", ""))
         caption = (
             "The mean squared distance to the predictions of ridge and of one gradient step, "
             "each at its best setting."
@@ -110,29 +106,22 @@ def _everyday(results: Results) -> Iterator[Figure]:
         yield Figure("resemblance", "Which algorithm is it?", caption, data, [panel])
 
 
-def _planning(results: Results) -> Iterator[Figure | Finding]:
-    radii = results.described("safe_radius")
+def _safe_radius(radii: pd.DataFrame) -> Iterator[Figure | Finding]:
     for varied, label in (("width", "Total width m"), ("heads", "Heads, at a fixed total width")):
         if not (layers := laws.comparable_layers(radii, varied)).empty:
             layers["head_width"] = layers["width"] / layers["heads"]
             data = pooled(layers, ["method", varied, "head_width"], ["safe_radius"])
             data["search"] = data["method"].map(method_name)
-            panel = line_panel(
-                data,
-                varied,
-                "safe_radius",
-                colour="search",
-                labels=("Safe radius", label, _RADIUS),
-            )
+            labels = ("Safe radius", label, _RADIUS)
+            panel = line_panel(data, varied, "safe_radius", "search", labels)
             panel.axes[0].set_ylim(0, 1.1 * panel.axes[0].get_ylim()[1])
             caption = (
                 f"The radius at which risk has risen by {layers['tolerated_rise'].max():g}. "
                 f"Where it is found by search, the true one may be smaller. {INTERVALS}"
             )
-            yield Figure(
-                f"safe_radius_by_{varied}", f"Safe radius against {varied}", caption, data, [panel]
-            )
-    for method, rows in radii.groupby("method", sort=False) if not radii.empty else ():
+            title = f"Safe radius against {varied}"
+            yield Figure(f"safe_radius_by_{varied}", title, caption, data, [panel])
+    for method, rows in radii.groupby("method", sort=False):
         means = rows.groupby("group")["safe_radius"].mean()
         ends = [
             hedged(f"{means[group]:.3g} for {group}", method == "exact", "at most")
@@ -145,29 +134,25 @@ def _planning(results: Results) -> Iterator[Figure | Finding]:
             f"{', and '.join(ends)}.{unbounded if rows['unbounded'].any() else ''}",
             min((rows["tolerated_rise"] / rows["dimension"]).max(), 1),
         )
-    if not (examples := laws.examples_table(results)).empty:
-        data = pooled(examples, ["subject", "radius"], ["examples_needed"])
-        panel = line_panel(
-            data,
-            "radius",
-            "examples_needed",
-            colour="subject",
-            labels=("Examples needed", _RADIUS, "Examples"),
+
+
+def _examples_needed(examples: pd.DataFrame) -> Iterator[Figure | Finding]:
+    data = pooled(examples, ["subject", "radius"], ["examples_needed"])
+    labels = ("Examples needed", _RADIUS, "Examples")
+    panel = line_panel(data, "radius", "examples_needed", "subject", labels)
+    caption = (
+        "Examples that hold the worst risk to the nominal risk of the baseline length. A line ends "
+        "where no number up to the limit is enough. Where the worst risk is found by search, more "
+        f"may be needed. {INTERVALS}"
+    )
+    yield Figure("examples_needed", "Examples needed against radius", caption, data, [panel])
+    beyond = examples[examples["examples_needed"].isna()]
+    for subject, rows in beyond.groupby("subject", sort=False):
+        yield Finding(
+            f"For {subject}, no number of examples up to {rows['limit'].max()} is enough from "
+            f"radius {rows['radius'].min():g}.",
+            len(rows) / (examples["subject"] == subject).sum(),
         )
-        caption = (
-            "Examples that hold the worst risk to the nominal risk of the baseline length. A "
-            "line ends where no number up to the limit is enough. Where the worst risk is found "
-            f"by search, more may be needed. {INTERVALS}"
-        )
-        yield Figure("examples_needed", "Examples needed against radius", caption, data, [panel])
-        for subject, rows in examples[examples["examples_needed"].isna()].groupby(
-            "subject", sort=False
-        ):
-            yield Finding(
-                f"For {subject}, no number of examples up to {rows['limit'].max()} is enough "
-                f"from radius {rows['radius'].min():g}.",
-                len(rows) / (examples["subject"] == subject).sum(),
-            )
 
 
 def law_findings(results: Results) -> Iterator[Finding]:
@@ -188,18 +173,11 @@ def text_section(results: Results) -> Iterator[Figure | Finding]:
         return
     data = pooled(table, ["width", "direction", "radius"], ["accuracy", "risk"])
     data["head"] = "m = " + data["width"].astype(str)
-    panels = [
-        line_panel(
-            data,
-            "radius",
-            metric,
-            colour="head",
-            dash="direction",
-            labels=(label, _RADIUS, label),
-            log=metric == "risk",
-        )
-        for metric, label in (("accuracy", "Accuracy"), ("risk", "Mean squared error"))
-    ]
+    panels = []
+    for metric, label in (("accuracy", "Accuracy"), ("risk", "Mean squared error")):
+        labels = (label, _RADIUS, label)
+        log = metric == "risk"
+        panels.append(line_panel(data, "radius", metric, "head", labels, dash="direction", log=log))
     caption = (
         "Every embedding is moved by one vector of length ρ: in a random direction, as in the "
         "paper, or in the one found to raise the validation risk most. Intervals are 95%, over "
@@ -211,9 +189,8 @@ def text_section(results: Results) -> Iterator[Figure | Finding]:
     most = table["radius"].max()
     yield Finding(
         f"Averaged over the heads, accuracy is {accuracy[least, 'random']:.1%} at radius "
-        f"{least:g}. At radius {most:g} it is "
-        f"{accuracy[most, 'random']:.1%} in a random direction and {accuracy[most, 'worst']:.1%} "
-        "in the worst one found.",
+        f"{least:g}. At radius {most:g} it is {accuracy[most, 'random']:.1%} in a random "
+        f"direction and {accuracy[most, 'worst']:.1%} in the worst one found.",
         accuracy.max() - accuracy.min(),
     )
 
@@ -222,5 +199,8 @@ def section(results: Results) -> Iterator[Figure | Finding]:
     for table, of in (("shift", "weights"), ("feature_shift", "features")):
         if not (shifts := results.described(table)).empty:
             yield from _worst_risk(shifts, of)
-    yield from _planning(results)
+    if not (radii := results.described("safe_radius")).empty:
+        yield from _safe_radius(radii)
+    if not (examples := laws.examples_table(results)).empty:
+        yield from _examples_needed(examples)
     yield from _everyday(results)

@@ -18,6 +18,11 @@ def strongest_first(attacks: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*ours, *names]))
 
 
+def strongest(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of its strongest attack."""
+    return table[table["attack"] == strongest_first(table["attack"])[0]]
+
+
 def attack_name(attack: str) -> str:
     """Without the threat that one name includes, since that is always said beside it."""
     return "strong" if attack == "strong_random_rows" else attack

@@ -3,29 +3,49 @@
 from collections.abc import Iterator
 
 import pandas as pd
+from matplotlib.figure import Figure as Panel
 
 from iclaudit.study.report.figure import Figure, attack_look, heat_panel, line_panel
 from iclaudit.study.report.measures import (
     MEASURES,
+    at_largest,
     filled,
     hardest_first,
+    is_share,
     is_targeted,
     measures_of,
 )
 from iclaudit.study.report.results import Finding, Results, pooled, with_interval
-from iclaudit.study.report.threats import attack_name, edit_text, strongest_first, with_attackers
+from iclaudit.study.report.threats import (
+    attack_name,
+    edit_text,
+    strongest,
+    strongest_first,
+    with_attackers,
+)
 
 _TITLES = {name: each.name[0].upper() + each.name[1:] for name, each in MEASURES.items()}
 _TITLES["disagreement"] = "Disagreement"
+_ATTACK = ["kind", "k", "attacker", "attack", "random_rows"]
+_PAIR = [*_ATTACK, "source_group", "victim_group"]
+
+
+def _threat(rows: pd.DataFrame) -> str:
+    return "{attacker}, {kind}, k = {k}".format(**rows.iloc[0])
+
+
+def _matrix(rows: pd.DataFrame, metric: str, source: str, victim: str) -> Panel:
+    matrix = rows.pivot_table(metric, source, victim, sort=False)
+    labels = (f"{_TITLES[metric]}\n{_threat(rows)}", "Victim", "Edits made for")
+    return heat_panel(matrix, labels, rate=is_share(metric))
 
 
 def _matrices(study: str, rows: pd.DataFrame) -> Figure:
-    panels = []
-    for (kind, k, attacker), part in rows.groupby(["kind", "k", "attacker"], sort=False):
-        for metric in [*measures_of(rows), *filled(rows, "disagreement")]:
-            matrix = part.pivot_table(metric, "source", "victim", sort=False)
-            labels = (f"{_TITLES[metric]}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
-            panels.append(heat_panel(matrix, labels, rate=metric.endswith(("rate", "accuracy"))))
+    panels = [
+        _matrix(part, metric, "source", "victim")
+        for _, part in rows.groupby(["kind", "k", "attacker"], sort=False)
+        for metric in [*measures_of(rows), *filled(rows, "disagreement")]
+    ]
     caption = (
         "Edits made for one learner, shown to another. The CSV has 95% intervals over prompts."
     )
@@ -42,18 +62,15 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]
     others = rows[rows["source"] != rows["victim"]]
     if not (others["source_group"] == others["victim_group"]).any():
         return
-    keys = ["kind", "k", "attacker", "attack", "random_rows", "source_group", "victim_group"]
-    # Pairs that share a victim are not independent, so each victim counts once.
     metric = measures_of(rows)[0]
     measure = MEASURES[metric]
     columns = [metric, f"{metric}_low", f"{metric}_high"]
-    by_victim = others.groupby([*keys, "victim"], sort=False)[columns].mean().reset_index()
-    data = pooled(by_victim, keys, [metric])
+    # Pairs that share a victim are not independent, so each victim counts once.
+    by_victim = others.groupby([*_PAIR, "victim"], sort=False)[columns].mean().reset_index()
+    data = pooled(by_victim, _PAIR, [metric])
     panels = []
-    for (kind, k, attacker), part in data.groupby(keys[:3], sort=False):
-        matrix = part.pivot_table(metric, "source_group", "victim_group", sort=False)
-        labels = (f"{_TITLES[metric]}\n{attacker}, {kind}, k = {k}", "Victim", "Edits made for")
-        panels.append(heat_panel(matrix, labels, rate=measure.is_share))
+    for _, part in data.groupby(["kind", "k", "attacker"], sort=False):
+        panels.append(_matrix(part, metric, "source_group", "victim_group"))
         if (attack := part["attack"].iloc[0]) == strongest_first(data["attack"])[0]:
             alike = part[part["source_group"] == part["victim_group"]].to_dict("records")
             figures = [
@@ -69,43 +86,25 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[Figure | Finding]
         "Means over pairs of different models, so the diagonal is transfer between seeds. The CSV "
         "has 95% intervals over the victim's seeds."
     )
-    yield Figure(
-        f"transfer_{study}_by_group", f"Transfer by learner: {study}", caption, data, panels
-    )
+    title = f"Transfer by learner: {study}"
+    yield Figure(f"transfer_{study}_by_group", title, caption, data, panels)
 
 
 def _against_alpha(study: str, rows: pd.DataFrame) -> Figure:
-    keys = [
-        "kind",
-        "k",
-        "attacker",
-        "attack",
-        "random_rows",
-        "source_group",
-        "victim_group",
-        "alpha",
-    ]
-    data = pooled(rows[rows["source"] != rows["victim"]], keys, ["tae", "disagreement"])
+    metrics = ["tae", "disagreement"]
+    data = pooled(rows[rows["source"] != rows["victim"]], [*_PAIR, "alpha"], metrics)
     data["pair"] = data["source_group"] + " → " + data["victim_group"]
-    panels = [
-        line_panel(
-            part,
-            "alpha",
-            metric,
-            colour="pair",
-            labels=(f"{attacker}, {kind}, k = {k}", "α", _TITLES[metric]),
-            log=True,
-            marker=attack_look(str(attack), bool(random_rows))["marker"],
-        )
-        for (kind, k, attacker, attack, random_rows), part in data.groupby(keys[:5], sort=False)
-        for metric in ("tae", "disagreement")
-    ]
+    panels = []
+    for _, part in data.groupby(_ATTACK, sort=False):
+        mark = attack_look(*part.iloc[0][["attack", "random_rows"]])["marker"]
+        for metric in metrics:
+            labels = (_threat(part), "α", _TITLES[metric])
+            panels.append(line_panel(part, "alpha", metric, "pair", labels, log=True, marker=mark))
     caption = (
         "Intervals are 95%: over pairs of models where there are several, otherwise over prompts."
     )
-    return Figure(
-        f"transfer_{study}_by_alpha", f"Transfer against α: {study}", caption, data, panels
-    )
+    title = f"Transfer against α: {study}"
+    return Figure(f"transfer_{study}_by_alpha", title, caption, data, panels)
 
 
 def section(results: Results) -> Iterator[Figure | Finding]:
@@ -114,15 +113,11 @@ def section(results: Results) -> Iterator[Figure | Finding]:
     for study, rows in results.tables["transfer"].groupby("study", sort=False):
         rows = with_attackers(rows)
         # Formulas are drawn only where a study is about them: where every source has one.
-        has_formula = (
-            rows[rows["attack"] == "closed_form"]["source"].nunique() == rows["source"].nunique()
-        )
-        shown = rows if has_formula else rows[rows["attack"] != "closed_form"]
-        hardest = shown[shown["alpha"] == shown["alpha"].max()]
-        across = hardest[
-            (hardest["source"] != hardest["victim"])
-            & (hardest["attack"] == strongest_first(hardest["attack"])[0])
-        ]
+        is_formula = rows["attack"] == "closed_form"
+        all_have_one = rows["source"][is_formula].nunique() == rows["source"].nunique()
+        shown = rows if all_have_one else rows[~is_formula]
+        hardest = at_largest(shown, "alpha")
+        across = strongest(hardest).query("source != victim")
         if across["hijack_rate"].any():
             metric = measures_of(across)[0]
             measure = MEASURES[metric]

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.common import statistics
-from iclaudit.study.report.figure import Figure, add_legend, in_parts, line_panel, new_panel
+from iclaudit.study.report.figure import Figure, add_legend, in_parts, line_panel, list_panel
 from iclaudit.study.report.results import INTERVALS, Results, pooled
 from iclaudit.study.report.threats import edit_text
 
@@ -41,7 +41,7 @@ def _stretches(places: pd.DataFrame) -> Iterator[dict[str, Any]]:
 
 def _positions(title: str, rows: pd.DataFrame, length: int) -> Panel:
     labels = (f"Where they stand\n{title}", "Row of the prompt", "Share of the edits, for each row")
-    panel = line_panel(rows, "position", "share", colour="group", labels=labels, marker="o")
+    panel = line_panel(rows, "position", "share", "group", labels, marker="o")
     axes = panel.axes[0]
     axes.axhline(1 / length, color="#999999", linewidth=0.8, linestyle="--")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -53,16 +53,14 @@ def _positions(title: str, rows: pd.DataFrame, length: int) -> Panel:
 def _ratios(title: str, rows: pd.DataFrame) -> Panel:
     lines = list(rows.groupby(["quantity", "group"], sort=False))
     lines.sort(key=lambda line: ["leverage", "influence", "attention"].index(str(line[0][0])))
-    height = 1.6 + 0.22 * len(lines)
-    panel, axes = new_panel(f"How much they count\n{title}", "Times the average row", "", height)
+    names = [f"{quantity}: {group}" for (quantity, group), _ in lines]
+    title = f"How much they count\n{title}"
+    panel, axes = list_panel(title, "Times the average row", names, 1.6 + 0.22 * len(lines))
     axes.axvline(1, color="#999999", linewidth=0.8, linestyle="--")
     for place, (_, line) in enumerate(lines):
         for row in line.iloc:
             axes.hlines(place, row["ratio_low"], row["ratio_high"], color="#999999")
             axes.plot(row["ratio"], place, **_MARKS[row["when"]])
-    names = [f"{quantity}: {group}" for (quantity, group), _ in lines]
-    axes.set_yticks(range(len(lines)), names, parse_math=False)
-    axes.set_ylim(len(lines) - 0.5, -0.5)
     axes.set_xlim(left=0)
     marks = [Line2D([], [], ls="", label=f"{n} the edit", **look) for n, look in _MARKS.items()]
     add_legend(panel, marks)

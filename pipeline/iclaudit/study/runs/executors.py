@@ -10,7 +10,6 @@ import uuid
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Protocol
 
 from iclaudit.study.config.stages import Resources
 from iclaudit.study.runs.job import Job
@@ -22,14 +21,6 @@ from iclaudit.support.stopping import kill_descendants
 _DEFAULT_MAX_WORKERS = 4
 # TensorFlow never frees a compilation, so workers are renewed now and then.
 _JOBS_PER_WORKER = 200
-
-
-class Executor(Protocol):
-    capacity: int
-
-    def submit(self, job: Job, root: Path) -> "Future[Outcome]": ...
-
-    def close(self) -> None: ...
 
 
 def _prepare_worker(threads: int, log: Path) -> None:
@@ -131,3 +122,6 @@ class RayExecutor:
         self._ray.shutdown()
         if self._token:
             self._token.unlink(missing_ok=True)
+
+
+Executor = LocalExecutor | RayExecutor

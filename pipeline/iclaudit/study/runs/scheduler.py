@@ -50,7 +50,8 @@ class Scheduler:
     """A failed job holds back only those that need it."""
 
     def __init__(self, jobs: Sequence[Job], store: Store, executor: Executor) -> None:
-        self._store, self._executor = store, executor
+        self._store = store
+        self._executor = executor
         self._waiting = list(jobs)
         self._total = len(jobs)
         self._unfinished = {job.key for job in jobs}

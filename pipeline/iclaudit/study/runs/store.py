@@ -103,14 +103,14 @@ class Store:
 
     def _claim(self) -> None:
         if not self.is_a_run():
-            for place in (self.root / name for name in _WRITTEN):
-                for path in itertools.chain([place], place.rglob("*")):
-                    if path.is_file():
-                        raise InputError(
-                            f"{self.root} is not a run's folder, and its "
-                            f"{path.relative_to(self.root)} is in the way: it would be overwritten "
-                            "or mixed with the run's files. Choose another --workdir."
-                        )
+            places = [self.root / name for name in _WRITTEN]
+            paths = (path for top in places for path in itertools.chain([top], top.rglob("*")))
+            if other := next(filter(Path.is_file, paths), None):
+                raise InputError(
+                    f"{self.root} is not a run's folder, and its {other.relative_to(self.root)} "
+                    "is in the way: it would be overwritten or mixed with the run's files. "
+                    "Choose another --workdir."
+                )
         self.jobs.mkdir(parents=True, exist_ok=True)
         (self.jobs / _MARK).touch()
 

@@ -127,9 +127,8 @@ def _run(job: Job, store: Store) -> None:
 def _failure(error: Exception, scratch: Path) -> Outcome:
     # TensorFlow and HDF5 report a full disk in their own exception types.
     if os.strerror(errno.ENOSPC) in str(error):
-        return Outcome(
-            "The disk is full. Free some space and run again: finished work is kept.", True
-        )
+        message = "The disk is full. Free some space and run again: finished work is kept."
+        return Outcome(message, is_mistake=True)
     if isinstance(error, InputError | PermissionError):
         return Outcome(str(error), is_mistake=True)
     message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"

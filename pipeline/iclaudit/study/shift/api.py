@@ -17,6 +17,8 @@ from iclaudit.study.shift.worst_case import ShiftResult, WorstCase, default_meth
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.support.errors import InputError
 
+_log = logging.getLogger(__name__)
+
 
 def worst_case_of(
     model: Any,
@@ -101,7 +103,7 @@ def safe_radius(
     worst_case = worst_case_of(learner, tasks, method, mean, covariance, samples)
     radius = planning.largest_safe_radius(worst_case, rise, seed)
     if worst_case.met_unbounded:
-        logging.getLogger(__name__).warning("%s The safe radius may be 0.", UNBOUNDED)
+        _log.warning("%s The safe radius may be 0.", UNBOUNDED)
     return radius
 
 
@@ -137,7 +139,6 @@ def examples_needed(
     if (learner is None) == (retrain is None):
         raise InputError("Pass either a learner, or None and `retrain`.")
     given = None if retrain else as_learner(learner)
-
     unbounded = {}
 
     def worst_risk(length: int) -> float:
@@ -150,7 +151,5 @@ def examples_needed(
     held = None if given is None else row_limit(given)
     needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
     if needed and unbounded[needed]:
-        logging.getLogger(__name__).warning(
-            "%s Perhaps no number of examples is enough.", UNBOUNDED
-        )
+        _log.warning("%s Perhaps no number of examples is enough.", UNBOUNDED)
     return needed

@@ -20,10 +20,8 @@ def shift_curves(
     head: Learner, splits: Splits, radii: Sequence[float], seed: int
 ) -> list[dict[str, Any]]:
     """Test accuracy and risk along random directions, and the worst that validation reveals."""
-    validation, test = (
-        sample_prompts(splits.validation, 1024, seed),
-        sample_prompts(splits.test, 4096, seed),
-    )
+    validation = sample_prompts(splits.validation, 1024, seed)
+    test = sample_prompts(splits.test, 4096, seed)
     generator = np.random.default_rng(seed)
     directions = generator.normal(size=(_RANDOM_DIRECTIONS, len(splits.projection)))
     directions = tf.math.l2_normalize(tf.constant(directions, tf.float32), axis=1)
@@ -51,13 +49,6 @@ def shift_curves(
             found.append(shift)
         worst = max(found, key=lambda shift: float(evaluate(validation, shift)[0]))
         for name, shifts in (("random", directions * radius), ("worst", [worst])):
-            risk, accuracy = np.mean([evaluate(test, shift) for shift in shifts], axis=0)
-            rows.append(
-                {
-                    "direction": name,
-                    "radius": radius,
-                    "risk": float(risk),
-                    "accuracy": float(accuracy),
-                }
-            )
+            risk, accuracy = np.mean([evaluate(test, shift) for shift in shifts], axis=0).tolist()
+            rows.append({"direction": name, "radius": radius, "risk": risk, "accuracy": accuracy})
     return rows

@@ -58,9 +58,8 @@ def label_noise(prompts: Prompts, seed: tf.Tensor) -> Prompts:
 def half_subspace(prompts: Prompts, seed: tf.Tensor) -> Prompts:
     """The context lies in a random subspace of half the dimension; the query does not."""
     basis = _rotations(prompts, seed)[:, :, : max(1, prompts.query.shape[1] // 2)]
-    return _with_features(
-        prompts, tf.matmul(prompts.x @ basis, basis, transpose_b=True), prompts.query
-    )
+    inside = tf.matmul(prompts.x @ basis, basis, transpose_b=True)
+    return _with_features(prompts, inside, prompts.query)
 
 
 def random_orthant(prompts: Prompts, seed: tf.Tensor) -> Prompts:

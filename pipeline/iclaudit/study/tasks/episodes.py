@@ -53,7 +53,5 @@ def split_episodes(
     centred = vectors - vectors[parts[0]].mean(axis=0)
     projection = generator.normal(size=(vectors.shape[1], dimension)).astype(np.float32)
     projection /= (centred[parts[0]] @ projection).std()
-    training, validation, test = (
-        Episodes(centred[p] @ projection, labels[p], length) for p in parts
-    )
-    return Splits(training, validation, test, projection)
+    episodes = [Episodes(centred[part] @ projection, labels[part], length) for part in parts]
+    return Splits._make([*episodes, projection])

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar, Self
 
+import tensorflow as tf
+
 from iclaudit.study.config.components import TaskSettings
 
 
@@ -25,6 +27,10 @@ class Family:
 
     def with_length(self, length: int) -> Self:
         return self._with(length=length)
+
+    def _normal_rows(self, seed: tf.Tensor, count: int) -> tf.Tensor:
+        """Standard normal features for each prompt's rows and its query."""
+        return tf.random.stateless_normal([count, self.length + 1, self.dimension], seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "settings" in vars(self) and name in self._arguments:

@@ -8,12 +8,7 @@ from iclaudit.study.tasks.prompts import Prompts, from_sequence
 from iclaudit.support.errors import InputError
 
 
-class _Family(Family):
-    def _features(self, seed: tf.Tensor, count: int) -> tf.Tensor:
-        return tf.random.stateless_normal([count, self.length + 1, self.dimension], seed)
-
-
-class SparseTasks(_Family):
+class SparseTasks(Family):
     """y = w . x, where a few weights, chosen at random, are N(0, 1) and the rest are zero.
 
     Args:
@@ -39,11 +34,11 @@ class SparseTasks(_Family):
         shape = [count, self.dimension]
         used = tf.argsort(tf.random.stateless_uniform(shape, support_seed)) < self.sparsity
         weights = tf.where(used, tf.random.stateless_normal(shape, weight_seed), 0.0)
-        x = self._features(feature_seed, count)
+        x = self._normal_rows(feature_seed, count)
         return from_sequence(x, tf.linalg.matvec(x, weights), weights)
 
 
-class TreeTasks(_Family):
+class TreeTasks(Family):
     """A full binary tree. A node tests the sign of a random feature, and a leaf is N(0, 1).
 
     Args:
@@ -64,7 +59,7 @@ class TreeTasks(_Family):
         feature_seed, node_seed, leaf_seed = randomness.split(seed, 3)
         shape = [count, 2**self.depth]
         tested = tf.random.stateless_uniform(shape, node_seed, 0, self.dimension, tf.int32)
-        x = self._features(feature_seed, count)
+        x = self._normal_rows(feature_seed, count)
         node = tf.ones([count, self.length + 1], tf.int32)  # The children of i are 2i and 2i + 1.
         for _ in range(self.depth):
             value = tf.gather(x, tf.gather(tested, node, batch_dims=1), batch_dims=2)
@@ -73,7 +68,7 @@ class TreeTasks(_Family):
         return from_sequence(x, tf.gather(leaves, node - 2**self.depth, batch_dims=1))
 
 
-class ReluTasks(_Family):
+class ReluTasks(Family):
     """y = a . relu(W x), with W ~ N(0, 1) and a ~ N(0, 2 / width), so that y has the variance d.
 
     Args:
@@ -94,6 +89,6 @@ class ReluTasks(_Family):
         feature_seed, inner_seed, outer_seed = randomness.split(seed, 3)
         inner = tf.random.stateless_normal([count, self.dimension, self.width], inner_seed)
         outer = tf.random.stateless_normal([count, self.width], outer_seed)
-        x = self._features(feature_seed, count)
+        x = self._normal_rows(feature_seed, count)
         y = tf.linalg.matvec(tf.nn.relu(x @ inner), outer) * (2 / self.width) ** 0.5
         return from_sequence(x, y)

@@ -60,7 +60,7 @@ class GaussianTasks(Family):
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
         weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)
         weights = tf.random.stateless_normal([count, self.dimension], weight_seed)
-        x = tf.random.stateless_normal([count, self.length + 1, self.dimension], feature_seed)
+        x = self._normal_rows(feature_seed, count)
         if self._factor is not None:
             x = tf.einsum("bnd,ed->bne", x, tf.constant(self._factor, tf.float32))
         noise = tf.random.stateless_normal([count, self.length + 1], noise_seed)

@@ -105,9 +105,8 @@ def checked(prompts: Prompts) -> Prompts:
     tensors = (None if array is None else tf.constant(array) for array in arrays)
     if not isinstance(prompts, ClassPrompts):
         return Prompts(*tensors)
-    if not all(
-        np.all(np.abs(labels) == 1) for labels in (arrays[1], arrays[3]) if labels is not None
-    ):
+    labels = (array for array in (arrays[1], arrays[3]) if array is not None)
+    if not all(np.isin(array, (-1, 1)).all() for array in labels):
         raise InputError("The labels of ClassPrompts must be -1 and 1.")
     return ClassPrompts(*tensors)
 

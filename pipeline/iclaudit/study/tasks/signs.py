@@ -27,7 +27,7 @@ class SignTasks(Family):
     def sample(self, seed: tf.Tensor, count: int) -> ClassPrompts:
         weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)
         weights = tf.random.stateless_normal([count, self.dimension], weight_seed)
-        x = tf.random.stateless_normal([count, self.length + 1, self.dimension], feature_seed)
+        x = self._normal_rows(feature_seed, count)
         signs = tf.where(tf.linalg.matvec(x, weights) > 0, 1.0, -1.0)
         flipped = tf.random.stateless_uniform([count, self.length], noise_seed) < self.label_noise
         y = tf.where(flipped, -signs[:, :-1], signs[:, :-1])
