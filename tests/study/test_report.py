@@ -8,7 +8,8 @@ import pytest
 from scipy import stats
 
 from iclaudit.study.common.warnings import WARNINGS
-from iclaudit.study.report import by_prompt, learning, page, transfer, warnings
+from iclaudit.study.report import by_prompt, laws, learning, page, shifting, transfer, warnings
+from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
 from iclaudit.study.report.measures import percent
 from iclaudit.study.report.results import Results, pooled
 from support import ROOT
@@ -219,3 +220,34 @@ def test_models_are_compared_by_paired_differences(tmp_path):
     expected = stats.ttest_1samp(gaps, 0).confidence_interval()
     assert (row.difference_low, row.difference_high) == pytest.approx(expected)
     assert (row.seeds_low, row.seeds_high) == pytest.approx((-0.07, 0.01))
+
+
+def test_a_panel_is_laid_out_once_and_no_format_moves_it(tmp_path):
+    # Values so large that the title must make way for the axis's factor.
+    data = pd.DataFrame({"x": [1, 2, 3], "y": [1e7, 2e7, 4e7], "line": "a"})
+    panel = line_panel(data, "x", "y", "line", ("Title", "Across", "Up"))
+    first = pixels(panel).copy()
+    svg_url(panel)
+    write_pdf([panel], tmp_path / "figure.pdf")
+    panel.canvas.draw()
+    assert panel.get_layout_engine() is None
+    assert np.array_equal(pixels(panel), first)
+
+
+def test_planning_has_its_figures_findings_and_laws():
+    widths = [4, 16, 64]
+    train = pd.DataFrame({"model": list("abc"), "group": list("abc"), "width": widths})
+    train = train.assign(learner="linear_attention", heads=1, steps=1, seed=0, dimension=5)
+    train = train.assign(trained_on="t", shift_radius=None)
+    how = {"method": "exact", "unbounded": False}
+    radii = {"model": list("abc"), "safe_radius": np.sqrt(widths), "tolerated_rise": 0.5}
+    examples = {"model": "a", "radius": [1, 2, 3, 4], "examples_needed": [11, 14, 19, None]}
+    examples |= {"baseline_length": 10, "retrained": False, "limit": 20}
+    tables = {"safe_radius": pd.DataFrame(radii | how), "train": train}
+    results = Results(tables | {"examples_needed": pd.DataFrame(examples | how)}, {})
+    by_width, radius, by_radius, beyond = shifting.section(results)
+    assert list(by_width.data.safe_radius) == [2, 4, 8]
+    assert radius.text.endswith("is 2 for a, and 8 for c.")
+    assert list(by_radius.data.examples_needed[:3]) == [11, 14, 19]
+    assert beyond.text.endswith("up to 20 is enough from radius 4.")
+    assert list(laws.laws_table(results).exponent) == pytest.approx([0.5, 2])

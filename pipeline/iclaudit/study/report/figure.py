@@ -192,7 +192,26 @@ def data_url(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
+def _settle(panel: Panel) -> None:
+    """Draws a panel's pixels, once, and fixes every place. Else each format would lay it out."""
+    if panel.get_layout_engine() is None:
+        return
+    FigureCanvasAgg(panel).draw()  # type: ignore[no-untyped-call]
+    panel.set_layout_engine(None)
+    axes = panel.axes[0]
+    axes.set_title(axes.get_title("left"), y=axes.title.get_position()[1], **TITLE)
+    for axis in (axes.xaxis, axes.yaxis):
+        to_axes = axis.label.get_transform() - axes.transAxes
+        axis.set_label_coords(*to_axes.transform(axis.label.get_position()))
+
+
+def pixels(panel: Panel) -> NDArray[np.uint8]:
+    _settle(panel)
+    return np.asarray(panel.canvas.buffer_rgba())  # type: ignore[attr-defined]
+
+
 def svg_url(panel: Panel) -> str:
+    _settle(panel)
     buffer = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "iclaudit"}):
         panel.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
@@ -200,7 +219,9 @@ def svg_url(panel: Panel) -> str:
 
 
 def write_pdf(panels: Sequence[Panel], path: Path) -> None:
-    """One page, with the panels in rows. Their layout must be frozen."""
+    """One page, with the panels in rows."""
+    for panel in panels:
+        _settle(panel)
     columns = min(len(panels), 3 if len(panels) % 3 == 0 or len(panels) > 4 else 2)
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     heights = [max(panel.get_figheight() for panel in row) for row in rows]
@@ -218,9 +239,3 @@ def write_pdf(panels: Sequence[Panel], path: Path) -> None:
                 page.artists.append(panel)
         with mpl.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
             page.savefig(path, metadata={"CreationDate": None})
-
-
-def pixels(panel: Panel) -> NDArray[np.uint8]:
-    canvas = FigureCanvasAgg(panel)
-    canvas.draw()  # type: ignore[no-untyped-call]
-    return np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]

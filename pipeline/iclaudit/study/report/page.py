@@ -160,10 +160,6 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
 
 
 def write(report: Report, folder: Path) -> None:
-    for panel in (panel for figure in report.figures for panel in figure.panels):
-        # Each is drawn in three formats, and laying it out is most of that work.
-        panel.draw_without_rendering()
-        panel.set_layout_engine("none")
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
