@@ -137,6 +137,17 @@ def test_where_keeps_only_such_queries(options):
     assert "Town = ayr" in result.covers
 
 
+@pytest.mark.parametrize("no_data", ["EUR,years,,", "NA,NA,NA,NA"])
+def test_where_and_source_pass_over_a_row_that_is_no_data(tmp_path, no_data):
+    table = loans(30)
+    header, *lines = table.to_csv(index=False).splitlines()
+    (path := tmp_path / "loans.csv").write_text("\n".join([header, no_data, *lines]))
+    asked = audit(path, where=["town=Ayr"], holdout="all").queries
+    assert [query.row for query in asked] == list(table.index[table.town == "Ayr"] + 1)
+    context = audit(path, source="town", vote=2, holdout=1).context()
+    assert list(context.town) == list(table.town[context.index])
+
+
 def test_the_closest_rows_need_fewer_edits_than_random_ones():
     table = loans(300)
     closest, drawn = (audit(table, pick=pick) for pick in ("closest", "random"))

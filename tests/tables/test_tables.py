@@ -307,15 +307,15 @@ def test_a_few_values_with_digits_are_categories():
 )
 def test_stray_quotation_marks_join_no_rows(saved, texts):
     lines = "text\tmood\n" + "".join(f"{text}\t{at % 2}\n" for at, text in enumerate(texts))
-    table = read_table(saved(lines, "t.tsv"), "mood", text=True)
+    table = read_table(saved(lines, "t.tsv"), "mood", verbatim=True)
     assert table.context.features[0].values == tuple(texts)
 
 
 def test_a_stray_quotation_mark_in_a_csv_is_refused_and_sound_ones_enclose(saved):
     with pytest.raises(InputError, match="line 3: a cell starts with a quotation mark"):
-        read_table(saved('text,mood\nFine,a\n"Superb" it is,b\n'), "mood", text=True)
+        read_table(saved('text,mood\nFine,a\n"Superb" it is,b\n'), "mood", verbatim=True)
     frame = pd.DataFrame({"text": ['Two\n"lines"', "a\tb"], "mood": ["a", "b"]})
-    table = read_table(saved(frame.to_csv(sep="\t", index=False)), "mood", text=True)
+    table = read_table(saved(frame.to_csv(sep="\t", index=False)), "mood", verbatim=True)
     assert table.context.features[0].values == tuple(frame.text)
     assert_clean(read_table(saved(CLEAN.replace("41", '"41" ')), "price"))
 
@@ -351,7 +351,7 @@ def test_an_exact_name_wins(saved):
 def test_a_long_cell_is_read_and_cut_short_in_messages(saved):
     long = "word " * 40_000
     path = saved(with_column("text", [long, "b", "c"]))
-    assert read_table(path, "price", ["text"], text=True).context.features[0].values[0] == long
+    assert read_table(path, "price", ["text"], verbatim=True).context.features[0].values[0] == long
     with pytest.raises(InputError, match="data row 2, column 'age'") as refusal:
         read_table(saved(CLEAN.replace("41", long)), "price")
     assert len(str(refusal.value)) < 600

@@ -157,12 +157,12 @@ def test_a_language_model_gets_each_cell_as_typed(tmp_path, name):
         frame.to_excel(path, index=False)
     else:
         path.write_text("\n".join(map(json.dumps, frame.to_dict("records"))))
-    table = read_table(path, "intent", text=True)
+    table = read_table(path, "intent", verbatim=True)
     assert (cells(table, "text"), cells(table, "intent")) == (texts, list(frame.intent))
     assert cells(read_queries(path, table), "text") == texts
 
 
 def test_one_column_of_prose_is_a_table_of_queries(saved):
-    table = read_table(saved("text,mood\nfine,up\nawful,down\n"), "mood", text=True)
+    table = read_table(saved("text,mood\nfine,up\nawful,down\n"), "mood", verbatim=True)
     path = saved('text\nslow; dull\n"good, really"\n', "queries.csv")
     assert cells(read_queries(path, table), "text") == ["slow; dull", "good, really"]

@@ -118,7 +118,7 @@ def test_a_rare_slip_is_merged_for_our_models_alone(saved):
     assert theirs == pytest.approx(60)
     assert "kept apart" in note
     with pytest.raises(InputError, match="--spellings"):
-        read_table(path, "code", text=True)
+        read_table(path, "code", verbatim=True)
 
 
 def test_a_querys_spelling_is_matched_for_our_models_alone(saved):

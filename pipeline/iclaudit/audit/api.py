@@ -21,7 +21,7 @@ from iclaudit.audit.vote.advice import Advice
 from iclaudit.audit.wording import word
 from iclaudit.support import cluster
 from iclaudit.support.options import list_options
-from iclaudit.tables.reading import Source
+from iclaudit.tables.files import Source
 
 P = ParamSpec("P")
 _PACKAGE = Path(__file__).parents[1]

@@ -16,7 +16,7 @@ from iclaudit.audit.result import ChangedAnswer, Changes
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
-from iclaudit.tables.reading import Table
+from iclaudit.tables.table import Table
 
 _REFITS = 40  # For each answer, unless --budget says otherwise.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ from iclaudit.audit.core.model import Model
 from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Column, Context, Flags
+from iclaudit.tables.files import Source
 from iclaudit.tables.names import listed
-from iclaudit.tables.reading import Source, Table, read_column, read_queries, read_table
+from iclaudit.tables.reading import read_queries, read_table
+from iclaudit.tables.table import Table
 
 _FEWEST_ROWS = 3
 _TRUTH = {"false": 0.0, "true": 1.0}
@@ -37,12 +40,12 @@ def _is_same(cell: str, wanted: str) -> bool:
     return cell == wanted
 
 
-def _where(source: Source, table: Table, settings: AuditSettings) -> Flags:
+def _where(table: Table, conditions: Sequence[str]) -> Flags:
     """The rows that have, in each column named, one of the values given for it."""
     matches: dict[str, Flags] = {}
-    for condition in settings.where:
+    for condition in conditions:
         name, _, wanted = condition.partition("=")
-        column, cells = read_column(source, table, name.strip(), settings.sheet)
+        column, cells = table.column(name.strip())
         same = {cell: _is_same(cell, wanted) for cell in dict.fromkeys(cells)}
         if not any(same.values()):
             raise InputError(
@@ -69,9 +72,7 @@ def _with_numeric_label(table: Table) -> Table:
             f"--move, --threshold and --direction are for numbers, and {table.label!r} is read as "
             f"the classes {listed(context.classes)}. Leave them out, or use --to=CLASS."
         )
-    y = np.append(np.array(numbers, np.float64), np.nan)[
-        np.nan_to_num(context.y, nan=-1).astype(int)
-    ]
+    y = np.array([*numbers, np.nan])[np.nan_to_num(context.y, nan=-1).astype(int)]
     dtype = "bool" if isinstance(context.classes[0], bool) else "float64"
     columns = (*context.features, Column(table.label, "whole", dtype=dtype))
     return dataclasses.replace(table, context=Context(columns, context.x, y))
@@ -89,7 +90,7 @@ def read_inputs(
     """Reads the table at `source`, its `queries` and its `pool`, as `model` would get them."""
     shared = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
     reading: dict[str, Any] = {name: getattr(settings, name) for name in shared}
-    reading |= {"keep_missing": model.takes_missing, "text": model.reads_text}
+    reading |= {"keep_missing": model.takes_missing, "verbatim": model.reads_text}
 
     def takes(context: Context) -> bool:
         order = np.random.default_rng(settings.seed).permutation(len(context))
@@ -100,8 +101,7 @@ def read_inputs(
         label,
         settings.features,
         exclude=[*settings.exclude, *filter(None, [settings.source])],
-        is_store=model.keeps_text is not None,
-        embeds_all_strings=model.keeps_text == "all strings",
+        keeps_text=model.keeps_text,
         categories=settings.categories,
         classify=settings.classify or model.classifies or settings.to is not None,
         classes=settings.classes,
@@ -115,7 +115,7 @@ def read_inputs(
         add_classes = not (settings.classes or settings.asks_for_numbers)
         latest = asked = read_queries(queries, latest, add_classes=add_classes, **reading)
         if settings.where:
-            asked = asked.take(np.flatnonzero(_where(queries, asked, settings)))
+            asked = asked.take(np.flatnonzero(_where(asked, settings.where)))
         if len(asked.rows) > MAX_QUERIES:
             raise InputError(
                 f"There are {len(asked.rows):,} queries, and the limit is {MAX_QUERIES:,}."
@@ -144,33 +144,27 @@ def read_inputs(
         if classes:  # A class that only the old table has must not enter the audit.
             old = old.with_classes([*sorted(classes), *old.context.classes[len(classes) :]])
         old = _with_numeric_label(old) if needs_numbers else old
-    eligible = _where(source, table, settings) if settings.where and queries is None else None
+    eligible = _where(table, settings.where) if settings.where and queries is None else None
     inputs = Inputs(
         aligned(table), asked and aligned(asked), added and aligned(added), old, eligible
     )
-    return _with_sources(inputs, source, pool, since, settings) if settings.source else inputs
+    return _with_sources(inputs, settings.source) if settings.source else inputs
 
 
-def _with_sources(
-    inputs: Inputs,
-    store: Source,
-    pool: Source | None,
-    since: Source | None,
-    settings: AuditSettings,
-) -> Inputs:
+def _sources_in(table: Table, name: str) -> tuple[str, list[str]]:
+    column, cells = table.column(name)
+    sources = [cell.strip() for cell in cells]
+    if "" in sources:
+        place = f"{table.title}, data row {table.rows[sources.index('')]}, column {column!r}"
+        raise InputError(f"{place}: the source is missing. Fill it in.")
+    return column, sources
+
+
+def _with_sources(inputs: Inputs, wanted: str) -> Inputs:
     """A query has no source. It gets the first, so that all tables have the same columns."""
-
-    def names_in(source: Source, table: Table) -> tuple[str, list[str]]:
-        column, names = read_column(source, table, str(settings.source), settings.sheet)
-        names = [name.strip() for name in names]
-        if "" in names:
-            place = f"{table.title}, data row {table.rows[names.index('')]}, column {column!r}"
-            raise InputError(f"{place}: the source is missing. Fill it in.")
-        return column, names
-
-    name, own = names_in(store, inputs.table)
-    offered = names_in(pool, inputs.pool)[1] if inputs.pool and pool is not None else []
-    former = names_in(since, inputs.old)[1] if inputs.old and since is not None else []
+    name, own = _sources_in(inputs.table, wanted)
+    offered = _sources_in(inputs.pool, wanted)[1] if inputs.pool else []
+    former = _sources_in(inputs.old, wanted)[1] if inputs.old else []
     column = Column(name, "source", tuple(dict.fromkeys([*own, *offered, *former])), "str")
 
     def sourced(table: Table, names: list[str]) -> Table:

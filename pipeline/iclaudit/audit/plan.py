@@ -17,7 +17,7 @@ from iclaudit.audit.split import Split, split
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Context
-from iclaudit.tables.reading import find_column
+from iclaudit.tables.names import find_column
 
 
 def threat_kind(

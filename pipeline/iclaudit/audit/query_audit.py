@@ -14,7 +14,7 @@ from iclaudit.audit.core.question import Question
 from iclaudit.audit.plan import Plan
 from iclaudit.audit.result import QueryAudit, SharedAudit
 from iclaudit.tables.context import Column, Context, Floats, Indices
-from iclaudit.tables.reading import Table
+from iclaudit.tables.table import Table
 
 _POINTS = 10
 

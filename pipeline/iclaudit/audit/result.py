@@ -12,7 +12,7 @@ from iclaudit.audit.blackbox.fitted import InContext
 from iclaudit.audit.core.model import Model
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, decode
-from iclaudit.tables.reading import Table
+from iclaudit.tables.table import Table
 
 Verdict = Literal["broken", "proved", "no attack found"]
 

@@ -10,7 +10,7 @@ from iclaudit.audit.settings import MAX_ROWS_AS_QUERIES, AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Indices
-from iclaudit.tables.reading import Table
+from iclaudit.tables.table import Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from iclaudit.audit.plan import Plan
 from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
 from iclaudit.support import wording
 from iclaudit.tables.context import Context
-from iclaudit.tables.reading import Table
+from iclaudit.tables.table import Table
 
 
 def _rows_and_columns(table: Table, context: Context) -> str:

@@ -138,7 +138,7 @@ def read_text(grid: Grid, name: str) -> Read:
     return column, positions
 
 
-def _texts(grid: Grid, name: str) -> pd.Series:
+def texts(grid: Grid, name: str) -> pd.Series:
     cells = grid.columns[name]
     if grid.options.verbatim:
         return cells.raw.astype(str).mask(cells.raw.isna(), "")
@@ -147,16 +147,15 @@ def _texts(grid: Grid, name: str) -> pd.Series:
 
 def _numbers_like(cells: Cells, plain: type) -> pd.Series:
     """Each cell as a number of the type `plain` if it is one, and otherwise as it is typed."""
-    numbers = [plain(number) if _fits(number, plain) else number for number in _numbers(cells)]
+    numbers = [
+        plain(each) if each is not None and np.isfinite(each) and plain(each) == each else each
+        for each in _numbers(cells)
+    ]
     found = pd.Series(numbers, dtype=object)
     is_word = cells.codes
     is_word[cells.non_numbers.index] = True
     found[is_word] = cells.words[is_word].to_numpy(object)
     return found
-
-
-def _fits(value: Any, plain: type) -> bool:
-    return value is not None and bool(np.isfinite(value)) and plain(value) == value
 
 
 def read_like(
@@ -169,7 +168,7 @@ def read_like(
     cells = grid.columns[name]
     values = list(like.values)
     if like.type == "text":
-        found = _texts(grid, name)
+        found = texts(grid, name)
     elif not values or isinstance(values[0], str):
         found = _as_typed(grid, name, is_label)
     elif not is_label and holds_codes(cells):  # Then the known values were codes too.
@@ -207,12 +206,6 @@ def with_values(column: Column, positions: Floats, values: Sequence[Any]) -> Rea
     moved = _look_up(pd.Series(positions), lambda at: known[column.values[int(at)]])
     values = tuple(values)
     return dataclasses.replace(column, values=values, dtype=_holding(column.dtype, values)), moved
-
-
-def without_unused(column: Column, positions: Floats) -> Read:
-    """Forgets the values that only rows since left out had."""
-    used = np.unique(positions[~np.isnan(positions)])
-    return with_values(column, positions, [column.values[int(at)] for at in used])
 
 
 def read_ids(grid: Grid, name: str) -> list[Any]:

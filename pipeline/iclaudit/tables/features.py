@@ -1,6 +1,7 @@
 """Decides which columns are features, and of which type. What is left out gets a note."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -10,12 +11,15 @@ from iclaudit.tables import limits, spellings
 from iclaudit.tables.categories import Read, holds_codes, read_category, read_text
 from iclaudit.tables.cells import Cells, matches
 from iclaudit.tables.context import Column, Floats
-from iclaudit.tables.dates import holds_numbered_dates
 from iclaudit.tables.grid import Grid
 
 _FEWEST_COUNTED = 10
 _MOST_LEVELS = 12  # Of a category that is spelled with numbers, as in "36 months" or 1, 2, 3+.
 _OTHER_USES = " --exclude leaves the column out, and --categories reads it as categories."
+# A spreadsheet counts days from the end of 1899.
+_ANY_DAY = (7_306, 73_051)  # 1920 to 2100.
+_RECENT_DAY = (36_526, 51_136)  # 2000 to 2040.
+_DIGITS = (19_000_101, 21_001_231)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Wishes:
     texts: Collection[str] = ()  # Those by which a store's rows are retrieved.
 
 
-def read_numbers(grid: Grid, name: str, remedy: str = "") -> Read:
+def _read_numbers(grid: Grid, name: str, remedy: str) -> Read:
     """The column `name` as numbers. `remedy` ends the refusal of a cell that is none."""
     values = grid.numbers(name, remedy)
     return Column(name, "number", (), grid.columns[name].number_dtype()), values
@@ -60,7 +64,7 @@ def read_label(grid: Grid, name: str, classify: bool) -> Read:
         if cells.has_units and not _has_few_values(cells):
             _refuse_units(grid, name, remedy)
         if cells.kind not in ("text", "truth"):
-            return read_numbers(grid, name, remedy)
+            return _read_numbers(grid, name, remedy)
     if cells.kind == "mixed" and matches(cells.non_numbers, spellings.OTHER_MARKERS).all():
         grid.numbers(name)  # Refuses: beside 0 and 1, a "?" is no third class.
     column, positions = read_category(grid, name, is_label=True)
@@ -87,13 +91,26 @@ def _counts_rows(values: Floats) -> bool:
     return len(values) >= _FEWEST_COUNTED and values[0] in (0, 1) and all(np.diff(values) == 1)
 
 
+def _holds_numbered_dates(name: str, values: Floats) -> bool:
+    """Days such as 45294 or 20240103. An income can look the same, so the `name` must help."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).strip().lower()
+    if re.search(spellings.SAYS_DATE, words):
+        days = _ANY_DAY
+    elif re.search(spellings.HINTS_AT_DATE, words):
+        days = _RECENT_DAY
+    else:
+        return False
+    least, most = np.nanmin(values), np.nanmax(values)
+    return any(low <= least and most <= high for low, high in (days, _DIGITS))
+
+
 def _unasked(grid: Grid, name: str, wishes: Wishes) -> str:
     """Why a column that the user has not named is left out, if it is."""
     cells = grid.columns[name]
     if cells.kind == "dates":
         return "holds dates, and was left out."
     is_guessed_at = cells.kind == "numbers" and name not in wishes.deployed
-    if is_guessed_at and holds_numbered_dates(name, cells.numbers):
+    if is_guessed_at and _holds_numbered_dates(name, cells.numbers):
         return "holds dates saved as numbers, and was left out. To use it, name it in --features."
     if cells.kind == "text" and cells.is_nearly_unique:
         return "holds text that differs in nearly every row, and was left out."
@@ -125,16 +142,12 @@ def is_category(cells: Cells) -> bool:
 
 def texts_to_retrieve_by(grid: Grid, names: Sequence[str], all_strings: bool) -> list[str]:
     """Those of the columns `names` that hold free text; in a table without numbers, any words."""
-    columns = {name: grid.columns[name] for name in names}
+    texts = {name: grid.columns[name] for name in names if grid.columns[name].kind == "text"}
     if all_strings:
-        return [
-            n for n, cells in columns.items() if cells.kind == "text" and not cells.is_categorical
-        ]
-    words = {
-        n: cells for n, cells in columns.items() if cells.kind == "text" and not cells.has_units
-    }
+        return [name for name, cells in texts.items() if not cells.is_categorical]
+    words = {name: cells for name, cells in texts.items() if not cells.has_units}
     free = [name for name, cells in words.items() if cells.is_prose and not _has_few_values(cells)]
-    return free or list(words if len(words) == len(columns) else ())
+    return free or list(words if len(words) == len(names) else ())
 
 
 def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
@@ -155,7 +168,7 @@ def _read_column(grid: Grid, name: str, wishes: Wishes) -> Read:
     has_words = not matches(cells.non_numbers, spellings.OTHER_MARKERS).all()
     if wishes.all_text and has_words and _has_few_values(cells):
         return read_category(grid, name)
-    return read_numbers(grid, name, _OTHER_USES)
+    return _read_numbers(grid, name, _OTHER_USES)
 
 
 def read_features(grid: Grid, names: Sequence[str], wishes: Wishes) -> list[Read]:

@@ -1,8 +1,10 @@
 """Opens a table in whichever format its name says."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,13 +13,40 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from iclaudit.tables import limits, text_files
+from iclaudit.tables.spellings import Decimal
 from iclaudit.tables.workbooks import read_workbook
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 _SUFFIXES = {
     "parquet": (".parquet", ".pq"),
     "workbook": (".xlsx", ".xlsm"),
     "json": (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".ndjson.gz", ".json.gz"),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to read a table. Those without a comment are the audit's flags."""
+
+    decimal: Decimal | None = None
+    sheet: str | None = None
+    missing: Sequence[str] = ()
+    drop_missing: bool = False
+    spellings: Literal["keep", "merge"] | None = None
+    exclude: Sequence[str] = ()
+    id: str | None = None
+    keep_missing: bool = False  # Whether the model may get features with gaps.
+    verbatim: bool = False  # For a language model: the label is classes, and cells stay as typed.
+    is_users_own: bool = False  # Whether the model is deployed on pandas' reading of the file.
+    spelled: Sequence[str] = ()  # Columns that keep their spelling, such as 007.
+    sheet_required: bool = True
+    only_named: bool = False  # Whether no column is used but those asked for.
+
+    @property
+    def merges_variants(self) -> bool:
+        """Whether a later table's other spelling of a known value is read as that value."""
+        return self.spellings == "merge" or (self.spellings is None and not self.is_users_own)
 
 
 def file_format(path: Path) -> str:
@@ -66,35 +95,22 @@ def without_long_text(
 def read_frame(
     path: Path,
     names: Sequence[str],
-    *,
-    sheet: str | None = None,
-    sheet_required: bool = True,
-    spelled: Collection[str] | None = (),
-    verbatim: bool = False,
+    options: Options,
+    spelled: Collection[str] | None,
     is_unused: Callable[[str], bool],
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows below the header, which is found with the help of `names`; and notes.
 
-    Args:
-        sheet: The worksheet to read. One that is absent is refused if `sheet_required`.
-        spelled: Columns that stay text where the file holds them as text. None means all.
-        verbatim: Whether every cell stays as it is written.
-        is_unused: Whether a column, by its name, may be emptied to save memory.
+    The `spelled` columns of a delimited file stay text; None means all. One that `is_unused` may
+    be emptied to save memory.
     """
     with limits.reading(path):
         match file_format(path):
             case "parquet":
                 return _read_parquet(path, is_unused), []
             case "workbook":
-                frame, notes = read_workbook(path, names, sheet, sheet_required)
+                frame, notes = read_workbook(path, names, options.sheet, options.sheet_required)
                 return without_long_text(frame, str(path), is_unused), notes
             case "json":
-                return text_files.read_json(path, verbatim), []
-        return text_files.read_delimited(path, names, None if verbatim else spelled)
-
-
-def read_cells(path: Path, *, quoted_tabs: bool) -> pd.DataFrame:
-    """Every row of a text file that is not blank, as text, header included."""
-    with limits.reading(path):
-        cells = text_files.read_all_rows(path, quoted_tabs)
-    return cells[cells.map(str.strip).ne("").any(axis=1)].fillna("")
+                return text_files.read_json(path, options.verbatim), []
+        return text_files.read_delimited(path, names, spelled)

@@ -1,47 +1,66 @@
 """A table's named columns, without what surrounds the data: blank rows, units, a saved index."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
-from iclaudit.tables.cells import Cells, matches
-from iclaudit.tables.context import Floats
-from iclaudit.tables.decimals import decimal_mark, may_use_commas
-from iclaudit.tables.files import file_format, read_frame, without_long_text
+from iclaudit.tables.cells import Cells, decimal_mark, matches, may_use_commas
+from iclaudit.tables.context import Flags, Floats
+from iclaudit.tables.files import Options, Source, file_format, read_frame, without_long_text
 from iclaudit.tables.limits import check_size
-from iclaudit.tables.margins import filled_rows, units
 from iclaudit.tables.names import find_column, listed, name_key, quoted, tidy_name
-from iclaudit.tables.spellings import Decimal
-
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-Spellings = Literal["keep", "merge"]
 
 # What pandas calls a column without a name, and then saves as if it were one.
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)*")
+_CODE_FENCE = "```"  # It closes a table that was copied from a chat or a README.
+_DATA = rf"{spellings.ANY_NUMBER}|{spellings.NEARLY_A_NUMBER}|{spellings.DATE}|\?+"
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """`spelled` columns keep their spelling, such as 007. `verbatim` takes every cell as text."""
+def _filled_rows(columns: Sequence[Cells], verbatim: bool) -> Flags:
+    """The rows that have anything in the `columns`.
 
-    decimal: Decimal | None = None
-    sheet: str | None = None
-    missing: Sequence[str] = ()
-    spelled: Sequence[str] = ()
-    verbatim: bool = False
-    sheet_required: bool = True
-    spellings: Spellings | None = None
-    is_users_own: bool = False  # Whether the model is deployed on pandas' reading of the file.
-    exclude: Sequence[str] = ()
-    only_named: bool = False  # Whether no column is used but those asked for.
+    In a table with numbers, a row of nothing but NA is as good as blank, unless `verbatim`.
+    """
+    filled = np.array([cells.is_filled for cells in columns])
+    kept = np.asarray(filled.any(axis=0))
+    if not kept.any():
+        return kept
+    last = np.flatnonzero(kept)[-1]
+    if filled[:, last].sum() == 1 and str(columns[0].raw.iloc[last]).strip() == _CODE_FENCE:
+        kept[last] = False
+    if not verbatim and any(cells.kind == "numbers" for cells in columns):
+        kept &= np.any([cells.has_value for cells in columns], axis=0)
+    return kept
+
+
+def _units(columns: Sequence[Cells]) -> list[str]:
+    """The first row of the `columns`, if it has words above the numbers, and no data anywhere."""
+    found = []
+    captions = 0
+    for cells in columns:
+        if not cells.has_value[0]:
+            continue
+        if not len(cells.written) or cells.written.index[0] != 0:
+            return []
+        first = cells.written.iloc[:1]
+        below = cells.written.iloc[1:]
+        if matches(first, _DATA).any():
+            return []
+        numbers = matches(below, spellings.ANY_NUMBER).sum() + (~np.isnan(cells.stored)).sum()
+        if 2 * numbers > len(cells.raw) - 1:
+            found.append(str(cells.words.iloc[0]))
+        elif first.iloc[0] in below.to_numpy():
+            return []
+        else:
+            captions += not matches(first, r"-+|[(\[].*[)\]]").any()
+    # One word among numbers, beside a name, is more likely a slip in an ordinary row.
+    return found if len(found) > 1 or not captions else []
 
 
 class Grid:
@@ -52,8 +71,11 @@ class Grid:
         self.format = file_format(path) if path else "frame"
         self.title = str(source) if path else "The table"
         self.has_dtypes = self.format in ("frame", "parquet")
+        self.source = source
+        self.names = names
         self.options = options
-        self._asked = set(map(name_key, [*names, *options.spelled]))
+        spelled = [*options.spelled, *([] if options.id is None else [options.id])]
+        self._asked = set(map(name_key, [*names, *spelled]))
         if options.sheet is not None and options.sheet_required and self.format != "workbook":
             raise InputError(f"{self.title} is no workbook, so it has no sheets. Drop --sheet.")
 
@@ -62,38 +84,31 @@ class Grid:
         self.header: list[str] = []  # Also has the columns without a name, as pandas calls them.
         self.index: list[str] = []  # The names of an index that is no column.
         self.prose: list[str] = []  # Columns in which "None" is a word to any model.
-        self._load(source, names, options.spelled)
+        self._load(None if options.verbatim else spelled)
         if options.verbatim:
             return
         mark = options.decimal
         if mark == "," or (mark is None and may_use_commas(self.columns)):
             if self.format == "delimited":  # A cell such as 1.234 has been read as a fraction.
-                self._load(source, names, None)
+                self._load(None)
             mark = mark or decimal_mark(self.columns, self.title)
         if mark == ",":
             self.columns = {n: dataclasses.replace(c, decimal=",") for n, c in self.columns.items()}
 
     def __len__(self) -> int:
-        return self._length
+        return len(self.places)
 
     def _is_unused(self, name: str) -> bool:
         is_excluded = name_key(name) in map(name_key, self.options.exclude)
         return name_key(name) not in self._asked and (is_excluded or self.options.only_named)
 
-    def _load(self, source: Source, names: Sequence[str], spelled: Sequence[str] | None) -> None:
-        if isinstance(source, pd.DataFrame):
-            check_size(self.title, *source.shape)
-            frame = without_long_text(source, self.title, self._is_unused)
+    def _load(self, spelled: Sequence[str] | None) -> None:
+        if isinstance(self.source, pd.DataFrame):
+            check_size(self.title, *self.source.shape)
+            frame = without_long_text(self.source, self.title, self._is_unused)
         else:
-            frame, self.notes = read_frame(
-                Path(source),
-                names,
-                sheet=self.options.sheet,
-                sheet_required=self.options.sheet_required,
-                spelled=spelled,
-                verbatim=self.options.verbatim,
-                is_unused=self._is_unused,
-            )
+            path = Path(self.source)
+            frame, self.notes = read_frame(path, self.names, self.options, spelled, self._is_unused)
         self._adopt(self._with_index(frame))
 
     def _with_index(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -113,16 +128,17 @@ class Grid:
         check_size(self.title, *frame.shape)
         markers = [str(marker).strip().lower() for marker in self.options.missing]
         every = [Cells(frame.iloc[:, at], markers) for at in range(frame.shape[1])]
-        if frame.empty or not (kept := filled_rows(every, self.options.verbatim)).any():
+        if frame.empty or not (kept := _filled_rows(every, self.options.verbatim)).any():
             raise InputError(f"{self.title} has no data rows.")
         every = [cells.take(kept) for cells in every]
-        if not self.options.verbatim and (found := units(every)):
+        self.places = np.flatnonzero(kept)  # Of the data rows, among all below the header.
+        if not self.options.verbatim and (found := _units(every)):
             self.notes.append(
                 f"{self.title}: the row below the header holds units ({listed(found)}), and was "
                 "left out."
             )
             every = [cells.take(np.arange(kept.sum()) > 0) for cells in every]
-        self._length = len(every[0].raw)
+            self.places = self.places[1:]
         self.columns = {}
         self.header = []
         for position, (header, cells) in enumerate(zip(frame.columns, every, strict=True)):

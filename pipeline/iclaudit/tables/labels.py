@@ -9,18 +9,14 @@ import pandas as pd
 
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits
-from iclaudit.tables.categories import (
-    Read,
-    read_like,
-    with_values,
-)
+from iclaudit.tables.categories import Read, read_like, with_values
 from iclaudit.tables.cells import matches
 from iclaudit.tables.context import Column, Flags
-from iclaudit.tables.grid import Grid, Options
+from iclaudit.tables.files import Options
+from iclaudit.tables.grid import Grid
 from iclaudit.tables.names import listed, quoted
 from iclaudit.tables.spellings import OTHER_MARKERS, USUAL_MARKERS
 from iclaudit.tables.table import Table
-from iclaudit.tables.variants import merges_variants
 
 
 def with_given_classes(table: Table, given: Sequence[Any], options: Options) -> Table:
@@ -65,7 +61,7 @@ def read_pool_labels(grid: Grid, name: str, like: Column) -> Read:
     """The column `name` as the table's label `like`. Any other class is refused."""
     if like.is_numeric:
         return like, grid.numbers(name)
-    positions = read_like(grid, name, like, is_label=True, merge=merges_variants(grid.options))[1]
+    positions = read_like(grid, name, like, is_label=True, merge=grid.options.merges_variants)[1]
     if (is_unknown := positions >= len(like.values)).any():
         row = int(is_unknown.argmax())
         raise InputError(

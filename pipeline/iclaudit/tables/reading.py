@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from iclaudit.support.errors import InputError
-from iclaudit.tables.categories import (
-    read_like,
-    read_text,
-)
+from iclaudit.tables.categories import read_like, read_text
 from iclaudit.tables.context import Context
 from iclaudit.tables.features import (
     Wishes,
@@ -20,15 +17,12 @@ from iclaudit.tables.features import (
     read_label,
     texts_to_retrieve_by,
 )
-from iclaudit.tables.grid import Grid, Options, Source, Spellings
+from iclaudit.tables.files import Options, Source
+from iclaudit.tables.grid import Grid
 from iclaudit.tables.labels import read_pool_labels, read_query_labels, with_given_classes
 from iclaudit.tables.names import find_column, name_key
-from iclaudit.tables.spellings import Decimal
-from iclaudit.tables.table import Table, kept_rows, settled, table_from
+from iclaudit.tables.table import Table, table_from
 from iclaudit.tables.totals import check_totals
-from iclaudit.tables.variants import merges_variants
-
-__all__ = ["Decimal", "Source", "Table", "find_column", "read_column", "read_queries", "read_table"]
 
 
 def _candidates(
@@ -42,28 +36,29 @@ def _candidates(
     return names if features else [name for name in grid.columns if name not in others]
 
 
-def _roles(grid: Grid, label: str, exclude: Sequence[str], id: str | None) -> dict[str, str]:
+def _roles(grid: Grid, label: str) -> dict[str, str]:
     """The columns that are no features, and what each is."""
+    exclude = grid.options.exclude
     known = [*grid.header, *grid.index]
     # An index that pandas saved may be excluded whether or not this file has one.
     keys = set(map(name_key, known))
     names = [n for n in exclude if name_key(n) in keys or not name_key(n).startswith("unnamed: ")]
     roles = {find_column(name, known, grid.title): "excluded" for name in names}
-    if id is not None:
-        roles[grid.find(id)] = "the id"
+    if grid.options.id is not None:
+        roles[grid.find(grid.options.id)] = "the id"
     if label in roles:
         raise InputError(f"{label!r} cannot be both the label and {roles[label]}.")
     return roles | {label: "the label"}
 
 
-def _offers(grid: Grid, wishes: Wishes, drop_missing: bool) -> Iterator[Wishes]:
+def _offers(grid: Grid, wishes: Wishes) -> Iterator[Wishes]:
     """What to try a user's model on: all that pandas gives it, and then only the likely part."""
     typed = [
         name
         for name in wishes.deployed
         if name not in wishes.categories
         and is_more_than_numbers(grid, name)
-        and not (drop_missing and grid.columns[name].kind == "empty")
+        and not (grid.options.drop_missing and grid.columns[name].kind == "empty")
     ]
     likely = [name for name in typed if name in wishes.named or is_category(grid.columns[name])]
     for names in filter(None, dict.fromkeys([tuple(typed), tuple(likely)])):
@@ -75,55 +70,33 @@ def read_table(
     label: str,
     features: Sequence[str] = (),
     *,
-    decimal: Decimal | None = None,
-    drop_missing: bool = False,
-    keep_missing: bool = False,
-    exclude: Sequence[str] = (),
     categories: Sequence[str] | None = None,
-    id: str | None = None,
-    sheet: str | None = None,
-    missing: Sequence[str] = (),
-    spellings: Spellings | None = None,
     classify: bool = False,
     classes: Sequence[Any] = (),
-    text: bool = False,
-    is_store: bool = False,
-    embeds_all_strings: bool = False,
+    keeps_text: str | None = None,
     takes: Callable[[Context], bool] | None = None,
     later: Sequence[Source] = (),
+    **how: Any,
 ) -> Table:
-    """Reads a table of labelled rows. Parameters that are not listed are the audit's flags.
+    """Reads labelled rows from a file or a DataFrame. `how` has any of the `Options`.
 
     Args:
-        source: A file or a DataFrame.
-        keep_missing: Whether the model may get features with gaps.
-        text: For a language model: the label is classes, and each feature is its cell as typed.
-        is_store: Whether rows are retrieved, so that free text is kept for any model.
-        embeds_all_strings: Whether, in a store, any strings are text unless declared categories.
+        keeps_text: The model's tag. Where rows are retrieved, free text is kept for any model.
         takes: For a user's own model, which gets the table as pandas reads it: whether it runs on
             a context. Text, dates and empty columns that it fails on are read as for our models.
         later: The queries and the pool. A column that one lacks is none that a model is deployed
             on, so it is read as for our models.
     """
+    text = how.get("verbatim", False)
     classify = classify or text or bool(classes)
     all_text = [name_key(name) for name in categories or ()] == ["all"]
     named = [] if all_text else list(categories or ())
-    spelled = [*named, *([label] if classify else []), *([id] if id is not None else [])]
-    options = Options(
-        decimal,
-        sheet,
-        missing,
-        spelled,
-        verbatim=text,
-        spellings=spellings,
-        is_users_own=takes is not None,
-        exclude=exclude,
-        only_named=bool(features),
-    )
+    spelled = [*named, label] if classify else named
+    options = Options(**how, spelled=spelled, is_users_own=bool(takes), only_named=bool(features))
     grid = Grid(source, [label, *features], options)
     label = grid.find(label)
     named = [grid.find(name) for name in named]
-    roles = _roles(grid, label, exclude, id)
+    roles = _roles(grid, label)
     names = _candidates(grid, features, named, roles)
     would_be = names if features else [name for name in grid.header if name not in roles]
     if not text:
@@ -137,11 +110,7 @@ def read_table(
         if not read:
             reasons = " ".join(grid.notes)
             raise InputError(f"{grid.title} has no column to use as a feature. {reasons}")
-        read.append(labels)
-        needed = [labels] if keep_missing and not drop_missing else read
-        kept = kept_rows(grid, read, needed, drop_missing)
-        read = [settled(column, values[kept]) for column, values in read]
-        table = table_from(grid, read, kept, id)
+        table = table_from(grid, [*read, labels], labelled=True, settle=True)
         used = set(table.features)
         left_out = {name: at for at, name in enumerate(would_be) if name not in used}
         table = dataclasses.replace(table, left_out=left_out)
@@ -149,17 +118,17 @@ def read_table(
 
     deployed = names if takes else []
     for each in later if takes else ():
-        other = Grid(each, names, Options(sheet=sheet, verbatim=True, sheet_required=False))
+        other = Grid(each, names, Options(sheet=options.sheet, verbatim=True, sheet_required=False))
         deployed = [name for name in deployed if other.has(name)]
     use_text = all_text or (categories is None and not labels[0].is_numeric)
     wishes = Wishes(names if features else named, named, all_text, use_text, deployed)
     grid.prose = [n for n in deployed if n in wishes.named and grid.columns[n].is_prose]
-    if is_store and not (text or all_text):
+    if keeps_text and not (text or all_text):
         free = [name for name in names if name not in named]
-        texts = texts_to_retrieve_by(grid, free, embeds_all_strings)
+        texts = texts_to_retrieve_by(grid, free, keeps_text == "all strings")
         wishes = dataclasses.replace(wishes, texts=texts)
         grid.prose = [*grid.prose, *texts]
-    for offer in _offers(grid, wishes, drop_missing):
+    for offer in _offers(grid, wishes):
         table = table_of(offer)
         if takes and takes(table.context):
             return table
@@ -167,57 +136,31 @@ def read_table(
 
 
 def read_queries(
-    source: Source,
-    like: Table,
-    *,
-    decimal: Decimal | None = None,
-    drop_missing: bool = False,
-    keep_missing: bool = False,
-    id: str | None = None,
-    sheet: str | None = None,
-    missing: Sequence[str] = (),
-    spellings: Spellings | None = None,
-    text: bool = False,
-    is_users_own: bool = False,
-    labelled: bool = False,
-    add_classes: bool = False,
+    source: Source, like: Table, *, labelled: bool = False, add_classes: bool = False, **how: Any
 ) -> Table:
-    """Reads queries or a pool. Parameters that are not listed are those of `read_table`.
+    """Reads queries or a pool. `how` has any of the `Options`.
 
     Args:
         like: The table whose columns to read, in any order. New categories, texts and classes
             follow the known ones in each column's `values`.
-        is_users_own: Whether the model gets the cells as pandas reads them.
         labelled: Whether each row needs a label.
         add_classes: Whether a label that the table lacks is a further class.
     """
     columns = like.context.features
     spelled = [column.name for column in like.context.columns if not column.is_numeric]
-    spelled += [] if id is None else [id]
-    options = Options(
-        decimal,
-        sheet,
-        missing,
-        spelled,
-        verbatim=text,
-        sheet_required=False,
-        spellings=spellings,
-        is_users_own=is_users_own,
-        only_named=True,
-    )
+    options = Options(**how, spelled=spelled, sheet_required=False, only_named=True)
     grid = Grid(source, like.features, options)
     names = [grid.find(column.name) for column in columns]
     for column, name in zip(columns, names, strict=True):
         if name != column.name and name in (*like.features, like.label):
             raise InputError(f"{grid.title} has a column {name!r}, but none {column.name!r}.")
     grid.prose = [grid.find(name) for name in like.prose]
-    if not text:
+    if not options.verbatim:
         check_totals(grid, allow_means=not labelled)  # The average row is a fair question to ask.
-    merge = merges_variants(options)
     read = [
         (column, grid.numbers(name))
         if column.is_numeric
-        else read_like(grid, name, column, merge=merge)
+        else read_like(grid, name, column, merge=options.merges_variants)
         for name, column in zip(names, columns, strict=True)
     ]
     labels = (like.context.label, np.full(len(grid), np.nan))
@@ -225,17 +168,5 @@ def read_queries(
         labels = read_pool_labels(grid, grid.find(like.label), like.context.label)
     elif grid.has(like.label) and grid.find(like.label) not in names:
         labels = read_query_labels(grid, grid.find(like.label), like.context.label, add_classes)
-    needed = ([] if keep_missing and not drop_missing else read) + ([labels] if labelled else [])
-    kept = kept_rows(grid, [*read, labels], needed, drop_missing)
-    read = [(column, values[kept]) for column, values in [*read, labels]]
-    table = table_from(grid, read, kept, id if id is not None and grid.has(id) else None)
+    table = table_from(grid, [*read, labels], labelled=labelled)
     return dataclasses.replace(table, prose=like.prose)
-
-
-def read_column(
-    source: Source, table: Table, name: str, sheet: str | None
-) -> tuple[str, list[str]]:
-    """A further column of the `table` that was read from `source`: its name, and its cells."""
-    grid = Grid(source, [name], Options(sheet=sheet, verbatim=True, sheet_required=False))
-    column, codes = read_text(grid, grid.find(name))
-    return column.name, [str(column.spell(code)) for code in codes[table.rows - 1]]

@@ -59,6 +59,15 @@ _DATES = "|".join(
     ]
 )
 DATE = rf"(?:(?:\pL{{2,10}}\.?,?\s)?(?:{_DATES})(?:(?:t|,?\s){_TIME})?|{_TIME})"
+# The words of a column's name.
+SAYS_DATE = (
+    r"(?<!to )\b(dates?|datetime|timestamp|dob|birth(day|date)|\w*datum|fecha|дата)\b|日付|日期"
+)
+HINTS_AT_DATE = (
+    r"^(day|week|month|time|when|data|dt|tag|jour|día|dia|born|due|since|deadline|expiry"
+    r"|signed|created|updated|modified|opened|closed|listed|joined|hired|started|ended|posted"
+    r"|registered|issued|published|recorded)$|\w (at|on|dt)$"
+)
 
 # Captions of summary rows. A total in any other language is found by its numbers alone.
 TOTAL = (

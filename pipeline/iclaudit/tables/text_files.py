@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,8 +15,7 @@ import pandas as pd
 
 from iclaudit.support.errors import InputError
 from iclaudit.tables import limits, spellings
-from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, usual_width
-from iclaudit.tables.names import name_key
+from iclaudit.tables.names import HEAD_ROWS, header_position, name_key, named_header, usual_width
 
 _ENCODING = "utf-8-sig"
 _CODE = re.compile(spellings.CODE)
@@ -172,20 +171,29 @@ def read_delimited(
     return frame.iloc[:, first : len(header)].set_axis(header[first:], axis=1), notes
 
 
-def read_all_rows(path: Path, quoted_tabs: bool) -> pd.DataFrame:
-    """Every row of `path` as text. Between tabs, quotation marks enclose only if `quoted_tabs`."""
-    options, rows = _head(path, (), quoted_tabs)
-    width = max(map(len, rows))
-    return _read(path, width, dtype=str, na_filter=False, skipinitialspace=True, **options)
+def read_cells(path: Path) -> pd.DataFrame:
+    """Every row that is not blank, as text. Between tabs, quotation marks enclose nothing."""
+    with limits.reading(path):
+        options, rows = _head(path, (), quoted_tabs=False)
+        width = max(map(len, rows))
+        cells = _read(path, width, dtype=str, na_filter=False, skipinitialspace=True, **options)
+    return cells[cells.map(str.strip).ne("").any(axis=1)].fillna("")
+
+
+class _Fraction(float):
+    """It remembers that it was typed as 1.50."""
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
 
 
 def _cell(value: Any, verbatim: bool) -> Any:
     if isinstance(value, list | dict) or (verbatim and isinstance(value, bool)):
         return json.dumps(value, ensure_ascii=False)
-    return value
+    return value.typed if isinstance(value, _Fraction) else value
 
 
-def _parsed(path: Path, **options: Any) -> Generator[tuple[str, Any], None, None]:
+def _parsed(path: Path, **options: Any) -> Iterator[tuple[str, Any]]:
     """Each entry of a list, or else each line, with its place in the file."""
     with _open(path) as file:
         for number, line in enumerate(file, 1):
@@ -208,16 +216,10 @@ def read_json(path: Path, verbatim: bool) -> pd.DataFrame:
     _count_lines(path)
     records: list[dict[str, Any]] = []
     names: set[str] = set()
-    # As text, 1.50 does not become 1.5.
-    as_typed = _parsed(path, parse_float=str)
-    for place, record in _parsed(path):
+    for place, record in _parsed(path, parse_float=_Fraction if verbatim else None):
         if not isinstance(record, dict):
             raise InputError(f"{path}, {place}: this is no object. {_JSON_LINES}")
-        if verbatim:
-            typed = next(as_typed)[1]
-            record |= {name: typed[name] for name in record if type(record[name]) is float}
         records.append({name: _cell(value, verbatim) for name, value in record.items()})
         names.update(record)
         limits.check_size(path, len(records), len(names))
-    as_typed.close()
     return pd.DataFrame(records, dtype=object)

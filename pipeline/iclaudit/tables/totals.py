@@ -112,11 +112,7 @@ def _is_mean(numbers: Floats, row: int) -> bool:
 
 
 def check_totals(grid: Grid, *, allow_means: bool = False) -> None:
-    """Refuses a row that sums up others, in any of the columns of `grid`, used or not.
-
-    Args:
-        allow_means: Whether a row of means may stay.
-    """
+    """Refuses a row that sums up others, in any of the columns of `grid`, used or not."""
     kinds = ("numbers", "truth", "mixed")
     columns = [cells.numbers for cells in grid.columns.values() if cells.kind in kinds]
     columns = [each for each in columns if not (np.abs(each) > limits.MAX_VALUE).any()]

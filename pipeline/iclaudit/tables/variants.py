@@ -8,7 +8,7 @@ import pandas as pd
 
 from iclaudit.support.errors import InputError
 from iclaudit.tables import spellings
-from iclaudit.tables.grid import Grid, Options
+from iclaudit.tables.grid import Grid
 from iclaudit.tables.names import quoted
 
 _TYPOGRAPHY = spellings.FULL_WIDTH | str.maketrans("‘’“”–—", "''\"\"--")
@@ -19,11 +19,6 @@ def variant_key(word: Any) -> str:
     """The same for spellings that differ in case, spacing, typography or a closing full stop."""
     plain = " ".join(str(word).translate(_TYPOGRAPHY).split()).casefold()
     return re.sub(r"(?<=[^\W\d])\.$", "", unicodedata.normalize("NFC", plain))
-
-
-def merges_variants(options: Options) -> bool:
-    """Whether a later table's variant of a known value is read as that value."""
-    return options.spellings == "merge" or (options.spellings is None and not options.is_users_own)
 
 
 def _is_slip(word: str, usual: str, counts: pd.Series) -> bool:

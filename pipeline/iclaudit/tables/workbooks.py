@@ -10,8 +10,14 @@ import pandas as pd
 
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables import limits
-from iclaudit.tables.headers import HEAD_ROWS, header_position, named_header, usual_width
-from iclaudit.tables.names import listed, name_key
+from iclaudit.tables.names import (
+    HEAD_ROWS,
+    header_position,
+    listed,
+    name_key,
+    named_header,
+    usual_width,
+)
 
 
 def _cells(book: pd.ExcelFile, sheet: str, rows: int) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iclaudit.support.errors import InputError, missing_extra
-from iclaudit.tables.files import read_cells
+from iclaudit.tables.text_files import read_cells
 
 _BATCH = 20
 
@@ -18,7 +18,7 @@ def read_sentences(path: Path) -> tuple[list[str], NDArray[np.float32]]:
     The sentences are the column with the most text, and the labels the one with two values.
     Headers and titles are the rows above the first that holds one of those values.
     """
-    cells = read_cells(path, quoted_tabs=False)
+    cells = read_cells(path)
     for column in reversed(cells.columns):
         values = cells[column].str.strip().str.casefold()
         counts = values[values != ""].value_counts()
