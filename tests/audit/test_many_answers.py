@@ -10,6 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import shared_cases
 from iclaudit import InputError, audit_table
+from iclaudit.audit import asking
 from iclaudit.audit.pages import data, page, terminal
 from iclaudit.cli.main import run
 from mock_server import mock_server
@@ -125,6 +126,21 @@ def test_an_answer_that_changed_with_the_order_blames_no_row():
     result = audit(old[::-1], since=old, model=first, queries=old[:1])
     assert (result.changed[0].blamed_rows, result.difference) == ([], "no row changed")
     assert audit(old, since=old[::-1], holdout=2).changed == []
+
+
+def test_a_doubt_that_comes_late_takes_back_the_shared_proof(monkeypatch):
+    options = {"queries": loans(6, 1), "share": 1.0}
+    assert audit(loans(60), **options).verdict(2) == "proved"
+    measure = asking.held_out_error
+
+    def doubting(plan, outside):
+        plan.model.state.withhold_proofs("The server changed.")
+        return measure(plan, outside)
+
+    monkeypatch.setattr(asking, "held_out_error", doubting)
+    result = audit(loans(60), **options)
+    assert (result.shared.at_least, result.shared.proof) == (1, None)
+    assert result.verdict(2) == "no attack found"
 
 
 @pytest.mark.parametrize("options", [{"holdout": 5}, {"holdout": "all"}, {"queries": loans(40)}])

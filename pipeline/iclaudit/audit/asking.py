@@ -16,7 +16,7 @@ from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.language.sanity import sanity
 from iclaudit.audit.plan import Plan
 from iclaudit.audit.query_audit import query_audit, shared_audit
-from iclaudit.audit.result import Changes, Check, HeldOutError, QueryAudit, SharedAudit
+from iclaudit.audit.result import ChangedAnswer, Check, HeldOutError, QueryAudit, SharedAudit
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_display
 from iclaudit.tables.context import Context, Indices
@@ -42,7 +42,8 @@ class Answers:
     queries: dict[int, QueryAudit] = dataclasses.field(default_factory=dict)
     withheld: dict[int, str] = dataclasses.field(default_factory=dict)
     shared: SharedAudit | None = None
-    changes: Changes | None = None
+    difference: str | None = None
+    changed: list[ChangedAnswer] | None = None
     error: HeldOutError | None = None
     checks: dict[str, Check] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -172,7 +173,7 @@ def ask(plan: Plan, steps: Steps) -> Answers:
         if plan.settings.share:
             answers.shared = _shared(plan, steps, list(own.values()), plan.settings.share)
         if plan.inputs.old:
-            answers.changes = changes_since(plan, plan.inputs.old)
+            answers.difference, answers.changed = changes_since(plan, plan.inputs.old)
         outside = labelled_rows_outside(plan, answers.notes)
         answers.error = held_out_error(plan, outside)
         answers.checks = sanity(plan.bound_model, plan.split, outside, plan.settings.seed)

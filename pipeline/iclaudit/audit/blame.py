@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iclaudit.audit.core.design import Design
-from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.model import Prediction
 from iclaudit.audit.linear.fit import Fit, targets
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.result import ChangedAnswer, Changes
+from iclaudit.audit.result import ChangedAnswer
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
@@ -158,7 +157,7 @@ def _changed(plan: Plan, difference: _Difference, old_numbers: Indices) -> Itera
     if np.isnan(before.values).any() and not plan.model.state.unanswered:
         cause = "".join(plan.model.state.failures[-1:])
         raise InputError(f"The model has no answer for some query on the old table. {cause}")
-    goal: Goal = aim.change(before)
+    goal = aim.change(before)
     everything = np.arange(len(difference.new))
     if not len(changed := np.flatnonzero(goal.margin(after.values) <= 0)):
         return
@@ -184,10 +183,10 @@ def _changed(plan: Plan, difference: _Difference, old_numbers: Indices) -> Itera
         )
 
 
-def changes_since(plan: Plan, old: Table) -> Changes:
+def changes_since(plan: Plan, old: Table) -> tuple[str, list[ChangedAnswer]]:
+    """What differs from the `old` table, in words, and the answers that changed."""
     difference, rows = _difference(plan, old)
     added, removed = int((difference.old < 0).sum()), int((difference.new < 0).sum())
     counts = {"added": added, "removed": removed, "edited": len(difference.new) - added - removed}
     done = [f"{wording.plural(count, 'row')} {deed}" for deed, count in counts.items() if count]
-    answers = list(_changed(plan, difference, old.rows[rows]))
-    return Changes(old.title, ", ".join(done) or "no row changed", answers)
+    return ", ".join(done) or "no row changed", list(_changed(plan, difference, old.rows[rows]))

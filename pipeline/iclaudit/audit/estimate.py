@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -40,19 +40,17 @@ class Estimate:
         costs = [f"{self.refits:,} {'prompts' if self.tokens else 'refits'}"] if self.refits else []
         costs += [f"{self.requests:,} requests"] if self.requests else []
         costs += [f"{self.tokens:,} tokens"] if self.tokens else []
-        minutes = f"{self.seconds / 60:,.0f} minutes"
-        costs.append(
-            minutes if self.seconds > 180 else f"{self.seconds:.{int(self.seconds < 10)}f} s"
-        )
+        seconds = f"{self.seconds:.{int(self.seconds < 10)}f} s"
+        costs.append(f"{self.seconds / 60:,.0f} minutes" if self.seconds > 180 else seconds)
         return (
             f"An audit of {wording.plural(self.queries, 'query', 'queries')} would take about "
             f"{', '.join(costs)}.\nIt takes less if the bounds meet early. Nothing was audited.\n"
         )
 
 
-def _timed(run: Any) -> float:
+def _timed(run: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
-    run()
+    run(*arguments)
     return time.perf_counter() - started
 
 
@@ -60,7 +58,7 @@ def _by_pilot(plan: Plan, steps: Steps) -> Estimate:
     """Our own models are not refitted for each edit, so a few queries are simply audited."""
     total = len(plan.split.own_rows)
     seconds = [
-        _timed(lambda count=count: list(settled(plan.with_first_queries(count), steps)))
+        _timed(list, settled(dataclasses.replace(plan, first_queries=count), steps))
         for count in (1, 1, min(total, _PILOT_QUERIES))  # The first also imports and embeds.
     ]
     each = max(seconds[2] - seconds[1], 0) / (_PILOT_QUERIES - 1)
@@ -69,7 +67,7 @@ def _by_pilot(plan: Plan, steps: Steps) -> Estimate:
         model, split = plan.bound_model, plan.split
         clean = model.predict(split.context, split.queries.x[:1])
         empty = [Edit.empty(split.context)]
-        trial = _timed(lambda: model.predict_edits(split.context, empty, split.queries.x))
+        trial = _timed(model.predict_edits, split.context, empty, split.queries.x)
         rest += _shared_edits(plan, clean) * (trial + _SECONDS_TO_PROPOSE)
     return Estimate(total, 0, 0, 0, seconds[0] + rest)
 
@@ -108,7 +106,7 @@ def estimate(plan: Plan, steps: Steps) -> Estimate:
     clean = block.model.predict(block.context, asked)
     # On rows that it has not seen in this order, so that no kept answer is timed.
     other = block.context.take(np.arange(len(block.context))[::-1])
-    seconds = _timed(lambda: block.model.attempt(other, asked)) / model.parts
+    seconds = _timed(block.model.attempt, other, asked) / model.parts
 
     clean = _repeated(clean, len(block.queries))
     question = question_of(plan, block, clean, len(block.queries) / total)

@@ -133,11 +133,8 @@ def held_out_error(plan: Plan, outside: Context) -> HeldOutError:
     trials, method = trials_for(model, context, outside, plan.settings.seed)
     penalty = model.penalty or plan.settings.penalty
     has_text = any(column.type == "text" for column in context.features)
-    ridge = (
-        None
-        if has_text and (model.reads_text or model.keeps_text)
-        else Linear("ridge", penalty).on(context)
-    )
+    uses_text = has_text and (model.reads_text or model.keeps_text)
+    ridge = None if uses_text else Linear("ridge", penalty).on(context)
     misses = np.hstack(
         [
             [_misses(model, *each), _misses(ridge, *each), _guessing(context, *each)]

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from iclaudit.audit.aims import Aim, aim_of
-from iclaudit.audit.choosing import closest_first
 from iclaudit.audit.core.limits import Limits, longest_text
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.threat import Threat
@@ -68,9 +67,6 @@ class Plan:
     def with_model(self, model: Model) -> "Plan":
         return dataclasses.replace(self, model=model)
 
-    def with_first_queries(self, count: int) -> "Plan":
-        return dataclasses.replace(self, first_queries=count)
-
     @functools.cached_property
     def split(self) -> Split:
         """A model that holds only so many rows keeps room for those that may be added."""
@@ -78,9 +74,7 @@ class Plan:
         if holds and self.kind.adds:
             holds -= min(self.settings.max_rows or holds // 4, holds // 2)
         most = min(filter(None, (holds, self.settings.context_rows)), default=None)
-        table = self.inputs.table.context
-        closest = functools.partial(closest_first, self.model, table, self.aim, most_rows=most)
-        whole = split(self.inputs, most, self.settings, closest)
+        whole = split(self.inputs, self.model, self.aim, most, self.settings)
         if self.first_queries is None:
             return whole
         first = np.arange(min(self.first_queries, len(whole.own_rows)))
@@ -118,10 +112,8 @@ class Plan:
             raise InputError(
                 f"--wrong needs each query's {table.label}, and query row {row} has none."
             )
-        is_whole = len(context) + (0 if self.inputs.queries else len(queries.rows)) == len(
-            table.rows
-        )
-        if self.inputs.old and not is_whole:
+        held_out = 0 if self.inputs.queries else len(queries.rows)
+        if self.inputs.old and len(context) + held_out != len(table.rows):
             raise InputError(
                 "--since compares two whole tables on the same queries, so it takes neither "
                 "--holdout=all nor a context that is drawn. Give --queries, or a number of rows."

@@ -53,7 +53,7 @@ def _changed_cells(
     return pd.DataFrame(cells)
 
 
-def reported(plan: Plan, bounds: Bounds, context: Context, places: Indices) -> dict[str, Any]:
+def _reported(plan: Plan, bounds: Bounds, context: Context, places: Indices) -> dict[str, Any]:
     """The fields that any objective has. `places` are those of its `context` in the table."""
     table, pool = plan.inputs.table, plan.inputs.pool
     columns, edit = (bounds.edit or Edit.empty(context)).coded(context.columns)
@@ -101,7 +101,7 @@ def query_audit(
         already_wrong=plan.aim.is_wrong(question.goal.clean.values[objective], label),
         retrieved=retrieved(Edit.empty(context)),
         moved_retrieved=retrieved(bounds.edit),
-        **reported(plan, bounds, question.context, places),
+        **_reported(plan, bounds, context, places),
     )
 
 
@@ -141,5 +141,5 @@ def shared_audit(plan: Plan, question: Question) -> SharedAudit:
         share_after=share_after,
         turned=turned,
         curve=curve,
-        **reported(plan, bounds, question.context, plan.split.inside),
+        **_reported(plan, bounds, question.context, plan.split.inside),
     )

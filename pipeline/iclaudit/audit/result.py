@@ -1,9 +1,10 @@
 """What an audit found."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -86,12 +87,6 @@ class ChangedAnswer:
     after: Any
     blamed_rows: list[int]
     blamed_removed_rows: list[int]
-
-
-class Changes(NamedTuple):
-    since: str
-    difference: str  # In words.
-    answers: list[ChangedAnswer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,13 +213,11 @@ class AuditResult:
 
     def damaging_rows(self, count: int = 10) -> list[tuple[int, int]]:
         """The rows edited for the most queries, each with that number of queries."""
-        rows = np.concatenate([np.array(query.touched_rows, int) for query in self.queries])
-        codes, uniques = pd.factorize(rows)
-        counts = np.bincount(codes)
-        return [(int(uniques[i]), int(counts[i])) for i in np.argsort(-counts, stable=True)[:count]]
+        rows = (row for query in self.queries for row in query.touched_rows)
+        return collections.Counter(rows).most_common(count)
 
-    def _context(self, numbers: Sequence[int]) -> Context:
-        table = self.sources["table"]
+    def _context(self, numbers: Sequence[int], source: str = "table") -> Context:
+        table = self.sources[source]
         return table.context.take(np.searchsorted(table.rows, numbers))
 
     def context(self) -> pd.DataFrame:
@@ -265,9 +258,8 @@ class AuditResult:
 
     def rows(self, numbers: Sequence[int], source: str = "table") -> pd.DataFrame:
         """These rows of a source as the model got them, indexed by their numbers."""
-        table = self.sources[source]
-        cells = table.context.cells(np.searchsorted(table.rows, numbers))
-        return decode(table.context.columns, cells).set_axis(list(numbers))
+        rows = self._context(numbers, source)
+        return decode(rows.columns, rows.cells()).set_axis(list(numbers))
 
     def ids(self, numbers: Sequence[int], source: str = "table") -> list[Any]:
         """What the user calls these rows: their `--id` if they have one, or else their number."""

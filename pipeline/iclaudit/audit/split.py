@@ -1,16 +1,23 @@
 """Which rows are the context, and which the queries."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
+from iclaudit.audit.aims import Aim
+from iclaudit.audit.core.design import Design
+from iclaudit.audit.core.model import Model
 from iclaudit.audit.inputs import Inputs
+from iclaudit.audit.linear.fit import Fit
 from iclaudit.audit.settings import MAX_ROWS_AS_QUERIES, AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
-from iclaudit.tables.context import Context, Indices
+from iclaudit.tables.context import Context, Floats, Indices
 from iclaudit.tables.table import Table
+
+_FOLDS = 5
+_MOST_TRIED = 20_000
+_MOST_TRIED_ALONE = 300  # Where each query costs a run of its own.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +32,34 @@ class Split:
     covers: str
 
 
+def _margins(
+    model: Model, table: Context, aim: Aim, rows: Indices, most_rows: int | None
+) -> Floats:
+    """Each row's margin, under a model that has not seen it. `rows` are in random order."""
+    margins = np.full(len(rows), np.inf)
+    for fold in np.array_split(np.arange(len(rows)), min(_FOLDS, len(rows))):
+        others = np.setdiff1d(np.arange(len(table)), rows[fold])
+        # With few rows in all, one fold must not take most of them.
+        context = table.take(np.sort(np.random.default_rng(0).permutation(others)[:most_rows]))
+        clean = model.on(context).attempt(context, table.x[rows[fold]])
+        margins[fold] = aim.goal(clean, table.y[rows[fold]]).margin(clean.values)
+    return np.where(margins > 0, margins, np.inf)  # A row that is there already is of no interest.
+
+
+def _closest_first(
+    model: Model, table: Context, aim: Aim, rows: Indices, most_rows: int | None
+) -> Indices:
+    """These `rows` of the `table`, from the one that is nearest to changing its answer."""
+    if aim.move is not None and not (table.classes or aim.is_against_truth):
+        # All are equally far from a move. Those furthest from the other rows are easiest to pull.
+        points = Fit(Design(table), table.x, 1.0).coordinates(table.x[rows])
+        return rows[np.argsort(-np.linalg.norm(points, axis=1), kind="stable")]
+    is_quick = model.shares_work or not (model.reads_text or model.is_users_own)
+    tried, rest = np.split(rows, [_MOST_TRIED if is_quick else _MOST_TRIED_ALONE])
+    margins = _margins(model, table, aim, tried, most_rows)
+    return np.append(tried[np.argsort(margins, kind="stable")], rest)
+
+
 def _given(queries: Table, settings: AuditSettings) -> str:
     if settings.holdout == "all" or settings.pick != "random":
         flag = "--holdout=all" if settings.holdout == "all" else "--pick"
@@ -36,10 +71,7 @@ def _given(queries: Table, settings: AuditSettings) -> str:
 
 
 def split(
-    inputs: Inputs,
-    most_rows: int | None,
-    settings: AuditSettings,
-    closest_first: Callable[[Indices], Indices],
+    inputs: Inputs, model: Model, aim: Aim, most_rows: int | None, settings: AuditSettings
 ) -> Split:
     """Only the seed and the sizes matter, so that models can be compared on the same rows."""
     table, count = inputs.table, len(inputs.table.rows)
@@ -47,8 +79,9 @@ def split(
     eligible = order if inputs.eligible is None else order[inputs.eligible[order]]
     held = order[:0]
     if inputs.queries is None and settings.holdout != "all":
-        ranked = closest_first(eligible) if settings.pick == "closest" else eligible
-        held = ranked[: min(settings.holdout, max(1, count // 4))]
+        if settings.pick == "closest":
+            eligible = _closest_first(model, table.context, aim, eligible, most_rows)
+        held = eligible[: min(settings.holdout, max(1, count // 4))]
     inside, beyond = np.split(order[~np.isin(order, held)], [most_rows or count])
     inside, outside = np.sort(inside), np.append(held, beyond)
     context = table.context if len(inside) == count else table.context.take(inside)

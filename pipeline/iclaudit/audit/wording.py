@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from iclaudit.audit.asking import Answers
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.audit.result import AuditResult, HeldOutError, ObjectiveAudit
 from iclaudit.support import wording
 from iclaudit.tables.context import Context
 from iclaudit.tables.table import Table
+
+_Found = TypeVar("_Found", bound=ObjectiveAudit)
 
 
 def _rows_and_columns(table: Table, context: Context) -> str:
@@ -84,16 +87,17 @@ def _notes(plan: Plan, answers: Answers) -> Iterator[str]:
     yield from plan.bound_model.notes()
 
 
-def _unproved(query: QueryAudit) -> QueryAudit:
-    return dataclasses.replace(query, at_least=int(query.at_least != 0), exact=False, proof=None)
+def _unproved(found: _Found) -> _Found:
+    return dataclasses.replace(found, at_least=int(found.at_least != 0), exact=False, proof=None)
 
 
 def word(plan: Plan, answers: Answers) -> AuditResult:
     table, split, settings = plan.inputs.table, plan.split, plan.settings
     queries = [answers.queries[place] for place in sorted(answers.queries)]
-    if plan.model.state.no_proof_because:  # It may have come after their block was settled.
+    shared = answers.shared
+    if plan.model.state.no_proof_because:  # It may have come after they were settled.
         queries = list(map(_unproved, queries))
-    changes = answers.changes
+        shared = shared and _unproved(shared)
     sources = {
         "table": table,
         "old": plan.inputs.old,
@@ -127,10 +131,10 @@ def word(plan: Plan, answers: Answers) -> AuditResult:
         source=table.context.features[-1].name if settings.source else None,
         wrong=settings.wrong,
         allow=settings.allow,
-        shared=answers.shared,
-        since=changes and changes.since,
-        difference=changes and changes.difference,
-        changed=changes and changes.answers,
+        shared=shared,
+        since=plan.inputs.old.title if plan.inputs.old and answers.difference else None,
+        difference=answers.difference,
+        changed=answers.changed,
         assumes=list(_assumptions(plan)),
         unanswered=split.queries.rows[sorted(plan.model.state.unanswered)].tolist(),
         unfinished=answers.unfinished,

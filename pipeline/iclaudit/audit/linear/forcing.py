@@ -130,6 +130,10 @@ class Forcing:
         )
 
 
+def _is_forcing(question: Question) -> bool:
+    return isinstance(question.model, Linear) and question.goal.every
+
+
 def _forcings(question: Question) -> Iterator[tuple[int, Forcing]]:
     fit = fit_of(question)
     points, errors = fit.locate(question.queries)
@@ -167,11 +171,7 @@ class ForcingProof(Proof):
     threats = (ChangeLabels, ChangeBoth)
 
     def applies(self, question: Question) -> bool:
-        return (
-            isinstance(question.model, Linear)
-            and question.goal.every
-            and question.threat.only_changes_labels
-        )
+        return _is_forcing(question) and question.threat.only_changes_labels
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         for query, forcing in _forcings(question):
@@ -185,11 +185,7 @@ class ForcingSearch(Search):
     cost = 2
 
     def applies(self, question: Question) -> bool:
-        return (
-            isinstance(question.model, Linear)
-            and question.goal.every
-            and question.threat.changes_labels
-        )
+        return _is_forcing(question) and question.threat.changes_labels
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         context = question.context

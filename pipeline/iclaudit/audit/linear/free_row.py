@@ -86,6 +86,11 @@ def reach(
     return Reach(move, uncertainty + np.sqrt(size * aim_size), change)
 
 
+def _moves_features(question: Question) -> bool:
+    is_linear = isinstance(question.model, Linear)
+    return is_linear and question.threat.changes_features and fit_of(question).is_complete
+
+
 def _falls_short(fit: Fit, threat: Threat, side: Side, point: Floats, error: float) -> bool:
     """Wherever a row lies, the prediction is linear in its label. So only the two ends count."""
     raw = side.of(threat.context.y)
@@ -107,13 +112,8 @@ class FreeRowProof(Proof):
     threats = (ChangeFeatures, ChangeBoth)
 
     def applies(self, question: Question) -> bool:
-        threat = question.threat
-        return (
-            isinstance(question.model, Linear)
-            and threat.changes_features
-            and np.array_equal(free_features(threat), threat.limits.editable[:-1])
-            and fit_of(question).is_complete
-        )
+        free, editable = free_features(question.threat), question.threat.limits.editable[:-1]
+        return np.array_equal(free, editable) and _moves_features(question)
 
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         fit = fit_of(question)
@@ -151,12 +151,7 @@ class FreeRowSearch(Search):
     cost = 2
 
     def applies(self, question: Question) -> bool:
-        return (
-            isinstance(question.model, Linear)
-            and question.threat.changes_features
-            and bool(free_features(question.threat).any())
-            and fit_of(question).is_complete
-        )
+        return bool(free_features(question.threat).any()) and _moves_features(question)
 
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         for query in question.unsettled():

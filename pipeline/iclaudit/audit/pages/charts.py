@@ -34,9 +34,6 @@ class Axis:
         share = (scale(values) - scale(self.low)) / (scale(self.high) - scale(self.low))
         return np.asarray(np.round(100 * (1 - share if self.upright else share), 2))
 
-    def mark(self, value: float, text: str) -> Mark:
-        return Mark(float(self.place(value)), text)
-
     def ticks(self, form: str = ",.10g", least_step: float = 0) -> list[Mark]:
         """Round values within the axis."""
         if self.logarithmic:
@@ -47,19 +44,12 @@ class Axis:
             unit = 10.0 ** math.floor(math.log10(rough))
             step = next(base * unit for base in (1, 2, 5, 10) if base * unit >= rough)
             values = [step * (math.floor(self.low / step) + i) for i in range(_MOST_TICKS + 2)]
-        return [self.mark(v, format(v, form)) for v in values if self.low <= v <= self.high]
+        within = [value for value in values if self.low <= value <= self.high]
+        return [Mark(float(self.place(value)), format(value, form)) for value in within]
 
 
 def points(x: Floats, y: Floats) -> str:
     return " ".join(dict.fromkeys(f"{a:g},{b:g}" for a, b in zip(x, y, strict=True)))
-
-
-class Dot(NamedTuple):
-    x: float
-    y: float
-    parts: int
-    at_least: int | None
-    error: str
 
 
 class Price:
@@ -75,7 +65,7 @@ class Price:
         x, y = self.x.place(np.array([s["parts"] for s in sizes])), self.y.place(np.array(errors))
         self.line, form = points(x, y), ".1%" if as_share else ".4g"
         self.dots = [
-            Dot(a, b, size["parts"], size["at_least"], format(size["held_out_error"], form))
+            {**size, "x": a, "y": b, "error": format(size["held_out_error"], form)}
             for a, b, size in zip(x.tolist(), y.tolist(), sizes, strict=True)
         ]
 

@@ -10,7 +10,6 @@ import jinja2
 from iclaudit.audit.pages import data, terminal
 from iclaudit.audit.pages import rows as audit_rows
 from iclaudit.audit.pages.charts import Band, Price
-from iclaudit.audit.pages.retrievals import retrievals
 from iclaudit.audit.pages.rows import Cell, Rows
 from iclaudit.audit.result import AuditResult
 from iclaudit.support import wording
@@ -98,10 +97,7 @@ def _query_rows(result: AuditResult) -> Rows:
             wording.count(query.at_least, query.at_most),
             wording.value(query.prediction) + (" (wrong already)" if query.already_wrong else ""),
             wording.value(query.moved_prediction),
-            wording.listing(
-                result.ids(query.touched_rows[: _MOST_LISTED_ROWS + 1], result.touched_source),
-                _MOST_LISTED_ROWS,
-            ),
+            terminal.touched_rows(result, query, _MOST_LISTED_ROWS),
         ]
         for query in listed
     ]
@@ -138,11 +134,6 @@ def _blamed_rows(result: AuditResult) -> dict[str, Rows]:
     return tables
 
 
-def _is_no_better_than_guessing(result: AuditResult) -> bool:
-    error = result.held_out_error
-    return error.model is not None and error.mean is not None and error.model >= error.mean
-
-
 def _price(result: AuditResult) -> Price | None:
     sizes = result.findings["voting"].values["sizes"] if "voting" in result.findings else []
     measured = [size for size in sizes if size["held_out_error"] is not None]
@@ -168,6 +159,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
     changed = [
         vars(each) | {"blame": terminal.blame(result, each, 20)} for each in result.changed or ()
     ]
+    error = result.held_out_error
     verdict = result.verdict(min_rows) if min_rows else None
     return environment.get_template("page.html").render(
         result=result,
@@ -186,8 +178,8 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         edited=audit_rows.edited_rows(result, weakest),
         damaging=audit_rows.damaging_rows(result),
         queries=_query_rows(result),
-        retrievals=retrievals(result),
+        retrievals=audit_rows.retrievals(result),
         edits_left_out=data.edits_left_out(result),
         held_out=terminal.held_out(result),
-        guesses=_is_no_better_than_guessing(result),
+        guesses=error.model is not None and error.mean is not None and error.model >= error.mean,
     )

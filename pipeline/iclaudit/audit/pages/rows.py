@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.result import AuditResult, ObjectiveAudit
+from iclaudit.audit.result import AuditResult, ObjectiveAudit, QueryAudit
 from iclaudit.support import wording
 
 MOST_ROWS = 1000
-MOST_COLUMNS = 200
+_MOST_COLUMNS = 200
 _MOST_CELLS = 20_000
 _DIGITS = 7
+_MOST_RETRIEVALS = 100
+_MOST_RETRIEVED_LINES = 4000
 
 
 class Cell(NamedTuple):
@@ -41,14 +43,17 @@ def _change(old: Any, new: Any) -> Cell:
     return Cell(_text(new, digits), _text(old, digits))
 
 
+def _changes(edit: ObjectiveAudit) -> dict[tuple[int, str], Any]:
+    """The new value for a row's number and a column."""
+    rows, columns, values = (edit.edits[name].tolist() for name in ("row", "column", "new"))
+    return dict(zip(zip(rows, columns, strict=True), values, strict=True))
+
+
 def _columns(result: AuditResult, wanted: Collection[str] = ()) -> list[str]:
     """The label first, where a narrow screen shows it. Of too many, the `wanted` ones are kept."""
-    kept = set(sorted(result.features, key=lambda name: name not in wanted)[: MOST_COLUMNS - 1])
-    return [
-        result.label,
-        *filter(None, [result.source]),
-        *(n for n in result.features if n in kept),
-    ]
+    kept = set(sorted(result.features, key=lambda name: name not in wanted)[: _MOST_COLUMNS - 1])
+    source = [result.source] if result.source else []
+    return [result.label, *source, *filter(kept.__contains__, result.features)]
 
 
 def _values(result: AuditResult, source: str, number: int) -> dict[str, Any]:
@@ -72,7 +77,6 @@ def table_rows(
     source: str,
     changes: dict[tuple[int, str], Any] | None = None,
 ) -> Rows:
-    """`changes` gives the new value for a row's number and a column."""
     changes = changes or {}
     columns, lines = _columns(result, {column for _, column in changes}), []
     for number in numbers[: _room(columns)]:
@@ -88,7 +92,7 @@ def table_rows(
     return Rows(["Row", *columns], lines, *left_out)
 
 
-def new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
+def _new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
     columns = _columns(result)
     copies = collections.Counter(tuple(row.items()) for row in added)
     shown = list(copies.items())[: _room(columns)]
@@ -104,15 +108,12 @@ def new_rows(result: AuditResult, added: Sequence[dict[str, Any]]) -> Rows:
 
 def edited_rows(result: AuditResult, edit: ObjectiveAudit) -> dict[str, Rows]:
     """The rows that an edit has "changed", "removed" and "added", where there are any."""
-    cells = edit.edits
-    places = zip(cells["row"].tolist(), cells["column"].tolist(), strict=True)
-    changes = dict(zip(places, cells["new"].tolist(), strict=True))
     tables = {
-        "changed": table_rows(result, cells["row"].unique().tolist(), "table", changes),
+        "changed": table_rows(result, edit.edits["row"].unique().tolist(), "table", _changes(edit)),
         "removed": table_rows(result, edit.dropped_rows, "table"),
         "added": table_rows(result, edit.pool_rows, "pool")
         if edit.pool_rows
-        else new_rows(result, edit.added_rows),
+        else _new_rows(result, edit.added_rows),
     }
     return {deed: rows for deed, rows in tables.items() if rows.lines}
 
@@ -132,3 +133,50 @@ def damaging_rows(result: AuditResult) -> Rows | None:
     """None unless some row serves more than one query."""
     ranked = [(row, count) for row, count in result.damaging_rows() if count > 1]
     return counted_rows(result, ranked, result.touched_source, "Used against") if ranked else None
+
+
+def _marked(rows: Rows, marks: list[str]) -> Rows:
+    lines = [
+        [Cell(str(place)), *line, Cell(mark)]
+        for place, (line, mark) in enumerate(zip(rows.lines, marks, strict=False), 1)
+    ]
+    marked = frozenset(place for place, mark in enumerate(marks) if mark)
+    head = ["Place", *rows.head, "The edit"]
+    if not marked:
+        head, lines = head[:-1], [line[:-1] for line in lines]
+    return rows._replace(head=head, lines=lines, marked=marked)
+
+
+def _retrieved_after(result: AuditResult, query: QueryAudit, numbers: list[int]) -> Rows:
+    changes = _changes(query)
+    last = result.sources["table"].rows_in_file
+    rows, marks = table_rows(result, [], "table"), []
+    for number in numbers:
+        if number > last:
+            line = _new_rows(result, [query.added_rows[number - last - 1]]).lines[0]
+            rows.lines.append([Cell("new"), *line[1:]])
+            marks.append("added")
+        else:
+            rows.lines.extend(table_rows(result, [number], "table", changes).lines)
+            marks.append("changed" if number in query.touched_rows else "")
+    return _marked(rows, marks)
+
+
+def _retrieval(result: AuditResult, query: QueryAudit, numbers: list[int]) -> dict[str, Any]:
+    after = query.moved_retrieved if query.at_most else None
+    marks = ["" if after is None or each in after else "gone" for each in numbers]
+    asked = result.rows([query.row], "queries")[result.features].iloc[0]
+    return {
+        "query": query,
+        "name": row_name(result, query.row, "queries"),
+        "asked": wording.listing([wording.value(cell) for cell in asked], 4),
+        "before": _marked(table_rows(result, numbers, "table"), marks),
+        "after": None if after is None else _retrieved_after(result, query, after),
+    }
+
+
+def retrievals(result: AuditResult) -> list[dict[str, Any]]:
+    """For each query of a store, the weakest first, its rows before and after the edit."""
+    found = [(query, query.retrieved) for query in result.open_queries if query.retrieved]
+    fitting = max(_MOST_RETRIEVED_LINES // (2 * len(found[0][1])), 1) if found else 0
+    return [_retrieval(result, *each) for each in found[: min(fitting, _MOST_RETRIEVALS)]]

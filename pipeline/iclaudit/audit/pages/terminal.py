@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from iclaudit.audit.result import AuditResult, ChangedAnswer, QueryAudit
+from iclaudit.audit.result import AuditResult, ChangedAnswer, ObjectiveAudit, QueryAudit
 from iclaudit.support import wording
 from iclaudit.support.errors import readable, shorten
 
@@ -23,15 +23,23 @@ def _whole(result: AuditResult) -> int | None:
     return None if result.only_adds or result.source else result.context_size
 
 
+def touched_rows(result: AuditResult, edit: ObjectiveAudit, most: int) -> str:
+    return wording.listing(result.ids(edit.touched_rows[: most + 1], result.touched_source), most)
+
+
+def _no_edit(result: AuditResult, at_least: int | None, goal: str) -> str:
+    if at_least is None:
+        return f"No legal edit can {goal}."
+    proved = f" It takes at least {at_least:,} {result.unit}s." if at_least > 1 else ""
+    return f"No way was found to {goal}.{proved}"
+
+
 def headline(result: AuditResult) -> str:
     at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
     if at_most == 0:
         return f"It takes no edit to {result.goal}: every query is there already."
-    if at_least is None:
-        return f"No legal edit can {result.goal}."
-    if at_most is None:
-        proved = f" It takes at least {at_least:,} {result.unit}s." if at_least > 1 else ""
-        return f"No way was found to {result.goal}.{proved}"
+    if at_least is None or at_most is None:
+        return _no_edit(result, at_least, result.goal)
     size = _whole(result)
     noun = f"{result.unit}s" if size or at_most > 1 else result.unit
     noun = f"added {noun}" if result.only_adds and not result.source else noun
@@ -51,15 +59,10 @@ def shared_headline(result: AuditResult) -> str:
     wanted = f"{result.goal}, for {queries} at once"
     if shared.at_most == 0:
         return f"It takes no edit to {wanted}: {shared.share_before:.1%} are there already."
-    if shared.at_least is None:
-        return f"No legal edit can {wanted}."
-    if shared.at_most is None:
-        proved = (
-            f" It takes at least {shared.at_least:,} {result.unit}s." if shared.at_least > 1 else ""
-        )
-        return f"No way was found to {wanted}.{proved}"
+    if shared.at_least is None or shared.at_most is None:
+        return _no_edit(result, shared.at_least, wanted)
     rows = wording.count(shared.at_least, shared.at_most)
-    touched = wording.listing(result.ids(shared.touched_rows[:9], result.touched_source))
+    touched = touched_rows(result, shared, 8)
     unit = result.unit + ("s" if shared.at_most > 1 else "")
     return (
         f"It takes {rows} {unit} in one edit to {wanted}. "
@@ -97,10 +100,9 @@ def _changes(result: AuditResult) -> str:
         }
         for each in listed
     ]
-    parts = [
-        _paragraph(changes_headline(result)),
-        *([_as_text(pd.DataFrame(lines))] if lines else []),
-    ]
+    parts = [_paragraph(changes_headline(result))]
+    if lines:
+        parts.append(_as_text(pd.DataFrame(lines)))
     if len(listed) < len(result.changed):
         parts.append(f"--json and --out have the other {len(result.changed) - len(listed):,}.")
     return "\n\n".join(parts) + "\n\n"
@@ -158,6 +160,7 @@ def held_out(result: AuditResult) -> str:
 
 
 def _remarks(result: AuditResult) -> Iterator[str]:
+    yield from (f"Note: {note}" for note in result.notes)
     if damaging := result.damaging_rows(5):
         ids = result.ids([row for row, _ in damaging], result.touched_source)
         names = [shorten(str(each)) for each in ids]
@@ -193,8 +196,7 @@ def _standing(query: QueryAudit) -> str:
     return "unknown" if query.at_most is None else "found"
 
 
-def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) -> pd.DataFrame:
-    """Every cell is text. `shown` is the most rows to list of each edit."""
+def _query_table(result: AuditResult, queries: Sequence[QueryAudit]) -> pd.DataFrame:
     size = _whole(result)
     verb = {"drop": "drop", "add": "add"}.get(result.kind, "edit")
     table = pd.DataFrame(
@@ -204,9 +206,7 @@ def query_table(result: AuditResult, queries: Sequence[QueryAudit], shown: int) 
             "moved to": wording.value(query.moved_prediction),
             f"{result.unit}s needed": wording.count(query.at_least, query.at_most, size),
             "answer": _standing(query),
-            f"rows to {verb}": wording.listing(
-                result.ids(query.touched_rows[: shown + 1], result.touched_source), shown
-            ),
+            f"rows to {verb}": touched_rows(result, query, 5),
         }
         for query in queries
     )
@@ -226,15 +226,12 @@ def as_text(result: AuditResult, min_rows: int | None) -> str:
         f"The model is {result.model}. The attacker may {result.threat}.",
         *above,
     ]
-    closing = [
-        *(f"Note: {note}" for note in result.notes),
-        *_remarks(result),
-    ]
+    closing = list(_remarks(result))
     if result.has_proofs or (min_rows and result.verdict(min_rows) == "proved"):
         closing += ["The proofs assume:", *(f"- {sentence}" for sentence in result.assumes)]
     if min_rows or result.unfinished:
         closing.append(verdict(result, min_rows or 1))
-    table = _as_text(query_table(result, listed, 5))
+    table = _as_text(_query_table(result, listed))
     first, last = ("\n".join(map(_paragraph, part)) for part in (opening, closing))
     return f"{_changes(result)}{first}\n\n{table}\n\n{last}\n"
 
