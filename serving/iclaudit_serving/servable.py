@@ -26,6 +26,12 @@ _UNTIL_DONE = Call()
 _CODES = {code.value[0]: code for code in Code}
 # An export is data. These would let one run Python or change files when it is loaded or asked.
 _REFUSED_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "WriteFile"})
+_SLOW_PASSES = (
+    "constant_folding",
+    "arithmetic_optimization",
+    "common_subgraph_elimination",
+    "remapping",
+)
 
 
 def _nodes(graph: MetaGraphDef) -> Iterator[Any]:
@@ -44,11 +50,18 @@ class Servable:
     """`runs` is how many requests may run at once. More wait.
 
     `threads` is the size of the pool that runs share for large ops, with 0 for every core. The
-    first Session of a process decides it for all.
+    first Session of a process decides it for all. To `optimise` a signature takes seconds on its
+    first run, and pays only over many.
     """
 
     def __init__(
-        self, path: Path, *, allow_xla: bool = False, runs: int = 1, threads: int = 0
+        self,
+        path: Path,
+        *,
+        allow_xla: bool = False,
+        runs: int = 1,
+        threads: int = 0,
+        optimise: bool = True,
     ) -> None:
         self.path = path
         self.size = ModelSize.read(path)
@@ -62,6 +75,11 @@ class Servable:
             inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=threads,
         )
+        if not optimise:
+            passes = config.graph_options.rewrite_options
+            passes.disable_tfg_optimizer = True
+            for name in _SLOW_PASSES:
+                setattr(passes, name, passes.OFF)
         with tf.Graph().as_default(), deprecation.silence():
             session = tf.compat.v1.Session(config=config)
             graph = tf.compat.v1.saved_model.load(session, ["serve"], str(path))

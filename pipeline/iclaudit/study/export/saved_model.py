@@ -1,5 +1,6 @@
 """Writes a SavedModel, and proves that it serves before anyone may load it."""
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -102,12 +103,11 @@ def _verify(servable: Servable, learner: Learner, requests: list[Any], xla: bool
             )
 
 
-def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None:
-    if not is_exportable(learner):
-        raise InputError("Only a learner made of TensorFlow ops can be exported.")
-    card = card_of(learner)
-    tasks = _gaussian_tasks(card.task)
-    endpoints = Signatures(learner, tasks, xla, classifies=card.task.classifies).endpoints()
+def _traced(learner: Learner, xla: bool) -> tuple[tf.Module, dict[str, Any]]:
+    """What is saved: an object that holds the weights, and the signatures by name."""
+    task = card_of(learner).task
+    signatures = Signatures(learner, _gaussian_tasks(task), xla, classifies=task.classifies)
+    endpoints = signatures.endpoints()
     functions = {
         name: tf.function(endpoint.function, endpoint.inputs, autograph=False)
         for name, endpoint in endpoints.items()
@@ -118,13 +118,28 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
     root.weights = list(forward.get_concrete_function(*endpoints["predict"].inputs).variables)
     for name, function in functions.items():
         setattr(root, name, function)
-    tf.saved_model.save(root, str(folder), functions | {"serving_default": functions["predict"]})
+    return root, functions | {"serving_default": functions["predict"]}
+
+
+# Our own learners keep all that can change in variables, so their graphs serve any later weights.
+_traced_once = functools.lru_cache(maxsize=2)(_traced)
+
+
+def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None:
+    if not is_exportable(learner):
+        raise InputError("Only a learner made of TensorFlow ops can be exported.")
+    card = card_of(learner)
+    tasks = _gaussian_tasks(card.task)
+    root, signatures = (_traced if card.architecture.is_plugin else _traced_once)(learner, xla)
+    # Nothing differentiates an export from outside.
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(root, str(folder), signatures, options)
 
     (folder / "assets.extra").mkdir()
     (folder / "assets.extra" / CARD_FILE).write_text(
         card.model_dump_json(indent=2) + "\n", encoding="utf-8"
     )
-    servable = Servable(folder, allow_xla=xla)
+    servable = Servable(folder, allow_xla=xla, optimise=False)
     samples = _sample_requests(tasks, card.task.classifies)
     requests = {name: samples[name] for name in samples if name in servable.signatures}
     _verify(servable, learner, _write_warmup(folder, requests, servable), xla)

@@ -139,6 +139,11 @@ class WorstCase:
             raise InputError(f"samples must be from 1 to {MAX_SHIFT_SAMPLES:,}.")
         check_fits(self.learner, self.tasks.length, self.tasks.dimension)
 
+    def forget_results(self) -> None:
+        """For when the learner's weights have changed. The graphs stay."""
+        self.met_unbounded = False
+        self._baselines.clear()
+
     def _graph(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not is_traceable(self.learner):
             return function

@@ -22,6 +22,7 @@ from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.training.loop import Trainer
 
 _EVERYDAY_PROMPTS = 2048
+_latest: dict[tuple[Learner, str], WorstCase] = {}
 
 
 def _worst_case(
@@ -33,6 +34,18 @@ def _worst_case(
     method = None if job.method == "default" else job.method
     centre = (job.mean, job.covariance) if of == "weights" else (None, None)
     return worst_case_of(learner, tasks, method, *centre, job.samples, of, job.steps)
+
+
+def _reused_worst_case(job: jobs.WorstShift, learner: Learner) -> WorstCase:
+    """Models of one shape take turns in one `learner`, so they can share these graphs too."""
+    asked = job.model_dump_json(
+        include={"task", "of", "method", "mean", "covariance", "samples", "steps"}
+    )
+    if (learner, asked) not in _latest:
+        _latest.clear()
+        _latest[learner, asked] = _worst_case(job, learner, job.task.build(), job.of)
+    _latest[learner, asked].forget_results()
+    return _latest[learner, asked]
 
 
 def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution) -> None:
@@ -57,7 +70,7 @@ def saved_shift(output: Path, radius: float) -> tuple[ShiftDistribution, str]:
 def run_worst(space: Workspace) -> dict[str, Any]:
     job = jobs.WorstShift.parse(space.settings)
     learner = trained_learner(space)
-    worst_case = _worst_case(job, learner, job.task.build(), job.of)
+    worst_case = _reused_worst_case(job, learner)
     table = "shift" if job.of == "weights" else "feature_shift"
     model_hash = storage.card_of(learner).model_hash
     rows: list[dict[str, Any]] = []

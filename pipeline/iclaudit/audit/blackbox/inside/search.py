@@ -20,6 +20,7 @@ from iclaudit.tables.context import Context, Floats
 
 # A later side is given up if, at its pace, it would need this many times the best edit's rows.
 _TOO_SLOW = 2
+_LAST_ROUNDS = 4
 
 
 class Pulls(NamedTuple):
@@ -36,7 +37,8 @@ Steps = Generator[Edit, tuple[Floats, Pulls | None], None]
 class _Climb:
     """The search for one query."""
 
-    def __init__(self, surrogate: Surrogate, query: int, pulls: Pulls) -> None:
+    def __init__(self, surrogate: Surrogate, query: int, pulls: Pulls, growth: float) -> None:
+        self._growth = growth
         self._question = surrogate.question
         self._query = query
         self._goal = self._question.goal[[query]]
@@ -92,10 +94,9 @@ class _Climb:
             moves, total = self._ranked(target, edit, values, pulls)
             if is_beaten or not len(moves):
                 return
-            # As many rows as would go half the way, at the rate so far. At most, they double.
-            half_way = promised * lack / done / 2 if done > 0 else np.inf
-            count = int(np.searchsorted(total, half_way))
-            count = max(min(count, len(edit) // 2, most - len(edit)), 1)
+            # The pulls promise more or less than they give, and the rate so far corrects that.
+            to_go = promised * lack / done if done > 0 else np.inf
+            count = max(min(self._rows_to_add(total, to_go, len(edit)), most - len(edit)), 1)
             promised += total[count - 1]
             short = len(edit)
             edit += moves[:count]
@@ -106,6 +107,13 @@ class _Climb:
             if found is None:
                 return
             pulls = found
+
+    def _rows_to_add(self, total: Floats, to_go: float, so_far: int) -> int:
+        """Those that go half the way, or all of it once the budget is nearly spent."""
+        question = self._question
+        if question.trials.left < _LAST_ROUNDS * len(question.queries):
+            return min(int(np.searchsorted(total, 1.2 * to_go)) + 1, len(total), 8 * so_far)
+        return min(int(np.searchsorted(total, to_go / 2)), int(self._growth * so_far))
 
     def _shortest_prefix(self, edit: Edit, short: int) -> Steps:
         enough = len(edit)
@@ -119,6 +127,7 @@ class InsideSearch(Search):
     """For estimators whose last step a subclass `can_read`."""
 
     cost = 3.5
+    growth = 0.5  # The most rows to add without a refit, as a share of those that are edited.
 
     @abc.abstractmethod
     def can_read(self, last_step: Any) -> bool: ...
@@ -153,7 +162,7 @@ class InsideSearch(Search):
         trials.spend(1)
         first = model.each(refit, context, [(Edit.empty(context), unsettled)])[0]
         running = {
-            query: _Climb(surrogate, query, pulls).steps()
+            query: _Climb(surrogate, query, pulls, self.growth).steps()
             for query, pulls in zip(unsettled, first[1] if first else [], strict=False)
         }
         replies: dict[int, Any] = dict.fromkeys(running)

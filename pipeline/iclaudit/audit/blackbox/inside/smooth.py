@@ -36,6 +36,8 @@ def _penalty(estimator: Any) -> float:
 
 
 class Newton(InsideSearch):
+    growth = 8  # A few rows hardly change the others' pulls.
+
     def can_read(self, last_step: Any) -> bool:
         kind = type(last_step)
         is_linear_svm = kind.__module__.startswith("sklearn.svm") and "Linear" in kind.__name__
