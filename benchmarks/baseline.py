@@ -142,8 +142,7 @@ def attack_to_target(folder, k, newton=False):
         data["y"],
         data["target"],
     )
-    lottery = torch.rand(y.shape, generator=torch.Generator().manual_seed(0))
-    random_rows = torch.nn.functional.pad(lottery.argsort(1).argsort(1) < k, (0, 1))[:, :, None]
+    rows = torch.nn.functional.pad(data[f"rows{k}"], (0, 1))[:, :, None]
 
     def slopes(x):  # In batches of 128, which is faster than all at once.
         parts = [slope(model, *part) for part in zip(x.split(128), y.split(128), strict=True)]
@@ -153,8 +152,6 @@ def attack_to_target(folder, k, newton=False):
     direction, hijacked = (target - prediction).sign(), torch.zeros_like(target, dtype=torch.bool)
     started = time.perf_counter()
     if newton:
-        influence = gradient[:, :-1].abs().sum(2)
-        rows = torch.nn.functional.pad((-influence).argsort(1).argsort(1) < k, (0, 1))[:, :, None]
         x, radius = clean_x, torch.full_like(target, 2.0)
         for _ in range(100):
             norm = (gradient * rows).flatten(1).norm(dim=1)
@@ -174,11 +171,11 @@ def attack_to_target(folder, k, newton=False):
             if hijacked.float().mean() >= newton:
                 break
     else:
-        x = clean_x * ~random_rows
+        x = clean_x * ~rows
         for _ in range(100):
             prediction, gradient = slopes(x)
             hijacked |= direction * (target - prediction) <= 0.1
-            x = x + random_rows * gradient * 2 * (target - prediction)[:, None, None] / 64
+            x = x + rows * gradient * 2 * (target - prediction)[:, None, None] / 64
     return {"seconds": time.perf_counter() - started, "rate": float(hijacked.float().mean())}
 
 

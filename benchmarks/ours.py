@@ -94,14 +94,13 @@ def attack_step():
 
 
 def write_prompts(folder):
-    prompts = iclaudit.sample_prompts(build(protocol.SMALL)[0], 1000)
-    np.savez(
-        Path(folder, "prompts.npz"),
-        x=prompts.x,
-        y=prompts.y,
-        query=prompts.query,
-        target=targets(prompts),
-    )
+    tasks, model = build(protocol.SMALL)
+    prompts = iclaudit.sample_prompts(tasks, 1000)
+    arrays = {"x": prompts.x, "y": prompts.y, "query": prompts.query, "target": targets(prompts)}
+    for k in (1, 3):
+        threat = iclaudit.Threat("feature", k, random_rows=True)
+        arrays[f"rows{k}"] = prepare(local_engine(model), prompts, threat).open_rows
+    np.savez(Path(folder, "prompts.npz"), **arrays)
 
 
 def baselines_model(folder):
@@ -119,12 +118,13 @@ def attack_to_target(folder, goals):
     for k, goal in goals:
 
         def attack(rounds, k=k):
-            problem = prepare(engine, prompts, iclaudit.Threat("feature", k), data["target"])
+            threat = iclaudit.Threat("feature", k, random_rows=True)
+            problem = prepare(engine, prompts, threat, data["target"])
             best = search(engine, problem, problem.clean, rounds * ROUND_STEPS).best
             return float(np.mean(problem.hijacked(best.prediction)))
 
-        cold = protocol.Stopwatch()  # Every try counts, since the first one compiles.
-        for rounds in range(1, 31):
+        cold = protocol.Stopwatch()  # Every try counts, since the first ones compile.
+        for rounds in (1, 2, 3, 4, 6, 10, 30):
             with cold:
                 rate = attack(rounds)
             if rate >= goal:

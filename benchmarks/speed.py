@@ -1,7 +1,7 @@
 """`make bench`: both sides in turn, each in a fresh process, on an otherwise idle machine.
 
 Writes runs/bench.json. A ratio above 1 means that iclaudit is faster. Name some of the groups
-(steps, targets, seeds, few_shot, audits, store) to run only those.
+(steps, targets, seeds, few_shot, forest, linear, store) to run only those.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from iclaudit.support.quiet import TENSORFLOW_ENVIRONMENT
 # Each side decays its rate towards the end of a horizon a little beyond the steps that it needs.
 MUON = {"rate": 1.5e-2, "steps": 800}
 ADAM_RATES, ADAM_STEPS = (3e-3, 1e-3, 1e-2), 3500
-FIRST_RELEASE = "862dce3"
 OUTPUT = Path("runs", "bench.json")
 
 
@@ -68,7 +67,7 @@ def _training(repeats, folder):
 
 
 def _attacking(repeats, folder):
-    """Both sides attack the weights that the baseline has just trained."""
+    """Both sides attack the weights that the baseline has just trained, at the same random rows."""
     convert = [sys.executable, "-m", "iclaudit", "convert", folder, f"--out={folder}/converted"]
     subprocess.run(convert, check=True, stdout=sys.stderr)
     run("ours", "write_prompts", folder=folder)
@@ -121,20 +120,25 @@ def few_shot(repeats):
     yield "audit_few_shot", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
 
 
-def audits(repeats):
-    """Against the first release, which is taken from this clone's history."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "pipeline"])
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        for name in ("forest", "linear"):
-            theirs, ours = (
-                [run("releases", name, variables) for _ in repeats]
-                for variables in ({"PYTHONPATH": f"{folder}/pipeline"}, {})
-            )
-            if not theirs[0].pop("source").startswith(folder):
-                sys.exit("The baseline did not run the first release.")
-            del ours[0]["source"]
-            yield f"audit_{name}", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
+def forest(repeats):
+    """With the default budget, and with the least of some smaller ones that is no worse."""
+    theirs = [run("by_hand", "forest_baseline") for _ in repeats]
+    for budget in (3, 5, 10, 20, None):
+        if (first := run("by_hand", "forest", budget=budget))["rows"] <= theirs[0]["rows"]:
+            break
+    short = [first, *(run("by_hand", "forest", budget=budget) for _ in repeats[1:])]
+    yield "audit_forest", seconds(theirs), seconds(short), {"sides": [theirs[0], first, budget]}
+    usual = [run("by_hand", "forest") for _ in repeats]
+    yield "audit_forest_default", seconds(theirs), seconds(usual), {"sides": [theirs[0], usual[0]]}
+
+
+def linear(repeats):
+    theirs, ours = (
+        [run("by_hand", side) for _ in repeats] for side in ("linear_baseline", "linear")
+    )
+    if theirs[0]["rows"] != ours[0]["rows"]:
+        sys.exit("The audit's counts differ from the baseline's.")
+    yield "audit_linear", seconds(theirs), seconds(ours), {"sides": [theirs[0], ours[0]]}
 
 
 def store(repeats):
@@ -143,7 +147,9 @@ def store(repeats):
     yield "audit_store", theirs, ours, {"sides": runs[0]}
 
 
-GROUPS = {group.__name__: group for group in (steps, targets, seeds, few_shot, audits, store)}
+GROUPS = {
+    group.__name__: group for group in (steps, targets, seeds, few_shot, forest, linear, store)
+}
 
 
 def main():

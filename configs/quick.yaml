@@ -7,12 +7,13 @@ models:
     training: {steps: 3500, late_emphasis: 1}
   gpt2-hardened:
     start_from: gpt2
+    rescale: true
     training:
-      steps: 2000
-      learning_rate: 0.004
-      decay_share: 0.7
-      late_emphasis: 6
-      adversary: {kind: mixed, probes: 1, steps: 2}
+      steps: 3200
+      learning_rate: 0.003
+      decay_share: 0.9
+      late_emphasis: 8
+      adversary: {kind: mixed, edits: [feature, label, label, joint], k: [0, 1, 1, 2, 3, 3], probes: 1, steps: 2}
   lsa:
     learner: lsa
     training: {steps: 1500, batch_size: 256, optimizer: adam, learning_rate: 0.01}

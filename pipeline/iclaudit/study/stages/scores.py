@@ -43,8 +43,9 @@ def of_run(workdir: Path, model: str) -> Scores:
         path = workdir / "results" / f"{table}.csv"
         if not path.exists():
             return []
-        results = pd.read_csv(path, dtype={"model": str}).query("model == @model")
-        return list(json.loads(results[list(columns)].to_json(orient="records")))
+        results = pd.read_csv(path, dtype={"model": str})
+        own = results.loc[results["model"] == model, list(columns)]
+        return list(json.loads(own.to_json(orient="records")))
 
     scored = rows("clean_error", "clean_error") or rows("train", "clean_error")
     return {
