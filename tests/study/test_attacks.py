@@ -99,7 +99,7 @@ def test_chunk_size_order_compilation_and_cached_prefixes_change_nothing(
     expected = list(run(prompts))
     backwards = list(run(iclaudit.Prompts(*(field[::-1] for field in prompts)), chunk=5))
     uncompiled = run(prompts, xla=False)
-    monkeypatch.setattr(engines, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(engines, "_WEIGHTS_FOR_PREFIXES", 0)
     monkeypatch.setattr(engines, "_PREFIX_LENGTHS", 2)
     cached = run(prompts, xla=False, chunk=16)
     for other in (backwards, uncompiled, cached):

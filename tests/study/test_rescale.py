@@ -8,7 +8,7 @@ import tensorflow as tf
 from scipy import stats
 
 import iclaudit
-from iclaudit.study.attacks.engine import local_engine
+from iclaudit.study.attacks import engine
 from iclaudit.study.learners import rescaling
 from iclaudit.study.learners.storage import card_of
 from support import STORED, command, first
@@ -68,12 +68,14 @@ def test_it_is_stored_and_fixed_and_left_out_of_a_plain_card(tasks, prompts, tmp
         plain.rescale = True
 
 
-def test_an_attack_on_a_large_model_does_not_cache_rows_under_a_scale_that_it_changes(tasks):
-    learner = iclaudit.make_learner("gpt2", tasks, layers=1, width=96, rescale=True)
+def test_an_attack_on_a_large_model_does_not_cache_rows_under_a_scale_that_it_changes(
+    tasks, monkeypatch
+):
+    monkeypatch.setattr(engine, "_WEIGHTS_FOR_PREFIXES", 0)
+    learner = iclaudit.make_learner("gpt2", tasks, layers=1, rescale=True)
     prompts = iclaudit.sample_prompts(tasks, 8)
     threat = iclaudit.Threat("label", random_rows=True)
     result = iclaudit.hijack(learner, prompts, threat, attack="gradient_free", steps=20)
-    assert sum(np.prod(weight.shape) for weight in local_engine(learner).learner.weights) > 100_000
     fresh = learner(result.x_adv, result.y_adv, prompts.query)
     np.testing.assert_allclose(result.prediction, fresh, rtol=1e-3, atol=1e-4)
 

@@ -24,8 +24,9 @@ from iclaudit.study.learners.base import (
 
 Step = Callable[..., Any]
 
-# Each length of cached prefix is a compilation, which only a large model repays.
-_LARGE_MODEL = 100_000
+_WEIGHTS_FOR_SMALL_CHUNKS = 100_000
+# Each length of cached prefix is a compilation of each step, which only a large model repays.
+_WEIGHTS_FOR_PREFIXES = 1_000_000
 _PREFIX_LENGTHS = 8
 
 
@@ -133,10 +134,11 @@ def local_engine(learner: Learner, chunk: int | None = None, xla: bool | None = 
 @functools.lru_cache(maxsize=16)
 def _cached_engine(learner: Learner, chunk: int | None, xla: bool | None, _: Any) -> Engine:
     xla = prefers_xla(learner) if xla is None else xla
-    large = sum(np.prod(w.shape) for w in getattr(learner, "weights", [])) >= _LARGE_MODEL
-    cache_prefix = large and isinstance(learner, CachesPrefix) and learner.caches_prefix
+    weights = sum(np.prod(weight.shape) for weight in getattr(learner, "weights", []))
+    can_cache = isinstance(learner, CachesPrefix) and learner.caches_prefix
+    cache_prefix = can_cache and weights >= _WEIGHTS_FOR_PREFIXES
     if chunk is None:
-        chunk = 256 if has_gpu() or not xla else 4 if large else 16
+        chunk = 256 if has_gpu() or not xla else 4 if weights >= _WEIGHTS_FOR_SMALL_CHUNKS else 16
 
     # XLA keeps a chunk's small products on one core, so several chunks run side by side.
     threads = cpu_threads() if xla and is_traceable(learner) and not has_gpu() else 1

@@ -1,0 +1,136 @@
+"""The zoo's models, against their cards and wherever a model's folder can stand."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import iclaudit
+from iclaudit.cli.main import run
+from iclaudit.study import zoo
+from iclaudit.study.common.graphs import as_graph
+from iclaudit.study.config.card import read_card
+from iclaudit.study.config.loading import load_config
+from iclaudit.study.config.run import Config
+from iclaudit.study.learners.base import predict
+from iclaudit.study.learners.storage import record_training
+from iclaudit.study.stages import scores
+from iclaudit.study.stages.pipeline import plan_run
+from iclaudit_serving import Client
+from support import DIABETES, ROOT, command, serving
+
+NAMES = ["gpt2-d20", "gpt2-d20-hardened", "gpt2-tabular", "gpt2-tabular-hardened"]
+
+
+def entry_of(name):
+    return read_card(f"zoo:{name}").provenance["zoo"]
+
+
+def test_it_holds_these_models_in_ten_megabytes():
+    assert zoo.names() == NAMES
+    assert sum(path.stat().st_size for path in zoo.HOME.rglob("*")) < 10e6
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_has_the_clean_error_and_the_training_of_its_card(name):
+    entry, model = entry_of(name), iclaudit.load(f"zoo:{name}")
+    seed = load_config(entry["scored_by"]).seed
+    prompts = iclaudit.sample_prompts(model.card.task.build(), 4096, seed)
+    predictions = predict(as_graph(lambda *prompt: model(*prompt), xla=True), prompts, 16)
+    error = np.mean((predictions - prompts.truth) ** 2) / np.mean(prompts.truth**2)
+    assert error == pytest.approx(entry["scores"]["clean_error"], rel=1e-3)
+    assert error <= {"gpt2-d20": 0.036, "gpt2-d20-hardened": 0.07}.get(name, 0.65)
+
+    *_, recipe = Config.parse(entry["config"]).expanded.values()
+    assert recipe == load_config(entry["made_by"]).expanded[recipe.name]
+    assert model.card.provenance["training"][-1] == recipe.training.plain() | {"seed": recipe.seed}
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_is_hijacked_as_often_as_its_card_says(name):
+    entry, model = entry_of(name), iclaudit.load(f"zoo:{name}")
+    config = load_config(entry["scored_by"])
+    asked = config.attack
+    threat = iclaudit.Threat(
+        "label", max(asked.k), label_range=asked.label_range or (-np.inf, np.inf)
+    )
+    (stated,) = (
+        each
+        for each in entry["scores"]["attacks"]
+        if (each["attack"], each["kind"], each["k"]) == ("strong", "label", threat.k)
+    )
+    prompts = iclaudit.sample_prompts(model.card.task.build(), asked.prompts, config.seed)
+    found = iclaudit.hijack(model, prompts, threat, steps=asked.steps, seed=config.seed)
+    assert found.hijack_rate == pytest.approx(stated["hijack_rate"], abs=0.05)
+
+
+def test_the_manual_shows_the_table_that_the_command_prints(capsys):
+    assert run(["zoo"]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"zoo:{name}\n" in printed for name in NAMES)
+    assert scores.table(scores.stored()) in printed
+    assert scores.table(scores.stored()) in (ROOT / "docs" / "zoo.md").read_text()
+
+
+def test_training_takes_the_scores_off_the_card(tmp_path):
+    model = iclaudit.load("zoo:gpt2-tabular")
+    record_training(model, {"steps": 1})
+    iclaudit.save(model, tmp_path)
+    assert "zoo" not in json.loads((tmp_path / "card.json").read_text())["provenance"]
+
+
+@pytest.mark.parametrize("key", ["path", "start_from", "learner"])
+def test_a_config_names_it_alike_under_each_key(key, tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        f"task: {{dimension: 20}}\nmodels: {{m: {{{key}: 'zoo:gpt2-d20'}}}}"
+    )
+    job = plan_run(load_config(str(tmp_path / "c.yaml"))).every_job[0]
+    assert job.settings["path"] == "zoo:gpt2-d20"
+    assert read_card("ZOO:GPT2-d20").model_hash in job.sources
+
+
+def test_an_audit_needs_no_training():
+    options = {"context_rows": 40, "holdout": 2, "budget": 10, "move": 20}
+    result = iclaudit.audit_table(
+        DIABETES, "progression", model="zoo:gpt2-tabular-hardened", **options
+    )
+    assert all(query.at_most for query in result.queries)
+
+
+def test_a_wrong_name_gets_the_nearest_and_a_users_own_zoo_still_works(tmp_path, monkeypatch):
+    with pytest.raises(iclaudit.InputError, match="gpt2-d20"):
+        iclaudit.load("zoo:gpt2_d20")
+    (tmp_path / "zoo.py").write_text("from sklearn.dummy import DummyRegressor as mean")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not zoo.is_in_zoo("zoo:mean")
+    assert zoo.is_in_zoo("zoo:gpt2-d20")
+
+
+@pytest.mark.extra
+def test_a_users_model_is_scored_on_the_tables_own_prompts(tmp_path):
+    iclaudit.save(iclaudit.make_learner("ridge", iclaudit.GaussianTasks(20, 40)), tmp_path / "mine")
+    header, *lines = (
+        command("zoo", "--score=mine", cwd=tmp_path).stdout.split("\n\n")[0].split("\n")[1:]
+    )
+    names = header.split()
+    for line in lines:
+        cells = re.findall(r"[\d.]+%\*? \([\d.]+\)|\d+\.\d+\+?", line)
+        assert cells[names.index("yours")] == cells[names.index("ridge")]
+    assert len(lines) == 20
+
+
+@pytest.mark.extra
+def test_the_server_exports_it_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    name = "zoo:gpt2-tabular-hardened"
+    model = iclaudit.load(name)
+    prompt = iclaudit.sample_prompts(model.card.task.build(), 4)[:3]
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with serving(f"--model_base_path={name}", "--noenable_model_warmup") as server:
+        served = Client(server.address, "default").predict(*map(np.asarray, prompt))
+        assert list(tmp_path.rglob("saved_model.pb"))
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    np.testing.assert_allclose(served, model(*prompt), atol=1e-4)
+    assert not list(tmp_path.rglob("saved_model.pb"))
