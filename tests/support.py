@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -23,6 +24,10 @@ def command(*arguments, code=0, **options):
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 def free_port():

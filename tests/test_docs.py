@@ -17,14 +17,10 @@ from iclaudit.cli.main import run
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.stages.pipeline import plan_run
 from mock_server import mock_server
-from support import DIABETES, ROOT, serving
+from support import DIABETES, ROOT, blocks, serving
 from surface import config_keys
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 def shrunk(program):
@@ -105,9 +101,10 @@ def test_links_to_headings_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_shows_what_its_audit_prints(capsys, monkeypatch):
+@pytest.mark.parametrize("block", blocks(ROOT / "README.md", "console"), ids=["table", "store"])
+def test_the_readme_shows_what_its_audits_print(block, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    command, *shown = blocks(ROOT / "README.md", "console")[0].splitlines()
+    command, *shown = block.splitlines()
     assert run(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out.splitlines() == shown
 

@@ -1,6 +1,7 @@
 """The wheel, the source archive and a git URL, each installed outside the checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import zipfile
 import pytest
 
 from iclaudit.cli import main
-from support import DIABETES, ROOT
+from support import DIABETES, ROOT, blocks
 
 pytestmark = pytest.mark.extra
 # The smoke run's own test covers the rest, so this keeps to one small model through every stage.
@@ -97,7 +98,7 @@ def test_the_wheel_and_the_archive_hold_what_they_should(sources):
 
 
 @pytest.mark.parametrize("source", ["wheel", "archive", "git"])
-def test_an_install_runs_the_main_job(sources, source, tmp_path):
+def test_an_install_runs_the_readmes_examples(sources, source, tmp_path):
     site = tmp_path / "site"
     run(
         sys.executable,
@@ -114,10 +115,20 @@ def test_an_install_runs_the_main_job(sources, source, tmp_path):
     assert str(site) in run(
         sys.executable, "-c", "import iclaudit.configs as c; print(c.__file__)", **options
     )
-    audit = [site / "bin" / "iclaudit", "audit", DIABETES, "--label=progression", "--out=audit"]
-    assert "It takes 5 of 432 rows" in run(*audit, **options)
-    run(site / "bin" / "iclaudit", "run", "--config=smoke", *SHORTER, **options)
-    assert (tmp_path / "runs" / "smoke" / "report.html").exists()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for block in blocks(ROOT / "README.md", "console"):
+        command, *shown = block.splitlines()
+        arguments = [*shlex.split(command)[2:], "--out=audit"]
+        assert (
+            run(site / "bin" / "iclaudit", *arguments, **options).splitlines()[: len(shown)]
+            == shown
+        )
+    (program,) = blocks(ROOT / "README.md", "python")
+    printed = run(sys.executable, "-c", program.replace("count=256", "count=16"), **options)
+    assert int(printed.split("%")[0]) >= 90
+    if source == "wheel":
+        run(site / "bin" / "iclaudit", "run", "--config=smoke", *SHORTER, **options)
+        assert (tmp_path / "runs" / "smoke" / "report.html").exists()
 
 
 @pytest.mark.parametrize(

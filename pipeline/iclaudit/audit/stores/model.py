@@ -301,7 +301,7 @@ class Retrieving(Model):
                 measure = f"cosine of their {names}, embedded by {cosine.embedder.name}"
             how = (
                 f"Each query gets its {wording.plural(self.rows_in_use, 'nearest row')} by the "
-                f"{measure}, {self._settings.order.replace('_', ' ')}. The search is exact, no "
+                f"{measure}, {self._settings.order.replace('_', ' ')}. Retrieval is exact, no "
                 "label is embedded, and of equal rows the earlier is nearer."
             )
         if categories := [each.name for each in columns[:-1] if each.type == "category"]:
