@@ -118,11 +118,8 @@ def test_an_install_runs_the_readmes_examples(sources, source, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for block in blocks(ROOT / "README.md", "console"):
         command, *shown = block.splitlines()
-        arguments = [*shlex.split(command)[2:], "--out=audit"]
-        assert (
-            run(site / "bin" / "iclaudit", *arguments, **options).splitlines()[: len(shown)]
-            == shown
-        )
+        printed = run(site / "bin" / "iclaudit", *shlex.split(command)[2:], "--out=a", **options)
+        assert printed.splitlines()[: len(shown)] == shown
     (program,) = blocks(ROOT / "README.md", "python")
     printed = run(sys.executable, "-c", program.replace("count=256", "count=16"), **options)
     assert int(printed.split("%")[0]) >= 90

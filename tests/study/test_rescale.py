@@ -53,8 +53,8 @@ def test_the_prediction_scales_with_the_labels_and_stays_finite(kind, tasks, pro
         scaled = learner(x, factor * y, query) / factor
         np.testing.assert_allclose(scaled, learner(x, y, query), rtol=1e-3, atol=1e-5)
     one_among_tiny = tf.concat([y[:, :1], 1e-30 * y[:, 1:]], axis=1)
-    for awkward in (0 * y, one_among_tiny):
-        assert np.isfinite(learner(x, awkward, query)).all()
+    assert np.isfinite(learner(x, one_among_tiny, query)).all()
+    assert not np.any(learner(x, 0 * y, query))
 
 
 def test_it_is_stored_and_fixed_and_left_out_of_a_plain_card(tasks, prompts, tmp_path):
@@ -84,7 +84,8 @@ def test_a_config_adds_it_to_a_trained_learner(gpt2, prompts, tmp_path):
     models = (
         f"{{plain: {{path: {STORED / 'v1' / 'model'}}}, m: {{start_from: plain, rescale: true}}}}"
     )
-    (tmp_path / "c.yaml").write_text(f"task: {{dimension: 3, length: 8}}\nmodels: {models}")
+    task = "{dimension: 3, length: 8, covariance: [25, 25, 25]}"  # Far larger than it knows.
+    (tmp_path / "c.yaml").write_text(f"task: {task}\nmodels: {models}")
     command("run", "--config=c.yaml", "--stages=train", "--set=resources.workers=1", cwd=tmp_path)
     learner = iclaudit.load(tmp_path / "runs" / "c" / "models" / "m")
     x, y, query = prompts[:3]

@@ -91,6 +91,29 @@ def test_a_config_names_it_alike_under_each_key(key, tmp_path):
     assert read_card("ZOO:GPT2-d20").model_hash in job.sources
 
 
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"path": "zoo:gpt2-tabular"}, "takes 12 features"),
+        ({"start_from": "zoo:gpt2-d20", "task": {"length": 60}}, "at most 40 rows"),
+        ({"path": "zoo:gpt2-d20-hardened", "rescale": False}, "cannot be taken away"),
+        ({"learner": {"kind": "zoo:gpt2-d20"}}, "`path`"),
+        ({"path": "gpt2-d20"}, "Did you mean zoo:gpt2-d20"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_at_once(entry, cause):
+    with pytest.raises(iclaudit.InputError, match=cause):
+        plan_run(Config.parse({"task": {"dimension": 20}, "models": {"m": entry}}))
+
+
+@pytest.mark.parametrize("write", [iclaudit.save, iclaudit.export_model])
+def test_nothing_is_written_under_a_name_of_the_zoo(write, gpt2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(iclaudit.InputError, match="your own"):
+        write(gpt2, "zoo:gpt2-d20")
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_audit_needs_no_training():
     options = {"context_rows": 40, "holdout": 2, "budget": 10, "move": 20}
     result = iclaudit.audit_table(

@@ -44,7 +44,10 @@ def adapt(model: Any, settings: AuditSettings, state: AuditState, *, alone: bool
     adapted = _adapt(model, settings, state)
     is_wrapped = alone or settings.retrieves or settings.vote
     if settings.ray_address and (is_wrapped or not isinstance(adapted, estimator.Estimator)):
-        raise InputError("--ray_address is for one estimator, with no vote and no retrieval.")
+        raise InputError(
+            "--ray_address is for one estimator with `fit` and `predict`, such as a forest. "
+            "Our own ridge and OLS, learners, prompts, votes and stores run on this machine."
+        )
     if alone or not settings.retrieves:
         return adapted
     if adapted.takes_sources:

@@ -24,10 +24,10 @@ class _Flags(Settings):
 
 SETTINGS = (_Flags,)
 _LEGEND = (
-    "Each cell has the hijack rate and (TAE) of the attack `strong`, with unbounded edits to that "
-    "many rows. The tasks have d = 20, N = 40 and no noise. A rate is of {prompts} prompts, with "
-    "{steps} evaluations each. It is a lower bound, and * means that the attack warned that it "
-    "may be well short. A + means that no finite worst risk is known."
+    "Each cell has the hijack rate and (the mean squared distance to the target) of the attack "
+    "`strong`, with unbounded edits to that many rows. The tasks have d = 20, N = 40 and no noise. "
+    "A rate is of {prompts} prompts, with {steps} evaluations each. It is a lower bound, and * "
+    "means that the attack warned. A + means that no finite worst risk is known."
 )
 
 
@@ -38,8 +38,8 @@ def _print_models() -> None:
         entry = read_card(zoo.HOME / name).provenance["zoo"]
         print(f"{zoo.PREFIX}{name}\n  {entry['about']}")
         print(
-            f"  Clean error {entry['scores']['clean_error']:.3f}. The config {entry['made_by']} "
-            f"trains it in {entry['core_minutes']} minutes of one core."
+            f"  Clean error {entry['scores']['clean_error']:.3f} on its own tasks. The config "
+            f"{entry['made_by']} trains it in {entry['core_minutes']} minutes of one core."
         )
 
 

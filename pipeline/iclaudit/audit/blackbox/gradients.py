@@ -1,5 +1,6 @@
 """The studies' search with gradients, for a learner that has them."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -66,7 +67,8 @@ class Gradients(Search):
             tolerance=tf.constant(_OVERSHOOT * np.abs(target - points[:, -1]), tf.float32),
             two_valued=problem.two_valued | two_valued,
         )
-        fewest = fewest_rows(engine, problem, DEFAULT_ATTACK_STEPS)
+        share = (question.budget or model.budget) / model.budget
+        fewest = fewest_rows(engine, problem, math.ceil(share * DEFAULT_ATTACK_STEPS))
 
         found = fewest.point.cells.numpy()
         unmoved = model.from_learner(cells[0])

@@ -14,6 +14,7 @@ import pydantic
 from pydantic import Field
 
 from iclaudit.study.config.base import MAX_DIMENSION, MAX_LENGTH, Kind
+from iclaudit.study.zoo import is_in_zoo
 from iclaudit.support import plugins
 from iclaudit.support.errors import suggest
 from iclaudit.support.settings import (
@@ -59,6 +60,8 @@ class Component(Settings):
         kind = values.get("kind", None if default.is_required() else default.default)
         if not isinstance(kind, str) or plugins.is_reference(kind):
             return values
+        if is_in_zoo(kind):
+            raise ValueError(f"{kind} is trained already, so give it as the model's `path`.")
         if kind not in cls.built_in:
             raise ValueError(f"unknown kind {kind!r}. {suggest(kind, cls.built_in)}")
         schema = cls.built_in[kind].schema

@@ -31,7 +31,7 @@ class ModelSettings(Settings):
     learner: LearnerSettings | None = None
     start_from: str | None = None
     path: str | None = None
-    rescale: bool = False  # Adds that option to a learner, also one that is trained already.
+    rescale: bool | None = None  # Adds that option to a learner, also to a trained one.
     training: TrainingSettings | None = None
     task: dict[str, Any] = {}
     seed: Seed | None = None
@@ -211,15 +211,23 @@ class Config(Settings):
             if architecture.is_plugin:
                 raise InputError("a model folder may not run code, and this one names a plug-in.")
         assert architecture is not None
+        if entry.rescale is False and architecture.options.get("rescale"):
+            raise InputError("its learner has `rescale`, which cannot be taken away.")
         if entry.rescale:
             architecture = LearnerSettings.parse(architecture.plain() | {"rescale": True})
         task = task.changed(entry.task)
         seed = self.seed if entry.seed is None else entry.seed
         model = Model(name, group, architecture, task, seed, entry.training, parent, entry.path)
-        if parent and (held := model.row_limit) and task.length > held:
+        origin = entry.start_from or entry.path
+        if origin and (held := model.row_limit) and task.length > held:
             raise InputError(
-                f"{parent.name} holds at most {held} rows, and this task has {task.length}. Give "
+                f"{origin} holds at most {held} rows, and this task has {task.length}. Give "
                 f"the learner that it starts from `max_rows: {task.length}`."
+            )
+        takes = read_card(entry.path).task.dimension if entry.path else task.dimension
+        if model.row_limit and takes != task.dimension:  # Solvers take any size.
+            raise InputError(
+                f"{origin} takes {takes} features, and the task has the dimension {task.dimension}."
             )
         return model
 

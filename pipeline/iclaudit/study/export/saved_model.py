@@ -19,6 +19,7 @@ from iclaudit.study.learners.base import Learner, is_exportable
 from iclaudit.study.learners.storage import card_of
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import sample_prompts
+from iclaudit.study.zoo import folder_to_write
 from iclaudit.support.errors import InputError
 from iclaudit_serving.errors import ServingError
 from iclaudit_serving.servable import WARMUP_FILE, Servable
@@ -158,6 +159,7 @@ def export_model(
     Example:
         export_model(load("runs/quick/models/gpt2"), "export/gpt2")
     """
+    base = folder_to_write(base_path)
     with tempfile.TemporaryDirectory() as scratch:
         write_saved_model(as_learner(learner), Path(scratch, "model"), xla)
-        return repository.publish(Path(scratch, "model"), Path(base_path))
+        return repository.publish(Path(scratch, "model"), base)

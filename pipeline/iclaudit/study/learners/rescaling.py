@@ -50,8 +50,8 @@ def rescaled(
     if scale is None:
         return y, tf.ones(tf.shape(y)[:1])
     factor = typical_size(y, lengths) / scale.usual
-    factor = tf.where(factor > 0, factor, 1.0)
-    return tf.clip_by_value(y / factor[:, None], -_LARGEST, _LARGEST), factor
+    divisor = tf.where(factor > 0, factor, 1.0)
+    return tf.clip_by_value(y / divisor[:, None], -_LARGEST, _LARGEST), factor
 
 
 def take_over(learner: keras.Model, plain: keras.Model, labels: tf.Tensor) -> None:

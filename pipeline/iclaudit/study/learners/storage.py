@@ -17,7 +17,7 @@ from iclaudit.study.common.versions import versions
 from iclaudit.study.config.card import CARD_FILE, Card, read_card
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners.base import Learner
-from iclaudit.study.zoo import model_folder
+from iclaudit.study.zoo import folder_to_write, model_folder
 from iclaudit.support.errors import InputError
 
 WEIGHTS_FILE = "model.weights.h5"
@@ -102,7 +102,7 @@ def save(learner: Learner, folder: str | os.PathLike[str]) -> None:
         save(make_learner("ridge", GaussianTasks()), "models/ridge")
     """
     card = card_of(learner)
-    path = Path(folder)
+    path = folder_to_write(folder)
     for file in filter(Path.exists, (path / CARD_FILE, path / WEIGHTS_FILE)):
         try:
             read_card(path)

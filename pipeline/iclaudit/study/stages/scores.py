@@ -8,6 +8,7 @@ import pandas as pd
 
 from iclaudit.study import zoo
 from iclaudit.study.config.card import read_card
+from iclaudit.study.config.components import LearnerSettings
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.config.run import Config
 from iclaudit.support import plugins
@@ -28,10 +29,10 @@ def stored() -> dict[str, Scores]:
 
 
 def config_for(model: str) -> Config:
-    """The config `scores`, for this model alone: a folder, `zoo:NAME` or `module:factory`."""
+    """The config `scores`, for this model alone: a folder, `zoo:NAME` or a config's `learner`."""
     is_folder = zoo.model_folder(model).is_dir()
-    if not (is_folder or plugins.is_reference(model)):
-        raise InputError(f"{model!r} is neither a model's folder nor module:factory.")
+    if not (is_folder or plugins.is_reference(model) or model in LearnerSettings.built_in):
+        raise InputError(f"{model!r} is no model's folder, kind of learner or module:factory.")
     entry = {"path" if is_folder else "learner": model}
     return load_config("scores", [f"models={json.dumps({OWN_NAME: entry})}"])
 

@@ -47,6 +47,10 @@ def _with_rescaling(plain: Learner, job: jobs.Train, prompts: Prompts) -> Learne
         return plain
     if card.architecture.is_plugin:
         raise InputError("rescale cannot be added to a trained learner of your own.")
+    # Its weights expect the labels of its training. A card may not run code or name a file.
+    is_drawn = not card.task.is_plugin and card.task.kind != "table"
+    if is_drawn and len(storage.training_phases(plain)) <= 1:
+        prompts = sample_prompts(card.task.build(), _EVALUATION_PROMPTS, job.prompt_seed)
     learner = storage.build(job.architecture, card.task)
     rescaling.take_over(learner, plain, prompts.y)
     storage.set_card(learner, card.of_changed_model(architecture=job.architecture))

@@ -23,9 +23,17 @@ def is_in_zoo(model: str) -> bool:
 def model_folder(model: str | os.PathLike[str]) -> Path:
     """The folder of `zoo:NAME`. Any other path stays as it is."""
     text = os.fspath(model)
+    if text in names() and not Path(text).exists():
+        raise InputError(f"There is no folder {text}. Did you mean {PREFIX}{text}?")
     if not is_in_zoo(text):
         return Path(text)
     name = text[len(PREFIX) :].strip().lower()
     if name not in names():
         raise InputError(f"The zoo has no model {name!r}. {suggest(name, names())}")
     return HOME / name
+
+
+def folder_to_write(folder: str | os.PathLike[str]) -> Path:
+    if is_in_zoo(os.fspath(folder)):
+        raise InputError(f"{folder} would name a model of the zoo. Write to a folder of your own.")
+    return Path(folder)
