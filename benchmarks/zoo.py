@@ -31,12 +31,15 @@ def note(name, **facts):
 def models(*runs):
     for made_by, run in zip(("d20", "tabular"), map(Path, runs), strict=False):
         config, seconds, recipe = load_config(made_by).plain(), 0, {}
-        for model in ("gpt2", "gpt2-hardened"):
-            name = model.replace("gpt2", f"gpt2-{made_by}")
-            shutil.copytree(run / "models" / model, zoo.HOME / name, dirs_exist_ok=True)
+        for model, entry in config["models"].items():
+            if not (model == "gpt2" or entry["start_from"]):
+                continue
             (record,) = run.glob(f"jobs/train/{model}.*/record.json")
             seconds += json.loads(record.read_text())["cpu_seconds"]
-            recipe[model] = config["models"][model]
+            recipe[model] = entry
+            if (name := model.replace("gpt2", f"gpt2-{made_by}")) not in ABOUT:
+                continue
+            shutil.copytree(run / "models" / model, zoo.HOME / name, dirs_exist_ok=True)
             note(
                 name,
                 about=ABOUT[name],

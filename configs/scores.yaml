@@ -1,5 +1,5 @@
 # The zoo's table of scores. `iclaudit zoo --score=MODEL` runs this on a model of your own.
-seed: 1  # No setting of the zoo's models was chosen on these prompts.
+seed: 1
 task: {dimension: 20, length: 40}
 
 models:
