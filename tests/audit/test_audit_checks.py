@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.tree import DecisionTreeRegressor
 
 import iclaudit
 import iclaudit_serving
@@ -85,6 +86,7 @@ MODELS = {
     "regressor": Ridge,
     "classifier": LogisticRegression,
     "votes": lambda: KNeighborsClassifier(3),
+    "tree": lambda: DecisionTreeRegressor(max_depth=2, random_state=0),
     "named": lambda: "sklearn.linear_model:Ridge",
     "function": lambda: smoother,
     "own": lambda: Smoother("own"),
@@ -231,6 +233,8 @@ QUESTIONS = [
     ("ridge", 3, "label", 2),
     ("ols", 0, "drop"),
     ("votes", 2, "label"),
+    ("tree", 0, "label"),
+    ("regressor", 0, "drop"),
     ("keras", 0, "joint"),
     ("ridge", 0, "feature unlimited"),
     *(("vote", 0, kind) for kind in ("label", "drop", "label shared")),

@@ -5,7 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
-from sklearn.utils import parallel
 
 import iclaudit
 from iclaudit.audit.blackbox import estimator
@@ -35,9 +34,9 @@ def test_refits_in_other_processes_give_the_same_audit(monkeypatch):
         return "".join(output.json_pieces(result, None))
 
     monkeypatch.setattr(joblib, "cpu_count", lambda: 1)
-    here, sent, delayed = audit(), [], parallel.delayed
+    here, sent, delayed = audit(), [], joblib.delayed
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
-    monkeypatch.setattr(parallel, "delayed", lambda call: sent.append(call) or delayed(call))
+    monkeypatch.setattr(joblib, "delayed", lambda call: sent.append(call) or delayed(call))
     monkeypatch.setattr(estimator.Estimator, "_is_worth_sharing", lambda *_: True)
     assert audit() == here
     assert sent

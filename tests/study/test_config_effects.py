@@ -56,6 +56,7 @@ SWEEP = {"models": "n", "kinds": "label", "k": 2, "alpha": 0.5}
 # A base config, the section in question, and another value for each of its keys.
 CASES = [
     (model(), "", {"seed": 1}),
+    (model(), "models.m", {"rescale": True}),
     (two(attack=ATTACK), "", {"preset": "anwar"}),
     (
         two(attack=ATTACK | {"models": "n", "kinds": "label", "paper_step_scales": 999}),
