@@ -27,7 +27,8 @@ FOREST = ensemble.RandomForestRegressor(random_state=0)
 def _audited(table, **options):
     audit, started = iclaudit.audit_table, time.perf_counter()
     queries = audit(table, "y", **options).queries
-    return {"seconds": time.perf_counter() - started, "rows": sum(q.at_most for q in queries)}
+    rows = sum(query.at_most or np.inf for query in queries)
+    return {"seconds": time.perf_counter() - started, "rows": rows}
 
 
 def _split(table):

@@ -123,7 +123,7 @@ def few_shot(repeats):
 def forest(repeats):
     """With the default budget, and with the least of some smaller ones that is no worse."""
     theirs = [run("by_hand", "forest_baseline") for _ in repeats]
-    for budget in (3, 5, 10, 20, None):
+    for budget in (5, 10, 20, None):
         if (first := run("by_hand", "forest", budget=budget))["rows"] <= theirs[0]["rows"]:
             break
     short = [first, *(run("by_hand", "forest", budget=budget) for _ in repeats[1:])]
