@@ -45,6 +45,15 @@ def test_an_answer_that_turned_wrong_counts_against_the_gate(goal, clusters, ver
     assert ("turned wrong" in said(result, 3)) == bool(clusters)
 
 
+@pytest.mark.parametrize("harm", [{"since": OLD}, {"min_accuracy": 0.9}])
+@pytest.mark.parametrize("gate", [{"min_rows": 9}, {"min_rows": 3, "vote": "auto"}])
+def test_a_gate_that_fails_on_harm_is_offered_no_way_to_pass(harm, gate):
+    text = said(audit(poisoned(2), **harm, **gate), gate["min_rows"])
+    assert "BROKEN" in text
+    assert "would pass" not in text
+    assert "No vote is needed" not in text
+
+
 def test_an_answer_that_was_always_wrong_or_turned_right_is_no_harm():
     assert audit(poisoned(2), since=poisoned(2), wrong=True).verdict(3) == "proved"
     assert audit(OLD, since=poisoned(2)).verdict(3) == "proved"

@@ -13,6 +13,7 @@ from iclaudit.audit.result import AuditResult, Check, HeldOutError
 from iclaudit.audit.settings import MAX_PARTS
 from iclaudit.audit.vote.model import Voting
 from iclaudit.audit.vote.proof import VoteCount, moves_between_parts
+from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 
 _SIZES_IN_A_ROW = 12  # After these, each size that is tried is a fifth larger than the last.
@@ -21,6 +22,11 @@ _DEAREST_PROOF = 2  # Of those that the lone model is given, to show that it nee
 _CURVE = (0.3, 0.6, 1.5)  # Sizes to show beside the chosen one, as multiples of it.
 _BETTER_THAN_GUESSING = 0.99  # As a share of a constant guess's error, with room for chance.
 _MOST_USELESS = 3  # Larger votes learn still less, so the search ends after this many.
+
+
+def _fails_on_harm(result: AuditResult) -> bool:
+    """Whether wrong answers fail the gate, which no proof and no lower `min_rows` would mend."""
+    return result.is_inaccurate or len(result.turned_wrong) > result.allowed_to_fall_short
 
 
 class Advice:
@@ -183,13 +189,12 @@ class Advice:
         )
 
     def _sentences(self, result: AuditResult, lone: HeldOutError, fails: bool) -> Iterator[str]:
-        if self._fewest == 1:
-            yield f"No vote is needed: the lone model is proved to need {self._min_rows:,} rows."
-        elif self._fewest:
-            yield (
-                f"{self._fewest:,} parts are the fewest found whose votes prove "
-                f"{self._min_rows:,} rows."
-            )
+        if self._fewest and not _fails_on_harm(result):
+            rows = wording.plural(self._min_rows, "row")
+            if self._fewest == 1:
+                yield f"No vote is needed: the lone model is proved to need {rows}."
+            else:
+                yield f"{self._fewest:,} parts are the fewest found whose votes prove {rows}."
         if result.vote:
             yield "The results are for the vote, not the lone model."
             yield self._price(result.held_out_error, lone)
@@ -204,6 +209,7 @@ class Advice:
             result = dataclasses.replace(result, vote=result.audited.parts)
         # No vote gains a proof for a model in doubt, or defends a goal that is met already.
         can_gain = not (self._plan.model.state.no_proof_because or result.unanswered)
+        can_gain = can_gain and not _fails_on_harm(result)
         fails = can_gain and result.at_most != 0 and result.verdict(self._min_rows) != "proved"
         fails = fails and self._plan.settings.min_rows is not None
         if result.unfinished or not (result.vote or self._is_auto or fails):
