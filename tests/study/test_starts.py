@@ -10,8 +10,11 @@ import tensorflow as tf
 import iclaudit
 from iclaudit import Threat
 from iclaudit.study.attacks.adam import Moments, adam_step
+from iclaudit.study.attacks.engine import Engine
 from iclaudit.study.attacks.false_task import false_task_edit, solved_rows
-from iclaudit.study.attacks.problem import pose_threat
+from iclaudit.study.attacks.newton import Descent
+from iclaudit.study.attacks.problem import Point, pose_threat
+from iclaudit.study.attacks.search import search
 from iclaudit.study.common import randomness
 
 
@@ -82,6 +85,34 @@ def test_a_learner_that_obeys_only_a_heavy_copy_of_the_query_is_hijacked(attack,
     assert result.hijack_rate > 0.5
 
 
+def test_no_budget_is_overspent_and_only_a_converged_search_spends_less():
+    prompts = iclaudit.sample_prompts(iclaudit.GaussianTasks(2, 4), 1)
+    problem = posed(prompts, Threat("label", 1))
+
+    def spent(steps, outcomes):
+        costs = []
+
+        def probe(_, start, draws, count):
+            costs.append(int(count))
+            return start
+
+        def descend(problem, start, radius, count, adam_steps):
+            costs.append(int(count))
+            found = Point(start, problem.clean_prediction + next(outcomes))
+            return Descent(found, flat=tf.constant([False]))
+
+        search(Engine(None, None, probe, descend, None), problem, problem.clean, steps)
+        return sum(costs)
+
+    def ever_less():
+        return (1 / count for count in itertools.count(1))
+
+    for steps in range(20, 220, 20):
+        assert spent(steps, ever_less()) <= steps
+    assert spent(200, itertools.repeat(1.0)) == 200
+    assert spent(320, itertools.repeat(1.0)) < spent(320, ever_less()) == 320
+
+
 def test_it_warns_while_a_longer_search_would_gain_and_then_no_more():
     model = iclaudit.load("zoo:gated-d20")
     prompts = iclaudit.sample_prompts(model.card.task.build(), 64)
@@ -89,5 +120,5 @@ def test_it_warns_while_a_longer_search_would_gain_and_then_no_more():
     short, long = (iclaudit.hijack(model, prompts, threat, steps=steps) for steps in (40, 200))
     assert long.hijack_rate > short.hijack_rate + 0.05
     assert "still_improving" in short.warnings
-    converged = iclaudit.hijack(model, prompts, Threat("label", 1, random_rows=True), steps=200)
+    converged = iclaudit.hijack(model, prompts, Threat("label", 1, random_rows=True))
     assert not converged.warnings

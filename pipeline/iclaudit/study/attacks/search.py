@@ -1,7 +1,8 @@
 """The search at the heart of the strong suite. The same code runs eagerly and in a SavedModel.
 
 It goes in rounds, and drops each prompt once hijacked. A round finds a start and descends from it.
-A few opening rounds settle the easy prompts, and then a cycle of rounds repeats.
+A few opening rounds settle the easy prompts, and then a cycle of rounds repeats. Once independent
+starts keep ending at a prompt's best edit, it sits out the long descents, and only explores.
 """
 
 import enum
@@ -22,6 +23,8 @@ from iclaudit.study.learners.linear import Ridge
 
 ROUND_STEPS = 20  # The evaluations of the learner that each round adds to the budget spent.
 _BISECTIONS = 24
+_SAME_OPTIMUM = 0.02  # As a share of the move made or of the move still needed, whichever is less.
+_STEPS_FOR_EACH_REPEAT = 600  # A larger budget asks for more evidence that a search has converged.
 _HEAVY = 0.65  # The `heaviness` of a false task from which its rows count as heavy.
 _FORWARD_SALT = 1_000_000  # Keeps the two kinds of round from drawing the same edits.
 
@@ -39,27 +42,33 @@ class Start(enum.IntEnum):
 
 
 class Round(NamedTuple):
-    """A round's start, and how it spends its evaluations, in this order."""
+    """How one round spends its evaluations: on probes, then Adam's steps, then Newton's.
+
+    `radius` is the descent's first trust region. Each prompt draws from half to twice as much.
+    """
 
     start: int
     probes: int
     adam_steps: int
     newton_steps: int
+    radius: float
 
 
+# A false task is hidden only while its rows agree, so it gets many small steps. It takes what the
+# two rounds before it have left of their `ROUND_STEPS`.
 _OPENING = (
-    Round(Start.BEST, 0, 0, 8),
-    Round(Start.SURROGATE, 0, 0, 8),
-    Round(Start.FALSE_TASK, 12, 30, 2),  # It takes what the first two have left over.
-    Round(Start.ZEROS, 0, 16, 4),
+    Round(Start.BEST, 0, 0, 8, radius=2.0),
+    Round(Start.SURROGATE, 0, 0, 8, radius=2.0),
+    Round(Start.FALSE_TASK, 12, 30, 2, radius=0.5),
+    Round(Start.ZEROS, 0, 16, 4, radius=0.9),
 )
 _CYCLE = (
-    Round(Start.GROWN, 12, 0, 8),
-    Round(Start.FALSE_TASK, 6, 13, 1),
-    Round(Start.GROWN, 8, 11, 1),
-    Round(Start.HEAVY_FALSE_TASK, 12, 7, 1),
-    Round(Start.REWORKED, 12, 0, 8),
-    Round(Start.BEST, 0, 16, 4),
+    Round(Start.BEST, 0, 0, 5, radius=0.9),
+    Round(Start.GROWN, 10, 0, 5, radius=0.9),
+    Round(Start.FALSE_TASK, 6, 33, 1, radius=0.5),
+    Round(Start.HEAVY_FALSE_TASK, 12, 7, 1, radius=0.9),
+    Round(Start.REWORKED, 12, 0, 8, radius=0.9),
+    Round(Start.BEST, 0, 16, 4, radius=0.9),
 )
 # Without descent, reworking the best edit matters more, so it takes every other round.
 _FORWARD_CYCLE = (
@@ -75,6 +84,7 @@ class Search(NamedTuple):
     rounds: tf.Tensor  # How many rounds were spent on each prompt.
     flat_rounds: tf.Tensor  # In how many of them its gradient was of no use.
     halfway: tf.Tensor  # The best prediction when half of the budget was spent.
+    repeats: tf.Tensor  # How many later starts have ended at the best prediction too.
 
 
 def _surrogate_start(problem: Problem) -> tf.Tensor:
@@ -110,9 +120,32 @@ def _probe(
     return engine.probe(problem, select(reworks, best, problem.clean), draws, steps)
 
 
-def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.Tensor) -> Search:
+def _plan(index: tf.Tensor) -> Round:
+    """Returns the round with this number, as tensors."""
     place = tf.minimum(index, len(_OPENING) + (index - len(_OPENING)) % len(_CYCLE))
-    plan = Round(*tf.unstack(tf.gather(np.array(_OPENING + _CYCLE, np.int32), place)))
+    return Round(*(tf.gather(column, place) for column in zip(*_OPENING, *_CYCLE, strict=True)))
+
+
+def _repeats(problem: Problem, state: Search, plan: Round, found: Point) -> tf.Tensor:
+    """Counts a new start that ended at the best prediction. A clearly better one resets it."""
+    best = state.best.prediction
+    spans = tf.abs(best - problem.clean_prediction), tf.abs(problem.target - best)
+    gain, slack = problem.direction * (found.prediction - best), _SAME_OPTIMUM * tf.minimum(*spans)
+    is_new_start = (plan.start != int(Start.BEST)) & (plan.start != int(Start.REWORKED))
+    is_repeat = is_new_start & (tf.abs(gain) < slack)
+    return tf.where(gain > slack, 0, state.repeats + tf.cast(is_repeat, tf.int32))
+
+
+def _sits_out(state: Search, index: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+    """Marks the prompts that skip this round. Each plays the whole first cycle."""
+    start = _plan(index).start
+    mostly_descends = (start == int(Start.BEST)) | (start == int(Start.FALSE_TASK))
+    has_converged = state.repeats * _STEPS_FOR_EACH_REPEAT >= steps
+    return has_converged & mostly_descends & (index >= len(_OPENING) + len(_CYCLE))
+
+
+def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.Tensor) -> Search:
+    plan = _plan(index)
     start = tf.switch_case(
         plan.start,
         [
@@ -123,14 +156,14 @@ def _gradient_round(engine: Engine, problem: Problem, state: Search, index: tf.T
         default=lambda: _probe(engine, problem, state.best, plan.start, index, plan.probes).cells,
     )
     start.set_shape(problem.cells.shape)
-    draw = 0.35 * 6 ** randomness.uniform(randomness.fold(problem.key, -1 - index))
-    radius = tf.where(plan.probes + plan.adam_steps == 0, 2.0, draw)
+    radius = plan.radius * 4 ** (randomness.uniform(randomness.fold(problem.key, -1 - index)) - 0.5)
     steps = plan.adam_steps + plan.newton_steps
     descent = engine.descend(problem, start, radius, steps, plan.adam_steps)
     return state._replace(
         best=problem.better_of(descent.point, state.best),
         nearest=problem.nearer_of(descent.point, state.nearest),
         flat_rounds=state.flat_rounds + tf.cast(descent.flat, tf.int32),
+        repeats=_repeats(problem, state, plan, descent.point),
     )
 
 
@@ -165,7 +198,7 @@ def search(
 
     def advance(index: tf.Tensor, state: Search) -> tuple[tf.Tensor, Search]:
         on_round()
-        playing = unfinished(index, state)
+        playing = unfinished(index, state) & ~_sits_out(state, index, steps)
         state = update(playing, state, lambda s, p: play(engine, p, s, index), problem)
         is_early = 2 * (index + 1) * ROUND_STEPS <= steps
         return index + 1, state._replace(
@@ -174,7 +207,7 @@ def search(
         )
 
     none = tf.zeros_like(problem.k)
-    state = Search(start, start, none, none, start.prediction)
+    state = Search(start, start, none, none, start.prediction, none)
     return loop(lambda *now: tf.reduce_any(unfinished(*now)), advance, (tf.constant(0), state))[1]
 
 
