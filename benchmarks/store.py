@@ -96,7 +96,8 @@ def side_by_side(rows=10_003, count=1000):
     def embed(texts):
         return vectors[[int(text[4:]) for text in texts]]
 
-    audit(store[:200], queries[:1], embed=embed, classify=True)  # Neither side pays for imports.
+    # Neither side pays for imports, and some come only with the first proof.
+    audit(store[:1000], queries[:8], embed=embed, classify=True)
     started = time.process_time()
     result = audit(store, queries, embed=embed, classify=True)
     yield time.process_time() - started, sum(query.at_most for query in result.queries)

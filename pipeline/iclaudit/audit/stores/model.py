@@ -359,6 +359,8 @@ class Retrieving(Model):
         return edited.take(rows), numbers[rows]
 
     def retrieved(self, context: Context, edit: Edit, query: Floats) -> Indices:
+        if not len(edit):  # Every query's report asks for this, so it copies no store.
+            return self._in_prompt_order(self.ranked(context, query, self.rows_in_use))
         return self._after(context, edit, query)[1]
 
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
