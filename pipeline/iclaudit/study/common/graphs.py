@@ -162,6 +162,37 @@ def python_errors() -> Iterator[None]:
         raise
 
 
+def map_in_chunks(
+    function: Callable[..., Any],
+    inputs: Sequence[tf.Tensor],
+    size: tf.Tensor | int,
+    output_types: Any,
+    threads: int = 1,
+) -> Any:
+    """Applies a function of a batch to `size` prompts at a time, in a graph's loop.
+
+    Args:
+        function: It takes a chunk of each input. The last chunk is filled up with other prompts.
+        inputs: Each has one entry for each prompt.
+        size: The prompts in a chunk.
+        output_types: The type of each tensor that the function returns.
+        threads: How many chunks may run side by side.
+    """
+    count = tf.shape(inputs[0])[0]
+    padded = tf.range(-(-count // size) * size) % count
+    chunks = tf.map_fn(
+        lambda indices: function(*(tf.gather(part, indices) for part in inputs)),
+        tf.reshape(padded, [-1, size]),
+        fn_output_signature=output_types,
+        parallel_iterations=threads,
+    )
+
+    def joined(part: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(part, tf.concat([[-1], tf.shape(part)[2:]], 0))[:count]
+
+    return tf.nest.map_structure(joined, chunks)
+
+
 def loop(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:
     """A while loop, eager or in a graph, in which each part of the state keeps its first shape."""
     if tf.executing_eagerly():

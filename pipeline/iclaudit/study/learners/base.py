@@ -16,6 +16,8 @@ Learner = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
 
 @runtime_checkable
 class LinearInLabels(Protocol):
+    def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor, /) -> tf.Tensor: ...
+
     def label_weights(self, x: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         """Returns h [B, n] such that the prediction is h . y."""
 

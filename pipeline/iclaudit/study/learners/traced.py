@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from iclaudit.study.common.graphs import as_graph, cpu_threads, has_gpu
+from iclaudit.study.common.graphs import as_graph, cpu_threads, has_gpu, map_in_chunks
 from iclaudit.study.learners.base import Learner, is_traceable, prefers_xla
 from iclaudit.study.learners.reuse import GraphCache, is_built_in
 from iclaudit_serving.options import SHIFT_CHUNK
@@ -62,19 +62,7 @@ class InChunks:
     threads: int = 1
 
     def _in_chunks(self, kernel: Kernel, output_types: Any, *prompt: tf.Tensor) -> Any:
-        count = tf.shape(prompt[0])[0]
-        padded = tf.range(-(-count // self.size) * self.size) % count
-        chunks = tf.map_fn(
-            lambda indices: kernel(*(tf.gather(part, indices) for part in prompt)),
-            tf.reshape(padded, [-1, self.size]),
-            fn_output_signature=output_types,
-            parallel_iterations=self.threads,
-        )
-
-        def joined(part: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(part, tf.concat([[-1], tf.shape(part)[2:]], 0))[:count]
-
-        return tf.nest.map_structure(joined, chunks)
+        return map_in_chunks(kernel, prompt, self.size, output_types, self.threads)
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         prediction = self._in_chunks(self.traced.predict, tf.float32, x, y, query)

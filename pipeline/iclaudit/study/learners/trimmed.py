@@ -7,6 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from iclaudit.study.common import randomness
+from iclaudit.study.common.graphs import map_in_chunks
 from iclaudit.study.learners import deletion
 from iclaudit.study.learners.robust import weighted_fit
 from iclaudit.study.learners.settings import Classical
@@ -43,15 +44,8 @@ def _in_chunks(
     function: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Tensor, values: tf.Tensor
 ) -> tf.Tensor:
     """Applies a function that holds so many `values` for each prompt to a few prompts at a time."""
-    count = tf.shape(x)[0]
-    size = tf.maximum(tf.minimum(_VALUES_AT_ONCE // values, count), 1)
-    chunks = tf.map_fn(
-        lambda places: function(tf.gather(x, places), tf.gather(y, places)),
-        tf.reshape(tf.range(-(-count // size) * size) % count, [-1, size]),
-        fn_output_signature=y.dtype,
-        parallel_iterations=1,
-    )
-    return tf.reshape(chunks, [-1, tf.shape(y)[1]])[:count]
+    size = tf.maximum(tf.minimum(_VALUES_AT_ONCE // values, tf.shape(x)[0]), 1)
+    return map_in_chunks(function, (x, y), size, y.dtype)
 
 
 def _kept_by_listing(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:

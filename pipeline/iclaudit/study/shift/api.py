@@ -1,6 +1,7 @@
 """Distribution shift from Python."""
 
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,8 @@ def worst_case_of(
     if type(tasks) is not GaussianTasks:  # We cannot know what a subclass draws.
         return _new_worst_case(learner, tasks, *options)
     centre = [None if part is None else np.asarray(part).tolist() for part in (mean, covariance)]
-    key = repr((tasks.settings.plain(), centre, method, samples, of, steps))
+    # A search holds its results so far, so threads must not share one.
+    key = threading.get_ident(), repr((tasks.settings.plain(), centre, method, samples, of, steps))
     # It gets tasks of its own, since the caller may change theirs.
     worst_case = _worst_cases.get(
         learner, key, lambda: _new_worst_case(learner, tasks.settings.build(), *options)

@@ -46,37 +46,50 @@ def certificate_of(
     on_chunk: Callable[[], None] = lambda: None,
 ) -> Certificate:
     """Does the work of `certify` on checked input. `on_chunk` is called now and then."""
-    count, rows, features = prompts.x.shape
-    k = min(int(threat.k), rows)
-    is_linear = isinstance(learner, LinearInLabels)
     if type(learner) is Trimmed:  # A subclass may predict anything.
-        trimmed.check(learner, rows, features, max(k, 1))
-    elif not is_linear:
-        raise NoCertificateError(
-            "This learner has no certificate. There are certificates for `trimmed`, and for "
-            "learners that are linear in the labels, such as `ols` and `ridge`."
-        )
-    elif threat.kind != "label":
+        return _of_trimmed(learner, prompts, threat, seed, on_chunk)
+    if isinstance(learner, LinearInLabels):
+        return _of_linear(learner, prompts, threat, seed)
+    raise NoCertificateError(
+        "This learner has no certificate. There are certificates for `trimmed`, and for "
+        "learners that are linear in the labels, such as `ols` and `ridge`."
+    )
+
+
+def _editable_rows(prompts: Prompts, threat: Threat, seed: int) -> NDArray[np.bool_]:
+    """Masks the rows that the attacker may choose from, [B, n]."""
+    if not (threat.random_rows and threat.k):
+        return np.ones(prompts.y.shape, bool)
+    problem = pose_threat(prompts, tf.zeros(len(prompts.y)), 0.0, threat, 0.0, seed)
+    return np.array(problem.open_rows)
+
+
+def _of_trimmed(
+    learner: Trimmed, prompts: Prompts, threat: Threat, seed: int, on_chunk: Callable[[], None]
+) -> Certificate:
+    _, rows, features = prompts.x.shape
+    k = min(int(threat.k), rows)
+    trimmed.check(learner, rows, features, max(k, 1))
+    editable = _editable_rows(prompts, threat, seed)
+    # The proof needs k rows to edit, and a threat's ranges may have closed some.
+    editable |= editable.sum(axis=1, keepdims=True) < k
+    x, y, query = (np.asarray(part, np.float64) for part in prompts[:3])
+    ends = trimmed.prediction_range(learner, (x, y, query), editable, max(k, 1), on_chunk)
+    return Certificate(*ends, predict(learner, prompts), False)
+
+
+def _of_linear(learner: LinearInLabels, prompts: Prompts, threat: Threat, seed: int) -> Certificate:
+    if threat.kind != "label":
         raise NoCertificateError(
             f"This learner has a certificate for labels, not for {threat.kind} edits."
         )
-
-    editable = np.ones((count, rows), bool)
-    if threat.random_rows and k:
-        editable = pose_threat(prompts, tf.zeros(count), 0.0, threat, 0.0, seed).open_rows.numpy()
-    x, y, query = (np.asarray(part, np.float64) for part in prompts[:3])
-    clean = predict(learner, prompts)
-    if isinstance(learner, LinearInLabels):
-        weights = np.asarray(learner.label_weights(prompts.x, prompts.query), np.float64)
-        _check_linear(learner, prompts, weights)
-        limits = linear.label_limits(y, threat, classes=isinstance(prompts, ClassPrompts))
-        return Certificate(*linear.prediction_range(weights, y, limits, editable, k), clean, True)
-
-    assert isinstance(learner, Trimmed)
-    # The proof needs k rows to edit, and a threat's ranges may have closed some.
-    editable |= editable.sum(axis=1, keepdims=True) < k
-    ends = trimmed.prediction_range(learner, (x, y, query), editable, max(k, 1), on_chunk)
-    return Certificate(*ends, clean, False)
+    y = np.asarray(prompts.y, np.float64)
+    weights = np.asarray(learner.label_weights(prompts.x, prompts.query), np.float64)
+    _check_linear(learner, prompts, weights)
+    limits = linear.label_limits(y, threat, classes=isinstance(prompts, ClassPrompts))
+    editable, k = _editable_rows(prompts, threat, seed), min(int(threat.k), y.shape[1])
+    ends = linear.prediction_range(weights, y, limits, editable, k)
+    return Certificate(*ends, predict(learner, prompts), True)
 
 
 def _check_linear(learner: Learner, prompts: Prompts, weights: NDArray[np.float64]) -> None:
