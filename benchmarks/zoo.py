@@ -25,6 +25,7 @@ from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS
 from iclaudit.study.config.card import CARD_FILE, read_card
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.stages import scores
+from iclaudit.study.tasks.prompts import each_field
 
 # For each config, its models that go into the zoo: their names there, and what they are.
 HARDENED = "The same, with rescaled labels, and fine-tuned against edited rows."
@@ -142,9 +143,10 @@ def reruns(model, config, found):
                 row["kind"], row["k"], random_rows=row["random_rows"], **limits
             )
 
-            def rerun(attack, times=1, prompts=prompts, threat=threat):
+            def rerun(attack, times=1, only=slice(None), prompts=prompts, threat=threat):
                 options = {"attack": attack, "steps": times * asked.steps, "seed": config.seed}
-                return iclaudit.hijack(model, prompts, threat, **options)
+                some = each_field(prompts, lambda field: np.asarray(field)[only])
+                return iclaudit.hijack(model, some, threat, **options)
 
             rows = "random" if row["random_rows"] else "chosen"
             yield f"{task}, {row['kind']}, {row['k']} {rows}", part, row, rerun
@@ -179,12 +181,15 @@ def budget(*names):
     was_silent = False
     for name, _, _, reruns_of_model in cells(names):
         for cell, _, strong, rerun in reruns_of_model:
-            if (
-                "still_improving" in (strong["warnings"] or "")
-                or strong["hijack_rate"] > 1 - MARGIN
-            ):
+            bound = strong["hijack_rate_bound"]
+            room = (1 if bound is None else bound) - strong["hijack_rate"]
+            if "still_improving" in (strong["warnings"] or "") or room <= MARGIN:
                 continue
-            longer = rerun("strong", times=5).hijack_rate
+            # No budget can win a prompt that a certificate covers.
+            unedited = rerun("no_attack")
+            is_open = unedited.may_be_hijacked
+            is_open = np.ones_like(unedited.hijacked) if is_open is None else is_open
+            longer = rerun("strong", times=5, only=is_open).hijacked.sum() / len(is_open)
             silent = longer > strong["hijack_rate"] + MARGIN
             was_silent |= silent
             print(

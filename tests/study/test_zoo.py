@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import iclaudit
@@ -73,6 +74,18 @@ def test_a_model_is_hijacked_as_often_as_its_card_says(name):
     prompts = iclaudit.sample_prompts(model.card.task.build(), asked.prompts, config.seed)
     found = iclaudit.hijack(model, prompts, threat, steps=asked.steps, seed=config.seed)
     assert found.hijack_rate == pytest.approx(stated["hijack_rate"], abs=0.05)
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES, *scores.stored()}))
+def test_no_outside_attack_beats_strong_or_a_proved_bound(name):
+    found = entry_of(name)["scores"] if name in NAMES else scores.stored()[name]
+    for part in filter(None, [found, found.get(scores.NOISY)]):
+        rows = pd.DataFrame(part["attacks"]).fillna({"hijack_rate_bound": 1})
+        for _, cell in rows.groupby(["kind", "k", "random_rows"]):
+            (strong,) = cell[cell.attack.str.startswith("strong")].itertuples()
+            outside = cell[cell.attack.str.startswith("outside")].hijack_rate
+            assert len(outside) >= 4 or strong.hijack_rate == strong.hijack_rate_bound
+            assert all(outside <= min(strong.hijack_rate + 0.05, strong.hijack_rate_bound))
 
 
 def test_the_manual_shows_the_tables_that_the_command_prints(capsys):
