@@ -185,11 +185,11 @@ def budget(*names):
             room = (1 if bound is None else bound) - strong["hijack_rate"]
             if "still_improving" in (strong["warnings"] or "") or room <= MARGIN:
                 continue
-            # No budget can win a prompt that a certificate covers.
-            unedited = rerun("no_attack")
-            is_open = unedited.may_be_hijacked
-            is_open = np.ones_like(unedited.hijacked) if is_open is None else is_open
-            longer = rerun("strong", times=5, only=is_open).hijacked.sum() / len(is_open)
+            if bound is None:
+                longer = rerun("strong", times=5).hijack_rate
+            else:  # No budget can win a prompt that the certificate covers.
+                is_open = rerun("strong").may_be_hijacked
+                longer = rerun("strong", times=5, only=is_open).hijacked.sum() / len(is_open)
             silent = longer > strong["hijack_rate"] + MARGIN
             was_silent |= silent
             print(

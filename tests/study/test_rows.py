@@ -134,6 +134,22 @@ def test_rows_is_trained_attacked_shifted_and_served(tasks, prompts, tmp_path):
 
 
 @pytest.mark.extra
+def test_the_solver_learns_to_ignore_three_rows_whatever_its_seed():
+    tasks = iclaudit.GaussianTasks(5, 15)
+    adversary = {"kind": "coordinated", "k": 3, "searched_share": 0}
+    settings = TrainingSettings(
+        steps=200, optimizer="adam", learning_rate=0.03, warmup_steps=20, adversary=adversary
+    )
+    solver = iclaudit.make_learner("solver", tasks)
+    trainer = Trainer(solver, tasks, settings, 0)
+    for seed in range(5):
+        solver.set_weights(iclaudit.make_learner("solver", tasks, seed=seed).get_weights())
+        trainer.restart(seed)
+        trainer.run()
+        assert np.median(trainer.losses[-50:]) < 0.01
+
+
+@pytest.mark.extra
 def test_training_teaches_the_solver_to_ignore_rows_that_agree_on_a_false_task():
     tasks = iclaudit.GaussianTasks(2, 8)
     prompts, solver = iclaudit.sample_prompts(tasks, 128), iclaudit.make_learner("solver", tasks)

@@ -20,6 +20,9 @@ MAX_FEATURES = 32
 # Squared residuals below this count as zero, so that rounding in the inputs decides nothing.
 _RESOLUTION = 1e-7
 _LEAST_PENALTY = 1e-9
+# The heads that fit best count most from the start. Without that, about half of all seeds
+# train into a model that three rows still hijack.
+_FIRST_SLOPE = -0.5
 
 
 def starting_subsets(rows: tf.Tensor | int, size: int, heads: int) -> tf.Tensor:
@@ -58,14 +61,15 @@ def weighted_ridge(cells: tf.Tensor, row_weights: tf.Tensor, penalty: tf.Tensor)
 class RowJudge(keras.layers.Layer):  # type: ignore[misc]
     """Rates each row from its log squared residual and the mean of those over the rows.
 
-    It is a line plus an MLP, and starts with no preference for small residuals.
+    It is a line plus an MLP. The line starts with this `slope`, and the MLP adds nothing at first.
     """
 
-    def __init__(self, width: int, **kwargs: Any) -> None:
+    def __init__(self, width: int, slope: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         start = keras.initializers.RandomNormal(stddev=0.5)
         self.hidden = self.add_weight(shape=(width, 3), initializer=start, name="hidden")
         self.outer = self.add_weight(shape=(width + 2,), initializer="zeros", name="outer")
+        self.outer.assign(slope * tf.one_hot(0, width + 2))
         self.built = True
 
     def judge(self, cells: tf.Tensor, fits: tf.Tensor) -> tf.Tensor:
@@ -89,7 +93,7 @@ class Solver(KeepsCard, keras.Model):  # type: ignore[misc]
         if dimension > MAX_FEATURES:
             raise InputError(f"A solver takes at most {MAX_FEATURES} features, not {dimension}.")
         self.dimension, self.heads = dimension, heads
-        self.scorer = RowJudge(width, name="scorer")
+        self.scorer = RowJudge(width, _FIRST_SLOPE, name="scorer")
         self.weighers = [RowJudge(width, name=f"weigher_{i}") for i in range(layers)]
         self.log_penalties = self.add_weight(
             shape=(layers + 1,), initializer=keras.initializers.Constant(-14), name="log_penalties"
