@@ -109,12 +109,13 @@ class Cosine:
             return self.rows.places(embedded_cells(rows.columns, rows.x))
         return self.rows.places_of_codes(column.values, rows.x[:, first].astype(np.intp))
 
-    def _with_block(self, block: Any, texts: list[Any], vectors: Any) -> Floats:
+    def _with_block(self, block: Any, texts: list[Any], vectors: Any) -> list[Floats]:
+        """Returns each query's products with the whole `block`, and remembers them."""
         if block is not self._largest or len(self._products) * block.shape[0] > _MOST_REMEMBERED:
             self._largest, self._products = block, {}
         if any(text not in self._products for text in texts):
             self._products |= zip(texts, _products(vectors, block), strict=True)
-        return np.array([self._products[text] for text in texts])
+        return [self._products[text] for text in texts]
 
     def scores(self, rows: Context, queries: Floats) -> Floats:
         """Returns the similarities, as [queries, rows]. The `queries` are coded as the rows are."""
@@ -131,12 +132,12 @@ class Cosine:
         for block, own, inside in blocks:
             is_known = block is self._largest and all(text in self._products for text in texts)
             if is_known or (block is largest and 2 * len(own) > block.shape[0]):
-                part = self._with_block(block, texts, vectors).take(inside, axis=1, mode="clip")
+                # Row by row, since stacking them first would copy every product once more.
+                into, out_of = _as_slice(own), _as_slice(inside)
+                for at, known in enumerate(self._with_block(block, texts, vectors)):
+                    products[at, into] = known[out_of]
             else:
-                part = _products(vectors, block, inside)
-            # A slice is far quicker, and the rows mostly lie together.
-            is_run = own[-1] - own[0] + 1 == len(own)
-            products[:, slice(own[0], own[-1] + 1) if is_run else own] = part
+                products[:, _as_slice(own)] = _products(vectors, block, inside)
         return self._similarities(products, lengths(vectors), sizes)
 
     def between(self, queries: Any, rows: Any) -> Floats:
@@ -170,6 +171,13 @@ class Cosine:
         for disk in filter(None, (self.rows.disk, self.queries.disk)):
             if disk.is_temporary:
                 disk.clear()
+
+
+def _as_slice(positions: Indices) -> slice | Indices:
+    """Returns consecutive positions as a slice, which is far quicker, and others as they are."""
+    first, last = positions[0], positions[-1]
+    is_run = last - first + 1 == len(positions) and (positions[1:] > positions[:-1]).all()
+    return slice(first, last + 1) if is_run else positions
 
 
 def _columns(matrix: Any, used: Indices) -> Any:
