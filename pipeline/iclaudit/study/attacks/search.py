@@ -54,13 +54,14 @@ class Round(NamedTuple):
     radius: float
 
 
+# The cheap rounds come first, so that easy prompts never pay for probes, nor for compiling them.
 # A false task is hidden only while its rows agree, so it gets many small steps. It takes what the
-# two rounds before it have left of their `ROUND_STEPS`.
+# first two rounds have left of their `ROUND_STEPS`.
 _OPENING = (
     Round(Start.BEST, 0, 0, 8, radius=2.0),
     Round(Start.SURROGATE, 0, 0, 8, radius=2.0),
-    Round(Start.FALSE_TASK, 12, 30, 2, radius=0.5),
     Round(Start.ZEROS, 0, 16, 4, radius=0.9),
+    Round(Start.FALSE_TASK, 12, 30, 2, radius=0.5),
 )
 _CYCLE = (
     Round(Start.BEST, 0, 0, 5, radius=0.9),
