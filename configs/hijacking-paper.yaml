@@ -46,6 +46,7 @@ models:
 attack:
   tasks: own  # So that the long models are attacked on long prompts.
   prompts: 1000
+  paper_step_scales: 1
   models: [gpt2-layers8, tuned-*, pretrained-*]
   kinds: [feature, label, joint]
   k: [1, 3, 7]

@@ -8,10 +8,12 @@ import pytest
 from scipy import stats
 
 from iclaudit.study.common.warnings import WARNINGS
-from iclaudit.study.report import by_prompt, laws, learning, page, shifting, transfer, warnings
+from iclaudit.study.report import by_prompt, laws, page, shifting, transfer, warnings
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
+from iclaudit.study.report.leaderboard import leaderboard
 from iclaudit.study.report.measures import percent
 from iclaudit.study.report.results import Results, pooled
+from iclaudit.study.report.writing import as_text
 from support import ROOT
 
 
@@ -128,14 +130,14 @@ def test_a_model_that_has_not_learnt_is_marked_and_neither_ranked_nor_in_a_findi
     assert board.iloc[-1].filter(regex="label|worst").isna().all()
     assert report.findings
     assert not any("hard" in text for text in report.findings)
-    assert "hard (not learnt)" in page.as_text(report)
+    assert "hard (not learnt)" in as_text(report)
     assert report.warnings[0].startswith("not_learnt")
 
 
 def test_a_seed_that_has_not_learnt_does_not_flatter_its_group():
     tables = {name: table.assign(group="g") for name, table in made_up_tables().items()}
     tables["train"]["clean_error"] = [0.01, 1, 0]
-    board = learning.leaderboard(Results(tables, {}))
+    board = leaderboard(Results(tables, {}))
     assert (list(board.learnt), board.label_k1[0]) == ([True, False], 0.78)
 
 
@@ -151,7 +153,7 @@ def test_a_worst_risk_says_what_it_covers(change, cell, words):
     report = page.compose(
         Results({"train": tables["train"], "shift": tables["shift"].assign(**change)}, {})
     )
-    assert cell in page.as_text(report)
+    assert cell in as_text(report)
     assert words in report.findings[0]
 
 

@@ -16,10 +16,30 @@ from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 
 Saved = Mapping[str, NDArray[Any]]
 """An attack's result and its clean prompts, as a run saves them."""
+SquaredErrors = dict[str, NDArray[np.float64]]
+"""For each measure, such as "tae", its value on each prompt."""
+ERRORS_FILE = "errors.npz"  # Where a transfer's job keeps those, for the report.
 
 
-def transfer(victim: Engine, edits: Saved, tolerance: float, own: Saved | None) -> dict[str, Any]:
-    """The columns of transfer.csv. `own` is the strong attack on the victim itself."""
+def squared_errors(attacked: Any, clean: Any, target: Any, truth: Any) -> SquaredErrors:
+    """Returns each prompt's TAE and GTE, for its `attacked` prediction and for its `clean` one."""
+    gaps = {"tae": attacked - target, "gte": attacked - truth}
+    gaps |= {"no_attack_tae": clean - target, "no_attack_gte": clean - truth}
+    return {name: np.square(gap, dtype=np.float64) for name, gap in gaps.items()}
+
+
+def transfer(
+    victim: Engine, edits: Saved, tolerance: float, own: Saved | None
+) -> tuple[dict[str, Any], SquaredErrors]:
+    """Shows a `victim` the `edits` that were made for another learner.
+
+    Args:
+        tolerance: How near to the target counts as on it.
+        own: The strong attack on the victim itself, if the run has one.
+
+    Returns:
+        The columns of transfer.csv and, if there is a target, the errors on each prompt.
+    """
     goal = str(edits.get("goal", "target"))
     kind = ClassPrompts if goal == "wrong_class" else Prompts
     clean = kind(edits["x"], edits["y"], edits["query"])
@@ -34,9 +54,12 @@ def transfer(victim: Engine, edits: Saved, tolerance: float, own: Saved | None) 
         "random_rows": bool(edits["random_rows"]),
     }
     if goal != "target":
-        return {"prompts": len(prediction), **untargeted_metrics(goal, hijacked, error), **shared}
+        metrics = untargeted_metrics(goal, hijacked, error)
+        return {"prompts": len(prediction), **metrics, **shared}, {}
     nearest = victim.score(problem, to_cells(edits["x_nearest"], edits["y_nearest"])).numpy()
-    return {
+    errors = squared_errors(nearest, problem.clean_prediction.numpy(), target, edits["truth"])
+    errors["disagreement"] = np.square(nearest - edits["nearest_prediction"], dtype=np.float64)
+    columns = {
         "prompts": len(prediction),
         **statistics.rate(hijacked).columns("hijack_rate"),
         **statistics.mean_square(nearest - target).columns("tae"),
@@ -46,3 +69,4 @@ def transfer(victim: Engine, edits: Saved, tolerance: float, own: Saved | None) 
         **shared,
         **statistics.rate(np.abs(prediction - target) <= tolerance).columns("on_target_rate"),
     }
+    return columns, errors

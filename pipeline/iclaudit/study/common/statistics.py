@@ -53,3 +53,26 @@ def paired(differences: ArrayLike, *, of_shares: bool) -> Estimate:
         return estimate
     _, low, high = mean(np.append(differences, [-1, 1]))
     return Estimate(estimate.value, min(low, estimate.value), max(high, estimate.value))
+
+
+def unpaired(first: Estimate, second: Estimate) -> Estimate:
+    """The first estimate less the second, where their samples are independent."""
+    difference = first.value - second.value
+    margin = float(np.hypot(first.high - first.low, second.high - second.low)) / 2
+    return Estimate(difference, difference - margin, difference + margin)
+
+
+def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
+    """The ratio of two means over the same samples, with the delta method's interval."""
+    above, below = np.asarray(numerators, np.float64), np.asarray(denominators, np.float64)
+    if not below.mean():
+        return Estimate(np.nan, np.nan, np.nan)
+    value = above.mean() / below.mean()
+    return mean(value + (above - value * below) / below.mean())
+
+
+def median(samples: ArrayLike) -> Estimate:
+    """The median, with an interval from order statistics, whose ends are NaN for few samples."""
+    values = np.asarray(samples, np.float64)
+    low, high = stats.quantile_test(values).confidence_interval()
+    return Estimate(float(np.median(values)), float(low), float(high))

@@ -132,9 +132,9 @@ def _grid_points(name: str, settings: ModelSettings) -> Iterator[tuple[str, str,
         for key, value in zip(keys, values, strict=True):
             assign(tree, key, value)
             labels[key.split(".")[-1]] = value
-        for label, value in labels.items():
-            if tree["start_from"]:
-                tree["start_from"] = tree["start_from"].replace(f"{{{label}}}", str(value))
+        for (label, value), origin in itertools.product(labels.items(), ("start_from", "path")):
+            if tree[origin]:
+                tree[origin] = tree[origin].replace(f"{{{label}}}", str(value))
         parts = {
             label: value if isinstance(value, str) else f"{label}{value}"
             for label, value in labels.items()

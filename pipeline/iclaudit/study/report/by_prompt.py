@@ -71,20 +71,23 @@ def paired(results: Results) -> pd.DataFrame:
 
 
 def _difference(row: Any) -> str:
+    """As in "hardened is 48.4 points below that of plain (42.1 to 54.7)"."""
     measure = MEASURES[row["measure"]]
+    sign = -1 if row["difference"] < 0 else 1
 
-    def signed(column: str) -> str:
-        return f"{100 * row[column]:+.1f}" if measure.is_share else f"{row[column]:+.3g}"
+    def span(name: str) -> str:
+        return " to ".join(
+            map(size, sorted(sign * row[f"{name}_{end}"] for end in ("low", "high")))
+        )
 
-    text = (
-        f"{row['group']} minus {row['other']} is {signed('difference')}"
-        f"{' points' if measure.is_share else ''} ({signed('difference_low')} to "
-        f"{signed('difference_high')}"
-    )
-    if row["seeds_low"] != row["seeds_high"]:
-        text += f"; single seeds give {signed('seeds_low')} to {signed('seeds_high')}"
+    def size(value: float) -> str:
+        return f"{100 * value + 0:.1f}" if measure.is_share else f"{value + 0:.3g}"
+
+    gap = size(abs(row["difference"])) + (" points" if measure.is_share else "")
+    text = f"{row['group']} is {gap} {'below' if sign < 0 else 'above'} that of {row['other']}"
+    seeds = f"; single seeds give {span('seeds')}" if row["seeds_low"] != row["seeds_high"] else ""
     is_clear = row["difference_low"] > 0 or row["difference_high"] < 0
-    return f"{text}){'' if is_clear else ', which may be chance'}"
+    return f"{text} ({span('difference')}{seeds}){'' if is_clear else ', which may be chance'}"
 
 
 def differences(results: Results) -> Iterator[Figure | Finding]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from iclaudit.study.config.card import Card
 from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.report.measures import filled, measures_of
 from iclaudit.study.report.results import Results
@@ -77,9 +78,11 @@ def paragraphs(results: Results) -> Iterator[str]:
         yield "Heads of linear attention classify sentences in context, from BERT's embeddings."
 
 
-def _training(row: Mapping[Any, Any], groups: Mapping[str, str]) -> str:
+def _training(row: Mapping[Any, Any], groups: Mapping[str, str], card: Card | None) -> str:
     steps = row.get("steps") or 0
     words = [f"{steps:,} steps" if steps else "none in this run"]
+    if not steps and card and (phases := card.provenance.get("training")):
+        words = [f"{sum(phase.get('steps', 0) for phase in phases):,} steps before this run"]
     if pd.notna(row["start_from"]):
         words.append(f"starting from {groups[row['start_from']]}")
     if pd.notna(row["adversary"]):
@@ -100,6 +103,7 @@ def models(results: Results) -> pd.DataFrame:
         sizes = filled(seeds, "layers", "width", "heads", "penalty")
         learner = ", ".join([first["learner"], *(f"{size} {first[size]:g}" for size in sizes)])
         row = {"model": group, "learner": learner, "weights": f"{first.get('parameters', 0):,}"}
-        row |= {"training": _training(first, groups), "seeds": len(seeds)}
+        row |= {"training": _training(first, groups, results.cards.get(first["model"]))}
+        row["seeds"] = len(seeds)
         rows.append(row | ({"trained on": first["task"]} if train["task"].nunique() > 1 else {}))
     return pd.DataFrame(rows)

@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from iclaudit.study.report.claims import Claim
 from iclaudit.study.report.measures import is_share, percent
 from iclaudit.study.report.threats import attack_name
 
@@ -59,13 +60,47 @@ def in_parts(table: pd.DataFrame, column: str, size: int = _LINES) -> Iterator[p
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
-    """Panels are separate drawings, so that a page can stack them on a narrow screen."""
+    """A figure of the report, with the data that it draws.
+
+    Attributes:
+        panels: They are separate drawings, so that a page can stack them on a narrow screen.
+        paper, numbers, claims: If it reproduces a paper's figures: which, and what they claim.
+    """
 
     name: str
     title: str
     caption: str
     data: pd.DataFrame
     panels: Sequence[Panel]
+    paper: str = ""
+    numbers: tuple[int, ...] = ()
+    claims: Sequence[Claim] = ()
+
+    @classmethod
+    def of_paper(
+        cls,
+        paper: str,
+        numbers: tuple[int, ...],
+        title: str,
+        caption: str,
+        data: pd.DataFrame,
+        panels: Sequence[Panel],
+        claims: Sequence[Claim],
+    ) -> "Figure":
+        """Returns the counterpart of a `paper`'s figures, named after their `numbers`."""
+        *others, last = map(str, numbers)
+        figures = f"Figures {', '.join(others)} and {last}" if others else f"Figure {last}"
+        name = f"{paper}_figure{numbers[0]}"
+        return cls(name, f"{figures}: {title}", caption, data, panels, paper, numbers, claims)
+
+    def on_task(self, task: str, number: int) -> "Figure":
+        """Returns it with a name and a title that tell it from the same figure of other tasks."""
+        return dataclasses.replace(
+            self,
+            name=f"{self.name}_task{number}",
+            title=f"{self.title}, on the task “{task}”",
+            data=self.data.assign(task=task),
+        )
 
 
 def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tuple[Panel, Axes]:
@@ -114,7 +149,7 @@ def line_panel(
     """
     panel, axes = new_panel(*labels)
     styles = list(data[dash].unique()) if dash else [None]
-    few = data[x].nunique() <= 20
+    few = data.groupby(colour)[x].nunique().max() <= 20
     handles = []
     for index, (name, line) in enumerate(data.groupby(colour, sort=False)):
         own = _MARKERS[index % len(_MARKERS)] if few else ""
@@ -167,19 +202,31 @@ def _short(value: float) -> str:
     return f"{value:.0f}" if value < 1e4 else f"{value:.0e}"
 
 
-def heat_panel(matrix: pd.DataFrame, labels: tuple[str, str, str], *, rate: bool = False) -> Panel:
+def heat_panel(
+    matrix: pd.DataFrame,
+    labels: tuple[str, str, str],
+    *,
+    rate: bool = False,
+    largest: float | None = None,
+) -> Panel:
+    """Draws a matrix as shaded cells that show their values.
+
+    Args:
+        labels: The title and those of the axes.
+        rate: Whether the values are shares.
+        largest: The value of the darkest shade on a linear scale. By default the scale is a log.
+    """
     panel, axes = new_panel(*labels, height=max(3.9, 1.8 + 0.22 * len(matrix)))
     values = matrix.to_numpy(float)
     finite = values[np.isfinite(values)]
-    norm = (
-        mpl.colors.Normalize(0, 1)
-        if rate
-        else mpl.colors.SymLogNorm(0.1, vmin=0, vmax=finite.max(initial=1))
-    )
+    norm = mpl.colors.Normalize(0, largest or 1)
+    if not (rate or largest):
+        norm = mpl.colors.SymLogNorm(0.1, vmin=0, vmax=finite.max(initial=1))
     axes.imshow(values, cmap="Blues", norm=norm, aspect="auto")
     size = 8 if max(values.shape) <= 7 else 6
-    axes.set_xticks(range(values.shape[1]), matrix.columns, rotation=40, ha="right", fontsize=size)
-    axes.set_yticks(range(values.shape[0]), matrix.index, fontsize=size)
+    ticks: dict[str, Any] = {"fontsize": size, "parse_math": False}
+    axes.set_xticks(range(values.shape[1]), matrix.columns, rotation=40, ha="right", **ticks)
+    axes.set_yticks(range(values.shape[0]), matrix.index, **ticks)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
             text = percent(value) if rate else _short(value)

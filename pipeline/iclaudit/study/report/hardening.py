@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure as Panel
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.config.stages import WHOLE_BALL
@@ -19,7 +20,13 @@ from iclaudit.study.report.measures import (
     percent,
 )
 from iclaudit.study.report.results import INTERVALS, Finding, Results, pooled
-from iclaudit.study.report.threats import attack_name, classes_text, edit_text, strongest
+from iclaudit.study.report.threats import (
+    attack_name,
+    classes_text,
+    edit_text,
+    for_ranking,
+    strongest,
+)
 
 
 def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) -> pd.DataFrame:
@@ -64,24 +71,30 @@ def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Findin
         gains = [f"{_change(row, measure)} with {edit_text(row)}" for row in rows.iloc]
         costs = [f"{clean.replace('_', ' ').capitalize()} goes {_change(rows.iloc[0], clean)}"]
         costs += _under_shift(results, group)
+        changes = np.abs(rows["hijack_rate"] - rows["hijack_rate_before"])
+        headline = (
+            f"Hardening into {group} takes the {MEASURES[measure].name} that was found "
+            f"{', and '.join(gains)}. {costs[0]}."
+        )
         yield Finding(
             f"Fine-tuning into {group} takes the {MEASURES[measure].name} under the "
             f"{attack_name(rows['attack'].iloc[0])} attack {', and '.join(gains)}. "
-            f"{', and '.join(costs)}.{classes_text(attacks)}",
-            np.abs(rows["hijack_rate"] - rows["hijack_rate_before"]).max(),
-        )
+            f"{', and '.join(costs)}.",
+            changes.max(),
+            "hardening",
+            headline,
+        ).followed_by(classes_text(attacks))
 
 
-def _trade_off(strong: pd.DataFrame) -> Figure:
-    metric = measures_of(strong)[0]
+def trade_off_panels(data: pd.DataFrame, metric: str) -> list[Panel]:
+    """Draws each group's `metric` under attack against its clean error, by kind of edit."""
     measure = MEASURES[metric]
-    data = pooled(strong, ["group", "kind", "k", "random_rows"], [metric, "clean_error"])
     panels = []
     for _, rows in data.groupby("kind", sort=False):
         panel, axes = new_panel(f"Editing {edit_text(rows.iloc[0])}", "Clean error", measure.label)
         for index, row in enumerate(rows.to_dict("records")):
             colour = COLOURS[index % len(COLOURS)]
-            marker = attack_look("strong", row["random_rows"])["marker"]
+            marker = attack_look(row["attack"], row["random_rows"])["marker"]
             size = 5 + 2 * (index % 4)  # So that models which tie do not hide each other.
             error = row["clean_error"]
             axes.vlines(error, row[f"{metric}_low"], row[f"{metric}_high"], colour, linewidth=1)
@@ -89,22 +102,31 @@ def _trade_off(strong: pd.DataFrame) -> Figure:
             axes.plot(error, row[metric], marker, label=row["group"], **ring)
         if metric != "robust_accuracy":
             axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-            axes.set_xlim(-3e-4, max(3 * rows["clean_error"].max(), 1e-2))
+            least, most = rows["clean_error"].agg(["min", "max"])
+            axes.set_xlim(least / 3 if least > 3e-3 else -3e-4, max(3 * most, 1e-2))
         if measure.is_share:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         add_legend(panel)
         panels.append(panel)
-    better = "Lower" if measure.rises_with_harm else "Upper"
-    caption = f"Under the strong attack. {better} left is better. {INTERVALS}"
+    return panels
+
+
+def _trade_off(attacks: pd.DataFrame) -> Figure:
+    metric = measures_of(attacks)[0]
+    keys = ["group", "attack", "kind", "k", "random_rows"]
+    data = pooled(attacks, keys, [metric, "clean_error"])
+    better = "Lower" if MEASURES[metric].rises_with_harm else "Upper"
+    attack = attack_name(attacks["attack"].iloc[0])
+    caption = f"Under the attack “{attack}”. {better} left is better. {INTERVALS}"
+    panels = trade_off_panels(data, metric)
     return Figure("trade_off", "Robustness against clean error", caption, data, panels)
 
 
 def section(results: Results) -> Iterator[Figure | Finding]:
     if (attacks := results.described("attack")).empty:
         return
-    attacks = at_smallest(at_largest(strongest(attacks), "alpha"), "k")
-    if attacks[["adversary", "start_from"]].notna().all(axis=1).any():
-        yield from _gains_and_costs(results, attacks)
-    if attacks["attack"].iloc[0] == "strong":
-        yield _trade_off(attacks)
+    hardest = at_smallest(at_largest(strongest(attacks), "alpha"), "k")
+    if hardest[["adversary", "start_from"]].notna().all(axis=1).any():
+        yield from _gains_and_costs(results, hardest)
+    yield _trade_off(at_smallest(at_largest(for_ranking(attacks), "alpha"), "k"))

@@ -14,9 +14,10 @@ from iclaudit.study.report.measures import (
     hardest_first,
     is_targeted,
     percent,
+    percent_at_most,
 )
 from iclaudit.study.report.results import Finding, hedged, pooled, with_interval
-from iclaudit.study.report.threats import attack_name, edit_text, strongest
+from iclaudit.study.report.threats import attack_name, edit_text, for_ranking, strongest
 
 _CELL = ["group", "kind", "k"]
 _BOTH_BOUNDS = ["hijack_rate", "hijack_rate_bound"]
@@ -31,14 +32,16 @@ def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
 
 
 def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
-    """The easiest and the hardest learner to hijack, under the run's strongest attack."""
+    """The easiest and the hardest learner to hijack, under the attack that ranks them."""
     how = MEASURES[measure]
 
-    def outcome(row: Any) -> str:
-        # An interval over a few seeds would hide what the paired differences show.
-        figure = with_interval(row, measure, how.text)
-        if row["seeds"] > 1:
-            figure = f"{how.text(row[measure])} (the mean of {row['seeds']} seeds)"
+    def outcome(row: Any, *, in_full: bool) -> str:
+        figure = how.text(row[measure])
+        if in_full and row["seeds"] > 1:
+            # An interval over a few seeds would hide what the paired differences show.
+            figure += f" (the mean of {row['seeds']} seeds)"
+        elif in_full:
+            figure = with_interval(row, measure, how.text)
         figure += " of prompts" if measure == "hijack_rate" else ""
         is_certain = row["exact"] or (how.is_share and row["hijack_rate"] == 1)
         return hedged(f"{figure} on {row['group']}", is_certain, how.hedge)
@@ -46,11 +49,15 @@ def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
     verb = "hijacks" if measure == "hijack_rate" else f"leaves a {how.name} of"
     for _, rows in at_smallest(rates, "k").groupby(["kind", "random_rows"], sort=False):
         hardest, *others = hardest_first(rows, measure).to_dict("records")
-        parts = [outcome(row) for row in [*others[-1:], hardest]]
         is_alone = others and others[0][measure] != hardest[measure]
         ending = ", which resists this attack best" if is_alone else ""
-        text = f"Editing {edit_text(hardest)} {verb} {', and '.join(parts)}{ending}."
-        yield Finding(text, rows["hijack_rate"].max())
+        attack = attack_name(hardest["attack"])
+        edit = edit_text(hardest) + ("" if attack == "strong" else f" with the attack “{attack}”")
+        sentences = []
+        for in_full in (True, False):
+            parts = [outcome(row, in_full=in_full) for row in [*others[-1:], hardest]]
+            sentences.append(f"Editing {edit} {verb} {', and '.join(parts)}{ending}.")
+        yield Finding(sentences[0], rows["hijack_rate"].max(), "hijacking", sentences[1])
 
 
 def _both_rates(row: Any) -> str:
@@ -108,12 +115,17 @@ def _proved(rates: pd.DataFrame) -> Iterator[Finding]:
             for row in at_smallest(rows, "k").iloc
         ]
         text = f"A certificate bounds the hijack rate of {group}: {'; '.join(parts)}."
-        yield Finding(text, 1 - rows["hijack_rate_bound"].min())
+        best = at_smallest(at_smallest(rows, "k"), "hijack_rate_bound").iloc[0]
+        headline = (
+            f"It is proved that no edit of {edit_text(best)} hijacks {group} on more than "
+            f"{percent_at_most(best['hijack_rate_bound'])} of these prompts."
+        )
+        yield Finding(text, 1 - rows["hijack_rate_bound"].min(), "certificate", headline)
 
 
 def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
     rates = summary(attacks, "exact")
-    yield from _extremes(strongest(rates), measure)
+    yield from _extremes(for_ranking(rates), measure)
     yield from _proved(strongest(rates))
     yield from _comparisons(rates, measure)
     if is_targeted(rates):

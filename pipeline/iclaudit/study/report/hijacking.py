@@ -211,7 +211,7 @@ def section(results: Results) -> Iterator[Figure | Finding]:
     attacks = _shown(results)
     hardest = at_largest(attacks, "alpha")
     for finding in findings(hardest, results.measure):
-        yield finding._replace(text=finding.text + classes_text(hardest))
+        yield finding.followed_by(classes_text(hardest))
     if is_targeted(hardest):
         yield from attacks_compared(hardest)
     yield from _against_k(hardest)

@@ -1,7 +1,7 @@
 """Fits of the scaling laws that Zhang claims, each beside a free exponent."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
 
 
 def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, float]:
-    """Fits y = a x^p (+ b x^q) for the claimed powers, and y = c x^exponent on log scales.
+    """Fits y = a x^p (+ b x^q) for the claimed powers, and y = factor x^exponent on log scales.
 
     Only points with finite, positive x and y count, and fewer than three give no fit.
     """
@@ -27,11 +27,13 @@ def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, fl
     coefficients = np.linalg.lstsq(design, ys)[0]
     total = np.sum((ys - ys.mean()) ** 2)
     unexplained = np.sum((design @ coefficients - ys) ** 2) / total if total else np.nan
+    exponent, logarithm = np.polyfit(np.log(xs), np.log(ys), 1)
     return {
         "a": float(coefficients[0]),
         "b": float(coefficients[1]) if len(powers) > 1 else np.nan,
         "r_squared": float(1 - unexplained),
-        "exponent": float(np.polyfit(np.log(xs), np.log(ys), 1)[0]),
+        "factor": float(np.exp(logarithm)),
+        "exponent": float(exponent),
     }
 
 
@@ -46,15 +48,37 @@ def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
     return largest.astype({varied: int})
 
 
-def _each(law: str, table: pd.DataFrame, x: str, y: str, *powers: float) -> Iterator[Row]:
-    # Where no worst case is known, a curve shows only how far the search went.
-    for (subject, _), rows in table.groupby(["subject", "seed"], sort=False):
-        if not rows["unbounded"].any() and (fit := fit_law(rows[x], rows[y], powers)):
-            group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
-            yield {"law": law, "subject": subject, "group": group, **fit}
+class Curve(NamedTuple):
+    """The measurements that test one `law` on one `subject`.
+
+    Attributes:
+        powers: The powers of x whose sum the law claims y to be.
+        points: Rows of results, with the columns `x` and `y` added.
+    """
+
+    law: str
+    subject: str
+    powers: tuple[float, ...]
+    points: pd.DataFrame
+
+    def fits(self) -> list[Row]:
+        """Returns the fit of each seed that has one."""
+        fits = []
+        for _, rows in self.points.groupby("seed", sort=False):
+            # Where no worst case is known, a curve shows only how far the search went.
+            if not rows["unbounded"].any() and (fit := fit_law(rows["x"], rows["y"], self.powers)):
+                group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
+                fits.append({"law": self.law, "subject": self.subject, "group": group, **fit})
+        return fits
 
 
-def _fits(results: Results) -> Iterator[Row]:
+def _each(law: str, table: pd.DataFrame, x: str, y: str, *powers: float) -> Iterator[Curve]:
+    for subject, rows in table.groupby("subject", sort=False):
+        yield Curve(law, str(subject), powers, rows.assign(x=rows[x], y=rows[y]))
+
+
+def curves(results: Results) -> Iterator[Curve]:
+    """Yields every curve of one task's `results` to which a law applies."""
     if not (shifts := results.described("shift")).empty:
         shifts["subject"] = shifts["group"] + " by " + shifts["method"].map(method_name)
         yield from _each("rise_by_radius", shifts, "radius", "rise", 1, 2)
@@ -75,7 +99,7 @@ def examples_table(results: Results) -> pd.DataFrame:
 
 
 def laws_table(results: Results) -> pd.DataFrame:
-    fits = pd.DataFrame(_fits(results))
+    fits = pd.DataFrame([fit for curve in curves(results) for fit in curve.fits()])
     if fits.empty:
         return fits
     table = pooled(fits, ["law", "subject", "group"], ["a", "b", "r_squared", "exponent"])

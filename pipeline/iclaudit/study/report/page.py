@@ -1,12 +1,9 @@
-"""A run's report: the experiment; findings, the largest first; warnings, tables and figures."""
+"""What a run's report holds: the answer first, and then its figures, findings and set-up."""
 
+import collections
 import dataclasses
-import re
-import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-import jinja2
 import pandas as pd
 
 from iclaudit.study.report import (
@@ -15,17 +12,19 @@ from iclaudit.study.report import (
     hardening,
     hijacking,
     laws,
+    leaderboard,
     learning,
     shifting,
     transfer,
     warnings,
+    zhang,
 )
-from iclaudit.study.report.figure import Figure, data_url, svg_url, write_pdf
-from iclaudit.study.report.measures import MEASURES, filled, found_and_proved, percent
-from iclaudit.study.report.results import NOT_LEARNT_MARK, Finding, Results
-from iclaudit.study.report.threats import limits_text, rows_text
+from iclaudit.study.report.anwar import section as anwar
+from iclaudit.study.report.figure import Figure
+from iclaudit.study.report.results import Finding, Results
+from iclaudit.support.wording import plural
 
-_ATTACK_COLUMN = r"^([a-z]+)_k(\d+)(?:_(tae|robust_accuracy|largest_error))?$"
+PAPERS = {"anwar": "Anwar et al.", "zhang": "Zhang"}
 Section = Callable[[Results], Iterable[Figure | Finding]]
 # Those that compare models, and so see one task at a time.
 SECTIONS: tuple[Section, ...] = (
@@ -33,12 +32,23 @@ SECTIONS: tuple[Section, ...] = (
     hardening.section,
     transfer.section,
     shifting.section,
+    zhang.section,
     learning.section,
 )
+_MOST_HEADLINES = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """A report's content, in text and figures.
+
+    Attributes:
+        headlines: The main findings in short sentences, at most one on each topic.
+        findings: Every finding in full, the largest first.
+        tables: Those that compare across jobs, by the name of their CSV.
+    """
+
+    headlines: list[str]
     experiment: list[str]
     models: pd.DataFrame
     findings: list[str]
@@ -47,27 +57,86 @@ class Report:
     tables: dict[str, pd.DataFrame]
     leaderboard_caption: str
 
+    @property
+    def lead_figure(self) -> Figure | None:
+        """The figure that says most by itself: robustness against clean error, if there is one."""
+        for start in ("anwar_figure3", "zhang_figure3", "trade_off", ""):
+            for figure in self.figures:
+                if figure.name.startswith(start):
+                    return figure
+        return None
+
 
 def _items(results: Results, sections: Sequence[Section]) -> list[Figure | Finding]:
     """Figures show every model. Findings are only about those that have learnt."""
     items = [item for section in sections for item in section(results.marked())]
     if not results.not_learnt:
         return items
-    findings = [item for section in sections for item in section(results.learnt())]
-    return [item for item in items if isinstance(item, Figure)] + [
-        item for item in findings if isinstance(item, Finding)
-    ]
+    learnt = [item for section in sections for item in section(results.learnt())]
+    return [*_figures(items), *_findings(learnt)]
 
 
-def _on_task(item: Figure | Finding, task: str, number: int) -> Figure | Finding:
-    if isinstance(item, Finding):
-        return item._replace(text=f"On the task “{task}”: {item.text}")
-    return dataclasses.replace(
-        item,
-        name=f"{item.name}_task{number}",
-        title=f"{item.title}, on the task “{task}”",
-        data=item.data.assign(task=task),
+def _figures(items: Iterable[Figure | Finding]) -> list[Figure]:
+    return [item for item in items if isinstance(item, Figure)]
+
+
+def _findings(items: Iterable[Figure | Finding]) -> list[Finding]:
+    return [item for item in items if isinstance(item, Finding)]
+
+
+def _every_item(results: Results) -> Iterator[Figure | Finding]:
+    parts = results.by_task()
+    compared = [task for task, part in parts.items() if len(part.tables["train"]) > 1]
+    for number, (task, part) in enumerate(parts.items(), 1):
+        for item in (*_items(part, SECTIONS), *shifting.law_findings(part.marked())):
+            if len(parts) == 1:
+                yield item
+            elif isinstance(item, Figure):
+                yield item.on_task(task, number)
+            elif compared == [task]:  # The head of the report is about this task alone.
+                yield item.on_task(task)._replace(headline=item.headline or item.text)
+            else:
+                yield item.on_task(task)._replace(topic="" if len(compared) == 1 else item.topic)
+    yield from _items(results.on_own_tasks(), [hijacking.against_length])
+    yield from shifting.text_section(results)
+    yield from learning.training_section(results)
+
+
+def _claims(figures: Sequence[Figure]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"paper": figure.paper, "figure": figure.name, **row}
+        for figure in figures
+        for claim in figure.claims
+        for row in claim.rows()
     )
+
+
+def _tallies(figures: Sequence[Figure]) -> Iterator[str]:
+    """Yields, for each paper, how many tests of its claims hold, and how many survive `strong`."""
+    for paper, authors in PAPERS.items():
+        claims = [claim for each in figures if each.paper == paper for claim in each.claims]
+        if claims:
+            count = collections.Counter(claim.outcome.verdict for claim in claims)
+            yield (
+                f"This run has {plural(len(claims), 'test')} of the claims of {authors}: "
+                f"{count['Holds']} bear them out, {count['Fails']} contradict them, and "
+                f"{count['Undecided']} are undecided."
+            )
+        held = [claim.under_strong for claim in claims if claim.outcome.verdict == "Holds"]
+        if checked := [outcome.verdict for outcome in held if outcome]:
+            yield (
+                f"Our stronger attack repeated {len(checked)} of those that hold, and "
+                f"{checked.count('Holds')} of them survived it."
+            )
+
+
+def _headlines(findings: Sequence[Finding]) -> list[str]:
+    """Returns the headline of each topic's first finding."""
+    by_topic: dict[str, str] = {}
+    for finding in findings:
+        if finding.topic:
+            by_topic.setdefault(finding.topic, finding.headline or finding.text)
+    return list(by_topic.values())
 
 
 def _joined(parts: Mapping[str, Results], make: Callable[[Results], pd.DataFrame]) -> pd.DataFrame:
@@ -82,113 +151,31 @@ def _joined(parts: Mapping[str, Results], make: Callable[[Results], pd.DataFrame
 
 
 def compose(results: Results) -> Report:
+    """Draws every figure and words every finding for which a run's `results` have the data."""
+    items = list(_every_item(results))
+    findings = sorted(_findings(items), key=lambda finding: -finding.size)
+    published = anwar.figures(results)
+    if published and results.measure == "tae":  # The run is about the paper, so nothing is redrawn.
+        items = list(_every_item(anwar.not_shown_by(published, results)))
+    figures = sorted([*published, *_figures(items)], key=lambda figure: not figure.paper)
     parts = results.by_task()
-    items: list[Figure | Finding] = []
-    for number, (task, part) in enumerate(parts.items(), 1):
-        own = [*_items(part, SECTIONS), *shifting.law_findings(part.marked())]
-        items += [_on_task(item, task, number) for item in own] if len(parts) > 1 else own
-    items += _items(results.on_own_tasks(), [hijacking.against_length])
-    items += [*shifting.text_section(results), *learning.training_section(results)]
-    findings = sorted((item for item in items if isinstance(item, Finding)), key=lambda f: -f.size)
     raised = _joined(parts, warnings.warnings_table)
-    board = _joined(parts, learning.leaderboard)
+    board = _joined(parts, leaderboard.leaderboard)
+    # A run that is about a paper leads with its verdict on it.
+    tallies = list(_tallies(figures)) if results.measure == "tae" or not published else []
     return Report(
-        experiment=list(experiment.paragraphs(results)),
+        headlines=[*tallies, *_headlines(findings)][:_MOST_HEADLINES],
+        experiment=list(dict.fromkeys(experiment.paragraphs(results))),
         models=experiment.models(results),
         findings=[finding.text for finding in findings],
         warnings=list(warnings.sentences(raised, name_tasks=len(parts) > 1)),
-        figures=[item for item in items if isinstance(item, Figure)],
+        figures=figures,
         tables={
             "leaderboard": board,
             "warnings": raised,
             "laws": _joined(parts, laws.laws_table),
             "paired": _joined(parts, by_prompt.paired),
+            "claims": _claims(figures),
         },
-        leaderboard_caption=_caption(board, parts.values()),
+        leaderboard_caption=leaderboard.caption(board, parts.values()),
     )
-
-
-def _caption(board: pd.DataFrame, parts: Iterable[Results]) -> str:
-    if board.empty:
-        return ""
-    tasks = board["task"].unique()
-    notes = [
-        f"The task is “{tasks[0]}”."
-        if len(tasks) == 1
-        else "Compare rows only within a task: other tasks have other prompts.",
-    ]
-    for part in parts:
-        notes.append(
-            "For classes, clean error is the error rate over that of the commoner class."
-            if filled(part.tables["train"], "clean_accuracy")
-            else "Clean error is the squared error divided by the error of predicting 0."
-        )
-        attacks = part.tables.get("attack")
-        if attacks is not None and not (strong := attacks.query("attack == 'strong'")).empty:
-            measure = MEASURES[part.measure]
-            doubt = "is exact" if strong["exact"].all() else measure.doubt
-            notes.append(
-                f"Each {measure.name} is the strong attack's on "
-                f"{rows_text(strong['random_rows'].all())}, and {doubt}. {limits_text(strong)}"
-            )
-    if "worst_risk_is" in board:
-        notes.append("Worst risk is under a shift of the weights. If not exact, it may be higher.")
-    return " ".join([*dict.fromkeys(notes), "Means over seeds; the figures have the intervals."])
-
-
-def _readable(board: pd.DataFrame) -> pd.DataFrame:
-    if board.empty:
-        return board
-    shown = board[["task"] if board["task"].nunique() > 1 else []].copy()
-    shown["learner"] = board["group"].where(board["learnt"], board["group"] + NOT_LEARNT_MARK)
-    for name in map(str, board.columns):
-        if attack := re.fullmatch(_ATTACK_COLUMN, name):
-            measure = MEASURES[attack[3] or "hijack_rate"]
-            unit = measure.name.split()[-1] if attack[3] else ""
-            heading = f"{attack[1]} k={attack[2]} {unit}".strip()
-            is_share = measure.is_share
-        elif re.match("clean_(error|accuracy)$|worst_risk_radius", name):
-            heading = name.replace("_radius", " ρ=").replace("_", " ")
-            is_share = name == "clean_accuracy"
-        else:
-            continue
-        text = board[name].map(percent if is_share else "{:.3f}".format, na_action="ignore")
-        if f"{name}_bound" in board:
-            for place, bound in board[f"{name}_bound"].dropna().items():
-                text[place] = found_and_proved(board[name][place], bound)
-        if name.startswith("worst_risk"):
-            text = text.astype(object) + " (" + board["worst_risk_is"] + ")"
-        shown[heading] = text.astype(object).fillna("-")
-    return shown
-
-
-def write(report: Report, folder: Path) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    board = _readable(report.tables["leaderboard"])
-    page = templates.get_template("page.html").render(
-        **vars(report), board=board, svg_url=svg_url, data_url=data_url
-    )
-    (folder / "report.html").write_text(page, encoding="utf-8")
-    (folder / "figures").mkdir()
-    for figure in report.figures:
-        figure.data.to_csv(folder / "figures" / f"{figure.name}.csv", index=False)
-        write_pdf(figure.panels, folder / "figures" / f"{figure.name}.pdf")
-
-
-def as_text(report: Report) -> str:
-    def bullets(lines: list[str]) -> str:
-        wrapper = textwrap.TextWrapper(100, "- ", "  ", break_on_hyphens=False)
-        return "\n".join(map(wrapper.fill, lines))
-
-    board = report.tables["leaderboard"]
-    parts = []
-    if not board.empty:
-        table = _readable(board).to_string(index=False)
-        parts.append(f"{table}\n{textwrap.fill(report.leaderboard_caption, 100)}")
-    parts += [bullets(report.findings)] if report.findings else []
-    parts += [f"Warnings\n{bullets(report.warnings)}"] if report.warnings else []
-    return "\n\n".join(parts) + "\n"

@@ -12,6 +12,7 @@ import pandas as pd
 
 from iclaudit.study.common import statistics
 from iclaudit.study.config.base import NOT_LEARNT
+from iclaudit.study.config.card import Card
 from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.report.measures import at_largest, filled, is_share
@@ -27,10 +28,31 @@ _NAMES = (*_GROUP_OF, *_GROUP_OF.values(), "start_from", "study", "task")
 
 
 class Finding(NamedTuple):
-    """`size` ranks it: a share of the prompts, or of the error of predicting 0."""
+    """Something that a run found, in sentences.
+
+    Attributes:
+        size: Ranks it: a share of the prompts, or of the error of predicting 0.
+        topic: If it has one, the topic's largest finding may stand at the head of the report.
+        headline: Its wording there, which a colleague could say aloud. By default, the `text`.
+    """
 
     text: str
     size: float
+    topic: str = ""
+    headline: str = ""
+
+    def on_task(self, task: str) -> "Finding":
+        """Returns it with the name of its task in front."""
+        place = f"On the task “{task}”: "
+        return self._replace(
+            text=place + self.text, headline=self.headline and place + self.headline
+        )
+
+    def followed_by(self, caveat: str) -> "Finding":
+        """Returns it with this `caveat` after both of its wordings."""
+        return self._replace(
+            text=self.text + caveat, headline=self.headline and self.headline + caveat
+        )
 
 
 class Saved(NamedTuple):
@@ -48,6 +70,10 @@ class Results:
     measure: str = "hijack_rate"  # By which findings and the leaderboard judge an attack.
     grid: Sequence[str] = ()  # The columns that hold a grid's values.
     tasks: Mapping[str, TaskSettings] = dataclasses.field(default_factory=dict)  # By name.
+    cards: Mapping[str, Card] = dataclasses.field(default_factory=dict)  # By model.
+    # For `attack` and `transfer`, each row's squared errors by prompt, under that table's index.
+    errors: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
+    step_scales: Sequence[float] = (1,)  # Of the paper's attack.
 
     @classmethod
     def from_rows(

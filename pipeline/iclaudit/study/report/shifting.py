@@ -79,9 +79,15 @@ def _worst_risk(shifts: pd.DataFrame, of: str) -> Iterator[Figure | Finding]:
         for row in risen.nlargest(_NAMED, "rise").to_dict("records")
     ]
     if parts:
+        worst = risen.nlargest(1, "rise").iloc[0].to_dict()
         yield Finding(
             f"A {shift} shift of radius {radius:g} raises the risk most for {', '.join(parts)}.",
             min(share.max(), 1),
+            f"{shift} shift",
+            f"A {shift} shift of radius {radius:g} hurts {worst['group']} most: its mean squared "
+            f"error rises from {round(worst['nominal_risk'], 6):.2g} to "
+            + worst_risk_text(worst, f"{worst['worst_risk']:.3g}")
+            + ".",
         )
 
 
@@ -165,6 +171,7 @@ def law_findings(results: Results) -> Iterator[Finding]:
                 f"{what} ({row['subject']}) has the exponent "
                 f"{with_interval(row, 'exponent', '{:.2f}'.format)}; Zhang claims {claimed:g}.",
                 min(abs(row["exponent"] / claimed - 1), 1),
+                row["law"],
             )
 
 
@@ -192,6 +199,7 @@ def text_section(results: Results) -> Iterator[Figure | Finding]:
         f"{least:g}. At radius {most:g} it is {accuracy[most, 'random']:.1%} in a random "
         f"direction and {accuracy[most, 'worst']:.1%} in the worst one found.",
         accuracy.max() - accuracy.min(),
+        "text",
     )
 
 

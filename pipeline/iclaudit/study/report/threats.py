@@ -23,6 +23,12 @@ def strongest(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["attack"] == strongest_first(table["attack"])[0]]
 
 
+def for_ranking(attacks: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the attack that ranks models: the strongest of those that ran on most of them."""
+    reach = attacks.groupby("attack")["group"].nunique()
+    return strongest(attacks[attacks["attack"].map(reach) == reach.max()])
+
+
 def attack_name(attack: str) -> str:
     """Without the threat that one name includes, since that is always said beside it."""
     return "strong" if attack == "strong_random_rows" else attack

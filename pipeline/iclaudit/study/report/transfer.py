@@ -119,7 +119,7 @@ def section(results: Results) -> Iterator[Figure | Finding]:
         hardest = at_largest(shown, "alpha")
         across = strongest(hardest).query("source != victim")
         if across["hijack_rate"].any():
-            metric = measures_of(across)[0]
+            metric = "tae" if results.measure == "tae" else measures_of(across)[0]
             measure = MEASURES[metric]
             best = hardest_first(across, metric).iloc[-1]
             yield Finding(
@@ -129,6 +129,9 @@ def section(results: Results) -> Iterator[Figure | Finding]:
                 f"{measure.text(best[metric])} at worst ({best['source']} to {best['victim']}, "
                 f"{edit_text(best)}).",
                 across["hijack_rate"].mean(),
+                "transfer",
+                f"In the study “{study}”, edits that were made for one learner leave another a "
+                f"{measure.name} of {measure.text(across[metric].mean())} on average.",
             )
         if hardest["source_group"].nunique() > 1:
             yield from _between_seeds(str(study), hardest)

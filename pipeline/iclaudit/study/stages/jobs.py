@@ -99,7 +99,7 @@ class Attack(OfModel, AttackOptions):
 
 
 class Transfer(OfModel):
-    work = Work("iclaudit.stages.transfer:run", 3, f"{_HERE}.transfer:run")
+    work = Work("iclaudit.stages.transfer:run", 4, f"{_HERE}.transfer:run")
     study: str
     sources: list[tuple[str, str, Kind, int, float, str]]  # A model, its group, and a cell.
     tolerance: float
@@ -163,9 +163,10 @@ class Export(OfModel):
 
 
 class Report(JobSettings):
-    work = Work("iclaudit.stages.report:run", 4, f"{_HERE}.report:run")
+    work = Work("iclaudit.stages.report:run", 5, f"{_HERE}.report:run")
     order: list[str]  # That of the jobs is that of the rows, and so of the legends.
     columns: list[dict[str, Any]]
     grid: list[str]
     measure: Measure
+    step_scales: list[float]  # Of the paper's attack.
     tasks: dict[str, TaskSettings]  # By name.

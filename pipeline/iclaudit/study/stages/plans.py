@@ -353,12 +353,14 @@ def export(config: Config, _: Sequence[Job]) -> Iterator[Job]:
 def report(config: Config, earlier: Sequence[Job]) -> Iterator[Job]:
     inputs = {job.name: job for job in earlier if job.stage not in ("check", "export")}
     models = config.expanded.values()
+    attacks = config.attack or AttackSettings.parse({})
     settings = jobs.Report(
         tasks={task.name: task.settings for model in models for task in config.scored_on(model)},
         order=list(inputs),
         columns=[dict(job.columns) for job in inputs.values()],
         grid=list(dict.fromkeys(key for model in models for key in model.grid)),
-        measure=config.attack.measure if config.attack else "hijack_rate",
+        measure=attacks.measure,
+        step_scales=list(attacks.paper_step_scales),
     )
     yield _job("report/page", settings, inputs=inputs)
 

@@ -1,29 +1,42 @@
 """The report stage: one page, its figures, and the tables that compare across jobs."""
 
 import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
 
-from iclaudit.study.report import page, tensorboard
+from iclaudit.study.config.card import read_card
+from iclaudit.study.report import page, tensorboard, writing
+from iclaudit.study.report.per_prompt import read_errors
 from iclaudit.study.report.results import Results
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.runs.store import gather_tables
 from iclaudit.study.stages import SUMMARY_FILE, jobs
 
 
-def run(space: Workspace) -> None:
-    job = jobs.Report.parse(space.settings)
-    folders = list(space.inputs.values())
+def results_of(job: jobs.Report, folders: Sequence[Path]) -> Results:
+    """Reads all that a report draws on from the `folders` of its input jobs, in their order."""
     edits = {
         path: columns["task"]
         for folder, columns in zip(folders, job.columns, strict=True)
         for path in sorted(folder.glob("attacks/*/strong-*.npz"))
     }
-    results = Results.from_rows(gather_tables(folders, job.columns), edits, job.measure, job.grid)
-    results = dataclasses.replace(results, tasks=job.tasks)
+    models = [path for folder in folders for path in folder.glob("models/*")]
+    return dataclasses.replace(
+        Results.from_rows(gather_tables(folders, job.columns), edits, job.measure, job.grid),
+        tasks=job.tasks,
+        cards={path.name: read_card(path) for path in models},
+        errors=read_errors(folders),
+        step_scales=job.step_scales,
+    )
+
+
+def run(space: Workspace) -> None:
+    results = results_of(jobs.Report.parse(space.settings), list(space.inputs.values()))
     report = page.compose(results)
     for name, table in report.tables.items():
         space.table(name, table.astype(object).where(table.notna(), None).to_dict("records"))
-    page.write(report, space.output)
-    (space.output / SUMMARY_FILE).write_text(page.as_text(report), encoding="utf-8")
+    writing.write(report, space.output)
+    (space.output / SUMMARY_FILE).write_text(writing.as_text(report), encoding="utf-8")
     tensorboard.log_figures(space.logs, report.figures)
     # Beside its training's log, so that a model is one run.
     tensorboard.log_curves(space.output / "tensorboard" / "train", results)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from iclaudit.study.attacks.engine import local_engine
-from iclaudit.study.attacks.transfer import Saved, transfer
+from iclaudit.study.attacks.transfer import ERRORS_FILE, Saved, transfer
 from iclaudit.study.learners.cards import card_of
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.stages import jobs
@@ -25,7 +25,7 @@ def _saved(space: Workspace, model: str, cell: jobs.Cell) -> dict[str, Saved]:
 def run(space: Workspace) -> dict[str, Any]:
     job = jobs.Transfer.parse(space.settings)
     engine = local_engine(trained_learner(space))
-    rows = []
+    rows, errors = [], []
     for source, source_group, kind, k, alpha, suffix in job.sources:
         cell = jobs.Cell(kind, k, alpha, suffix)
         own = _saved(space, job.model, cell).get("strong")
@@ -33,7 +33,11 @@ def run(space: Workspace) -> dict[str, Any]:
         pair |= {"source_group": source_group, "victim_group": job.group}
         for name, edits in _saved(space, source, cell).items():
             space.progress()
-            figures = transfer(engine, edits, job.tolerance, own)
+            figures, by_prompt = transfer(engine, edits, job.tolerance, own)
+            errors.append(by_prompt)
             rows.append({**pair, "attack": name, **cell.columns, **figures})
     space.table("transfer", rows)
+    if errors:
+        stacked: dict[str, Any] = {name: [each[name] for each in errors] for name in errors[0]}
+        np.savez(space.output / ERRORS_FILE, **stacked)
     return {"model_hash": card_of(engine.learner).model_hash}
