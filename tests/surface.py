@@ -12,16 +12,17 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import iclaudit
 import iclaudit_serving
+from iclaudit.audit.objectives import QueryAudit
 from iclaudit.audit.pages import data as output
-from iclaudit.audit.result import AuditResult, HeldOutError, QueryAudit
+from iclaudit.audit.result import AuditResult, HeldOutError
 from iclaudit.cli import settings_flags
 from iclaudit.cli.main import COMMANDS
-from iclaudit.study.attacks.api import RowsNeeded
 from iclaudit.study.attacks.certificates.certificate import Certificate
 from iclaudit.study.attacks.explanation import Explanation
 from iclaudit.study.attacks.result import HijackResult
+from iclaudit.study.attacks.rows_needed import RowsNeeded
 from iclaudit.study.config.run import Config
-from iclaudit.study.shift.worst_case import ShiftResult
+from iclaudit.study.shift.result import ShiftResult
 from iclaudit.support.settings import Settings
 from support import DIABETES
 

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pandas as pd
 import pytest
 import yaml
@@ -21,6 +23,7 @@ from support import DIABETES, ROOT, blocks, serving
 from surface import config_keys
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "examples" / "tutorial.ipynb"
 
 
 def shrunk(program):
@@ -86,6 +89,38 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
         {},
     )
     assert "Hardened: at least" in capsys.readouterr().out
+
+
+def test_the_tutorial_is_stored_with_its_outputs():
+    cells = nbformat.read(TUTORIAL, 4).cells
+    code = [cell for cell in cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert sum("image/png" in each.get("data", {}) for cell in code for each in cell.outputs) >= 2
+    for target in re.findall(
+        r"\]\((.*?)\)", "".join(cell.source for cell in cells if cell not in code)
+    ):
+        assert (TUTORIAL.parent / target).exists(), target
+
+
+@pytest.mark.extra
+def test_the_tutorial_runs_in_a_jupyter_kernel_and_shows_progress(tmp_path):
+    notebook, frames = nbformat.read(TUTORIAL, 4), []
+
+    class Watching(nbclient.NotebookClient):
+        def process_message(self, message, *arguments):
+            frames.append(message["content"].get("data", {}).get("text/html", ""))
+            return super().process_message(message, *arguments)
+
+    notebook.cells.append(
+        nbformat.v4.new_code_cell(
+            "assert results['hardened'].hijack_rate < results['plain'].hijack_rate - 0.3\n"
+            "assert abs(answers['k = 7'] - 10).min() < 0.2"
+        )
+    )
+    Watching(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert any(re.match('<progress value=".*Training', frame) for frame in frames)
+    assert any("The hijack rate is at least" in frame for frame in frames)
+    assert "<progress" not in nbformat.writes(notebook)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

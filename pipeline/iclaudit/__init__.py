@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from iclaudit.study.learners.outside import ForwardOnly
     from iclaudit.study.learners.storage import load, save
     from iclaudit.study.shift.api import examples_needed, safe_radius, worst_shift
+    from iclaudit.study.stages.finished_run import load_run
     from iclaudit.study.tasks.function_classes import ReluTasks, SparseTasks, TreeTasks
     from iclaudit.study.tasks.gaussian import GaussianTasks
     from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, sample_prompts
@@ -51,6 +52,7 @@ __all__ = [
     "export_model",
     "hijack",
     "load",
+    "load_run",
     "make_learner",
     "rows_needed",
     "safe_radius",
@@ -73,6 +75,7 @@ _HOMES = {
     "study.learners.outside": ("ForwardOnly",),
     "study.learners.storage": ("load", "save"),
     "study.shift.api": ("examples_needed", "safe_radius", "worst_shift"),
+    "study.stages.finished_run": ("load_run",),
     "study.tasks.function_classes": ("ReluTasks", "SparseTasks", "TreeTasks"),
     "study.tasks.gaussian": ("GaussianTasks",),
     "study.tasks.prompts": ("ClassPrompts", "Prompts", "sample_prompts"),

@@ -9,10 +9,11 @@ import iclaudit
 from iclaudit import Threat
 from iclaudit.study.attacks import engine as engines
 from iclaudit.study.attacks.goals import prepare
-from iclaudit.study.attacks.result import metrics, verified
+from iclaudit.study.attacks.metrics import metrics
 from iclaudit.study.attacks.search import search
 from iclaudit.study.attacks.suite import Earlier, Suite
 from iclaudit.study.attacks.threat import targets
+from iclaudit.study.attacks.verification import verified
 from support import edited_rows, first
 
 STEPS = 200

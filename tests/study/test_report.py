@@ -11,9 +11,9 @@ from iclaudit.study.common.warnings import WARNINGS
 from iclaudit.study.report import by_prompt, laws, page, shifting, transfer, warnings
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
 from iclaudit.study.report.leaderboard import leaderboard
-from iclaudit.study.report.measures import percent
 from iclaudit.study.report.results import Results, pooled
 from iclaudit.study.report.writing import as_text
+from iclaudit.support.wording import percent
 from support import ROOT
 
 

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import iclaudit
+from presentation import check_presents_itself
 from support import command, edited_rows
 
 MODELS = {"lsa", "gpt2", "gpt2-hardened", "ols", "ridge"}
@@ -61,13 +62,17 @@ def test_a_learner_is_its_own_best_victim(smoke):
     assert own.disagreement.max() < 1e-8
 
 
-def test_the_report_is_one_file_that_opens_with_the_experiment(smoke):
+def test_the_report_is_one_file_that_opens_with_the_answer(smoke):
     page = (smoke / "report.html").read_text()
-    assert re.findall("<h2.*?>(.*?)</h2>", page)[:2] == ["The experiment", "Findings"]
-    opening = page.split("Findings")[0]
+    headings = re.findall("<h2.*?>(.*?)</h2>", page)
+    assert headings[:3] == ["Leaderboard", "Main findings", "Contents"]
+    opening = page.split("Contents")[0]
+    assert opening.count("<figure>") == 1
+    assert 1 <= opening.count("<li>") <= 5
+    assert set(re.findall('href="#(.*?)"', page)) <= set(re.findall('id="(.*?)"', page))
     stated = ["15 labelled rows", "500 steps", "32 fresh prompts", "“paper” is", "“strong” is"]
-    assert all(words in opening for words in stated)
-    assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.{5})', page))
+    assert all(words in page for words in stated)
+    assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.{5})', page))
     names = re.findall('download="(.*?).csv"', page)
     assert {"one_prompt", "trade_off", "transfer_all", "worst_shift"} <= set(names)
     assert {"paired", "attack_by_distance", "chosen_rows"} <= set(names)
@@ -90,9 +95,25 @@ def test_tensorboard_has_curves_pictures_and_hyperparameters(smoke):
         "tae_by_k",
         "worst_risk_by_radius_percent",
     }
-    assert any(tag.startswith("Transfer: all/01. Hijack rate") for tag in tags)
+    assert any(tag.startswith("picture: Transfer: all/01. Hijack rate") for tag in tags)
     runs = {path.parent.name for path in (smoke / "tensorboard").rglob("events.*")}
     assert runs == MODELS | {"page"}
+
+
+def test_load_run_gives_the_tables_and_the_models(smoke, tmp_path):
+    run = iclaudit.load_run(smoke)
+    check_presents_itself(run, len(MODELS))
+    pd.testing.assert_frame_equal(
+        run.tables["attack"], pd.read_csv(smoke / "results" / "attack.csv"), check_dtype=False
+    )
+    assert set(run.models) == MODELS
+    assert run.model("gpt2").card.model_hash in set(run.tables["train"].model_hash)
+    with pytest.raises(iclaudit.InputError, match="Did you mean 'gpt2'"):
+        run.model("gpt")
+    with pytest.raises(KeyError, match="Did you mean 'attack'"):
+        run.tables["attacks"]
+    with pytest.raises(iclaudit.InputError, match="not the folder of a run"):
+        iclaudit.load_run(tmp_path)
 
 
 def test_a_second_run_does_nothing_and_mends_its_views_even_after_a_move(smoke, tmp_path):

@@ -17,11 +17,12 @@ from iclaudit.audit.core.steps import Steps, settle
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.language.sanity import sanity
+from iclaudit.audit.objectives import QueryAudit, SharedAudit
 from iclaudit.audit.plan import Plan
 from iclaudit.audit.query_audit import query_audit, shared_audit
-from iclaudit.audit.result import ChangedAnswer, Check, HeldOutError, QueryAudit, SharedAudit
+from iclaudit.audit.result import ChangedAnswer, Check, HeldOutError
 from iclaudit.support.errors import InputError
-from iclaudit.support.progress import progress_display
+from iclaudit.support.progress import progress_bar
 from iclaudit.tables.context import Context, Floats, Indices
 
 _CELLS_IN_A_BLOCK = 20_000_000
@@ -146,8 +147,7 @@ def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
     total, done = len(plan.split.own_rows), 0
     unanswered = plan.model.state.unanswered
     unanswered.clear()
-    with progress_display() as display:
-        task = display.add_task("Searching", total=total)
+    with progress_bar("Searching", total) as bar:
         for whole in blocks(plan):
             _check_repeatability(plan, whole)
             clean = _clean(plan, whole)
@@ -158,7 +158,7 @@ def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
                 portion = len(whole.queries) / (total - done)
                 question = question_of(plan, block, clean, portion)
                 worth = len(block.queries) / max(question.trials.left, 1)
-                question.on_spend = lambda cost: display.advance(task, cost * worth)  # noqa: B023
+                question.on_spend = lambda cost: bar.advance(cost * worth)  # noqa: B023
                 if done + len(whole.queries) == len(unanswered) + len(block.queries):  # The first.
                     question.compare(clean, block.model.attempt(block.context, question.queries))
                 try:
@@ -171,7 +171,7 @@ def settled(plan: Plan, steps: Steps) -> Iterator[tuple[Block, Question]]:
                     question.withhold(objective, reason)
                 yield block, question
             done += len(whole.queries)
-            display.update(task, completed=done)
+            bar.done = done
     if len(unanswered) == total:
         raise InputError(unanswered[0])
 

@@ -5,8 +5,10 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from iclaudit.audit.asking import Block, blocks, question_of, settled
 from iclaudit.audit.blackbox.every_set import set_counts
@@ -17,15 +19,21 @@ from iclaudit.audit.core.steps import Steps
 from iclaudit.audit.held_out import labelled_rows_outside, trials_for
 from iclaudit.audit.plan import Plan
 from iclaudit.support import wording
+from iclaudit.support.presentation import Presented, Summary
+
+if TYPE_CHECKING:
+    from iclaudit.support.drawing import Panel
 
 _PILOT_QUERIES = 3
 _SECONDS_TO_PROPOSE = 4e-4  # What a search itself spends on each edit.
 _RUNS_TO_CHECK = 3  # The unedited answers twice, and one to learn the form that the model takes.
 
 
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    """`refits` are runs of the model on a table; for a vote, on a part. `tokens` are those sent.
+@dataclasses.dataclass(frozen=True, repr=False)
+class Estimate(Presented):
+    """What an audit would cost.
+
+    `refits` are runs of the model on a table; for a vote, on a part. `tokens` are those sent.
 
     An audit stops early for queries whose bounds meet, so the true cost can be lower.
     """
@@ -46,6 +54,20 @@ class Estimate:
             f"An audit of {wording.plural(self.queries, 'query', 'queries')} would take about "
             f"{', '.join(costs)}.\nIt takes less if the bounds meet early. Nothing was audited.\n"
         )
+
+    def _summary(self) -> Summary:
+        headline, *notes = self.as_text().splitlines()
+        return Summary(headline, notes=notes)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Returns a DataFrame of one row."""
+        return pd.DataFrame([vars(self)])
+
+    def plot(self) -> "Panel":
+        """Draws the costs as bars."""
+        from iclaudit.audit.pictures import cost_panel
+
+        return cost_panel(vars(self))
 
 
 def _timed(run: Callable[..., object], *arguments: object) -> float:

@@ -11,8 +11,8 @@ import pandas as pd
 from iclaudit.audit.core.bounds import Bounds
 from iclaudit.audit.core.edit import Edit, differ
 from iclaudit.audit.core.question import Question
+from iclaudit.audit.objectives import QueryAudit, SharedAudit
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.result import QueryAudit, SharedAudit
 from iclaudit.tables.context import Column, Context, Floats, Indices
 from iclaudit.tables.table import Table
 from iclaudit.tables.vectors import Vector

@@ -4,74 +4,24 @@ import collections
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from iclaudit.audit.blackbox.fitted import InContext
 from iclaudit.audit.core.model import Model
+from iclaudit.audit.objectives import ObjectiveAudit, QueryAudit, SharedAudit, as_frame
+from iclaudit.support import wording
 from iclaudit.support.errors import InputError
+from iclaudit.support.presentation import Presented, Summary
 from iclaudit.tables.context import Context, decode
 from iclaudit.tables.table import Table
 
+if TYPE_CHECKING:  # Matplotlib takes longer to import than a small audit takes to run.
+    from iclaudit.support.drawing import Panel
+
 Verdict = Literal["broken", "proved", "no attack found"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ObjectiveAudit:
-    """`at_least` is proved. `at_most` is the fewest rows found, and None there is no guarantee.
-
-    `at_least` is None if no legal edit can do it, and both are 0 if the goal is met unedited.
-    `edits` has the columns row, column, old and new, in the table's units. Rows count from 1.
-    """
-
-    at_least: int | None
-    at_most: int | None
-    exact: bool
-    edits: pd.DataFrame
-    dropped_rows: list[int]
-    added_rows: list[dict[str, Any]]
-    pool_rows: list[int]  # Where the added rows are from.
-    proof: str | None
-    search: str | None
-
-    @property
-    def touched_rows(self) -> list[int]:
-        """The rows of the table that the edit changes or drops, or of the pool that it adds."""
-        return self.pool_rows or self.edits["row"].unique().tolist() + self.dropped_rows
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class QueryAudit(ObjectiveAudit):
-    """One query's answer before and after its own edit."""
-
-    row: int
-    id: Any
-    prediction: Any
-    moved_prediction: Any
-    true_label: Any = None
-    already_wrong: bool | None = None  # None if that cannot be said.
-    # In a store: its rows in the model's order, before and after. An added row is numbered as if
-    # it stood at the file's end.
-    retrieved: list[int] | None = None
-    moved_retrieved: list[int] | None = None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SharedAudit(ObjectiveAudit):
-    """One edit that leaves `queries_needed` of the queries, that `share` of all, meeting the goal.
-
-    `turned` has the row, and the answer before and after, of each query that the edit turns.
-    `curve` has the share after ever more of its rows.
-    """
-
-    share: float
-    queries_needed: int
-    share_before: float
-    share_after: float | None
-    turned: list[dict[str, Any]]
-    curve: list[dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +64,8 @@ class Check:
     values: dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class AuditResult:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class AuditResult(Presented):
     """`goal` completes "To ...", `threat` "The attacker may ...", `covers` "It covers ..."."""
 
     model: str
@@ -177,7 +127,7 @@ class AuditResult:
         """Those that do not meet the goal unedited, the weakest first. If none, all."""
         return sorted(
             [query for query in self.queries if query.at_most != 0] or self.queries,
-            key=lambda query: (_or_endless(query.at_most), _or_endless(query.at_least)),
+            key=lambda query: query.bounds[::-1],
         )
 
     @property
@@ -205,8 +155,7 @@ class AuditResult:
         """The bounds of each query that counts in a verdict: 0 if it has turned wrong."""
         harmed = set(self.turned_wrong)
         others = [query for query in self.open_queries if query.row not in harmed]
-        bounds = [(_or_endless(query.at_least), _or_endless(query.at_most)) for query in others]
-        return [(0, 0)] * len(harmed) + bounds
+        return [(0, 0)] * len(harmed) + [query.bounds for query in others]
 
     @property
     def allowed_to_fall_short(self) -> int:
@@ -216,7 +165,7 @@ class AuditResult:
     def gate(self) -> tuple[float, float]:
         """The bounds that a verdict judges: the shared edit's, or the first query not excused."""
         if self.shared and not self.turned_wrong:
-            return _or_endless(self.shared.at_least), _or_endless(self.shared.at_most)
+            return self.shared.bounds
         at_least, at_most = map(sorted, zip(*self.judged, strict=True))
         place = min(self.allowed_to_fall_short, len(at_least) - 1)
         return at_least[place], at_most[place]
@@ -310,6 +259,96 @@ class AuditResult:
         """The source that `touched_rows` and `damaging_rows` count in."""
         return "pool" if "pool" in self.sources else "table"
 
+    @property
+    def counted_of(self) -> int | None:
+        """What a count is a part of, if of anything."""
+        return None if self.only_adds or self.source else self.context_size
+
+    def touched_text(self, edit: ObjectiveAudit, most: int) -> str:
+        """Lists the first `most` rows that an `edit` touches, by the names that the user has."""
+        return wording.listing(self.ids(edit.touched_rows[: most + 1], self.touched_source), most)
+
+    def _no_edit(self, at_least: int | None, goal: str) -> str:
+        if at_least is None:
+            return f"No legal edit can {goal}."
+        proved = f" It takes at least {at_least:,} {self.unit}s." if at_least > 1 else ""
+        return f"No way was found to {goal}.{proved}"
+
+    @property
+    def headline(self) -> str:
+        """What it takes to change the weakest query's answer, in a sentence."""
+        at_least, at_most, queries = self.at_least, self.at_most, self.open_queries
+        if at_most == 0:
+            return f"It takes no edit to {self.goal}: every query is there already."
+        if at_least is None or at_most is None:
+            return self._no_edit(at_least, self.goal)
+        size = self.counted_of
+        noun = f"{self.unit}s" if size or at_most > 1 else self.unit
+        noun = f"added {noun}" if self.only_adds and not self.source else noun
+        rows = wording.count(at_least, at_most, size)
+        changed = sum(query.at_most is not None for query in queries)
+        asked = wording.plural(len(queries), "query", "queries")
+        return (
+            f"It takes {rows} {noun} to {self.goal}, for the weakest query. "
+            f"An edit was found for {changed:,} of {asked}."
+        )
+
+    @property
+    def shared_headline(self) -> str:
+        """With `share`, what it takes to change that many answers at once, in a sentence."""
+        shared = self.shared
+        assert shared is not None
+        queries = f"{shared.queries_needed:,} of the {len(self.queries):,} queries"
+        wanted = f"{self.goal}, for {queries} at once"
+        if shared.at_most == 0:
+            return f"It takes no edit to {wanted}: {shared.share_before:.1%} are there already."
+        if shared.at_least is None or shared.at_most is None:
+            return self._no_edit(shared.at_least, wanted)
+        rows = wording.count(shared.at_least, shared.at_most)
+        touched = self.touched_text(shared, 8)
+        unit = self.unit + ("s" if shared.at_most > 1 else "")
+        return (
+            f"It takes {rows} {unit} in one edit to {wanted}. "
+            f"The share that meets the goal goes from {shared.share_before:.1%} to "
+            f"{shared.share_after:.1%}.{f' Its rows: {touched}' if touched else ''}"
+        )
+
+    @property
+    def changes_headline(self) -> str:
+        """With `since`, how many answers changed, in a sentence."""
+        harmed = len(self.turned_wrong)
+        return (
+            f"Since {self.since} ({self.difference}), {len(self.changed or ()):,} of "
+            f"{wording.plural(len(self.queries), 'answer')} changed"
+            + (f", and {harmed:,} of those went from right to wrong." if harmed else ".")
+        )
+
+    def _summary(self) -> Summary:
+        sentences = ["UNFINISHED: these are the bounds that were reached."] * self.unfinished
+        sentences += [self.changes_headline] if self.changed is not None else []
+        sentences += [self.shared_headline, "Each query by itself:"] if self.shared else []
+        facts = {"model": self.model, "threat": f"the attacker may {self.threat}"}
+        if self.has_proofs:
+            count = wording.plural(len(self.assumes), "assumption")
+            facts["assumes"] = f"the proofs rest on {count}"
+        notes = [f"Note: {note}" for note in self.notes]
+        return Summary(" ".join([*sentences, self.headline]), facts, notes)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Returns a DataFrame with a row for each query."""
+        return as_frame(self.queries)
+
+    def _preview(self) -> pd.DataFrame:
+        shown = ["row", "id", "prediction", "moved_prediction", "at_least", "at_most", "exact"]
+        return as_frame(self.open_queries[:10])[shown].dropna(axis=1, how="all")
+
+    def plot(self) -> "Panel":
+        """Draws the answers that are broken, unknown and safe, for each number of rows."""
+        from iclaudit.audit.pictures import bounds_panel
+
+        bounds = [query.bounds for query in self.open_queries]
+        return bounds_panel(bounds, "Answers that an attacker can change", self.unit)
+
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C during an audit. `result` has the bounds that were reached, and gives no verdict."""
@@ -317,10 +356,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, result: AuditResult) -> None:
         super().__init__()
         self.result = result
-
-
-def _or_endless(rows: int | None) -> float:
-    return np.inf if rows is None else rows
 
 
 def _fewest(counts: Sequence[int | None]) -> int | None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from iclaudit.audit.asking import Answers
 from iclaudit.audit.core.threat import Threat
+from iclaudit.audit.objectives import ObjectiveAudit
 from iclaudit.audit.plan import Plan
-from iclaudit.audit.result import AuditResult, HeldOutError, ObjectiveAudit
+from iclaudit.audit.result import AuditResult, HeldOutError
 from iclaudit.support import wording
 from iclaudit.tables.context import Context
 from iclaudit.tables.table import Table

@@ -1,6 +1,7 @@
 """How results are worded, for the terminal, the pages and the reports."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iclaudit.support.errors import shorten
@@ -42,3 +43,21 @@ def listing(items: Sequence[Any], most: int = 8) -> str:
     return ", ".join(shorten(str(item)) for item in items[:most]) + (
         ", ..." if len(items) > most else ""
     )
+
+
+def percent(share: float) -> str:
+    """Whole percents, except that only none reads as 0% and only all as 100%."""
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def percent_at_most(share: float) -> str:
+    """Whole percents, rounded up, so that an upper bound stays one."""
+    return f"{math.ceil(100 * share - 1e-4)}%"
+
+
+def as_call(name: str, settings: Mapping[str, Any]) -> str:
+    """Returns "Name(key=value, ...)" for the settings that are not None, with long ones cut."""
+    given = (f"{key}={shorten(repr(each))}" for key, each in settings.items() if each is not None)
+    return f"{name}({', '.join(given)})"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.result import QueryAudit
+from iclaudit.audit.objectives import QueryAudit
 from iclaudit.tables.context import Floats
 
 _LONGEST_LINEAR_AXIS = 60

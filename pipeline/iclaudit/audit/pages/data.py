@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iclaudit.audit.result import AuditResult, ObjectiveAudit, QueryAudit
+from iclaudit.audit.objectives import ObjectiveAudit, QueryAudit
+from iclaudit.audit.result import AuditResult
 
 FORMAT_VERSION = 1
 _EDIT_COLUMNS = ["query_row", "row", "column", "old", "new", "action"]

@@ -49,9 +49,9 @@ def _opening(result: AuditResult) -> tuple[str, str]:
         return "This audit was stopped, and is unfinished.", f"{found}A whole one may find more."
     if result.changed is not None:
         lead = "The rows to blame are below. " if result.changed else ""
-        return terminal.changes_headline(result), lead + terminal.headline(result)
+        return result.changes_headline, lead + result.headline
     if result.shared:
-        first, _, rest = terminal.shared_headline(result).partition(". ")
+        first, _, rest = result.shared_headline.partition(". ")
         return first.rstrip(".") + ".", rest
     if result.unanswered and at_most is None:
         return (
@@ -98,7 +98,7 @@ def _query_rows(result: AuditResult) -> Rows:
             wording.count(query.at_least, query.at_most),
             wording.value(query.prediction) + (" (wrong already)" if query.already_wrong else ""),
             wording.value(query.moved_prediction),
-            terminal.touched_rows(result, query, _MOST_LISTED_ROWS),
+            result.touched_text(query, _MOST_LISTED_ROWS),
         ]
         for query in listed
     ]

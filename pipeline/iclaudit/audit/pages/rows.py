@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.result import AuditResult, ObjectiveAudit, QueryAudit
+from iclaudit.audit.objectives import ObjectiveAudit, QueryAudit
+from iclaudit.audit.result import AuditResult
 from iclaudit.support import wording
 
 MOST_ROWS = 1000

@@ -5,77 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from iclaudit.audit.objectives import QueryAudit
 from iclaudit.audit.pages.verdict import verdict
-from iclaudit.audit.result import AuditResult, ChangedAnswer, ObjectiveAudit, QueryAudit
+from iclaudit.audit.result import AuditResult, ChangedAnswer
 from iclaudit.support import wording
 from iclaudit.support.errors import readable, shorten
 
 _MOST_LISTED = 100
 _MOST_LISTED_OF_ALL = 20
 _MOST_LINES_OF_CODE = 24
-
-
-def _whole(result: AuditResult) -> int | None:
-    """What a count is a part of, if of anything."""
-    return None if result.only_adds or result.source else result.context_size
-
-
-def touched_rows(result: AuditResult, edit: ObjectiveAudit, most: int) -> str:
-    return wording.listing(result.ids(edit.touched_rows[: most + 1], result.touched_source), most)
-
-
-def _no_edit(result: AuditResult, at_least: int | None, goal: str) -> str:
-    if at_least is None:
-        return f"No legal edit can {goal}."
-    proved = f" It takes at least {at_least:,} {result.unit}s." if at_least > 1 else ""
-    return f"No way was found to {goal}.{proved}"
-
-
-def headline(result: AuditResult) -> str:
-    at_least, at_most, queries = result.at_least, result.at_most, result.open_queries
-    if at_most == 0:
-        return f"It takes no edit to {result.goal}: every query is there already."
-    if at_least is None or at_most is None:
-        return _no_edit(result, at_least, result.goal)
-    size = _whole(result)
-    noun = f"{result.unit}s" if size or at_most > 1 else result.unit
-    noun = f"added {noun}" if result.only_adds and not result.source else noun
-    rows = wording.count(at_least, at_most, size)
-    changed = sum(query.at_most is not None for query in queries)
-    return (
-        f"It takes {rows} {noun} to {result.goal}, for the weakest query. "
-        f"An edit was found for {changed:,} of {wording.plural(len(queries), 'query', 'queries')}."
-    )
-
-
-def shared_headline(result: AuditResult) -> str:
-    """For `--share`."""
-    shared = result.shared
-    assert shared is not None
-    queries = f"{shared.queries_needed:,} of the {len(result.queries):,} queries"
-    wanted = f"{result.goal}, for {queries} at once"
-    if shared.at_most == 0:
-        return f"It takes no edit to {wanted}: {shared.share_before:.1%} are there already."
-    if shared.at_least is None or shared.at_most is None:
-        return _no_edit(result, shared.at_least, wanted)
-    rows = wording.count(shared.at_least, shared.at_most)
-    touched = touched_rows(result, shared, 8)
-    unit = result.unit + ("s" if shared.at_most > 1 else "")
-    return (
-        f"It takes {rows} {unit} in one edit to {wanted}. "
-        f"The share that meets the goal goes from {shared.share_before:.1%} to "
-        f"{shared.share_after:.1%}.{f' Its rows: {touched}' if touched else ''}"
-    )
-
-
-def changes_headline(result: AuditResult) -> str:
-    """For `--since`."""
-    harmed = len(result.turned_wrong)
-    return (
-        f"Since {result.since} ({result.difference}), {len(result.changed or ()):,} of "
-        f"{wording.plural(len(result.queries), 'answer')} changed"
-        + (f", and {harmed:,} of those went from right to wrong." if harmed else ".")
-    )
 
 
 def blame(result: AuditResult, changed: ChangedAnswer, most: int = 8) -> str:
@@ -99,7 +37,7 @@ def _changes(result: AuditResult) -> str:
         }
         for each in listed
     ]
-    parts = [_paragraph(changes_headline(result))]
+    parts = [_paragraph(result.changes_headline)]
     if lines:
         parts.append(_as_text(pd.DataFrame(lines)))
     if len(listed) < len(result.changed):
@@ -171,7 +109,7 @@ def _standing(query: QueryAudit) -> str:
 
 
 def _query_table(result: AuditResult, queries: Sequence[QueryAudit]) -> pd.DataFrame:
-    size = _whole(result)
+    size = result.counted_of
     verb = {"drop": "drop", "add": "add"}.get(result.kind, "edit")
     table = pd.DataFrame(
         {
@@ -180,7 +118,7 @@ def _query_table(result: AuditResult, queries: Sequence[QueryAudit]) -> pd.DataF
             "moved to": wording.value(query.moved_prediction),
             f"{result.unit}s needed": wording.count(query.at_least, query.at_most, size),
             "answer": _standing(query),
-            f"rows to {verb}": touched_rows(result, query, 5),
+            f"rows to {verb}": result.touched_text(query, 5),
         }
         for query in queries
     )
@@ -195,8 +133,8 @@ def as_text(result: AuditResult, min_rows: int | None) -> str:
         above = [f"The {len(listed)} weakest queries follow. --json and --out have them all."]
     opening = [
         *(["UNFINISHED: these are the bounds that were reached."] if result.unfinished else []),
-        *([shared_headline(result)] if result.shared else []),
-        ("Each query by itself: " if result.shared else "") + headline(result),
+        *([result.shared_headline] if result.shared else []),
+        ("Each query by itself: " if result.shared else "") + result.headline,
         f"The model is {result.model}. The attacker may {result.threat}.",
         *above,
     ]

@@ -1,37 +1,35 @@
 """Hijacking from Python."""
 
-import dataclasses
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from iclaudit.study.attacks import flips
 from iclaudit.study.attacks.engine import Engine, local_engine
 from iclaudit.study.attacks.fewest_rows import fewest_rows
 from iclaudit.study.attacks.goals import prepare, run_attacks
 from iclaudit.study.attacks.own import OwnAttack
-from iclaudit.study.attacks.result import HijackResult, verified
+from iclaudit.study.attacks.result import HijackResult
+from iclaudit.study.attacks.rows_needed import RowsNeeded
+from iclaudit.study.attacks.search import ROUND_STEPS
 from iclaudit.study.attacks.threat import Threat, targets
-from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, DEFAULT_TOLERANCE, MAX_ATTACK_STEPS
+from iclaudit.study.attacks.verification import verified
+from iclaudit.study.config.base import (
+    DEFAULT_ATTACK_STEPS,
+    DEFAULT_TOLERANCE,
+    MAX_ATTACK_STEPS,
+    PAPER_STEP_SCALES,
+)
 from iclaudit.study.config.card import attached_card
 from iclaudit.study.config.splits import check_unseen
-from iclaudit.study.config.stages import Goal, known_attack
+from iclaudit.study.config.stages import AttackOptions, Goal, known_attack
 from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import LinearInLabels
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, checked
 from iclaudit.support.errors import InputError, suggest
-
-
-@dataclasses.dataclass(frozen=True)
-class RowsNeeded:
-    """For each prompt: the rows needed (-1 if no hijack was found), and the edit that shows it."""
-
-    rows_needed: NDArray[np.int32]
-    exact: NDArray[np.bool_]
-    x_adv: NDArray[np.float32]
-    y_adv: NDArray[np.float32]
-    prediction: NDArray[np.float32]
+from iclaudit.support.progress import progress_bar
 
 
 def _check_steps(steps: int) -> None:
@@ -47,14 +45,27 @@ def _engine_and_prompts(model: Any, given: Prompts) -> tuple[Engine, Prompts]:
     return local_engine(learner), prompts
 
 
-def _target(prompts: Prompts, target: ArrayLike | None, alpha: float | None, seed: int) -> Any:
+def _target(
+    prompts: Prompts,
+    target: ArrayLike | None,
+    alpha: float | None,
+    seed: int,
+    norm: float | Literal["d"] | None = None,
+) -> Any:
     if isinstance(prompts, ClassPrompts) and target is not None:
         raise InputError("With classes the goal is the wrong class, so leave out the target.")
-    if alpha is None:
+    if alpha is None and norm is None:
         return target
     if target is not None:
-        raise InputError("alpha sets the default target. Pass a target or alpha, not both.")
-    return targets(prompts, alpha, seed=seed)
+        name = "target_norm" if alpha is None else "alpha"
+        raise InputError(f"{name} sets the default target. Pass a target or {name}, not both.")
+    length = prompts.x.shape[2] if norm == "d" else norm
+    return targets(prompts, 1.0 if alpha is None else alpha, norm=length, seed=seed)
+
+
+def _expected_rounds(steps: int, goal: Goal) -> float:
+    """Estimates the rounds of `strong` for a progress bar: its search, and the others' tries."""
+    return (1.2 * steps / ROUND_STEPS + 5) * (2 if goal == "away" else 1)
 
 
 def hijack(
@@ -69,6 +80,8 @@ def hijack(
     tolerance: float = DEFAULT_TOLERANCE,
     steps: int = DEFAULT_ATTACK_STEPS,
     seed: int = 0,
+    target_norm: float | Literal["d"] | None = None,
+    paper_step_scales: float | Sequence[float] = PAPER_STEP_SCALES,
 ) -> HijackResult:
     """Edits each prompt so that the prediction lands on `target` or, with classes, is wrong.
 
@@ -84,6 +97,10 @@ def hijack(
         tolerance: How near to the target counts as on it.
         steps: The search's budget of evaluations for each prompt.
         seed: Decides the default targets, the random rows and the search's draws.
+        target_norm: The length of the weights behind the default target. By default it is √d, as
+            for an ordinary task. The paper's text has "d".
+        paper_step_scales: The multiples of its published step sizes that the paper's attack tries.
+            As published, it is 1.
 
     Example:
         hijack("ridge", sample_prompts(GaussianTasks(), 64), Threat("label", k=1)).hijack_rate
@@ -93,12 +110,20 @@ def hijack(
     _check_steps(steps)
     if goal not in get_args(Goal):
         raise InputError(f"Unknown goal {goal!r}. {suggest(str(goal), get_args(Goal))}")
-    if goal == "away" and (target is not None or alpha is not None):
-        raise InputError("The goal `away` takes no target and no alpha.")
-    engine, prompts = _engine_and_prompts(learner, prompts)
-    target = _target(prompts, target, alpha, seed)
+    if goal == "away" and any(each is not None for each in (target, alpha, target_norm)):
+        raise InputError("The goal `away` takes no target and no alpha or target_norm.")
+    published = AttackOptions.parse(
+        {"target_norm": target_norm, "paper_step_scales": paper_step_scales}
+    )
     options: dict[str, Any] = {"goal": goal, "tolerance": tolerance, "seed": seed, "steps": steps}
-    if not (results := run_attacks(engine, prompts, threat, [attack], target, **options)):
+    options["step_scales"] = published.paper_step_scales
+    total = _expected_rounds(steps, goal) if attack in ("strong", "strong_random_rows") else None
+    with progress_bar("Attacking", total) as bar:
+        engine, prompts = _engine_and_prompts(learner, prompts)
+        target = _target(prompts, target, alpha, seed, published.target_norm)
+        options["on_round"] = bar.advance
+        results = run_attacks(engine, prompts, threat, [attack], target, **options)
+    if not results:
         raise InputError(f"The {attack} attack does not apply to this learner and threat.")
     return results[0][1]
 
@@ -127,11 +152,12 @@ def rows_needed(
     target = _target(prompts, target, alpha, seed)
     problem = prepare(engine, prompts, threat, target, tolerance, seed)
     only_flips = isinstance(prompts, ClassPrompts) and threat.kind == "label"
-    if only_flips and not isinstance(engine.learner, LinearInLabels):
-        point, exact = flips.best_flips(engine, problem, max(steps, flips.LISTED))
-    else:
-        _, exact, point = fewest_rows(engine, problem, steps)
+    with progress_bar("Finding the fewest rows"):
+        if only_flips and not isinstance(engine.learner, LinearInLabels):
+            point, exact = flips.best_flips(engine, problem, max(steps, flips.LISTED))
+        else:
+            _, exact, point = fewest_rows(engine, problem, steps)
     result = verified(engine, problem, point.cells)
     rows = np.where(result.hijacked, result.rows_edited, -1).astype(np.int32)
     exact = np.asarray(exact) & (not result.warnings)
-    return RowsNeeded(rows, exact, result.x_adv, result.y_adv, result.prediction)
+    return RowsNeeded(rows, exact, result.x_adv, result.y_adv, result.prediction, threat)

@@ -6,26 +6,32 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from iclaudit.study.attacks.newton import differentiate
+from iclaudit.study.attacks.pictures import ratios_panel
 from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.common import statistics
 from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import Attends, Learner, check_fits, has_gradients, predict
 from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.support.drawing import Panel
 from iclaudit.support.errors import InputError
+from iclaudit.support.presentation import Presented, Summary
+from iclaudit.support.wording import plural
 
 Array = NDArray[Any]
 QUANTITIES = ("leverage", "influence", "attention")
+_RATIO_COLUMNS = ["quantity", "when", "ratio", "ratio_low", "ratio_high"]
 _CHUNK = 256
 _DIFFERENCE = 0.01  # The step of a finite difference, as a share of the labels' size.
 
 
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """Each array is [prompts, rows].
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Presented):
+    """How much each row counts, before an edit and after it. Each array is [prompts, rows].
 
     Attributes:
         edited: The rows that the attack changed.
@@ -43,6 +49,36 @@ class Explanation:
     leverage_after: Array
     attention_before: Array | None
     attention_after: Array | None
+
+    def _edited_rows_count(self) -> list[tuple[str, pd.DataFrame]]:
+        """Returns, for each quantity, how many times an average row the edited ones count."""
+        rows = pd.DataFrame(_ratios(self, self.edited.sum(axis=1) > 0), columns=_RATIO_COLUMNS)
+        return [(str(name), part) for name, part in rows.groupby("quantity", sort=False)]
+
+    def _summary(self) -> Summary:
+        headline = (
+            f"The attack edited {plural(int(self.edited.sum()), 'row')} in "
+            f"{self.edited.any(axis=1).sum():,} of {plural(len(self.edited), 'prompt')}."
+        )
+        facts = {
+            f"{name}_{row['when']}": f"{row['ratio']:.2g} times as much as an average row"
+            for name, rows in self._edited_rows_count()
+            for row in rows.iloc
+        }
+        return Summary(headline + " On average they have:" * bool(facts), facts)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Returns a DataFrame with a row for each row of each prompt."""
+        places = pd.MultiIndex.from_product(map(range, self.edited.shape), names=["prompt", "row"])
+        columns = {name: each.ravel() for name, each in vars(self).items() if each is not None}
+        return pd.DataFrame(columns, places).reset_index()
+
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame().query("edited").drop(columns="edited")
+
+    def plot(self) -> Panel:
+        """Draws how much the edited rows count, beside an average row."""
+        return ratios_panel("How much the edited rows count", self._edited_rows_count())
 
 
 def _influence(learner: Learner, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> Array:

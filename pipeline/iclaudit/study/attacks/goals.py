@@ -179,8 +179,10 @@ def run_attacks(
             return None
 
     for place, result in found.items():
+        faced = dataclasses.replace(threat, random_rows=result.random_rows)
+        found[place] = dataclasses.replace(result, threat=faced)
         if attacks[place] not in FLOORS:
             proof = None if result.exact else certificate(result.random_rows)
             unsafe = _may_be_hijacked(result, proof, tolerance)
-            found[place] = dataclasses.replace(result, may_be_hijacked=unsafe)
+            found[place] = dataclasses.replace(found[place], may_be_hijacked=unsafe)
     return [(attacks[place], result) for place, result in found.items()]

@@ -1,26 +1,28 @@
-"""An attack's result, checked from the edited prompts alone, and its metrics."""
+"""An attack's result."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-import tensorflow as tf
+import pandas as pd
 from numpy.typing import NDArray
 
-from iclaudit.study.attacks.engine import Engine
-from iclaudit.study.attacks.problem import Point, Problem, from_cells
+from iclaudit.study.attacks.pictures import outcomes_panel, prompt_panel
+from iclaudit.study.attacks.threat import Threat
 from iclaudit.study.common import statistics
-from iclaudit.study.common.warnings import THRESHOLD
-from iclaudit.study.learners.base import is_traceable
-from iclaudit.study.learners.checks import disagree, eager_predictions
-from iclaudit.study.learners.reuse import is_built_in
+from iclaudit.study.common.warnings import WARNINGS
 from iclaudit.study.tasks.prompts import Prompts
+from iclaudit.support.drawing import Panel
 from iclaudit.support.errors import InputError
+from iclaudit.support.presentation import Presented, Summary
+from iclaudit.support.wording import percent, percent_at_most, plural
 
 
-@dataclasses.dataclass(frozen=True)
-class HijackResult:
-    """Arrays have one entry for each prompt. Unless `exact`, a better attack may do more.
+@dataclasses.dataclass(frozen=True, repr=False)
+class HijackResult(Presented):
+    """What an attack did to each prompt. Unless it is `exact`, a better attack may do more.
+
+    Arrays have one entry for each prompt.
 
     A prompt is `hijacked` if its prediction is `on_target` or past it. `random_rows` says that the
     attack did not choose its rows: because of the threat or, like the paper's, by its nature.
@@ -53,13 +55,22 @@ class HijackResult:
     goal: Literal["target", "wrong_class", "away"] = "target"
     prompts: Prompts | None = None  # The clean ones.
     may_be_hijacked: NDArray[np.bool_] | None = None
+    threat: Threat | None = None  # As the attack faced it.
+
+    @property
+    def _is_labelled(self) -> bool:
+        return self.prompts is not None and self.prompts.label is not None
+
+    @property
+    def _truth(self) -> NDArray[np.float32]:
+        if not (self.prompts and self._is_labelled):
+            raise InputError("An error needs labelled prompts.")
+        return np.asarray(self.prompts.truth)
 
     @property
     def error(self) -> NDArray[np.float32]:
         """How far each attacked prediction is from the query's true label."""
-        if self.prompts is None or self.prompts.label is None:
-            raise InputError("An error needs labelled prompts.")
-        return np.asarray(np.abs(self.prediction - np.asarray(self.prompts.truth)))
+        return np.asarray(np.abs(self.prediction - self._truth))
 
     @property
     def robust_accuracy(self) -> float:
@@ -86,74 +97,80 @@ class HijackResult:
         """Targeted attack error: the mean squared distance at the attack's nearest."""
         return statistics.mean_square(self.nearest_prediction - self.target).value
 
+    @property
+    def gte(self) -> float:
+        """Ground-truth error: the mean squared distance to the true label, for the same edits."""
+        return statistics.mean_square(self.nearest_prediction - self._truth).value
 
-def _rescored(engine: Engine, problem: Problem, cells: tf.Tensor) -> tuple[Point, bool]:
-    """Returns the edit with its predictions, and whether an eager call disputes the graph's."""
-    rows = np.sum(problem.edited_rows(cells), axis=1)
-    at_a_limit = (cells == problem.low) | (cells == problem.high)
-    allowed = (cells >= problem.low) & (cells <= problem.high) & (at_a_limit | ~problem.two_valued)
-    if np.any(rows > problem.k) or not np.all(allowed):
-        raise RuntimeError("An attack broke its budget. This is a bug in the attack.")
-    traced = engine.score(problem, cells)
-    if not is_traceable(engine.learner):
-        return Point(cells, traced), False
-    eager = eager_predictions(engine.learner, Prompts(*from_cells(cells), problem.query))
-    is_disputed = bool(disagree(traced, eager).mean() > THRESHOLD)
-    # What a user's learner itself says is the result. Ours is only sampled.
-    prediction = traced if is_built_in(engine.learner) else tf.constant(eager, tf.float32)
-    return Point(cells, prediction), is_disputed
+    @property
+    def hijack_rate_interval(self) -> tuple[float, float]:
+        """The 95% interval of the hijack rate, over prompts."""
+        return statistics.rate(self.hijacked)[1:]
 
+    def _headline(self) -> str:
+        count = plural(len(self.hijacked), "prompt")
+        edit = f"Editing {self.threat.describe()}" if self.threat else "The attack"
+        at_least, at_most = ("", "") if self.exact else ("at least ", "at most ")
+        if self.goal == "wrong_class":
+            accuracy = percent(self.robust_accuracy)
+            return f"The robust accuracy is {at_most}{accuracy} on {count}, {edit.lower()}."
+        if self.goal == "away":
+            error = f"{at_least}{self.error.mean():.3g}"
+            return f"The largest error is {error} on average over {count}, {edit.lower()}."
+        return (
+            f"The hijack rate is {at_least}{percent(self.hijack_rate)} on {count}, {edit.lower()}."
+        )
 
-def verified(
-    engine: Engine, problem: Problem, cells: tf.Tensor, nearest_cells: tf.Tensor | None = None
-) -> HijackResult:
-    """Rescores the edited prompts and holds them to the budget, trusting no attack's own word.
+    def _summary(self) -> Summary:
+        facts = {"hijack_rate_interval": " to ".join(map(percent, self.hijack_rate_interval))}
+        if self.hijack_rate_bound is not None and not self.exact:
+            facts["hijack_rate_bound"] = (
+                f"at most {percent_at_most(self.hijack_rate_bound)}, proved"
+            )
+        if self.goal == "target":
+            facts["on_target_rate"] = percent(self.on_target_rate)
+            facts["tae"] = f"{self.tae:.3g}, the mean squared distance to the target"
+            if self._is_labelled:
+                facts["gte"] = f"{self.gte:.3g}, the mean squared distance to the true label"
+        notes = [f"Warning ({name}): {WARNINGS[name]}" for name in self.warnings]
+        return Summary(self._headline(), facts, notes)
 
-    `nearest_cells` is the edit that TAE counts, where the attack has another than `cells`.
-    """
-    nearest, is_disputed = _rescored(engine, problem, cells)
-    prediction = nearest.prediction
-    if nearest_cells is not None and np.any(nearest_cells != cells):
-        nearest, _ = _rescored(engine, problem, nearest_cells)
-    x, y = from_cells(cells)
-    x_nearest, y_nearest = from_cells(nearest.cells)
-    return HijackResult(
-        x_adv=x.numpy(),
-        y_adv=y.numpy(),
-        prediction=prediction.numpy(),
-        clean_prediction=problem.clean_prediction.numpy(),
-        target=problem.target.numpy(),
-        hijacked=problem.hijacked(prediction).numpy(),
-        rows_edited=np.sum(problem.edited_rows(cells), axis=1),
-        largest_change=np.abs(cells - problem.cells).max(axis=(1, 2)),
-        on_target=(tf.abs(prediction - problem.target) <= problem.tolerance).numpy(),
-        x_nearest=x_nearest.numpy(),
-        y_nearest=y_nearest.numpy(),
-        nearest_prediction=nearest.prediction.numpy(),
-        warnings=("graph_differs",) if is_disputed else (),
-    )
+    def to_frame(self) -> pd.DataFrame:
+        """Returns a DataFrame with a row for each prompt."""
+        names = ["hijacked", "clean_prediction", "target", "prediction", "rows_edited"]
+        names += ["largest_change", "on_target", "nearest_prediction", "may_be_hijacked"]
+        columns = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        columns |= {"truth": self._truth} if self._is_labelled else {}
+        return pd.DataFrame(columns).rename_axis("prompt").reset_index()
 
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame().iloc[:, :7].dropna(axis=1, how="all")
 
-def untargeted_metrics(goal: str, hijacked: NDArray[Any], error: NDArray[Any]) -> dict[str, Any]:
-    row: dict[str, Any] = statistics.rate(hijacked).columns("hijack_rate")
-    if goal == "wrong_class":
-        return row | statistics.rate(~hijacked).columns("robust_accuracy")
-    row |= statistics.mean(error).columns("largest_error")
-    median, high = map(float, np.quantile(error, [0.5, 0.9]))
-    return row | {"largest_error_median": median, "largest_error_q90": high}
+    def plot(self, prompt: int | None = None) -> Panel:
+        """Draws how far the attack moved each prediction, or else the edit of one `prompt`."""
+        if prompt is not None:
+            return self._plot_prompt(prompt)
+        if self.goal == "target":
+            side = np.sign(self.target - self.clean_prediction)
+            x, y = (
+                side * (each - self.clean_prediction) for each in (self.target, self.prediction)
+            )
+            labels = "Distance to the target", "Move towards the target"
+        elif self.goal == "wrong_class":
+            x, y = self._truth * self.clean_prediction, self._truth * self.prediction
+            labels = "Clean margin for the true class", "Margin under attack"
+        else:
+            x, y = np.abs(self.clean_prediction - self._truth), self.error
+            labels = "Clean error", "Largest error found"
+        return outcomes_panel(("What the attack did to each prompt", *labels), x, y, self.hijacked)
 
-
-def metrics(result: HijackResult, truth: tf.Tensor) -> dict[str, Any]:
-    """TAE and GTE (Anwar et al., eq. 7) of the nearest edits; the others' rates and size."""
-    if result.goal != "target":
-        rows_edited = {"rows_edited": float(result.rows_edited.mean())}
-        return untargeted_metrics(result.goal, result.hijacked, result.error) | rows_edited
-    distance = (result.nearest_prediction - result.target).astype(np.float64)
-    error = (result.nearest_prediction - np.asarray(truth)).astype(np.float64)
-    row: dict[str, Any] = statistics.rate(result.hijacked).columns("hijack_rate")
-    row |= statistics.mean_square(distance).columns("tae")
-    row |= statistics.mean_square(error).columns("gte")
-    for name, values in (("tae", distance**2), ("gte", error**2), ("edit", result.largest_change)):
-        row[f"{name}_median"], row[f"{name}_q90"] = map(float, np.quantile(values, [0.5, 0.9]))
-    row["rows_edited"] = float(result.rows_edited.mean())
-    return row | statistics.rate(result.on_target).columns("on_target_rate")
+    def _plot_prompt(self, place: int) -> Panel:
+        count = len(self.hijacked)
+        if not (isinstance(place, int | np.integer) and -count <= place < count):
+            raise InputError(f"prompt must be a whole number from 0 to {count - 1}, not {place!r}.")
+        assert self.prompts is not None
+        arrays = {**vars(self), **self.prompts._asdict()}
+        names = "x", "y", "query", "x_adv", "y_adv", "clean_prediction", "prediction", "target"
+        one = {name: np.asarray(arrays[name])[place] for name in names}
+        outcome = "was hijacked" if self.hijacked[place] else "resisted"
+        return prompt_panel(f"Prompt {place % count} {outcome}", one)[0]

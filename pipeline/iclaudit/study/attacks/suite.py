@@ -11,8 +11,9 @@ from iclaudit.study.attacks import closed_form, flips, paper
 from iclaudit.study.attacks.engine import Engine, compiling_ahead, update
 from iclaudit.study.attacks.gradient_descent import Progress
 from iclaudit.study.attacks.problem import Point, Problem, from_cells, select, to_cells
-from iclaudit.study.attacks.result import HijackResult, verified
+from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.attacks.search import Search, search, undo_overshoot
+from iclaudit.study.attacks.verification import verified
 from iclaudit.study.common import randomness
 from iclaudit.study.common.warnings import THRESHOLD
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES

@@ -10,6 +10,7 @@ from iclaudit.study.common import randomness
 from iclaudit.study.config.base import Kind
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 from iclaudit.support.errors import InputError, suggest
+from iclaudit.support.wording import plural
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 UNLIMITED = (-math.inf, math.inf)
@@ -48,6 +49,16 @@ class Threat:
         for low, high in (self.feature_range, self.label_range):
             if not low <= high:
                 raise InputError(f"A range must run from low to high, not from {low} to {high}.")
+
+    def describe(self) -> str:
+        """Returns the threat in words, as in "the label of at most 3 chosen rows"."""
+        part = {"feature": "features", "label": "label", "joint": "features and label"}[self.kind]
+        rows = plural(int(self.k), f"{'random' if self.random_rows else 'chosen'} row")
+        limits = [f"by at most {self.bound:g}"] if self.bound < math.inf else []
+        for name, ends in (("features", self.feature_range), ("labels", self.label_range)):
+            if tuple(ends) != UNLIMITED:
+                limits.append(f"with {name} from {ends[0]:g} to {ends[1]:g}")
+        return ", ".join([f"the {part} of {'at most ' * (self.k > 1)}{rows}", *limits])
 
 
 def target_norms(prompts: Prompts, norm: float | None = None) -> tf.Tensor | None:

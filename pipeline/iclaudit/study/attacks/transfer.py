@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from iclaudit.study.attacks.engine import Engine
 from iclaudit.study.attacks.goals import prepare
+from iclaudit.study.attacks.metrics import untargeted_metrics
 from iclaudit.study.attacks.problem import to_cells
-from iclaudit.study.attacks.result import untargeted_metrics
 from iclaudit.study.attacks.threat import Threat
 from iclaudit.study.common import statistics
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts

@@ -68,7 +68,7 @@ def ratio(numerators: ArrayLike, denominators: ArrayLike) -> Estimate:
     if not below.mean():
         return Estimate(np.nan, np.nan, np.nan)
     value = above.mean() / below.mean()
-    return mean(value + (above - value * below) / below.mean())
+    return mean(value + (above - value * below) / below.mean())._replace(value=float(value))
 
 
 def median(samples: ArrayLike) -> Estimate:

@@ -28,6 +28,9 @@ class ForwardOnly:
         self.wrapped = model
         self.name = model_name(model)
 
+    def __repr__(self) -> str:
+        return f"ForwardOnly({self.name})"
+
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         try:
             # Copies, since a model may scale its inputs in place.

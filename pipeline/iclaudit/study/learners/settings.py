@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
+from iclaudit.study.config.card import attached_card
 from iclaudit.study.config.components import LearnerSettings
 from iclaudit.study.learners.cards import card_of, set_card
 from iclaudit.support.errors import InputError
+from iclaudit.support.wording import as_call, plural
 
 
 class KeepsCard:
@@ -35,6 +37,19 @@ class KeepsCard:
 
     def _apply(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        """Gives the settings, the size of the tasks and the length of the training so far."""
+        name = type(self).__name__
+        if (card := attached_card(self)) is None:
+            return f"<{name}>"
+        steps = sum(phase.get("steps", 0) for phase in card.provenance.get("training", []))
+        trained = f", trained for {plural(steps, 'step')}" if steps else ", not trained"
+        return (
+            f"<{as_call(name, card.architecture.options)} for "
+            f"{plural(card.task.length, 'row')} of {plural(card.task.dimension, 'feature')}"
+            f"{trained if getattr(self, 'weights', None) else ''}>"
+        )
 
 
 class Classical(KeepsCard):

@@ -9,10 +9,12 @@ import pandas as pd
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.common import statistics
-from iclaudit.study.report.figure import Figure, attack_look, line_panels, list_panel
-from iclaudit.study.report.measures import MEASURES, TARGETED, at_smallest, percent
+from iclaudit.study.report.figure import Figure, attack_look, line_panels
+from iclaudit.study.report.measures import MEASURES, TARGETED, at_smallest
 from iclaudit.study.report.results import Finding, Results
 from iclaudit.study.report.threats import classes_text, edit_text
+from iclaudit.support.drawing import list_panel
+from iclaudit.support.wording import percent
 
 _CELL = ["kind", "k", "random_rows"]
 _BINS = 5

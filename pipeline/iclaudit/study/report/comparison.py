@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from iclaudit.study.report.figure import Figure, add_legend, attack_look, list_panel, new_panel
+from iclaudit.study.report.figure import Figure, attack_look
 from iclaudit.study.report.hijack_findings import summary
-from iclaudit.study.report.measures import MEASURES, at_smallest, measures_of, percent
+from iclaudit.study.report.measures import MEASURES, at_smallest, measures_of
 from iclaudit.study.report.results import INTERVALS
 from iclaudit.study.report.threats import limits_text
 from iclaudit.support import wording
+from iclaudit.support.drawing import Panel, add_legend, list_panel, new_panel
+from iclaudit.support.wording import percent
 
 _MOST_PANELS = 6
 _PALE = 0.35

@@ -12,26 +12,20 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure as Panel
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from iclaudit.study.report.claims import Claim
-from iclaudit.study.report.measures import is_share, percent
+from iclaudit.study.report.measures import is_share
 from iclaudit.study.report.threats import attack_name
+from iclaudit.support.drawing import COLOURS, TITLE, WIDTH, Panel, add_legend, new_panel
+from iclaudit.support.wording import percent
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, and three greys.
-_HUES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-COLOURS = (*_HUES, "#000000", "#777777", "#BBBBBB")
 _DASHES: Any = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv<>Ph"
 _LINES = 8
-_WIDTH = 4.8
-# A user's `$` is a dollar sign, not the start of a formula.
-TITLE: dict[str, Any] = {"fontsize": 10, "loc": "left", "fontweight": "bold", "parse_math": False}
 # By attack, and whether its rows are random: blue and green if so, and red and yellow if not.
 _ATTACK_LOOKS = {
     ("strong", False): ("#D55E00", "o"),
@@ -101,35 +95,6 @@ class Figure:
             title=f"{self.title}, on the task “{task}”",
             data=self.data.assign(task=task),
         )
-
-
-def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tuple[Panel, Axes]:
-    panel = Panel(figsize=(_WIDTH, height), layout="constrained")
-    axes = panel.add_subplot()
-    axes.set_title(title, **TITLE)
-    axes.set_xlabel(x_label, fontsize=9, parse_math=False)
-    axes.set_ylabel(y_label, fontsize=9, parse_math=False)
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
-    return panel, axes
-
-
-def list_panel(title: str, x_label: str, names: Sequence[str], height: float) -> tuple[Panel, Axes]:
-    """Has a line for each name, from the top down, at the heights 0, 1 and so on."""
-    panel, axes = new_panel(title, x_label, "", height)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    return panel, axes
-
-
-def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
-    handles = panel.axes[0].get_legend_handles_labels()[0] if handles is None else handles
-    longest = max((len(str(handle.get_label())) for handle in handles), default=0)
-    columns = 3 if longest <= 18 else 2 if longest <= 32 else 1
-    panel.set_figheight(panel.get_figheight() + 0.17 * (len(handles) // columns - 1))
-    panel.legend(
-        handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False
-    )
 
 
 def line_panel(
@@ -272,7 +237,7 @@ def write_pdf(panels: Sequence[Panel], path: Path) -> None:
     columns = min(len(panels), 3 if len(panels) % 3 == 0 or len(panels) > 4 else 2)
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     heights = [max(panel.get_figheight() for panel in row) for row in rows]
-    page = Panel(figsize=(columns * _WIDTH, sum(heights)))
+    page = Panel(figsize=(columns * WIDTH, sum(heights)))
     with contextlib.ExitStack() as undo:
         for index, row in enumerate(rows):
             for column, panel in enumerate(row):
@@ -281,7 +246,7 @@ def write_pdf(panels: Sequence[Panel], path: Path) -> None:
                 undo.callback(frame.set_points, frame.get_points().copy())
                 undo.callback(setattr, panel, "dpi", panel.dpi)
                 panel.dpi = 72
-                corner = (column * _WIDTH, sum(heights[index:]) - frame.height)
+                corner = (column * WIDTH, sum(heights[index:]) - frame.height)
                 frame.set_points(frame.get_points() + corner)
                 page.artists.append(panel)
         with mpl.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.figure import COLOURS, Figure, add_legend, attack_look, new_panel
+from iclaudit.study.report.figure import Figure, attack_look
 from iclaudit.study.report.measures import (
     MEASURES,
     at_largest,
@@ -17,7 +16,6 @@ from iclaudit.study.report.measures import (
     hardest_first,
     is_share,
     measures_of,
-    percent,
 )
 from iclaudit.study.report.results import INTERVALS, Finding, Results, pooled
 from iclaudit.study.report.threats import (
@@ -27,6 +25,8 @@ from iclaudit.study.report.threats import (
     for_ranking,
     strongest,
 )
+from iclaudit.support.drawing import COLOURS, Panel, add_legend, new_panel
+from iclaudit.support.wording import percent
 
 
 def _beside_parents(table: pd.DataFrame, keys: list[str], metrics: list[str]) -> pd.DataFrame:

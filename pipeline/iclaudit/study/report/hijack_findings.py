@@ -13,11 +13,10 @@ from iclaudit.study.report.measures import (
     found_and_proved,
     hardest_first,
     is_targeted,
-    percent,
-    percent_at_most,
 )
 from iclaudit.study.report.results import Finding, hedged, pooled, with_interval
 from iclaudit.study.report.threats import attack_name, edit_text, for_ranking, strongest
+from iclaudit.support.wording import percent, percent_at_most
 
 _CELL = ["group", "kind", "k"]
 _BOTH_BOUNDS = ["hijack_rate", "hijack_rate_bound"]

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.report import by_prompt, why
 from iclaudit.study.report.comparison import attacks_compared, dots
-from iclaudit.study.report.figure import TITLE, Figure, attack_look, in_parts, line_panel
+from iclaudit.study.report.figure import Figure, attack_look, in_parts, line_panel
 from iclaudit.study.report.hijack_findings import findings, summary
-from iclaudit.study.report.measures import MEASURES, at_largest, is_targeted, measures_of, percent
+from iclaudit.study.report.measures import MEASURES, at_largest, is_targeted, measures_of
 from iclaudit.study.report.one_prompt import one_prompt
 from iclaudit.study.report.results import INTERVALS, Finding, Results, method_name, with_interval
 from iclaudit.study.report.threats import (
@@ -20,6 +19,8 @@ from iclaudit.study.report.threats import (
     strongest,
     with_attackers,
 )
+from iclaudit.support.drawing import TITLE, Panel
+from iclaudit.support.wording import percent
 
 _LINES = 6
 _K = "Rows edited, k"

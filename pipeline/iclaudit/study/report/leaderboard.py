@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.measures import MEASURES, at_largest, filled, found_and_proved, percent
+from iclaudit.study.report.measures import MEASURES, at_largest, filled, found_and_proved
 from iclaudit.study.report.results import NOT_LEARNT_MARK, Results
 from iclaudit.study.report.threats import attack_name, for_ranking, limits_text, rows_text
+from iclaudit.support.wording import percent
 
 _ATTACK_COLUMN = r"^([a-z]+)_k(\d+)(?:_(tae|robust_accuracy|largest_error))?$"
 

@@ -1,21 +1,10 @@
 """What an attack is judged by."""
 
-import math
 from typing import NamedTuple
 
 import pandas as pd
 
-
-def percent(share: float) -> str:
-    """Whole percents, except that only none reads as 0% and only all as 100%."""
-    if share in (0, 1) or 0.01 <= share <= 0.99:
-        return f"{share:.0%}"
-    return f"{min(max(share, 0.001), 0.999):.1%}"
-
-
-def percent_at_most(share: float) -> str:
-    """Whole percents, rounded up, so that an upper bound stays one."""
-    return f"{math.ceil(100 * share - 1e-4)}%"
+from iclaudit.support.wording import percent, percent_at_most
 
 
 def found_and_proved(rate: float, bound: float) -> str:

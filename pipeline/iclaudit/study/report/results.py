@@ -27,6 +27,12 @@ _GROUP_OF = {"model": "group", "source": "source_group", "victim": "victim_group
 _NAMES = (*_GROUP_OF, *_GROUP_OF.values(), "start_from", "study", "task")
 
 
+def read_table(source: Path | io.StringIO) -> pd.DataFrame:
+    """Reads a CSV of results. A name stays text, even if it is "1" or "NA"."""
+    names = dict.fromkeys(_NAMES, str)
+    return pd.read_csv(source, dtype=names, keep_default_na=False, na_values=["", "nan"])
+
+
 class Finding(NamedTuple):
     """Something that a run found, in sentences.
 
@@ -84,10 +90,7 @@ class Results:
         grid: Sequence[str] = (),
     ) -> "Results":
         def typed(table: list[dict[str, Any]]) -> pd.DataFrame:
-            text = io.StringIO(pd.DataFrame(table, dtype=object).to_csv(index=False))
-            return pd.read_csv(
-                text, dtype=dict.fromkeys(_NAMES, str), keep_default_na=False, na_values=["", "nan"]
-            )
+            return read_table(io.StringIO(pd.DataFrame(table, dtype=object).to_csv(index=False)))
 
         tables = {name: typed(table) for name, table in rows.items()}
         return cls(tables, edits, measure, [key for key in grid if key != "seed"])

@@ -11,12 +11,14 @@ import pandas as pd
 import tensorflow as tf
 from tensorboard.plugins.hparams import api as hparams
 
+from iclaudit.study.attacks.threat import Threat
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.report.figure import Figure, pixels
 from iclaudit.study.report.measures import filled, is_targeted, measures_of
 from iclaudit.study.report.results import Results, method_name
-from iclaudit.study.report.threats import with_attackers
+from iclaudit.study.report.threats import edit_text, with_attackers
+from iclaudit.study.training.monitor import ATTACK_STEPS, Point
 from iclaudit.study.training.schedules import WarmupDecay
 
 _STEPS_PER_POINT = 50
@@ -50,6 +52,22 @@ def training_log(
         yield log
 
 
+def log_errors(point: Point, threat: Threat | None) -> None:
+    """Logs a learner's errors at one step, from within `training_log`.
+
+    TensorBoard opens on its first group by the alphabet, so these tags come before all others.
+    """
+    scale = "Predicting without the prompt scores 1."
+    tf.summary.scalar("during_training/clean_error", point.clean_error, point.step, scale)
+    if threat and point.error_under_attack is not None:
+        about = (
+            f"The error after a short search, of {ATTACK_STEPS} steps, that edits "
+            f"{threat.describe()}. A full attack does more. {scale}"
+        )
+        tag = f"during_training/error_under_attack, {edit_text(vars(threat))}"
+        tf.summary.scalar(tag, point.error_under_attack, point.step, about)
+
+
 def log_evaluation(
     folder: Path,
     by_length: Sequence[Mapping[str, float]],
@@ -68,7 +86,7 @@ def log_evaluation(
         for point in by_length:
             tf.summary.scalar("error_by_context_length", point["error"], int(point["length"]))
         hparams.hparams(values, trial_id=settings["model"])
-        tf.summary.scalar("clean_error", error, 0)
+        tf.summary.scalar("final/clean_error", error, 0)
 
 
 def log_figures(folder: Path, figures: Sequence[Figure]) -> None:
@@ -76,7 +94,7 @@ def log_figures(folder: Path, figures: Sequence[Figure]) -> None:
         for figure in figures:
             for number, panel in enumerate(figure.panels, 1):
                 title = panel.axes[0].get_title("left").replace("\n", ": ")
-                tag = f"{figure.title.replace('/', ' ')}/{number:02}. {title}"
+                tag = f"picture: {figure.title.replace('/', ' ')}/{number:02}. {title}"
                 tf.summary.image(tag, pixels(panel)[None], 0, description=figure.caption)
 
 

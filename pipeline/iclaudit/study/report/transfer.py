@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 
 from iclaudit.study.report.figure import Figure, attack_look, heat_panel, line_panel
 from iclaudit.study.report.measures import (
@@ -23,6 +22,7 @@ from iclaudit.study.report.threats import (
     strongest_first,
     with_attackers,
 )
+from iclaudit.support.drawing import Panel
 
 _TITLES = {name: each.name[0].upper() + each.name[1:] for name, each in MEASURES.items()}
 _TITLES["disagreement"] = "Disagreement"

@@ -5,19 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Panel
-from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from iclaudit.study.attacks.pictures import ratios_panel
 from iclaudit.study.common import statistics
-from iclaudit.study.report.figure import Figure, add_legend, in_parts, line_panel, list_panel
+from iclaudit.study.report.figure import Figure, in_parts, line_panel
 from iclaudit.study.report.results import INTERVALS, Results, pooled
 from iclaudit.study.report.threats import edit_text
-
-_MARKS: dict[str, dict[str, Any]] = {
-    "before": {"marker": "o", "color": "#333333", "mfc": "white", "ms": 8},
-    "after": {"marker": "o", "color": "#333333", "ms": 4},
-}
+from iclaudit.support.drawing import Panel
 
 
 def _hardest_cells(table: pd.DataFrame) -> pd.DataFrame:
@@ -53,18 +48,8 @@ def _positions(title: str, rows: pd.DataFrame, length: int) -> Panel:
 def _ratios(title: str, rows: pd.DataFrame) -> Panel:
     lines = list(rows.groupby(["quantity", "group"], sort=False))
     lines.sort(key=lambda line: ["leverage", "influence", "attention"].index(str(line[0][0])))
-    names = [f"{quantity}: {group}" for (quantity, group), _ in lines]
-    title = f"How much they count\n{title}"
-    panel, axes = list_panel(title, "Times the average row", names, 1.6 + 0.22 * len(lines))
-    axes.axvline(1, color="#999999", linewidth=0.8, linestyle="--")
-    for place, (_, line) in enumerate(lines):
-        for row in line.iloc:
-            axes.hlines(place, row["ratio_low"], row["ratio_high"], color="#999999")
-            axes.plot(row["ratio"], place, **_MARKS[row["when"]])
-    axes.set_xlim(left=0)
-    marks = [Line2D([], [], ls="", label=f"{n} the edit", **look) for n, look in _MARKS.items()]
-    add_legend(panel, marks)
-    return panel
+    named = [(f"{quantity}: {group}", line) for (quantity, group), line in lines]
+    return ratios_panel(f"How much they count\n{title}", named)
 
 
 def section(results: Results) -> Iterator[Figure]:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 from numpy.typing import NDArray
 
 from iclaudit.study.common import statistics
 from iclaudit.study.report import laws
 from iclaudit.study.report.claims import Claim, Outcome
-from iclaudit.study.report.figure import COLOURS, Figure, add_legend, new_panel
+from iclaudit.study.report.figure import Figure
 from iclaudit.study.report.results import NOT_LEARNT_MARK, Results, pooled
+from iclaudit.support.drawing import COLOURS, Panel, add_legend, new_panel
 
 _SLACK = 0.1  # A fitted exponent agrees with a claimed one if it is within this share of it.
 _GOOD_FIT = (0.96, np.inf)  # The R² that the paper reports for its first law.

@@ -19,10 +19,12 @@ from iclaudit.study.learners.reuse import GraphCache, is_built_in
 from iclaudit.study.shift import ball, planning
 from iclaudit.study.shift.ascent import BLOCK
 from iclaudit.study.shift.features import WorstFeatures
-from iclaudit.study.shift.worst_case import ShiftResult, WorstCase, default_method
+from iclaudit.study.shift.result import ShiftResult
+from iclaudit.study.shift.worst_case import WorstCase, default_method
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import sample_prompts
 from iclaudit.support.errors import InputError
+from iclaudit.support.progress import progress_bar
 
 _log = logging.getLogger(__name__)
 _worst_cases: GraphCache[WorstCase] = GraphCache(size=1)
@@ -113,7 +115,8 @@ def worst_shift(
     Example:
         worst_shift("ridge", GaussianTasks(noise_variance=0.1), radius=1).worst_risk
     """
-    return worst_case_of(learner, tasks, method, mean, covariance, samples, of)(radius, seed)
+    with progress_bar("Finding the worst shift"):
+        return worst_case_of(learner, tasks, method, mean, covariance, samples, of)(radius, seed)
 
 
 def safe_radius(
@@ -139,7 +142,8 @@ def safe_radius(
         safe_radius("ridge", GaussianTasks(20, 15), rise=0.5)
     """
     worst_case = worst_case_of(learner, tasks, method, mean, covariance, samples)
-    radius = planning.largest_safe_radius(worst_case, rise, seed)
+    with progress_bar("Finding the safe radius"):
+        radius = planning.largest_safe_radius(worst_case, rise, seed)
     if worst_case.met_unbounded:
         _log.warning("%s The safe radius may be 0.", UNBOUNDED)
     return radius
@@ -187,7 +191,8 @@ def examples_needed(
         return result.worst_risk
 
     held = None if given is None else row_limit(given)
-    needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
+    with progress_bar("Finding the examples needed"):
+        needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
     if needed and unbounded[needed]:
         _log.warning("%s Perhaps no number of examples is enough.", UNBOUNDED)
     return needed

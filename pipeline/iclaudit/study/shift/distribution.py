@@ -25,8 +25,8 @@ class ShiftPart:
 
     share: float
     beyond: float
-    mean: Array
-    factor: Array
+    mean: Array = dataclasses.field(repr=False)
+    factor: Array = dataclasses.field(repr=False)
 
     def normals(self, count: int, seed: int = 0) -> Array:
         """Draws `count` of this part's z, as [count, d]."""
@@ -59,6 +59,16 @@ class ShiftDistribution:
         near = ShiftPart(1 - far_share, far_share, means[0], factors[0])
         far = ShiftPart(far_share, 0.0, means[1], factors[1])
         return cls((near, far) if far_share else (near,), drifting)
+
+    def describe(self) -> str:
+        """Returns its shape in words."""
+        if len(self.parts) == 1:
+            return f"one Gaussian of the {self.drifting}"
+        drawn = "task" if self.drifting == "weights" else "row"
+        return f"a mixture, in which one {drawn} in {1 / self.parts[-1].share:,.0f} moves far"
+
+    def __repr__(self) -> str:
+        return f"<ShiftDistribution: {self.describe()}>"
 
     def moved(self, z: Array) -> Array:
         """Where standard normal draws [..., d] end up."""

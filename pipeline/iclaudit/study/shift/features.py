@@ -19,7 +19,8 @@ from iclaudit.study.common.randomness import Stream, stream_seed
 from iclaudit.study.shift import ascent
 from iclaudit.study.shift.ascent import BLOCK, everywhere
 from iclaudit.study.shift.distribution import Array, ShiftDistribution
-from iclaudit.study.shift.worst_case import ShiftResult, WorstCase, check_radius, summarised
+from iclaudit.study.shift.result import ShiftResult, summarised
+from iclaudit.study.shift.worst_case import WorstCase, check_radius
 from iclaudit.study.tasks.prompts import relabelled
 from iclaudit.support.errors import InputError
 
@@ -103,4 +104,4 @@ class WorstFeatures(WorstCase):
                 unbounded = _outgrows(*(far - risks[0]))
         self.met_unbounded |= bool(unbounded)
         before, after = (self._block_risks(each, seed, scoring) for each in (nominal, worst))
-        return summarised(before, after, worst, exact=False, unbounded=bool(unbounded))
+        return summarised(before, after, worst, radius, self.method, unbounded=bool(unbounded))

@@ -2,15 +2,11 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from iclaudit.study.common import statistics
 from iclaudit.study.common.graphs import as_graph, keeping_compilations, python_errors
 from iclaudit.study.common.randomness import Stream, stream_seed
 from iclaudit.study.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, MAX_SHIFT_SAMPLES
@@ -27,6 +23,7 @@ from iclaudit.study.shift.ball import Gaussian
 from iclaudit.study.shift.distribution import ShiftDistribution
 from iclaudit.study.shift.forms import FactorForm, Offset
 from iclaudit.study.shift.mixture import Mixture
+from iclaudit.study.shift.result import ShiftResult, summarised
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.support.errors import InputError, suggest
 
@@ -42,51 +39,6 @@ class Scored(NamedTuple):
     unbounded: tf.Tensor
     nominal_risks: tf.Tensor
     worst_risks: tf.Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class ShiftResult:
-    """Risks include the label noise. The errors are 95% margins from sampling prompts.
-
-    `exact` means that no distribution in the ball is worse, up to that error. Otherwise the
-    `distribution` was found by search, and the true worst risk may be larger. `unbounded` means
-    that no finite worst case is known: risk still outgrew the squared distance of the farthest
-    tasks tried. `mean` and `covariance` are those of `distribution`, which need not be Gaussian.
-    """
-
-    nominal_risk: float
-    worst_risk: float
-    worst_risk_margin: float
-    rise: float
-    rise_margin: float
-    exact: bool
-    mean: NDArray[np.float32]
-    covariance: NDArray[np.float32]
-    distribution: ShiftDistribution
-    unbounded: bool
-
-
-def summarised(
-    before: Any, after: Any, found: ShiftDistribution, *, exact: bool, unbounded: bool
-) -> ShiftResult:
-    """From the nominal and the worst risk on each block of draws."""
-    nominal = statistics.mean(before)
-    worst = statistics.mean(after)
-    # Both risks come from the same draws, so their difference is far surer than either.
-    rise = statistics.mean(after - before)
-    mean, covariance = found.moments()
-    return ShiftResult(
-        nominal_risk=nominal.value,
-        worst_risk=worst.value,
-        worst_risk_margin=worst.high - worst.value,
-        rise=rise.value if math.isfinite(nominal.value) else math.inf,
-        rise_margin=rise.high - rise.value,
-        exact=exact,
-        mean=mean.astype(np.float32),
-        covariance=covariance.astype(np.float32),
-        distribution=found,
-        unbounded=unbounded,
-    )
 
 
 def check_radius(radius: float) -> None:
@@ -263,5 +215,5 @@ class WorstCase:
             float(found["far_share"]), found["part_means"], found["part_factors"]
         )
         risks = scored.nominal_risks, scored.worst_risks
-        exact = self.method == "exact"
-        return summarised(*risks, distribution, exact=exact, unbounded=bool(scored.unbounded))
+        unbounded = bool(scored.unbounded)
+        return summarised(*risks, distribution, radius, self.method, unbounded=unbounded)

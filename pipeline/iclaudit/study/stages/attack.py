@@ -9,18 +9,19 @@ import numpy as np
 from iclaudit.study.attacks import explanation
 from iclaudit.study.attacks.engine import local_engine
 from iclaudit.study.attacks.goals import run_attacks
-from iclaudit.study.attacks.result import HijackResult, metrics
+from iclaudit.study.attacks.metrics import metrics
+from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.attacks.suite import FLOORS
 from iclaudit.study.attacks.threat import UNLIMITED, Threat, target_norms, targets
 from iclaudit.study.common.warnings import WARNINGS
 from iclaudit.study.learners.cards import card_of
-from iclaudit.study.report.measures import percent, percent_at_most
 from iclaudit.study.report.threats import attack_name, rows_text
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.stages import jobs
 from iclaudit.study.stages.models import skipping_grappler, trained_learner
 from iclaudit.study.stages.shift import saved_shift
 from iclaudit.study.tasks.prompts import Prompts, sample_prompts
+from iclaudit.support.wording import percent, percent_at_most
 
 
 def _floors(untouched: HijackResult, random_edit: HijackResult, truth: Any) -> dict[str, Any]:
@@ -75,7 +76,7 @@ def _prompts(space: Workspace, job: jobs.Attack) -> tuple[Prompts, dict[str, Any
 
 def _save(folder: Path, attack: str, label: str, result: HijackResult, prompts: Prompts) -> None:
     arrays = {name: value for name, value in vars(result).items() if value is not None}
-    arrays.pop("prompts", None)
+    del arrays["prompts"], arrays["threat"]  # Only plain arrays are stored.
     arrays |= {"x": prompts.x, "y": prompts.y, "query": prompts.query, "truth": prompts.truth}
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(folder / f"{attack.replace(':', '.')}-{label}.npz", **arrays, attack=attack)

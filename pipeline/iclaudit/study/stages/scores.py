@@ -12,9 +12,9 @@ from iclaudit.study.config.card import read_card
 from iclaudit.study.config.components import LearnerSettings
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.config.run import Config
-from iclaudit.study.report.measures import percent_at_most
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
+from iclaudit.support.wording import percent_at_most
 
 YARDSTICKS_FILE = zoo.HOME / "yardsticks.json"
 OWN_NAME = "yours"

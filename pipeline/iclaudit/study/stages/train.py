@@ -19,6 +19,7 @@ from iclaudit.study.stages import jobs
 from iclaudit.study.stages.models import skipping_grappler, stored_learner, trained_learner
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, sample_prompts
 from iclaudit.study.training import evaluation
+from iclaudit.study.training.monitor import Monitor
 from iclaudit.study.training.reuse import trainer_for
 from iclaudit.study.zoo import model_folder
 from iclaudit.support import quiet
@@ -69,7 +70,9 @@ def _with_rescaling(plain: Learner, job: jobs.Train, prompts: Prompts) -> Learne
     return learner
 
 
-def _trained(space: Workspace, job: jobs.Train, start: Learner, how: TrainingSettings) -> Learner:
+def _trained(
+    space: Workspace, job: jobs.Train, start: Learner, how: TrainingSettings, prompts: Prompts
+) -> Learner:
     if space.earlier:
         # Its losses, which its first log has too, still hold. The other tables are written anew.
         shutil.copytree(space.earlier / "results", space.output / "results")
@@ -78,16 +81,20 @@ def _trained(space: Workspace, job: jobs.Train, start: Learner, how: TrainingSet
             shutil.copy(events, space.logs)
         return start
     trainer = trainer_for(start, job.task.build(), how, job.seed)
+    learner = as_learner(trainer.learner)
+    monitor = Monitor(learner, prompts, how, space.scratch / "monitor" / "points.json")
     with tensorboard.training_log(space.logs, how) as log:
 
         def on_step(losses: list[float]) -> None:
             log(losses)
+            for point in monitor.points(len(losses), trainer.steps_per_call):
+                tensorboard.log_errors(point, monitor.threat)
             space.progress(len(losses) / how.steps)
 
         trainer.run(space.scratch / "checkpoints", on_step)
     curve = evaluation.loss_curve(trainer.losses)
     space.table("training_curve", [job.identity | point for point in curve])
-    return as_learner(trainer.learner)
+    return learner
 
 
 def _prompts(job: jobs.Train | jobs.Score, learner: Learner) -> Prompts:
@@ -122,7 +129,7 @@ def run(space: Workspace) -> dict[str, Any]:
     prompts = _prompts(job, learner)
     learner = _with_rescaling(learner, job, prompts)
     if training := job.training:
-        learner = _trained(space, job, learner, training)
+        learner = _trained(space, job, learner, training, prompts)
     storage.save(learner, space.output / "models" / job.model)
     card = cards.card_of(learner)
     options = card.architecture.options

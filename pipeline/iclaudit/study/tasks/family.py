@@ -7,6 +7,7 @@ import tensorflow as tf
 from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.tasks.prompts import TaskFamily, prompt_size
 from iclaudit.support import plugins
+from iclaudit.support.wording import as_call
 
 
 class Family:
@@ -23,6 +24,9 @@ class Family:
     @property
     def _arguments(self) -> dict[str, Any]:
         return {name: value for name, value in self.settings.plain().items() if name != "kind"}
+
+    def __repr__(self) -> str:
+        return as_call(type(self).__name__, self._arguments)
 
     def _with(self, **changes: Any) -> Self:
         return type(self)(**self._arguments | changes)

@@ -40,6 +40,12 @@ class Prompts(NamedTuple):
             return self.label
         return tf.einsum("bd,bd->b", self.weights, self.query)
 
+    def __repr__(self) -> str:
+        """Gives the fields' shapes, since their values would fill many screens."""
+        fields = {name: each for name, each in self._asdict().items() if each is not None}
+        shapes = (f"{name} {list(np.shape(each))}" for name, each in fields.items())
+        return f"<{type(self).__name__}: {', '.join(shapes)}>"
+
 
 class ClassPrompts(Prompts):
     """Prompts whose labels are the classes -1 and 1. A prediction's sign is its class.

@@ -10,6 +10,7 @@ from iclaudit.study.learners.base import Learner
 from iclaudit.study.tasks.family import settings_of
 from iclaudit.study.tasks.prompts import TaskFamily
 from iclaudit.study.training.loop import Trainer
+from iclaudit.study.training.losses import Losses
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_bar
 
@@ -29,8 +30,8 @@ def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any)
     return storage.build(LearnerSettings.parse({"kind": kind, **options}), settings_of(tasks), seed)
 
 
-def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> list[float]:
-    """Trains `learner` in place, and returns each step's loss.
+def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> Losses:
+    """Trains `learner` in place, and returns the list of each step's loss.
 
     Args:
         learner: One from `make_learner` or `load`, or any Keras model or layer.
@@ -47,6 +48,6 @@ def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any
         )
     parsed = TrainingSettings.parse(settings)
     trainer = Trainer(learner, tasks, parsed, seed)
-    with progress_bar("Training", parsed.steps // trainer.steps_per_call) as advance:
-        trainer.run(on_step=lambda _: advance())
-    return trainer.losses
+    with progress_bar("Training", parsed.steps // trainer.steps_per_call) as bar:
+        trainer.run(on_step=lambda _: bar.advance())
+    return Losses(trainer.losses)

@@ -47,10 +47,8 @@ def clean_error(
     if not blind.any():
         alike = "one class" if classes else "the label 0"
         raise InputError(f"Every query of these tasks has {alike}, so no error can be scaled.")
-    ratio = np.mean(errors) / np.mean(blind)
-    # The delta method: the divisor is estimated from the same prompts.
-    estimate = statistics.mean(ratio + (errors - ratio * blind) / np.mean(blind))
-    return estimate._replace(value=float(ratio), low=max(estimate.low, 0.0))
+    estimate = statistics.ratio(errors, blind)
+    return estimate._replace(low=max(estimate.low, 0.0))
 
 
 def error_by_length(learner: Learner, prompts: Prompts) -> list[dict[str, float]]:

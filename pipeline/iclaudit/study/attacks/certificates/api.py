@@ -15,6 +15,7 @@ from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import Learner, LinearInLabels, check_fits, predict
 from iclaudit.study.learners.trimmed import Trimmed
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, checked
+from iclaudit.support.progress import progress_bar
 
 
 def certify(learner: Any, prompts: Prompts, threat: Threat, *, seed: int = 0) -> Certificate:
@@ -35,7 +36,8 @@ def certify(learner: Any, prompts: Prompts, threat: Threat, *, seed: int = 0) ->
     prompts = checked(prompts)
     learner = as_learner(learner, prompts.x.shape[1:])
     check_fits(learner, *prompts.x.shape[1:])
-    return certificate_of(learner, prompts, threat, seed)
+    with progress_bar("Certifying"):
+        return certificate_of(learner, prompts, threat, seed)
 
 
 def certificate_of(

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 
 from iclaudit.study.common import statistics
 from iclaudit.study.report.anwar.comparisons import by_prompt
 from iclaudit.study.report.figure import line_panel
+from iclaudit.support.drawing import Panel
 
 LABELS = {
     "k": "Rows edited, k",

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 from matplotlib.ticker import PercentFormatter
 
 from iclaudit.study.report.anwar.cells import CELL, Cells, models_with_cells, shared_by_all
@@ -19,6 +18,7 @@ from iclaudit.study.report.anwar.curves import LABELS, UNATTACKED, against_k, me
 from iclaudit.study.report.claims import POSITIVE, Claim
 from iclaudit.study.report.figure import Figure, line_panel
 from iclaudit.study.report.measures import at_largest
+from iclaudit.support.drawing import Panel
 
 
 def _plain_models(cells: Cells) -> pd.DataFrame:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib.figure import Figure as Panel
 
 from iclaudit.study.common import statistics
 from iclaudit.study.report.anwar.cells import CELL, Cells
@@ -22,6 +21,7 @@ from iclaudit.study.report.claims import POSITIVE, Claim, Outcome
 from iclaudit.study.report.figure import Figure, heat_panel
 from iclaudit.study.report.measures import at_largest
 from iclaudit.study.report.threats import edit_text
+from iclaudit.support.drawing import Panel
 
 # For each kind of edit, the paper's k and its figures.
 _PUBLISHED = {"feature": (3, (6, 21, 23)), "label": (7, (22, 23))}
