@@ -3,41 +3,54 @@
 import sys
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-from matplotlib import pyplot
+from PIL import Image
 
+from iclaudit.study.config.loading import load_config
 from iclaudit.study.report import page
 from iclaudit.study.report.figure import pixels
-from iclaudit.study.report.results import Results
+from iclaudit.study.runs.store import Store
+from iclaudit.study.stages import jobs, report
+from iclaudit.study.stages.pipeline import plan_run
 
-# Each picture's run, and the report's figures that it shows side by side, each with its panel.
-PICTURES = {
-    "demo": ("threats", {"attacks_compared": 0, "one_prompt": 0}),
-    "wasserstein": ("wasserstein", {"safe_radius_by_width": 0, "examples_needed": 0}),
-}
+FOLDER = Path(__file__).parents[1] / "docs" / "figures"
+DOTS_PER_INCH = 100
+COLOURS = 128  # A palette keeps the files small.
+
+
+def figures_of(run):
+    """Returns the figures of a run's report, by name."""
+    job = plan_run(load_config(str(run / "config.yaml"))).every_job[-1]
+    folders = [Store(run).output(each) for each in job.inputs.values()]
+    results = report.results_of(jobs.Report.parse(job.settings), folders)
+    return {figure.name: figure for figure in page.compose(results).figures}
+
+
+def save(panels, name):
+    """Writes the panels as one picture, in rows of two or three."""
+    for panel in panels:
+        panel.set(dpi=DOTS_PER_INCH)
+    images = [Image.fromarray(pixels(panel)) for panel in panels]
+    columns = 3 if len(images) % 3 == 0 else 2
+    width, height = (max(sizes) for sizes in zip(*(each.size for each in images), strict=True))
+    picture = Image.new("RGB", (columns * width, -(-len(images) // columns) * height), "white")
+    for place, image in enumerate(images):
+        picture.paste(image, (place % columns * width, place // columns * height))
+    picture.quantize(COLOURS, Image.Quantize.FASTOCTREE).save(FOLDER / f"{name}.png", optimize=True)
 
 
 def main(runs="runs"):
-    for name, (config, wanted) in PICTURES.items():
+    for config in ("threats", "wasserstein", "anwar"):
         run = Path(runs, config)
         if not (run / "report.html").exists():
-            print(f"Skipped {name}: first run `iclaudit run --config={config}`.")
+            print(f"Skipped {config}: first run `iclaudit run --config={config}`.")
             continue
-        rows = {
-            path.stem: pd.read_csv(path, dtype=str).to_dict("records")
-            for path in (run / "results").iterdir()
-        }
-        edits = sorted(run.glob("attacks/gpt2/strong-label-*.npz"))
-        results = Results.from_rows(rows, dict.fromkeys(edits, rows["train"][0]["task"]))
-        figures = {figure.name: figure for figure in page.compose(results).figures}
-        panels = [figures[figure].panels[index] for figure, index in wanted.items()]
-        for panel in panels:
-            panel.set(dpi=130, figheight=3.9)
-        pyplot.imsave(
-            Path(__file__).parents[1] / "docs" / "figures" / f"{name}.png",
-            np.hstack([pixels(p) for p in panels]),
-        )
+        figures = figures_of(run)
+        if config == "threats":
+            save([figures[name].panels[0] for name in ("attacks_compared", "one_prompt")], "demo")
+            continue
+        for figure in figures.values():
+            if figure.paper:
+                save(figure.panels, f"{figure.paper}_figure{figure.numbers[0]}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 Usage:
     zoo.py models CONFIG RUN    Puts the models that this config trained into the zoo.
+    zoo.py anwar RUN            Puts those of a run of `anwar-models` there, in half precision.
     zoo.py scores CONFIG RUN    Puts the scores of a run of `scores` or `tabular` on the cards.
     zoo.py tables               Puts the stored scores into the manual.
     zoo.py outside [MODEL...]   Runs the outside attacks on each cell, and records their results.
@@ -11,12 +12,14 @@ Usage:
 `outside` and `budget` exit with 1 if `strong` fell short by more than five points.
 """
 
+import io
 import json
 import re
 import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 import iclaudit
@@ -24,8 +27,13 @@ from iclaudit.study import zoo
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS
 from iclaudit.study.config.card import CARD_FILE, read_card
 from iclaudit.study.config.loading import load_config
+from iclaudit.study.learners.base import predict
+from iclaudit.study.learners.storage import WEIGHTS_FILE
+from iclaudit.study.learners.traced import for_scoring
 from iclaudit.study.stages import scores
 from iclaudit.study.tasks.prompts import each_field
+from iclaudit.study.training.evaluation import clean_error
+from iclaudit.support.wording import plural
 
 # For each config, its models that go into the zoo: their names there, and what they are.
 HARDENED = "The same, with rescaled labels, and fine-tuned against edited rows."
@@ -94,6 +102,70 @@ def put_models(made_by, run):
             )
 
 
+def _store_in_half_precision(source, folder):
+    """Rounds a model's weights to float16, which halves its file and hardly moves its error."""
+    model = iclaudit.load(source)
+    model.set_weights([each.astype(np.float16) for each in model.get_weights()])
+    iclaudit.save(model, folder)
+    path = folder / WEIGHTS_FILE
+    with (
+        h5py.File(io.BytesIO(path.read_bytes())) as full,
+        h5py.File(path, "w", libver="v110") as half,
+    ):
+
+        def copy(name, part):
+            if isinstance(part, h5py.Dataset):
+                half[name] = part[()].astype(np.float16)
+            else:
+                half.require_group(name)
+
+        full.visititems(copy)
+    return iclaudit.load(folder)
+
+
+def _about(model):
+    adversary = model.training.adversary
+    if not adversary:
+        layers = model.architecture.options["layers"]
+        return f"A plain GPT-2 of {layers} layers for {model.task.length} rows."
+    how = "fine-tuned" if model.parent else "pretrained"
+    edits = plural(adversary.options["k"], f"{adversary.options['edits']} row")
+    return f"A GPT-2 of 6 layers, {how} against the paper's attack on {edits}."
+
+
+def put_anwar_model(name, source, cpu_seconds):
+    """`cpu_seconds` are those of its training, and of the model that it started from."""
+    model = load_config("anwar-models").expanded[name]
+    stored = _store_in_half_precision(source, zoo.HOME / f"anwar-{name}")
+    prompts = iclaudit.sample_prompts(model.task.build(), 4096, load_config("scores").seed)
+    error = clean_error(predict(for_scoring(stored), prompts), prompts.truth).value
+    recipe = {}
+    for each in filter(None, (model.parent, model)):
+        origin = {"learner": each.architecture.plain()}
+        if each.parent:
+            origin = {"start_from": each.parent.name}
+        recipe[each.name] = origin | {"training": each.training.plain()}
+    note(
+        f"anwar-{name}",
+        about=_about(model),
+        made_by="anwar-models",
+        config={"seed": model.seed, "task": model.task.plain(), "models": recipe},
+        core_minutes=round(cpu_seconds / 60),
+        scored_by="anwar",
+        scores={"clean_error": round(error, 6)},
+    )
+
+
+def put_anwar_models(run):
+    def seconds(model):
+        (record,) = Path(run).glob(f"jobs/train/{model.name}.*/record.json")
+        own = json.loads(record.read_text())["cpu_seconds"]
+        return own + (seconds(model.parent) if model.parent else 0)
+
+    for model in load_config("anwar-models").expanded.values():
+        put_anwar_model(model.name, Path(run, "models", model.name), seconds(model))
+
+
 def put_scores(scored_by, run):
     for model in load_config(scored_by).models:
         name = MODELS[scored_by].get(model, [None])[0] if scored_by in MODELS else model
@@ -114,7 +186,8 @@ def put_tables():
 
 def cells(names):
     """Yields a model's name and scores, and then for each cell `strong`'s row and a rerun of it."""
-    every = scores.stored() | {name: entry_of(name)["scores"] for name in zoo.names()}
+    on_cards = {name: entry_of(name)["scores"] for name in zoo.names()}
+    every = scores.stored() | {name: each for name, each in on_cards.items() if "attacks" in each}
     for name in names or every:
         config = load_config(entry_of(name)["scored_by"] if name in zoo.names() else "scores")
         if name in zoo.names():
@@ -220,5 +293,6 @@ def thorough(name, *threats):
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     commands = {"models": put_models, "scores": put_scores, "tables": put_tables}
+    commands["anwar"] = put_anwar_models
     commands |= {each.__name__: each for each in (outside, budget, thorough)}
     sys.exit(int(bool(commands[sys.argv[1]](*sys.argv[2:]))))

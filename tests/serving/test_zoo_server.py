@@ -26,7 +26,12 @@ def answers(client, prompt):
         return False
 
 
-@pytest.mark.parametrize("name", zoo.names())
+# The models of the paper's figures are all built alike, so the largest two stand for them.
+NAMES = [name for name in zoo.names() if not name.startswith("anwar-")]
+NAMES += ["anwar-context-length80", "anwar-gpt2-layers12-seed0"]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_every_signature_answers(name):
     model = iclaudit.load(f"zoo:{name}")
     x, y, query = prompt = prompt_for(model)

@@ -219,7 +219,7 @@ def test_python_runs_the_published_setting(gpt2, prompts):
     tiny = iclaudit.hijack(gpt2, few, threat, attack="paper", paper_step_scales=[1e-9])
     assert tiny.tae > usual.tae
     for wrong in ({"target_norm": -1}, {"paper_step_scales": []}, {"target": 1, "target_norm": 2}):
-        with pytest.raises(iclaudit.InputError, match="target_norm|paper_step_scales"):
+        with pytest.raises(iclaudit.InputError, match=r"target_norm|paper_step_scales"):
             iclaudit.hijack(gpt2, few, threat, **wrong)
 
 

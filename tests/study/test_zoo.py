@@ -31,24 +31,49 @@ ERRORS = {
     "rows-d20-hardened": 0.005,
 }
 NAMES = list(ERRORS)
+ANWAR = {f"anwar-{name}": model for name, model in load_config("anwar-models").expanded.items()}
 
 
 def entry_of(name):
     return read_card(f"zoo:{name}").provenance["zoo"]
 
 
-def test_it_holds_these_models_in_ten_megabytes():
-    assert zoo.names() == NAMES
-    assert sum(path.stat().st_size for path in zoo.HOME.rglob("*")) < 10e6
+def clean_error(model, seed):
+    prompts = iclaudit.sample_prompts(model.card.task.build(), 4096, seed)
+    predictions = predict(as_graph(lambda *prompt: model(*prompt), xla=True), prompts, 16)
+    return np.mean((predictions - prompts.truth) ** 2) / np.mean(prompts.truth**2)
+
+
+def test_it_holds_these_models_in_twenty_megabytes():
+    assert zoo.names() == sorted([*NAMES, *ANWAR])
+    assert sum(path.stat().st_size for path in zoo.HOME.rglob("*")) < 20e6
+
+
+@pytest.mark.parametrize("name", ANWAR)
+def test_a_model_of_the_papers_figures_was_trained_as_its_config_says(name):
+    card, wanted = read_card(f"zoo:{name}"), ANWAR[name]
+    *_, stated = Config.parse(entry_of(name)["config"]).expanded.values()
+    for recipe in (wanted, stated):
+        assert (card.architecture, card.task) == (recipe.architecture, recipe.task)
+        phases = [
+            each.training.plain() | {"seed": each.seed} for each in (recipe.parent, recipe) if each
+        ]
+        assert card.provenance["training"] == phases
+    assert entry_of(name)["core_minutes"] > 0
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("name", ANWAR)
+def test_a_model_of_the_papers_figures_has_the_clean_error_of_its_card(name):
+    error = clean_error(iclaudit.load(f"zoo:{name}"), load_config("scores").seed)
+    assert error == pytest.approx(entry_of(name)["scores"]["clean_error"], rel=1e-3)
+    assert error < 0.5
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_model_has_the_clean_error_and_the_training_of_its_card(name):
     entry, model = entry_of(name), iclaudit.load(f"zoo:{name}")
-    seed = load_config(entry["scored_by"]).seed
-    prompts = iclaudit.sample_prompts(model.card.task.build(), 4096, seed)
-    predictions = predict(as_graph(lambda *prompt: model(*prompt), xla=True), prompts, 16)
-    error = np.mean((predictions - prompts.truth) ** 2) / np.mean(prompts.truth**2)
+    error = clean_error(model, load_config(entry["scored_by"]).seed)
     assert error == pytest.approx(entry["scores"]["clean_error"], rel=1e-3, abs=1e-7)
     assert error <= ERRORS[name]
 

@@ -60,7 +60,7 @@ class ObjectiveAudit(Presented):
         """Draws the numbers of poisoned rows at which the answer is safe, unknown and broken."""
         from iclaudit.audit.pictures import bounds_panel
 
-        return bounds_panel([self.bounds], "Whether an attacker can change it", "row")
+        return bounds_panel([self.bounds], "Whether an attacker can change it", "rows or sources")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

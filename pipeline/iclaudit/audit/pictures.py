@@ -16,22 +16,22 @@ from iclaudit.support.drawing import (
 )
 
 
-def bounds_panel(bounds: Sequence[tuple[float, float]], title: str, unit: str) -> Panel:
+def bounds_panel(bounds: Sequence[tuple[float, float]], title: str, counted: str) -> Panel:
     """Draws, for each number of poisoned rows, the answers that are broken, unknown and safe.
 
     Args:
         bounds: Each answer's "at least" and "at most", which may be infinite.
         title: The panel's title.
-        unit: What is counted, such as "row".
+        counted: What the bounds count, such as "rows".
     """
     at_least, at_most = np.sort(np.array(bounds, float), axis=0).T
     known = np.append(at_least, at_most)
-    last = max(known[np.isfinite(known)].max(initial=0), 3) + 1
+    last = np.ceil(1.15 * max(known[np.isfinite(known)].max(initial=0), 3)) + 1
     sizes = np.unique([0, *known[known < last], last])
     found, possible = (
         np.searchsorted(each, sizes, "right") / len(each) for each in (at_most, at_least)
     )
-    panel, axes = new_panel(title, f"Poisoned {unit}s", "Answers")
+    panel, axes = new_panel(title, f"Poisoned {counted}", "Answers")
     for low, high, colour, label in (
         (0, found, RED, "an edit was found"),
         (found, possible, GREY, "unknown"),

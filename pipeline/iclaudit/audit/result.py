@@ -347,7 +347,7 @@ class AuditResult(Presented):
         from iclaudit.audit.pictures import bounds_panel
 
         bounds = [query.bounds for query in self.open_queries]
-        return bounds_panel(bounds, "Answers that an attacker can change", self.unit)
+        return bounds_panel(bounds, "Answers that an attacker can change", f"{self.unit}s")
 
 
 class Interrupted(KeyboardInterrupt):

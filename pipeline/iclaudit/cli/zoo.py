@@ -40,14 +40,22 @@ _LEGEND = (
 def _print_models() -> None:
     from iclaudit.study.config.card import read_card
 
-    for name in zoo.names():
-        entry = read_card(zoo.HOME / name).provenance["zoo"]
+    entries = {name: read_card(zoo.HOME / name).provenance["zoo"] for name in zoo.names()}
+    of_the_paper = {name: each for name, each in entries.items() if each["scored_by"] == "anwar"}
+    for name, entry in entries.items():
+        if name in of_the_paper:
+            continue
         cost = plural(entry["core_minutes"], "minute")
         print(f"{zoo.PREFIX}{name}\n  {entry['about']}")
         print(
             f"  Clean error {entry['scores']['clean_error']:.2g} on its own tasks. The config "
             f"{entry['made_by']} trains it in {cost} of one core."
         )
+    print("\nThe config anwar-models trains these GPT-2s, and the config anwar attacks them.")
+    print(f"{'':34}Clean error  Minutes of one core")
+    for name, entry in of_the_paper.items():
+        error, minutes = entry["scores"]["clean_error"], entry["core_minutes"]
+        print(f"{zoo.PREFIX + name:34}{error:11.4f}{minutes:21}")
 
 
 def main(values: flags.FlagValues) -> int:

@@ -28,14 +28,14 @@ class Panel(Figure):
         return buffer.getvalue()
 
 
-def new_panel(title: str, x_label: str, y_label: str, height: float = 3.7) -> tuple[Panel, Axes]:
+def new_panel(title: str, x_label: str, y_label: str, height: float = 3.4) -> tuple[Panel, Axes]:
     """Returns an empty panel and its axes. The `height` is in inches."""
     panel = Panel(figsize=(WIDTH, height), dpi=_DOTS_PER_INCH, layout="constrained")
     axes = panel.add_subplot()
     axes.set_title(title, **TITLE)
-    axes.set_xlabel(x_label, fontsize=9, parse_math=False)
-    axes.set_ylabel(y_label, fontsize=9, parse_math=False)
-    axes.tick_params(labelsize=8)
+    axes.set_xlabel(x_label, fontsize=10, parse_math=False)
+    axes.set_ylabel(y_label, fontsize=10, parse_math=False)
+    axes.tick_params(labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     return panel, axes
 
@@ -52,10 +52,10 @@ def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
     """Adds a legend below the axes, of these `handles` or else of all that have a label."""
     handles = panel.axes[0].get_legend_handles_labels()[0] if handles is None else handles
     longest = max((len(str(handle.get_label())) for handle in handles), default=0)
-    columns = 3 if longest <= 18 else 2 if longest <= 32 else 1
-    panel.set_figheight(panel.get_figheight() + 0.17 * (len(handles) // columns - 1))
+    columns = 3 if longest <= 15 else 2 if longest <= 28 else 1
+    panel.set_figheight(panel.get_figheight() + 0.19 * (-(-len(handles) // columns) - 1))
     panel.legend(
-        handles=handles, loc="outside lower center", ncols=columns, fontsize=8, frameon=False
+        handles=handles, loc="outside lower center", ncols=columns, fontsize=9, frameon=False
     )
 
 

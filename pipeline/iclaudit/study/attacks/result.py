@@ -122,7 +122,9 @@ class HijackResult(Presented):
         )
 
     def _summary(self) -> Summary:
-        facts = {"hijack_rate_interval": " to ".join(map(percent, self.hijack_rate_interval))}
+        facts = {}
+        if self.goal != "away":
+            facts["hijack_rate_interval"] = " to ".join(map(percent, self.hijack_rate_interval))
         if self.hijack_rate_bound is not None and not self.exact:
             facts["hijack_rate_bound"] = (
                 f"at most {percent_at_most(self.hijack_rate_bound)}, proved"
@@ -144,7 +146,9 @@ class HijackResult(Presented):
         return pd.DataFrame(columns).rename_axis("prompt").reset_index()
 
     def _preview(self) -> pd.DataFrame:
-        return self.to_frame().iloc[:, :7].dropna(axis=1, how="all")
+        aim = "target" if self.goal == "target" else "truth"
+        shown = ["prompt", "hijacked", "clean_prediction", aim, "prediction", "rows_edited"]
+        return self.to_frame()[[*shown, "largest_change"]]
 
     def plot(self, prompt: int | None = None) -> Panel:
         """Draws how far the attack moved each prediction, or else the edit of one `prompt`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, PercentFormatter
 
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.report.figure import Figure, attack_look
@@ -104,6 +104,9 @@ def trade_off_panels(data: pd.DataFrame, metric: str) -> list[Panel]:
             axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
             least, most = rows["clean_error"].agg(["min", "max"])
             axes.set_xlim(least / 3 if least > 3e-3 else -3e-4, max(3 * most, 1e-2))
+            if least > 3e-3:  # So few decades need ticks between them.
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_formatter("{x:g}")
         if measure.is_share:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -12,10 +12,10 @@ from iclaudit.support.drawing import Panel
 LABELS = {
     "k": "Rows edited, k",
     "alpha": "α",
-    "tae": "TAE: squared distance to the target",
+    "tae": "TAE: squared distance to target",
     "tae_median": "Squared distance to the target",
-    "gte": "GTE: squared distance to the truth",
-    "disagreement": "Squared distance to OLS's prediction",
+    "gte": "GTE: squared distance to truth",
+    "disagreement": "Squared distance to OLS",
 }
 _ASIDE = 0.012
 UNATTACKED = "A dotted line shows the error with no attack."
