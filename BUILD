@@ -43,6 +43,7 @@ py_test(
         "serving/Dockerfile",
         "serving/compose.yaml",
         "tests/stored/**",
+        "tests/study/*.yaml",
     ]) + [
         "BUILD",
         "CHANGELOG.md",

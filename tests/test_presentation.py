@@ -169,7 +169,7 @@ def test_learners_tasks_and_prompts_print_their_settings():
 SLOW_CALL = """
 import time, pandas as pd, iclaudit
 def slow(x, y, queries):
-    time.sleep(0.05)
+    time.sleep(0.1)
     return [y.mean()] * len(queries)
 table = pd.DataFrame({"x": range(40), "y": [row % 7 for row in range(40)]})
 iclaudit.audit_table(table, "y", model=slow, holdout=1, budget=40, move=2)

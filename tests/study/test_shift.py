@@ -268,10 +268,9 @@ def test_everyday_shifts_are_what_they_are_called():
 
 def test_laws_are_recovered():
     x = np.array([0, 0.5, 1, 2, 4])
-    assert fit_law(x, 3 * x + 2 * x**2, (1, 2)) | {"exponent": 0} == pytest.approx(
-        {"a": 3, "b": 2, "r_squared": 1, "exponent": 0}
-    )
-    assert fit_law(x, 5 * x**1.5, (2,))["exponent"] == pytest.approx(1.5)
+    claimed, free = fit_law(x, 3 * x + 2 * x**2, (1, 2)), fit_law(x, 5 * x**1.5, (2,))
+    assert (claimed["a"], claimed["b"], claimed["r_squared"]) == pytest.approx((3, 2, 1))
+    assert (free["factor"], free["exponent"]) == pytest.approx((5, 1.5))
     assert fit_law(x, [0, 1, np.nan, np.nan, 2], (2,)) == {}
 
 
