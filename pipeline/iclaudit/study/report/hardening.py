@@ -73,7 +73,7 @@ def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Findin
         costs += _under_shift(results, group)
         changes = np.abs(rows["hijack_rate"] - rows["hijack_rate_before"])
         headline = (
-            f"Hardening into {group} takes the {MEASURES[measure].name} that was found "
+            f"For {group}, hardening takes the {MEASURES[measure].name} that we found "
             f"{', and '.join(gains)}. {costs[0]}."
         )
         yield Finding(

@@ -117,11 +117,10 @@ def _tallies(figures: Sequence[Figure]) -> Iterator[str]:
         claims = [claim for each in figures if each.paper == paper for claim in each.claims]
         if claims:
             count = collections.Counter(claim.outcome.verdict for claim in claims)
-            yield (
-                f"This run has {plural(len(claims), 'test')} of the claims of {authors}: "
-                f"{count['Holds']} bear them out, {count['Fails']} contradict them, and "
-                f"{count['Undecided']} are undecided."
-            )
+            hold = plural(count["Holds"], "holds", "hold")
+            fail = plural(count["Fails"], "fails", "fail")
+            undecided = plural(count["Undecided"], "is", "are")
+            yield f"Of the claims of {authors} here, {hold}, {fail} and {undecided} undecided."
         held = [claim.under_strong for claim in claims if claim.outcome.verdict == "Holds"]
         if checked := [outcome.verdict for outcome in held if outcome]:
             yield (

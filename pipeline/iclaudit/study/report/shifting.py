@@ -24,6 +24,10 @@ _RADIUS = "Wasserstein-2 radius ρ"
 _LINES = 8
 _NAMED = 3
 _NOTHING = 1e-4
+_LAWS_IN_WORDS = {
+    "safe_radius_by_width": "The safe radius grows as the width",
+    "extra_examples_by_radius": "The extra examples needed grow as the radius",
+}
 # Each one's figure, caption, and word in a finding.
 _DRIFTING = {
     "weights": (
@@ -172,6 +176,8 @@ def law_findings(results: Results) -> Iterator[Finding]:
                 f"{with_interval(row, 'exponent', '{:.2f}'.format)}; Zhang claims {claimed:g}.",
                 min(abs(row["exponent"] / claimed - 1), 1),
                 row["law"],
+                f"{_LAWS_IN_WORDS[row['law']]} to the power {row['exponent']:.2f}, where Zhang "
+                f"claims {claimed:g}. That is for {row['subject']}.",
             )
 
 

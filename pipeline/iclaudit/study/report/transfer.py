@@ -122,6 +122,9 @@ def section(results: Results) -> Iterator[Figure | Finding]:
             metric = "tae" if results.measure == "tae" else measures_of(across)[0]
             measure = MEASURES[metric]
             best = hardest_first(across, metric).iloc[-1]
+            where = f", in the study “{study}”" * (
+                results.tables["transfer"]["study"].nunique() > 1
+            )
             yield Finding(
                 f"In the transfer study “{study}”, edits made by {attack_name(best['attack'])} for "
                 f"one learner leave another a {measure.name} of "
@@ -130,8 +133,8 @@ def section(results: Results) -> Iterator[Figure | Finding]:
                 f"{edit_text(best)}).",
                 across["hijack_rate"].mean(),
                 "transfer",
-                f"In the study “{study}”, edits that were made for one learner leave another a "
-                f"{measure.name} of {measure.text(across[metric].mean())} on average.",
+                f"Edits that were made for one learner leave another a {measure.name} of "
+                f"{measure.text(across[metric].mean())} on average{where}.",
             )
         if hardest["source_group"].nunique() > 1:
             yield from _between_seeds(str(study), hardest)

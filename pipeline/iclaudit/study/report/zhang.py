@@ -15,7 +15,7 @@ from iclaudit.study.report.results import NOT_LEARNT_MARK, Results, pooled
 from iclaudit.support.drawing import COLOURS, Panel, add_legend, new_panel
 
 _SLACK = 0.1  # A fitted exponent agrees with a claimed one if it is within this share of it.
-_GOOD_FIT = (0.96, np.inf)  # The R² that the paper reports for its first law.
+_GOOD_FIT = (-np.inf, 0.04)  # The paper reports an R² above 0.96 for its first law.
 _MOST_PANELS_FOR_A_LAW = 2
 
 
@@ -64,7 +64,7 @@ def _panel(curve: laws.Curve, means: pd.DataFrame) -> Panel:
     x, y = means["x"].to_numpy(float), means["y"].to_numpy(float)
     axes.vlines(look.place(x), means["y_low"], means["y_high"], COLOURS[0], lw=2.5, alpha=0.25)
     axes.plot(look.place(x), y, "o", color=COLOURS[0], ms=5, label="measured", zorder=3)
-    fit, grid = laws.fit_law(x, y, curve.powers), np.linspace(0, x.max(), 200)
+    fit, grid = laws.fit_law(x, y, curve.powers), x.max() * np.linspace(0, 1, 200) ** 2
     claimed = np.power.outer(grid, curve.powers) @ [fit["a"], fit["b"]][: len(curve.powers)]
     axes.plot(look.place(grid), claimed, "--", color="#555555", label=f"claimed: {look.formula}")
     free = fit["factor"] * grid ** fit["exponent"] if fit["exponent"] > 0 else np.nan * grid
@@ -79,11 +79,11 @@ def _panel(curve: laws.Curve, means: pd.DataFrame) -> Panel:
 def _claim(curve: laws.Curve) -> Claim:
     fits = pd.DataFrame(curve.fits())
     learnt = not curve.points["group"].str.endswith(NOT_LEARNT_MARK).all()
-    tested, name, expected = "r_squared", "R² of that law", _GOOD_FIT
+    values, name, expected = 1 - fits["r_squared"], "The variance that it leaves", _GOOD_FIT
     if claimed := laws.EXPONENTS.get(curve.law):
-        tested, name = "exponent", "The fitted exponent"
+        values, name = fits["exponent"], "The fitted exponent"
         expected = (claimed * (1 - _SLACK), claimed * (1 + _SLACK))
-    outcome = Outcome(statistics.mean(fits[tested]), expected, is_share=False, has_learnt=learnt)
+    outcome = Outcome(statistics.mean(values), expected, is_share=not claimed, has_learnt=learnt)
     return Claim(_AXES[curve.law].statement, f"{name}, for {curve.subject}", outcome)
 
 
