@@ -125,7 +125,7 @@ def _tallies(figures: Sequence[Figure]) -> Iterator[str]:
         if checked := [outcome.verdict for outcome in held if outcome]:
             yield (
                 f"Our stronger attack repeated {len(checked)} of those that hold, and "
-                f"{checked.count('Holds')} of them survived it."
+                f"{checked.count('Holds')} of them held again."
             )
 
 
