@@ -16,13 +16,11 @@ _SECONDS_BETWEEN_FRAMES = 0.25
 _screen = threading.Lock()  # Of nested or simultaneous calls, only the first has a bar.
 
 
-def _console() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True, force_jupyter=False)
-
-
 def progress_display() -> progress.Progress:
     """Returns a display of several bars on standard error, which is silent unless a terminal."""
-    console = _console()
+    console = Console(
+        stderr=True, markup=False, highlight=False, soft_wrap=True, force_jupyter=False
+    )
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

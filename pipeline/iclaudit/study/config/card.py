@@ -38,6 +38,11 @@ class Card(Settings):
         is_older = self.task.kind == "table" and "sha256" not in self.task.options
         return [*tables, self.task] if phases and is_older else tables
 
+    @property
+    def training_steps(self) -> int:
+        """The steps of all the model's phases of training."""
+        return sum(phase.get("steps", 0) for phase in self.provenance.get("training", []))
+
     def of_changed_model(self, **changes: Any) -> "Card":
         """With these fields changed, and without the zoo's scores, which no longer hold."""
         card = self.model_copy(update=changes)

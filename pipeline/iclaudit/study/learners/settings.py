@@ -43,7 +43,7 @@ class KeepsCard:
         name = type(self).__name__
         if (card := attached_card(self)) is None:
             return f"<{name}>"
-        steps = sum(phase.get("steps", 0) for phase in card.provenance.get("training", []))
+        steps = card.training_steps
         trained = f", trained for {plural(steps, 'step')}" if steps else ", not trained"
         return (
             f"<{as_call(name, card.architecture.options)} for "

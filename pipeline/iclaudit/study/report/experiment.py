@@ -81,8 +81,8 @@ def paragraphs(results: Results) -> Iterator[str]:
 def _training(row: Mapping[Any, Any], groups: Mapping[str, str], card: Card | None) -> str:
     steps = row.get("steps") or 0
     words = [f"{steps:,} steps" if steps else "none in this run"]
-    if not steps and card and (phases := card.provenance.get("training")):
-        words = [f"{sum(phase.get('steps', 0) for phase in phases):,} steps before this run"]
+    if not steps and card and card.training_steps:
+        words = [f"{card.training_steps:,} steps before this run"]
     if pd.notna(row["start_from"]):
         words.append(f"starting from {groups[row['start_from']]}")
     if pd.notna(row["adversary"]):
