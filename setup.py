@@ -55,6 +55,7 @@ setup(
         "tensorflow>=2.22,<3",
         "tensorflow-probability[tf]>=0.25",
         "tensorflow-serving-api>=2.20",
+        "typing-extensions>=4.12",
         "Werkzeug>=3",
     ],
     extras_require={
