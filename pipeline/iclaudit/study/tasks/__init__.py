@@ -1,1 +1,1 @@
-"""Prompts and their sources."""
+"""Prompts for in-context learning, and the task families (distributions) that they come from."""

@@ -1,4 +1,4 @@
-"""In-context episodes from labelled embeddings."""
+"""Prompts for in-context binary classification, drawn from labelled sentence embeddings."""
 
 import dataclasses
 from typing import NamedTuple
@@ -14,13 +14,23 @@ from iclaudit.support.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Episodes:
-    """Distinct sentences, whose labels all flip at random so that the context must be read."""
+    """A task family whose prompts are distinct embedded sentences with labels of -1 and 1.
+
+    All labels of a prompt are flipped together with probability 1/2, so that a learner must read
+    the context and cannot memorise the classes.
+
+    Attributes:
+        features: The sentences' projected embeddings, [sentences, d].
+        labels: The sentences' labels, [sentences].
+        length: The number of labelled sentences in a prompt, not counting the query.
+    """
 
     features: NDArray[np.float32]
     labels: NDArray[np.float32]
     length: int
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts of distinct sentences, using the stateless `seed`."""
         row_seed, sign_seed = randomness.split(seed, 2)
         rows = distinct_rows(row_seed, count, len(self.labels), self.length + 1)
         signs = tf.where(tf.random.stateless_uniform([count, 1], sign_seed) < 0.5, -1.0, 1.0)
@@ -28,10 +38,19 @@ class Episodes:
 
 
 class Splits(NamedTuple):
+    """The training, validation and test splits of embedded sentences, each as a task family.
+
+    Attributes:
+        training: The episodes to train on.
+        validation: The episodes for early stopping.
+        test: The episodes to score on.
+        projection: The matrix [embedding size, d] that maps a centred embedding to its features.
+    """
+
     training: Episodes
     validation: Episodes
     test: Episodes
-    projection: NDArray[np.float32]  # How a move of an embedding moves its features.
+    projection: NDArray[np.float32]
 
 
 def split_episodes(
@@ -41,11 +60,25 @@ def split_episodes(
     length: int,
     seed: int,
 ) -> Splits:
-    """Splits 70/15/15 and projects at random. The training part sets the centre and the scale."""
+    """Split labelled embeddings 70/15/15, and reduce their dimension by a random projection.
+
+    The training split sets the mean that is subtracted, and the scale of the projection.
+
+    Args:
+        vectors: The sentences' embeddings, [sentences, embedding size].
+        labels: The sentences' labels, which are -1 or 1.
+        dimension: The number of features to project to.
+        length: The number of labelled sentences in a prompt.
+        seed: The seed of the split and of the projection.
+
+    Raises:
+        InputError: If a split has too few sentences for one prompt.
+    """
     generator = np.random.default_rng(seed)
     cuts = [round(share * len(labels)) for share in (0.7, 0.85)]
     parts = np.split(generator.permutation(len(labels)), cuts)
-    if (fewest := min(map(len, parts))) <= length:
+    fewest = min(map(len, parts))
+    if fewest <= length:
         raise InputError(
             f"An episode takes {length + 1} sentences, and the smallest split has {fewest}. "
             "Raise text.sentences or lower text.length."

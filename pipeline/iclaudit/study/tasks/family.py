@@ -1,4 +1,4 @@
-"""What the built-in task families share: settings that are checked as in a config."""
+"""The base class of the built-in task families, whose settings are validated as in a config."""
 
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,20 @@ from iclaudit.support.wording import as_call
 
 
 class Family:
-    """Each setting is an attribute. Assigning one is the same as building the family with it."""
+    """The base class of built-in task distributions, which validates and exposes their settings.
+
+    Each setting is an attribute. Assigning one has the same effect as building the family anew with
+    that value.
+
+    Args:
+        **settings: The `dimension`, the `length`, and the options of the subclass's `kind`.
+
+    Attributes:
+        kind: The family's name in a config.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        settings: All the validated settings.
+    """
 
     kind: ClassVar[str]
     dimension: int
@@ -23,19 +36,22 @@ class Family:
 
     @property
     def _arguments(self) -> dict[str, Any]:
+        """The keyword arguments with which the constructor would rebuild this task family."""
         return {name: value for name, value in self.settings.plain().items() if name != "kind"}
 
     def __repr__(self) -> str:
         return as_call(type(self).__name__, self._arguments)
 
     def _with(self, **changes: Any) -> Self:
+        """Return a new task family of the same class, with some settings changed."""
         return type(self)(**self._arguments | changes)
 
     def with_length(self, length: int) -> Self:
+        """Return a copy of this task family whose prompts have `length` labelled rows."""
         return self._with(length=length)
 
     def _normal_rows(self, seed: tf.Tensor, count: int) -> tf.Tensor:
-        """Standard normal features for each prompt's rows and its query."""
+        """Draw standard normal features [count, length + 1, dimension] for the rows and query."""
         return tf.random.stateless_normal([count, self.length + 1, self.dimension], seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -46,7 +62,10 @@ class Family:
 
 
 def settings_of(tasks: TaskFamily) -> TaskSettings:
-    """Describes any task family for a card. Of a user's own, that is its name and size."""
+    """Return the settings that describe a task family on a model card.
+
+    For a user's own family, these are only the name of its class and the size of its prompts.
+    """
     if isinstance(tasks, Family):
         return getattr(tasks, "held_out_part", tasks.settings)
     length, dimension = prompt_size(tasks)

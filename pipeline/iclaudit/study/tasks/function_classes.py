@@ -1,4 +1,7 @@
-"""Garg et al.'s function classes beyond linear regression. Each has x ~ N(0, I) and no noise."""
+"""Garg et al.'s task families beyond linear regression: sparse, decision tree and ReLU network.
+
+Each has features x ~ N(0, I) and no label noise.
+"""
 
 import tensorflow as tf
 
@@ -10,11 +13,14 @@ from iclaudit.support.errors import InputError
 
 
 class SparseTasks(Family):
-    """y = w . x, where a few weights, chosen at random, are N(0, 1) and the rest are zero.
+    """Sparse linear regression tasks: y = w . x, where all but a few weights are zero.
+
+    The non-zero weights are at random positions, and are drawn from N(0, 1).
 
     Args:
-        dimension, length: The features of a row, and the rows of a prompt.
-        sparsity: The weights that are not zero.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        sparsity: The number of weights that are not zero.
 
     Example:
         SparseTasks(dimension=10, length=8, sparsity=2)
@@ -31,6 +37,7 @@ class SparseTasks(Family):
             )
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts, each with its own sparse weights, using the stateless `seed`."""
         feature_seed, weight_seed, support_seed = randomness.split(seed, 3)
         shape = [count, self.dimension]
         used = tf.argsort(tf.random.stateless_uniform(shape, support_seed)) < self.sparsity
@@ -40,11 +47,14 @@ class SparseTasks(Family):
 
 
 class TreeTasks(Family):
-    """A full binary tree. A node tests the sign of a random feature, and a leaf is N(0, 1).
+    """Regression tasks whose labels come from a random full binary decision tree.
+
+    Each node tests the sign of a random feature, and each leaf's value is drawn from N(0, 1).
 
     Args:
-        dimension, length: The features of a row, and the rows of a prompt.
-        depth: The tests on the way to a leaf.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        depth: The number of tests on the way to a leaf.
 
     Example:
         TreeTasks(length=40, depth=3)
@@ -57,6 +67,7 @@ class TreeTasks(Family):
         super().__init__(dimension=dimension, length=length, depth=depth)
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts, each labelled by its own tree, using the stateless `seed`."""
         feature_seed, node_seed, leaf_seed = randomness.split(seed, 3)
         shape = [count, 2**self.depth]
         tested = tf.random.stateless_uniform(shape, node_seed, 0, self.dimension, tf.int32)
@@ -70,11 +81,15 @@ class TreeTasks(Family):
 
 
 class ReluTasks(Family):
-    """y = a . relu(W x), with W ~ N(0, 1) and a ~ N(0, 2 / width), so that y has the variance d.
+    """Regression tasks labelled by a random two-layer ReLU network, y = a . relu(W x).
+
+    The weights are W ~ N(0, 1) and a ~ N(0, 2 / width). A hidden unit's mean square is then d / 2,
+    for d features, so y has the variance d.
 
     Args:
-        dimension, length: The features of a row, and the rows of a prompt.
-        width: The hidden units.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        width: The number of hidden units.
 
     Example:
         ReluTasks(length=40, width=20)
@@ -87,7 +102,9 @@ class ReluTasks(Family):
         super().__init__(dimension=dimension, length=length, width=width)
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
-        check_batch_size(count, max(self.length, self.dimension), self.width)  # The hidden units.
+        """Draw `count` prompts, each labelled by its own network, using the stateless `seed`."""
+        # The hidden layer's weights and activations can be far larger than the prompts.
+        check_batch_size(count, max(self.length, self.dimension), self.width)
         feature_seed, inner_seed, outer_seed = randomness.split(seed, 3)
         inner = tf.random.stateless_normal([count, self.dimension, self.width], inner_seed)
         outer = tf.random.stateless_normal([count, self.width], outer_seed)

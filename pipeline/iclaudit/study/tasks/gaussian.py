@@ -1,4 +1,4 @@
-"""Gaussian linear regression."""
+"""Linear regression tasks with Gaussian features, weights and noise."""
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,15 @@ from iclaudit.support.errors import InputError
 
 
 def checked_covariance(covariance: ArrayLike | None, dimension: int) -> NDArray[np.float64]:
-    """Returns the full matrix for a matrix, a diagonal, or None for the identity."""
+    """Validate a covariance, and return it as a full matrix [dimension, dimension].
+
+    Args:
+        covariance: A matrix, a vector of variances for the diagonal, or None for the identity.
+        dimension: The size that the matrix must have.
+
+    Raises:
+        InputError: If the size is wrong, or the matrix is not symmetric and positive definite.
+    """
     matrix = np.eye(dimension) if covariance is None else np.asarray(covariance, np.float64)
     if matrix.ndim == 1:
         matrix = np.diag(matrix)
@@ -25,12 +33,13 @@ def checked_covariance(covariance: ArrayLike | None, dimension: int) -> NDArray[
 
 
 class GaussianTasks(Family):
-    """Tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise.
+    """Linear regression tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise.
 
     Args:
-        dimension, length: The features of a row, and the rows of a prompt.
-        noise_variance: Of the labels.
-        covariance: Of the features: a diagonal or a matrix. By default the identity.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        noise_variance: The variance of the Gaussian noise on the labels.
+        covariance: The features' covariance, as a matrix or its diagonal. By default the identity.
 
     Example:
         GaussianTasks(dimension=20, length=40, noise_variance=0.1)
@@ -58,6 +67,7 @@ class GaussianTasks(Family):
             self._factor = np.linalg.cholesky(checked_covariance(covariance, dimension))
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts, each with its own weights w, using the stateless `seed`."""
         weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)
         weights = tf.random.stateless_normal([count, self.dimension], weight_seed)
         x = self._normal_rows(feature_seed, count)

@@ -1,4 +1,4 @@
-"""Labelled sentences from a file, and their embeddings."""
+"""Reading of labelled sentences from a table file, and their embedding with BERT."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,14 +9,18 @@ from numpy.typing import NDArray
 from iclaudit.support.errors import InputError, missing_extra
 from iclaudit.tables.text_files import read_cells
 
-_BATCH = 20
+_BATCH_SIZE = 20
 
 
 def read_sentences(path: Path) -> tuple[list[str], NDArray[np.float32]]:
-    """Returns the sentences, and their two labels as -1 and 1.
+    """Read the sentences in the table at `path`, and their binary labels as -1 and 1.
 
-    The sentences are the column with the most text, and the labels the one with two values.
-    Headers and titles are the rows above the first that holds one of those values.
+    The labels are the last column in which exactly two values repeat, and the value that sorts
+    first becomes -1. The sentences are the other column with the most text. Rows above the first
+    that holds one of the two labels are skipped as headers or titles.
+
+    Raises:
+        InputError: If either column is missing, or a later row has another label.
     """
     cells = read_cells(path)
     for column in reversed(cells.columns):
@@ -43,11 +47,24 @@ def read_sentences(path: Path) -> tuple[list[str], NDArray[np.float32]]:
 
 
 def balanced_sample(path: Path, count: int, seed: int) -> tuple[list[str], NDArray[np.float32]]:
-    """Draws `count` sentences, half with each label, in alternating order."""
+    """Draw a class-balanced sample of sentences from a file, with the two labels alternating.
+
+    Args:
+        path: A table that `read_sentences` can read.
+        count: The number of sentences, which is rounded down to an even number.
+        seed: The random seed.
+
+    Returns:
+        The sentences, and their labels as -1 and 1.
+
+    Raises:
+        InputError: If the file has too few sentences of one label.
+    """
     texts, labels = read_sentences(path)
     generator = np.random.default_rng(seed)
     halves = [generator.permutation(np.flatnonzero(labels == sign)) for sign in (-1, 1)]
-    if (fewest := min(map(len, halves))) < count // 2:
+    fewest = min(map(len, halves))
+    if fewest < count // 2:
         raise InputError(
             f"{path} has only {fewest} sentences of one label. Set text.sentences to at most "
             f"{2 * fewest}."
@@ -59,7 +76,17 @@ def balanced_sample(path: Path, count: int, seed: int) -> tuple[list[str], NDArr
 def embed(
     texts: Sequence[str], encoder: str, max_tokens: int, on_progress: Callable[[float], None]
 ) -> NDArray[np.float32]:
-    """The [CLS] vector of each text under a frozen BERT: a keras-hub preset, or its folder."""
+    """Return the [CLS] embedding of each text under a frozen BERT, as [texts, hidden size].
+
+    Args:
+        texts: The sentences to embed.
+        encoder: The name of a keras-hub BERT preset, or its folder.
+        max_tokens: The number of tokens at which a text is truncated.
+        on_progress: Called before each batch with the share of the texts that is done.
+
+    Raises:
+        InputError: If keras-hub is not installed, or the encoder cannot be loaded.
+    """
     try:
         import keras_hub
     except ImportError as error:
@@ -78,9 +105,9 @@ def embed(
     lengths = tokens["padding_mask"].sum(axis=1)
     order = np.argsort(lengths, kind="stable")
     vectors = []
-    for start in range(0, len(order), _BATCH):
+    for start in range(0, len(order), _BATCH_SIZE):
         on_progress(start / len(order))
-        rows = order[start : start + _BATCH]
+        rows = order[start : start + _BATCH_SIZE]
         batch = {name: value[rows, : lengths[rows].max()] for name, value in tokens.items()}
         vectors.append(np.asarray(backbone(batch)["sequence_output"][:, 0]))
     return np.concatenate(vectors)[np.argsort(order)]

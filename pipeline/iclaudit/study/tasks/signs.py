@@ -1,4 +1,4 @@
-"""Two classes, split by a random plane through the origin."""
+"""Binary classification tasks whose classes are split by a random hyperplane through the origin."""
 
 import tensorflow as tf
 
@@ -8,11 +8,12 @@ from iclaudit.study.tasks.prompts import ClassPrompts
 
 
 class SignTasks(Family):
-    """The label is the sign of w . x, with w and x from N(0, I).
+    """Binary classification tasks whose label is the sign of w . x, with w and x from N(0, I).
 
     Args:
-        dimension, length: The features of a row, and the rows of a prompt.
-        label_noise: The chance that a row's label is flipped. The query's never is.
+        dimension: The number of features in a row.
+        length: The number of labelled rows in a prompt.
+        label_noise: The probability that a row's label is flipped. The query's label never is.
 
     Example:
         SignTasks(dimension=5, length=20, label_noise=0.1)
@@ -25,6 +26,7 @@ class SignTasks(Family):
         super().__init__(dimension=dimension, length=length, label_noise=label_noise)
 
     def sample(self, seed: tf.Tensor, count: int) -> ClassPrompts:
+        """Draw `count` prompts, each with its own hyperplane, using the stateless `seed`."""
         weight_seed, feature_seed, noise_seed = randomness.split(seed, 3)
         weights = tf.random.stateless_normal([count, self.dimension], weight_seed)
         x = self._normal_rows(feature_seed, count)

@@ -1,4 +1,4 @@
-"""Prompts that are drawn from a real table's rows."""
+"""A task family whose prompts are drawn from the rows of a real table."""
 
 import copy
 import logging
@@ -16,8 +16,8 @@ from iclaudit.tables.context import Context, Floats
 from iclaudit.tables.reading import read_table
 
 
-def _numbers(table: Context) -> Floats:
-    """The features, with a column of 0 and 1 for each value of a category."""
+def _one_hot_features(table: Context) -> Floats:
+    """Return a table's features as a numeric matrix, with categorical columns one-hot encoded."""
     return np.column_stack(
         [
             cells if column.is_numeric else cells[:, None] == np.arange(len(column.values))
@@ -26,25 +26,31 @@ def _numbers(table: Context) -> Floats:
     )
 
 
-def _standardised(values: Floats, by: Floats) -> Floats:
-    spread = by.std(axis=0)
-    return np.asarray((values - by.mean(axis=0)) / np.where(spread > 0, spread, 1))
+def _standardised(values: Floats, reference: Floats) -> Floats:
+    """Standardise each column of `values` by the mean and standard deviation of `reference`.
+
+    A column that is constant in `reference` is only centred.
+    """
+    spread = reference.std(axis=0)
+    return np.asarray((values - reference.mean(axis=0)) / np.where(spread > 0, spread, 1))
 
 
 class TableTasks(Family):
-    """Each prompt is distinct rows of one table, of which the last is the query.
+    """A task family whose prompts are distinct random rows of one table, the last being the query.
 
-    The rows are split once. Training draws from one part and all else from the other, so no model
-    is scored on a row that it may have learnt by heart. The training part sets the scaling.
+    The rows are split once. Training draws from one split and everything else from the held-out
+    split, so no model is scored on a row that it may have memorised. The training split sets the
+    mean and scale by which features and numeric labels are standardised.
 
     Args:
         path: The table, in any format that an audit reads.
         label: The column to predict.
-        dimension: The features of a row, of which the spare ones are zero. By default, the table's.
-        length: The rows of a prompt.
-        classify: Whether the label is two classes. The one that sorts first becomes -1.
-        features: The columns to use. By default, all others.
-        drop_missing: Whether to leave out rows with gaps.
+        dimension: The number of features in a row, which is reached by padding with zeros. By
+            default, the table's own number.
+        length: The number of labelled rows in a prompt.
+        classify: Whether the label has two classes. The one that sorts first becomes -1.
+        features: The columns to use. By default, all but the label.
+        drop_missing: Whether to leave out rows with missing values.
         held_out: The share of the rows that no training sees.
 
     Example:
@@ -70,7 +76,7 @@ class TableTasks(Family):
         table = read_table(path, label, features, classify=classify, drop_missing=drop_missing)
         for note in table.notes:
             logging.getLogger(__name__).warning("%s", note)
-        x = _numbers(table.context)
+        x = _one_hot_features(table.context)
         super().__init__(
             path=path,
             label=label,
@@ -81,7 +87,8 @@ class TableTasks(Family):
             drop_missing=drop_missing,
             held_out=held_out,
         )
-        self.held_out_part = self.settings.with_file_hash()  # What tells one split from another.
+        # The settings and the file's hash together identify the split.
+        self.held_out_part = self.settings.with_file_hash()
         if x.shape[1] > self.dimension:
             raise InputError(
                 f"{path} gives {x.shape[1]} features, and the task's dimension is "
@@ -89,7 +96,10 @@ class TableTasks(Family):
             )
         classes = len(table.context.classes)
         if classes != (2 if classify else 0):
-            remedy = "Set `classify: true`." if classes == 2 else "A study takes numbers, or two."
+            if classes == 2:
+                remedy = "Set `classify: true`."
+            else:
+                remedy = "Choose a `label` that is numeric, or that has exactly two classes."
             raise InputError(f"The label {label!r} has {classes} classes. {remedy}")
         order = np.random.default_rng(0).permutation(len(x))
         self._rows, self._training_rows = np.split(order, [round(held_out * len(x))])
@@ -100,6 +110,11 @@ class TableTasks(Family):
         self._y = 2 * y - 1 if classify else _standardised(y, y[scaling])
 
     def _check_rows(self, remedy: str) -> None:
+        """Check that the split in use has enough rows for one prompt and its query.
+
+        Args:
+            remedy: "Raise" or "Lower": what the error tells the user to do to `held_out`.
+        """
         if len(self._rows) <= self.length:
             raise InputError(
                 f"A prompt takes {self.length + 1} rows, and its part of the table has "
@@ -107,13 +122,14 @@ class TableTasks(Family):
             )
 
     def for_training(self) -> Self:
-        """The same tasks, from the rows that are not held out."""
+        """Return a copy of this task family that draws from the training rows, not the held-out."""
         tasks = copy.copy(self)
         tasks._rows = self._training_rows
         tasks._check_rows("Lower")
         return tasks
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts of distinct rows of the table, using the stateless `seed`."""
         rows = distinct_rows(seed, count, len(self._rows), self.length + 1)
         x, y = (tf.gather(np.float32(part[self._rows]), rows) for part in (self._x, self._y))
         prompts = from_sequence(x, y)

@@ -1,4 +1,4 @@
-"""A prior over tasks that resemble standardised real tables."""
+"""A prior over synthetic regression tasks that resemble standardised real tables."""
 
 import dataclasses
 
@@ -7,24 +7,30 @@ import tensorflow as tf
 from iclaudit.study.common import randomness
 from iclaudit.study.tasks.prompts import Prompts, from_sequence
 
-_FACTORS = 3
+_FACTORS = 3  # This many latent factors make the features correlated.
 
 
 @dataclasses.dataclass(frozen=True)
 class TabularTasks:
     """Linear tasks with a varying feature count, correlated features, noise and an offset.
 
-    Features and labels have a variance near 1. Unused features are zero and come last, which is
-    how an audit pads a narrow table.
+    Features and labels have a variance near 1. Unused features are zero and come last, which is how
+    an audit pads a narrow table.
+
+    Attributes:
+        dimension: The number of features in a row, including the unused ones.
+        length: The number of labelled rows in a prompt.
     """
 
     dimension: int
     length: int
 
     def with_length(self, length: int) -> "TabularTasks":
+        """Return a copy of this task family whose prompts have `length` labelled rows."""
         return dataclasses.replace(self, length=length)
 
     def sample(self, seed: tf.Tensor, count: int) -> Prompts:
+        """Draw `count` prompts, each from its own synthetic table, using the stateless `seed`."""
         seeds = iter(randomness.split(seed, 13))
         rows = self.length + 1
         features = self.dimension
@@ -40,6 +46,7 @@ class TabularTasks:
         loadings = normal(_FACTORS, features) * uniform(0, 0.9, 1, 1)
         x = normal(rows, features) + normal(rows, _FACTORS) @ loadings
         x /= tf.sqrt(1 + tf.reduce_sum(loadings**2, 1, keepdims=True))
+        # About one feature in ten is binary.
         x = tf.where(uniform(0, 1, 1, features) < 0.1, tf.sign(x), x)
         x = tf.where(used[:, None], x, 0.0)
 
