@@ -53,7 +53,7 @@ def test_it_keeps_as_many_rows_as_there_are_features(rows):
     ("rows", "features", "trim", "safe"), [(40, 20, 7, 5), (40, 20, 4, 4), (24, 3, 6, 6)]
 )
 def test_no_few_rows_spoil_every_start_of_the_heuristic(rows, features, trim, safe):
-    starts = trimmed.starts(rows, features, trim).numpy()
+    starts = trimmed.starting_masks(rows, features, trim).numpy()
     assert starts.sum(axis=1).min() >= features
     sets = np.array(list(itertools.combinations(range(rows), safe)))
     spoilt = np.packbits(starts, axis=0).T

@@ -1,4 +1,4 @@
-"""Turns whatever the user names as the model into a learner of batches `(x, y, query)`."""
+"""Conversion of any model that a user gives into a learner of batches `(x, y, query)`."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners import storage
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.learners.keras_adapter import KerasLearner
-from iclaudit.study.learners.outside import ForwardOnly, table_by_table
+from iclaudit.study.learners.outside import ForwardOnly, per_prompt_learner
 from iclaudit.study.learners.reuse import is_built_in
 from iclaudit.study.zoo import model_folder
 from iclaudit.support import plugins
@@ -26,18 +26,31 @@ from iclaudit.support.table_models import model_name
 
 
 def is_torch_module(model: Any) -> bool:
-    """Asks without importing PyTorch: if it is not loaded, it cannot have made the model."""
+    """Return whether `model` is a `torch.nn.Module`, without importing PyTorch.
+
+    If PyTorch has not been imported, it cannot have made the model.
+    """
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 def as_learner(model: Any, shape: Sequence[int] | None = None) -> Learner:
-    """Returns a learner for any model. Keras and PyTorch models keep their gradients.
+    """Wrap any supported model as a learner, a callable from `(x, y, query)` to predictions.
 
-    With the prompts' `shape`, (rows, features), a function that does not take tensors is tried as
-    a NumPy function `(x, y, queries)` of one table, as an audit calls it.
+    Keras and PyTorch models keep their gradients.
+
+    Args:
+        model: A Keras model or layer, a PyTorch module, an estimator with `fit` and `predict`, a
+            function, or a name: "ols", "ridge", a model folder, "zoo:NAME", "module:factory" or a
+            model server's address.
+        shape: The prompts' (rows, features). If given, a function that does not accept a batch of
+            tensors is tried as a NumPy function `(x, y, queries)` of one table, as an audit calls
+            it.
+
+    Raises:
+        InputError: If the model cannot be found, or cannot be called in any supported way.
     """
     if isinstance(model, str | os.PathLike):
-        model = _named(os.fspath(model))
+        model = _resolve_name(os.fspath(model))
     if is_torch_module(model):
         from iclaudit.study.learners.torch import TorchLearner
 
@@ -45,20 +58,22 @@ def as_learner(model: Any, shape: Sequence[int] | None = None) -> Learner:
     if isinstance(model, keras.Layer):
         return model if is_built_in(model) else KerasLearner(model)
     if not callable(model) or (hasattr(model, "fit") and not isinstance(model, KerasLearner)):
-        return table_by_table(model)
+        return per_prompt_learner(model)
     is_function = inspect.isroutine(model) or isinstance(model, functools.partial)
     if shape and is_function and not hasattr(model, "forward_only"):
-        return _function(model, *shape)
+        return _function_as_learner(model, *shape)
     learner: Learner = model
     return learner
 
 
-def _named(name: str) -> Any:
+def _resolve_name(name: str) -> Any:
+    """Return the model that a string names: a baseline, a folder, a server or a Python object."""
     if name.lower() in ("ols", "ridge"):
-        return _solver(name.lower())
+        return _classical_learner(name.lower())
     if model_folder(name).is_dir():
         return storage.load(name)
-    if address := plugins.ADDRESS.fullmatch(name):
+    address = plugins.ADDRESS.fullmatch(name)
+    if address:
         from iclaudit_serving import Client
 
         return ForwardOnly(Client(address["server"], address["name"]).predict)
@@ -66,19 +81,32 @@ def _named(name: str) -> Any:
 
 
 @functools.cache
-def _solver(kind: str) -> Learner:
-    """One object for each, so that calls share its graphs. It fits tasks of any size."""
+def _classical_learner(kind: str) -> Learner:
+    """Return the "ols" or "ridge" learner with default settings, which fits prompts of any size.
+
+    The result is cached, so that repeated calls share its traced graphs.
+    """
     return storage.build(LearnerSettings.parse(kind), TaskSettings.parse({}))
 
 
-def _function(function: Callable[..., Any], rows: int, features: int) -> Learner:
-    """Returns the function itself if it takes tensors, and else wraps it as one of a table."""
+def _function_as_learner(function: Callable[..., Any], rows: int, features: int) -> Learner:
+    """Return a user's function as a learner, after a trial call shows which inputs it accepts.
+
+    Args:
+        function: Returned unchanged if it can be traced on a batch of tensors `(x, y, query)`.
+            Otherwise it is wrapped as a NumPy function `(x, y, queries)` of one table.
+        rows: The number of rows in the trial prompts.
+        features: The number of features in the trial prompts.
+
+    Raises:
+        InputError: If the function fails on both kinds of input.
+    """
     x = np.random.default_rng(0).normal(size=(2, rows, features)).astype(np.float32)
     prompt = x, x.sum(axis=2), x[:, 0]
     try:
         as_graph(function)(*prompt)
     except Exception as error:
-        learner = table_by_table(function)
+        learner = per_prompt_learner(function)
         try:
             learner(*prompt)
         except InputError as other:
@@ -92,7 +120,14 @@ def _function(function: Callable[..., Any], rows: int, features: int) -> Learner
 
 
 def built(architecture: LearnerSettings, task: TaskSettings, seed: int) -> Learner:
-    """Builds a config's learner. A plug-in's factory may return any kind of model."""
+    """Build the untrained learner that a config describes, whether built in or a user's plug-in.
+
+    Args:
+        architecture: The learner's kind and options. A plug-in's factory may return any model that
+            `as_learner` accepts.
+        task: The task settings, which give the number of features and rows.
+        seed: The seed of the initial weights.
+    """
     if not architecture.is_plugin:
         return storage.build(architecture, task, seed)
 
@@ -100,10 +135,13 @@ def built(architecture: LearnerSettings, task: TaskSettings, seed: int) -> Learn
         def make() -> Any:
             return architecture.build(dimension=task.dimension, length=task.length)
 
-        plugins.resolve(architecture.kind)  # Its module may be what loads PyTorch.
-        if "torch" not in sys.modules and not is_torch_module(model := make()):
-            return as_learner(model, (task.length, task.dimension))
-        # Each job builds a module anew, so its random weights must follow the seed.
+        plugins.resolve(architecture.kind)  # Importing the plug-in may be what imports PyTorch.
+        if "torch" not in sys.modules:
+            model = make()
+            if not is_torch_module(model):
+                return as_learner(model, (task.length, task.dimension))
+        # Each job builds a PyTorch module anew, so its random weights must follow the seed. A
+        # factory that imports PyTorch only when it is called is therefore called a second time.
         torch = sys.modules["torch"]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -113,7 +151,14 @@ def built(architecture: LearnerSettings, task: TaskSettings, seed: int) -> Learn
 
 
 class Native(NamedTuple):
-    """A model as its owner wrote it, and the way to and from the arrays that it takes."""
+    """A model in its own framework, with converters between NumPy and that framework's arrays.
+
+    Attributes:
+        model: The user's PyTorch module, or the learner itself for any other model.
+        from_numpy: Converts a NumPy array to an input of the model.
+        to_numpy: Converts one of the framework's arrays to a float32 NumPy array.
+        precision: The machine epsilon of the model's dtype, or float32's if that is larger.
+    """
 
     model: Any
     from_numpy: Callable[[NDArray[Any]], Any] = np.array
@@ -122,17 +167,25 @@ class Native(NamedTuple):
 
 
 def wraps_torch(learner: Learner) -> bool:
+    """Return whether the learner is a wrapper around a PyTorch module."""
     return is_torch_module(getattr(learner, "module", None))
 
 
 @contextlib.contextmanager
 def native_form(learner: Any) -> Iterator[Native]:
+    """Yield a learner's model in its own framework, so that a user's attack can call it directly.
+
+    A PyTorch module is unwrapped, and is in eval mode within the block. Any other learner is passed
+    on as it is.
+    """
     native = Native(learner)
     if not wraps_torch(learner):
         yield native
         return
     from iclaudit.study.learners import torch as adapter
 
-    precision = max(native.precision, sys.modules["torch"].finfo(learner.example().dtype).eps)
+    precision = max(
+        native.precision, sys.modules["torch"].finfo(learner.reference_tensor().dtype).eps
+    )
     with learner.evaluating():
         yield Native(learner.module, learner.from_numpy, adapter.to_numpy, precision)

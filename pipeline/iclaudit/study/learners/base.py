@@ -1,4 +1,7 @@
-"""The learner interface, and the extra abilities that a learner may have."""
+"""The learner interface, and protocols for the optional capabilities of a learner.
+
+Shapes: B is the number of prompts, n the labelled rows in each, and d the features of a row.
+"""
 
 from collections.abc import Callable
 from typing import Protocol, runtime_checkable
@@ -11,88 +14,147 @@ from iclaudit.study.tasks.prompts import Prompts
 from iclaudit.support.errors import InputError
 
 Learner = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
-"""Maps x [B, n, d], y [B, n] and query [B, d] to a prediction [B], each prompt on its own."""
+"""An in-context learner: a callable from x [B, n, d], y [B, n] and query [B, d] to predictions [B].
+
+Each prediction must depend on its own prompt alone, and not on the rest of the batch.
+"""
 
 
 @runtime_checkable
 class LinearInLabels(Protocol):
-    def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor, /) -> tf.Tensor: ...
+    """A learner whose prediction is a weighted sum of the prompt's labels, as ridge's is."""
+
+    def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor, /) -> tf.Tensor:
+        """Predict the labels [B] of `query` [B, d] from the rows `x` [B, n, d] and `y` [B, n]."""
 
     def label_weights(self, x: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        """Returns h [B, n] such that the prediction is h . y."""
+        """Return weights h [B, n] that predict h . y, given `x` [B, n, d] and `query` [B, d]."""
 
 
 @runtime_checkable
 class Preconditioned(Protocol):
+    """A learner that approximates one step of preconditioned gradient descent from zero."""
+
     def preconditioner(self) -> tf.Tensor:
-        """Returns W [d, d] such that the prediction is near mean(y_i x_i) . W query."""
+        """Return the matrix W [d, d] for which the prediction is near mean(y_i x_i) . W query."""
 
 
 @runtime_checkable
 class Autoregressive(Protocol):
+    """A causal learner, which predicts every label of a prompt in one forward pass."""
+
     def predict_sequence(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        """Predicts each label from the rows before it, and last the query's: [B, n + 1]."""
+        """Predict each row's label from the rows before it, and then the query's label.
+
+        Args:
+            x: The rows' features, [B, n, d].
+            y: The rows' labels, [B, n].
+            query: The query's features, [B, d].
+
+        Returns:
+            The predictions [B, n + 1], with the query's last.
+        """
 
 
 @runtime_checkable
 class CachesPrefix(Protocol):
+    """A learner that can process a prompt's first rows once and reuse them, as with a KV cache.
+
+    Attributes:
+        caches_prefix: Whether `after_prefix` is valid under the learner's settings.
+    """
+
     caches_prefix: bool
 
     def after_prefix(self, x: tf.Tensor, y: tf.Tensor) -> Learner:
-        """Reads these first rows once, and returns a learner of the rows that follow."""
+        """Cache the first rows `x` and `y` of each prompt, and return a learner of the rest."""
 
 
 @runtime_checkable
 class Attends(Protocol):
+    """A learner that can report how much the query attends to each row of the prompt."""
+
     def attention(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
-        """The share of the query's attention on each row, over all layers and heads: [B, n]."""
+        """Return the query's attention to each row, [B, n], averaged over all layers and heads.
+
+        Args:
+            x: The rows' features, [B, n, d].
+            y: The rows' labels, [B, n].
+            query: The query's features, [B, d].
+        """
 
 
 @runtime_checkable
-class DifferentiatesItself(Protocol):
+class HasGradientVariant(Protocol):
+    """A learner with a variant that computes its input gradients during the forward pass."""
+
     def expecting_gradients(self) -> Learner:
-        """The same learner, in a form that is faster where every call is differentiated."""
+        """Return an equivalent learner that is faster when every call is differentiated."""
 
 
 def for_gradients(learner: Learner) -> Learner:
-    """Returns the form of a learner to use where every call is differentiated."""
-    return learner.expecting_gradients() if isinstance(learner, DifferentiatesItself) else learner
+    """Return the learner's variant for calls that are all differentiated, or else the learner."""
+    if isinstance(learner, HasGradientVariant):
+        return learner.expecting_gradients()
+    return learner
 
 
-def _has(learner: Learner, ability: str) -> bool:
-    """TensorFlow ops have each ability and `forward_only` models none, unless they say so."""
-    return bool(getattr(learner, ability, not getattr(learner, "forward_only", False)))
+def _has_capability(learner: Learner, flag: str) -> bool:
+    """Return the learner's boolean attribute named `flag`, with a default if it is missing.
+
+    The default is True, as befits TensorFlow ops, unless the learner is marked `forward_only`.
+    """
+    default = not getattr(learner, "forward_only", False)
+    return bool(getattr(learner, flag, default))
 
 
 def has_gradients(learner: Learner) -> bool:
-    return _has(learner, "has_gradients")
+    """Return whether the learner's predictions can be differentiated with respect to its inputs."""
+    return _has_capability(learner, "has_gradients")
 
 
 def is_traceable(learner: Learner) -> bool:
-    """Whether it can be called inside a `tf.function`."""
-    return _has(learner, "traceable")
+    """Return whether the learner can be called inside a `tf.function`."""
+    return _has_capability(learner, "traceable")
 
 
 def is_exportable(learner: Learner) -> bool:
-    """Whether its graph runs without Python, as a SavedModel must."""
-    return _has(learner, "exportable")
+    """Return whether the learner's graph runs without Python, as a SavedModel must."""
+    return _has_capability(learner, "exportable")
 
 
 def prefers_xla(learner: Learner) -> bool:
-    """Whether compiling repays its cost. For solvers and single layers it does not."""
+    """Return whether compiling the learner with XLA saves more time than it costs.
+
+    It does not for the classical baselines or for single layers of attention.
+    """
     return bool(getattr(learner, "prefers_xla", False))
 
 
 def row_limit(learner: Learner) -> int | None:
+    """Return the most rows that the learner accepts in a prompt, or None if it has no limit."""
     limit: int | None = getattr(learner, "max_rows", None)
     return limit
 
 
 def check_fits(learner: Learner, rows: int, features: int) -> None:
+    """Check that the learner accepts prompts of a given size.
+
+    Args:
+        learner: Its attributes `max_rows` and `dimension` are checked, where it has them.
+        rows: The number of labelled rows in a prompt.
+        features: The number of features in a row.
+
+    Raises:
+        InputError: If there are too many rows, or the wrong number of features.
+    """
     limit = row_limit(learner)
     dimension = getattr(learner, "dimension", features)
     if limit is not None and rows > limit:
-        raise InputError(f"The learner holds at most {limit} rows, but the prompts have {rows}.")
+        raise InputError(
+            f"The learner holds at most {limit} rows, but the prompts have {rows}. Shorten the "
+            "prompts, or use a learner with a larger max_rows."
+        )
     if features != dimension:
         raise InputError(
             f"The learner takes {dimension} features, but the prompts have {features}."
@@ -100,7 +162,13 @@ def check_fits(learner: Learner, rows: int, features: int) -> None:
 
 
 def predict(learner: Learner, prompts: Prompts, chunk: int = 256) -> NDArray[np.float32]:
-    """Predicts in chunks, so that memory does not grow with the number of prompts."""
+    """Return the learner's predictions [B] for a batch of prompts, as a NumPy array.
+
+    Args:
+        learner: The callable `(x, y, query)` to run.
+        prompts: Any number B of prompts.
+        chunk: The most prompts in one call, so that memory does not grow with B.
+    """
     parts = [
         learner(*(field[start : start + chunk] for field in prompts[:3]))
         for start in range(0, len(prompts.x), chunk)

@@ -1,4 +1,4 @@
-"""The card that a learner carries in memory: what it is, and how it was trained."""
+"""Access to a learner's model card, the record of its architecture, task and training."""
 
 import hashlib
 import json
@@ -15,14 +15,24 @@ from iclaudit.support.errors import InputError
 
 
 def set_card(learner: Learner, card: Card) -> None:
+    """Attach a model card to a learner, replacing any earlier card of ours.
+
+    If a user's model uses the attribute `card` for something else, another attribute is used.
+    """
     model = unwrapped(learner)
+    # This is the first attribute that is either unset or holds one of our cards.
     name = next(name for name in CARD_ATTRIBUTES if isinstance(getattr(model, name, card), Card))
     vars(model)[name] = card
 
 
 def card_of(learner: Learner) -> Card:
-    """Returns the learner's card, with the hash of its weights as they are now."""
-    if (card := attached_card(learner)) is None:
+    """Return the learner's model card, updated with the hash of its current weights.
+
+    Raises:
+        InputError: If the learner has no card.
+    """
+    card = attached_card(learner)
+    if card is None:
         raise InputError(
             "iclaudit has not trained this learner, so it does not know the size of its prompts. "
             "Pass tasks=, as in tasks=iclaudit.GaussianTasks(dimension=5, length=15)."
@@ -31,6 +41,7 @@ def card_of(learner: Learner) -> Card:
 
 
 def training_phases(learner: Learner) -> list[dict[str, Any]]:
+    """Return the settings of each training run on the learner's model card, oldest first."""
     card = attached_card(learner)
     return list(card.provenance.get("training", [])) if card else []
 
@@ -38,17 +49,31 @@ def training_phases(learner: Learner) -> list[dict[str, Any]]:
 def record_training(
     learner: Learner, settings: dict[str, Any], task: TaskSettings | None = None
 ) -> None:
-    """Adds a phase of training to the card. For a table, that includes how its rows were split."""
-    if card := attached_card(learner):
-        if task and task.kind == "table":
-            settings = settings | {"table": task.without_folder().plain()}
-        phases = [*training_phases(learner), settings]
-        provenance = card.provenance | {"training": phases, "versions": versions()}
-        set_card(learner, card.of_changed_model(provenance=provenance))
+    """Append a training run to the learner's model card, if the learner has a card.
+
+    Args:
+        learner: The learner that was trained.
+        settings: The run's training settings, as JSON values.
+        task: The task that it was trained on. For a table, the card records how the rows were
+            split, so that a later evaluation can refuse rows that training has seen.
+    """
+    card = attached_card(learner)
+    if card is None:
+        return
+    if task and task.kind == "table":
+        settings = settings | {"table": task.without_folder().plain()}
+    phases = [*training_phases(learner), settings]
+    provenance = card.provenance | {"training": phases, "versions": versions()}
+    set_card(learner, card.of_changed_model(provenance=provenance))
 
 
 def model_hash(learner: Learner, architecture: LearnerSettings) -> str:
-    """Hashes the weights, in an order that does not depend on the code, or else the settings."""
+    """Return the SHA-256 of the `learner`'s weights, or of its `architecture` if it has none.
+
+    The hash does not depend on the order in which the code lists the weights.
+    """
     parts = [np.asarray(weight).tobytes() for weight in getattr(learner, "weights", [])]
-    parts = parts or [json.dumps(architecture.plain(), sort_keys=True).encode()]
-    return hashlib.sha256(b"".join(sorted(hashlib.sha256(p).digest() for p in parts))).hexdigest()
+    if not parts:
+        parts = [json.dumps(architecture.plain(), sort_keys=True).encode()]
+    digests = sorted(hashlib.sha256(part).digest() for part in parts)
+    return hashlib.sha256(b"".join(digests)).hexdigest()

@@ -1,4 +1,4 @@
-"""One layer of multi-head linear attention (Zhang, B.1.1)."""
+"""One layer of multi-head linear attention, as in appendix B.1.1 of Zhang's paper."""
 
 from typing import Any
 
@@ -7,18 +7,26 @@ import tensorflow as tf
 from keras import ops
 
 from iclaudit.study.learners.rescaling import LabelScale, rescaled
-from iclaudit.study.learners.settings import KeepsCard
+from iclaudit.study.learners.settings import ModelCardMixin
 from iclaudit.study.tasks.tokens import concat
 from iclaudit.support.errors import InputError
 
-_LABEL_START = 0.3
+_INITIAL_LABEL_WEIGHT = 0.3
 
 
-class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
-    """The query's Concat token attends to the examples' without a softmax.
+class LinearAttention(ModelCardMixin, keras.Model):  # type: ignore[misc]
+    """A learner that is one layer of multi-head attention without a softmax.
 
-    `width` is the total over the heads. Only the label coordinate of the output is read, so each
-    head's value and output matrices act as the one vector that is stored.
+    The query's token (query, 0) attends to one token (x, y) for each example. Only the label
+    coordinate of the output is read, so each head's value and output matrices act as a single
+    vector, which is all that is stored.
+
+    Args:
+        dimension: The number of features.
+        width: The total size of the keys over all heads, which must be a multiple of `heads`.
+        heads: The number of attention heads.
+        rescale: Whether to normalise each prompt's labels, and scale the prediction back.
+        **kwargs: Passed to `keras.Model`.
     """
 
     def __init__(
@@ -41,12 +49,13 @@ class LinearAttention(KeepsCard, keras.Model):  # type: ignore[misc]
         # From a purely random start, many heads settle on reading one feature as their value and
         # the label as their key: a local minimum far from the optimum that the paper assumes.
         self.to_value.assign_add(
-            _LABEL_START * ops.one_hot([dimension] * heads, dimension + 1, axis=0)
+            _INITIAL_LABEL_WEIGHT * ops.one_hot([dimension] * heads, dimension + 1, axis=0)
         )
         self.label_scale = LabelScale() if rescale else None
         self.built = True
 
     def call(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """Predict the labels [B] of `query` [B, d] from the rows `x` [B, n, d] and `y` [B, n]."""
         y, factor = rescaled(self.label_scale, y)
         tokens = concat(x, y, query)
         queries = ops.reshape(tokens[:, -1] @ self.to_query, (-1, self.heads, self.channels))

@@ -1,13 +1,14 @@
-"""What happens when a program assigns a learner's setting, as in `ridge.penalty = 100`.
+"""Base classes that let a program assign a learner's settings, as in `ridge.penalty = 100`.
 
-The value is checked as in a config and the card follows it. Graphs read such settings from
-variables, as they read weights, so none that was traced earlier can go stale.
+The value is validated as in a config, and the learner's model card is updated. Graphs read such
+settings from variables, as they read weights, so no graph that was traced earlier can go stale.
 """
 
 import copy
 from typing import Any, ClassVar, Self
 
 import tensorflow as tf
+from typing_extensions import override
 
 from iclaudit.study.config.card import attached_card
 from iclaudit.study.config.components import LearnerSettings
@@ -16,8 +17,13 @@ from iclaudit.support.errors import InputError
 from iclaudit.support.wording import as_call, plural
 
 
-class KeepsCard:
-    """Keeps the card true. Only the `adjustable` settings may change once a learner is built."""
+class ModelCardMixin:
+    """A mixin for built-in learners that updates the model card when a setting is assigned.
+
+    Attributes:
+        adjustable: The names of the settings that may change once the learner is built. Changing
+            any other setting raises an `InputError`.
+    """
 
     adjustable: ClassVar[tuple[str, ...]] = ()
 
@@ -32,41 +38,54 @@ class KeepsCard:
                 )
             value = architecture.options.get(name, value)
             set_card(learner, card.model_copy(update={"architecture": architecture}))
-            set_card(learner, card_of(learner))
-        self._apply(name, value)
+            set_card(learner, card_of(learner))  # This brings the card's hash up to date.
+        self._store_attribute(name, value)
 
-    def _apply(self, name: str, value: Any) -> None:
+    def _store_attribute(self, name: str, value: Any) -> None:
+        """Set an attribute that has passed validation. Subclasses override this to react to it."""
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        """Gives the settings, the size of the tasks and the length of the training so far."""
+        """Return the learner's settings, the size of its prompts and its steps of training."""
         name = type(self).__name__
-        if (card := attached_card(self)) is None:
+        card = attached_card(self)
+        if card is None:
             return f"<{name}>"
         steps = card.training_steps
-        trained = f", trained for {plural(steps, 'step')}" if steps else ", not trained"
+        if not getattr(self, "weights", None):
+            training = ""
+        elif steps:
+            training = f", trained for {plural(steps, 'step')}"
+        else:
+            training = ", not trained"
         return (
             f"<{as_call(name, card.architecture.options)} for "
             f"{plural(card.task.length, 'row')} of {plural(card.task.dimension, 'feature')}"
-            f"{trained if getattr(self, 'weights', None) else ''}>"
+            f"{training}>"
         )
 
 
-class Classical(KeepsCard):
-    """A learner without weights. Its graph reads the adjustable settings through `live`."""
+class ClassicalLearner(ModelCardMixin):
+    """The base class of learners without trained weights, such as ridge, which fit each prompt.
 
-    def live(self, name: str, dtype: tf.DType = tf.float64) -> tf.Tensor:
+    Each adjustable setting is mirrored in a `tf.Variable`, so that traced graphs see later changes.
+    """
+
+    def setting_tensor(self, name: str, dtype: tf.DType = tf.float64) -> tf.Tensor:
+        """Return the adjustable setting `name` as a tensor of `dtype`, read when the graph runs."""
         return tf.cast(tf.convert_to_tensor(vars(self)[f"_{name}"], tf.float64), dtype)
 
-    def _apply(self, name: str, value: Any) -> None:
-        super()._apply(name, value)
+    @override
+    def _store_attribute(self, name: str, value: Any) -> None:
+        super()._store_attribute(name, value)
         if name not in self.adjustable:
             return
-        if isinstance(stored := vars(self).get(f"_{name}"), tf.Variable):
+        stored = vars(self).get(f"_{name}")
+        if isinstance(stored, tf.Variable):
             stored.assign(float(value))
         elif tf.executing_eagerly():
             vars(self)[f"_{name}"] = tf.Variable(float(value), trainable=False, dtype=tf.float64)
-        else:  # A learner that is made inside a graph lives and dies with it.
+        else:  # A learner that is made inside a graph does not outlive it, so a constant will do.
             vars(self)[f"_{name}"] = float(value)
 
     def __copy__(self) -> Self:

@@ -1,6 +1,10 @@
-"""Building, saving and loading learners. A model folder holds a card and plain arrays."""
+"""Building, saving and loading of learners.
+
+A model folder holds a JSON model card and, for a Keras model, a file of plain weight arrays.
+"""
 
 import contextlib
+import functools
 import os
 import random
 import tempfile
@@ -29,7 +33,7 @@ WEIGHTS_FILE = "model.weights.h5"
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators, and afterwards gives Python's and NumPy's their state back."""
+    """Seed Python, NumPy and Keras for a block, and then restore Python's and NumPy's state."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     keras.utils.set_random_seed(seed)
     try:
@@ -45,7 +49,18 @@ def build(
     seed: int = 0,
     factory: Callable[..., Learner] | None = None,
 ) -> Learner:
-    """Builds an untrained learner and attaches its card."""
+    """Build an untrained learner and attach its model card.
+
+    Args:
+        architecture: The learner's kind and options.
+        task: The task settings, which give the number of features and rows.
+        seed: The seed of the initial weights.
+        factory: Called without arguments to make the learner, in place of the one that
+            `architecture` names.
+
+    Raises:
+        InputError: If a user's factory returns something that is not a learner.
+    """
     precision = contextlib.nullcontext() if architecture.is_plugin else float32_layers()
     with seeded(seed), precision:
         if factory is None:
@@ -55,40 +70,54 @@ def build(
         if not callable(learner):
             raise InputError(f"{architecture.kind} must return a learner of (x, y, query).")
         if architecture.is_plugin:
-            _first_call(learner, architecture.kind, task)
-    _give_card(learner, architecture, task, seed=seed)
+            _build_and_check(learner, architecture.kind, task)
+    _attach_new_card(learner, architecture, task, seed=seed)
     return learner  # type: ignore[no-any-return]
 
 
-def _give_card(
+def _attach_new_card(
     learner: Learner, architecture: LearnerSettings, task: TaskSettings, **provenance: Any
 ) -> None:
+    """Attach a new model card to the learner, with `provenance` and the libraries' versions."""
     provenance["versions"] = versions()
     set_card(learner, Card(architecture=architecture, task=task, provenance=provenance))
 
 
 def adopt(learner: Learner, tasks: TaskFamily | None, seed: int = 0) -> None:
-    """Readies a learner that the user built: creates its weights, and gives it a card.
+    """Create the weights of a model that the user built, and attach a model card to it.
 
-    A learner that has a card already stays as it is, and so does any learner if `tasks` is None.
+    Args:
+        learner: The user's model. If it has a card already, nothing happens.
+        tasks: The task family that gives the size of the prompts. If None, nothing happens.
+        seed: The seed of any weights that have not been created yet.
     """
     if tasks is None or attached_card(learner):
         return
     model, task = unwrapped(learner), settings_of(tasks)
     name = plugins.reference_to(model)
     with seeded(seed):
-        _first_call(model, name, task)
-    _give_card(model, LearnerSettings.parse(name), task)
+        _build_and_check(model, name, task)
+    _attach_new_card(model, LearnerSettings.parse(name), task)
 
 
-def _first_call(learner: Learner, name: str, task: TaskSettings) -> None:
-    """Makes a Keras model create its weights, and checks that it keeps to the interface."""
+def _build_and_check(learner: Learner, name: str, task: TaskSettings) -> None:
+    """Call a learner on two sample prompts, and check that it gives one prediction for each.
+
+    The call also makes a Keras model create its weights.
+
+    Args:
+        learner: The learner to call.
+        name: What to call the learner in an error message.
+        task: The task settings, which give the size of the sample prompts.
+    """
     x = tf.random.stateless_normal([2, task.length, task.dimension], [0, 0])
     prompt = x, x[:, :, 0], x[:, 0]
-    if isinstance(model := unwrapped(learner), keras.Layer):
+    model = unwrapped(learner)
+    if isinstance(model, keras.Layer):
         learner = KerasLearner(model)
         learner.create_weights(*prompt)
-    if (shape := tuple(learner(*prompt).shape)) != (2,):
+    shape = tuple(learner(*prompt).shape)
+    if shape != (2,):
         raise InputError(
             f"{name} must give one prediction for each prompt, but gave the shape {shape} for 2 "
             "prompts."
@@ -96,7 +125,7 @@ def _first_call(learner: Learner, name: str, task: TaskSettings) -> None:
 
 
 class _LayerHolder(keras.Model):  # type: ignore[misc]
-    """Lends a bare layer the `save_weights` and `load_weights` that only models have."""
+    """A Keras model around a bare layer, which lacks `save_weights` and `load_weights` itself."""
 
     def __init__(self, layer: keras.Layer) -> None:
         super().__init__()
@@ -105,7 +134,7 @@ class _LayerHolder(keras.Model):  # type: ignore[misc]
 
 
 def _keras_model(learner: Learner) -> keras.Model | None:
-    """Returns the model that saves and loads the learner's weights; None if Keras holds none."""
+    """Return a Keras model that saves and loads the learner's weights; None if Keras holds none."""
     model = unwrapped(learner)
     if not (isinstance(model, keras.Layer) and model.weights):
         return None
@@ -115,12 +144,17 @@ def _keras_model(learner: Learner) -> keras.Model | None:
 def save(
     learner: Learner, folder: str | os.PathLike[str], *, tasks: TaskFamily | None = None
 ) -> None:
-    """Writes the learner's card and weights, replacing only a model of ours.
+    """Save a learner's model card and weights to a folder.
+
+    A model that iclaudit saved there is replaced, but no other file is overwritten.
 
     Args:
-        learner: One from `make_learner` or `load`, or any Keras model or layer.
-        folder: Where to write. It is made if it is missing.
+        learner: A learner from `make_learner` or `load`, or any Keras model or layer.
+        folder: The folder to write to. It is made if it is missing.
         tasks: The tasks that a Keras model of your own is for, if `train` has not seen it.
+
+    Raises:
+        InputError: If the learner cannot be saved, or another file is in the way.
 
     Example:
         save(make_learner("ridge", GaussianTasks()), "models/ridge")
@@ -141,24 +175,31 @@ def save(
                 "Move it, or choose another folder."
             ) from None
     path.mkdir(parents=True, exist_ok=True)
-    # Staged, so that a full disk cannot spoil a model that is already there.
+    # The files are staged, so that a full disk cannot spoil a model that is already there.
     with tempfile.TemporaryDirectory(dir=path) as staging:
-        if model := _keras_model(learner):
+        model = _keras_model(learner)
+        if model:
             model.save_weights(Path(staging, WEIGHTS_FILE))
         else:
-            (path / WEIGHTS_FILE).unlink(missing_ok=True)  # Of the model that this one replaces.
+            # The model that this one replaces may have had weights.
+            (path / WEIGHTS_FILE).unlink(missing_ok=True)
         Path(staging, CARD_FILE).write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
         for file in Path(staging).iterdir():
             file.replace(path / file.name)
 
 
 def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None = None) -> Learner:
-    """Reads a model folder. A card never makes code run.
+    """Load a learner from a model folder, without running any code that the folder names.
 
     Args:
-        folder: One that `save` or a run wrote, or "zoo:NAME".
+        folder: A folder that `save` or a run wrote, or "zoo:NAME" for a model that ships with
+            iclaudit.
         factory: For a learner of your own, its class or a function that returns it, ready for its
-            weights. It gets those of the stored options, `dimension` and `length` that it names.
+            weights. It is passed those of the stored options, `dimension` and `length` that its
+            signature names.
+
+    Raises:
+        InputError: If the folder is missing or damaged, or needs a `factory` and none is given.
 
     Example:
         load("zoo:gpt2-d20")
@@ -171,12 +212,19 @@ def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None 
         )
     stored = {"dimension": card.task.dimension, "length": card.task.length}
     stored |= card.architecture.options
-    make = factory and (lambda: plugins.call(factory, "the factory", {}, **stored))
+    make = None
+    if factory is not None:
+        make = functools.partial(plugins.call, factory, "the factory", {}, **stored)
     return restore(build(card.architecture, card.task, factory=make), model_folder(folder))
 
 
 def restore(learner: Learner, folder: Path) -> Learner:
-    """Gives a learner of the right architecture the weights and the card in `folder`."""
+    """Load the weights and model card in `folder` into a built `learner`, and return the learner.
+
+    Raises:
+        InputError: If the weights cannot be read, do not fit the learner's architecture, or do not
+            match the hash on the card.
+    """
     card = read_card(folder)
     path = folder / WEIGHTS_FILE
     model = _keras_model(learner)
@@ -185,22 +233,25 @@ def restore(learner: Learner, folder: Path) -> Learner:
             model.load_weights(path)
         except (OSError, ValueError, KeyError, RuntimeError) as error:
             raise InputError(f"Cannot read the weights in {path}: {error!s:.300}") from error
-    is_checked = getattr(learner, "weights", None) or (
-        card.architecture.is_plugin and path.exists()
-    )
+    has_weights = bool(getattr(learner, "weights", None))
+    should_have_weights = card.architecture.is_plugin and path.exists()
+    is_checked = has_weights or should_have_weights
     if is_checked and model_hash(learner, card.architecture) != card.model_hash:
-        raise InputError(_other_weights(folder, card))
+        raise InputError(_hash_mismatch_message(folder, card))
     set_card(learner, card)
     return learner
 
 
-def _other_weights(folder: Path, card: Card) -> str:
-    """Says why a restored learner's weights are not those of its card."""
+def _hash_mismatch_message(folder: Path, card: Card) -> str:
+    """Return the error message for a loaded learner whose weights differ from its card's hash."""
     path = folder / WEIGHTS_FILE
     if not card.architecture.is_plugin:
         return f"{path} is damaged: its weights do not match the card's hash."
     if path.exists():
-        return f"The factory's learner does not take the weights in {path}, or they are damaged."
+        return (
+            f"The factory's learner does not take the weights in {path}, or they are damaged. "
+            "Check that the factory builds the same model that was saved."
+        )
     return (
         f"{folder} holds no weights, and the factory gives other weights than the learner had when "
         "it was saved. If its checkpoint has changed, save it or run the study again."

@@ -1,6 +1,6 @@
-"""A `torch.nn.Module` of `(x, y, query)` as a learner, with PyTorch's own gradients.
+"""An adapter that makes a learner of a `torch.nn.Module`, with PyTorch's own gradients.
 
-It runs on the module's device and in its number type, in eval mode, and leaves it as it was found.
+The module runs on its own device and in its own dtype, in eval mode, and is left as it was found.
 """
 
 import contextlib
@@ -19,11 +19,13 @@ from iclaudit.support.errors import InputError
 
 Array = NDArray[Any]
 
-# Rows, over all prompts, in one pass on a CPU. More would leave the cache, and cost memory too.
-_CPU_ROWS = 1024
+# This counts the rows of all prompts in a pass. More would overflow the CPU's cache, and cost
+# memory too.
+_CPU_ROWS_PER_PASS = 1024
 
 
 def to_numpy(values: Any) -> Array:
+    """Convert a PyTorch tensor on any device, or any array-like, to a float32 NumPy array."""
     if isinstance(values, torch.Tensor):
         values = values.detach().to("cpu", torch.float32).numpy()
     return np.asarray(values, np.float32)
@@ -31,7 +33,15 @@ def to_numpy(values: Any) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class TorchLearner:
-    """Wrappers of one module are equal, so they share their traced graphs."""
+    """A wrapper that lets TensorFlow call and differentiate a PyTorch module of `(x, y, query)`.
+
+    Wrappers of the same module compare equal, so they share their traced graphs.
+
+    Attributes:
+        module: The `torch.nn.Module`, which gives one prediction for each prompt.
+        always_differentiated: Whether to compute input gradients during every forward pass. If not,
+            a backward pass runs the module a second time.
+    """
 
     module: Any
     always_differentiated: bool = False
@@ -41,6 +51,7 @@ class TorchLearner:
 
     @property
     def name(self) -> str:
+        """The name of the PyTorch module's class, for messages."""
         return type(self.module).__name__
 
     def __getattr__(self, name: str) -> Any:
@@ -53,19 +64,25 @@ class TorchLearner:
 
     @property
     def weights(self) -> list[Array]:
+        """The PyTorch module's parameters and buffers, as float32 NumPy arrays."""
         return [to_numpy(tensor) for tensor in self._tensors()]
 
-    def example(self) -> Any:
-        """A tensor on the module's device and of its number type."""
+    def reference_tensor(self) -> Any:
+        """Return a tensor that has the module's device and floating-point dtype.
+
+        It is the first floating-point parameter or buffer, or an empty tensor if there is none.
+        """
         return next((each for each in self._tensors() if each.is_floating_point()), torch.empty(0))
 
     def from_numpy(self, values: Array) -> Any:
-        like = self.example()
+        """Convert an array to a tensor of the module's device and dtype; booleans stay boolean."""
+        like = self.reference_tensor()
         dtype = torch.bool if values.dtype == bool else like.dtype
         return torch.tensor(values, dtype=dtype, device=like.device)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Put the module in eval mode for a block, and then restore each submodule's mode."""
         modes = {part: part.training for part in self.module.modules()}
         if not any(modes.values()):
             yield
@@ -80,19 +97,28 @@ class TorchLearner:
                     part.train(mode)
 
     def expecting_gradients(self) -> "TorchLearner":
+        """Return an equivalent learner that is faster when every call is differentiated."""
         return TorchLearner(self.module, always_differentiated=True)
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """Return the PyTorch module's predictions [B], which TensorFlow can differentiate."""
+
         def forward(*prompt: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
             def run(gradients: bool) -> list[tf.Tensor]:
-                like = [prompt[1][:, 0], *(prompt if gradients else ())]
+                # The outputs are the predictions [B], and then any gradients by the three inputs.
+                like = [prompt[1][:, 0]]
+                if gradients:
+                    like.extend(prompt)
                 return call_python(lambda *arrays: self._run(arrays, gradients), prompt, like)
 
-            prediction, *known = run(self.always_differentiated)
+            prediction, *early_gradients = run(self.always_differentiated)
 
             def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                if self.always_differentiated:
+                    by_x, by_y, by_query = early_gradients
+                else:
+                    _, by_x, by_y, by_query = run(gradients=True)
                 # Prompts do not mix, so the gradient of their sum holds that of each.
-                by_x, by_y, by_query = known or run(gradients=True)[1:]
                 column = upstream[:, None]
                 return by_x * column[:, None], by_y * column, by_query * column
 
@@ -101,8 +127,21 @@ class TorchLearner:
         return tf.custom_gradient(forward)(*(tf.cast(part, tf.float32) for part in (x, y, query)))
 
     def _run(self, prompt: tuple[Array, ...], gradients: bool) -> list[Array]:
+        """Run the PyTorch module in eval mode on NumPy prompts, a chunk at a time on a CPU.
+
+        Args:
+            prompt: The arrays x [B, n, d], y [B, n] and query [B, d].
+            gradients: Whether to differentiate the predictions with respect to those arrays.
+
+        Returns:
+            The predictions [B], followed by the three gradients if they were asked for.
+        """
         count, rows = prompt[1].shape
-        size = max(_CPU_ROWS // rows, 1) if self.example().device.type == "cpu" else count
+        size = (
+            max(_CPU_ROWS_PER_PASS // rows, 1)
+            if self.reference_tensor().device.type == "cpu"
+            else count
+        )
         with self.evaluating(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
             passes = [
                 self._one_pass([part[start : start + size] for part in prompt], gradients)
@@ -111,10 +150,15 @@ class TorchLearner:
         return [np.concatenate(parts) for parts in zip(*passes, strict=True)]
 
     def _one_pass(self, prompt: list[Array], gradients: bool) -> list[Array]:
+        """Call the PyTorch module once; return its predictions and, if asked, input gradients.
+
+        Raises:
+            InputError: If the module raises, or does not give one prediction for each prompt.
+        """
         inputs = [self.from_numpy(part).requires_grad_(gradients) for part in prompt]
         count = len(prompt[0])
         try:
-            # Copies, since a model may scale its inputs in place.
+            # The inputs are copied, since a model may scale them in place.
             output = self.module(*(part.clone() for part in inputs))
             if not isinstance(output, torch.Tensor) or output.shape not in ((count,), (count, 1)):
                 given = getattr(output, "shape", type(output).__name__)
@@ -122,13 +166,16 @@ class TorchLearner:
                     f"The model {self.name} must give one prediction for each prompt, but gave "
                     f"{given} for {count} prompts."
                 )
-            slopes = [torch.zeros_like(part) for part in inputs if gradients]
-            if gradients and output.requires_grad:
-                slopes = torch.autograd.grad(output.sum(), inputs, materialize_grads=True)
+            if not gradients:
+                input_gradients = []
+            elif output.requires_grad:
+                input_gradients = torch.autograd.grad(output.sum(), inputs, materialize_grads=True)
+            else:
+                input_gradients = [torch.zeros_like(part) for part in inputs]
         except InputError:
             raise
         except Exception as error:
             raise InputError(
                 f"The model {self.name} raised {type(error).__name__}: {error}"
             ) from error
-        return [to_numpy(output).reshape(count), *map(to_numpy, slopes)]
+        return [to_numpy(output).reshape(count), *map(to_numpy, input_gradients)]

@@ -1,4 +1,4 @@
-"""A learner that is traced once however many graphs call it, and one that runs in chunks."""
+"""Wrappers that trace a learner once for all its callers, and that run it in chunks of prompts."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], Any]
 
 
 def _with_gradients(learner: Learner, *prompt: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Return the learner's predictions, and their gradients with respect to x, y and the query."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(prompt)
         prediction = learner(*prompt)
@@ -27,11 +28,14 @@ def _with_gradients(learner: Learner, *prompt: tf.Tensor) -> tuple[tf.Tensor, ..
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A learner's two graphs. Each takes x [B, n, d], y [B, n] and query [B, d].
+    """A learner traced as two TensorFlow functions, one without and one with input gradients.
+
+    Each takes x [B, n, d], y [B, n] and query [B, d]. The learner is traced once, however many
+    graphs call these functions.
 
     Attributes:
-        predict: Gives the predictions.
-        with_gradients: Gives them, and then their gradients by x, y and the query.
+        predict: Gives the predictions [B].
+        with_gradients: Gives the predictions, and then their gradients by x, y and the query.
     """
 
     predict: Kernel
@@ -39,7 +43,7 @@ class Traced:
 
     @classmethod
     def of(cls, learner: Learner, graph: Callable[[Kernel], Kernel] = as_graph) -> "Traced":
-        """Makes both functions of the `learner`, each wrapped by `graph`."""
+        """Make a `learner`'s prediction and gradient functions, wrapping each with `graph`."""
         return cls(
             graph(lambda x, y, query: learner(x, y, query)),
             graph(functools.partial(_with_gradients, learner)),
@@ -48,13 +52,14 @@ class Traced:
 
 @dataclasses.dataclass(frozen=True)
 class InChunks:
-    """A learner that takes any batch, and computes a few prompts at a time in a graph's loop.
+    """A learner that accepts any batch size, and computes a few prompts at a time in a graph loop.
 
-    So its memory does not grow with the batch, and XLA compiles it for one shape only.
+    Its memory therefore does not grow with the batch, and XLA compiles it for one shape only.
 
     Attributes:
-        size: The prompts in a chunk.
-        threads: How many chunks may run side by side.
+        traced: The functions that compute one chunk.
+        size: The number of prompts in a chunk.
+        threads: How many chunks may run in parallel.
     """
 
     traced: Traced
@@ -65,17 +70,18 @@ class InChunks:
         return map_in_chunks(kernel, prompt, self.size, output_types, self.threads)
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """Return the predictions [B] for a batch of prompts, computed one chunk at a time."""
         prediction = self._in_chunks(self.traced.predict, tf.float32, x, y, query)
         return tf.ensure_shape(prediction, x.shape[:1])
 
     def expecting_gradients(self) -> Learner:
-        """Returns the form that can be differentiated, once, by its inputs."""
+        """Return an equivalent learner that can be differentiated once, by its inputs only."""
 
         def linearised(*prompt: tf.Tensor) -> tf.Tensor:
             fixed = [tf.stop_gradient(part) for part in prompt]
             types = (tf.float32,) * 4
             prediction, *slopes = self._in_chunks(self.traced.with_gradients, types, *fixed)
-            # Each term is 0, and has the gradient that was computed in the chunks.
+            # Each added term has the value 0, and the gradient that was computed in the chunks.
             for part, value, slope in zip(prompt, fixed, slopes, strict=True):
                 prediction += tf.reduce_sum(slope * (part - value), range(1, part.shape.rank))
             return tf.ensure_shape(prediction, prompt[0].shape[:1])
@@ -84,7 +90,10 @@ class InChunks:
 
 
 def compiled_in_chunks(learner: Learner) -> Learner:
-    """Returns the learner compiled for use inside graphs, or itself if compiling does not pay."""
+    """Return the learner compiled with XLA and run in chunks, for use inside other graphs.
+
+    A learner that cannot be traced, or gains nothing from XLA, is returned unchanged.
+    """
     if not (prefers_xla(learner) and is_traceable(learner)):
         return learner
     traced = Traced.of(learner, functools.partial(as_graph, xla=True))
@@ -95,9 +104,10 @@ _scoring_graphs: GraphCache[Learner] = GraphCache(size=4)
 
 
 def for_scoring(learner: Learner) -> Learner:
-    """Returns one of our transformers as one graph for every batch and length, and others as is.
+    """Return a built-in transformer as one cached graph for every batch size and prompt length.
 
-    Called eagerly, a transformer spends most of its time in Python.
+    Called eagerly, a transformer spends most of its time in Python. Any other learner is returned
+    unchanged.
     """
     if not (prefers_xla(learner) and is_built_in(learner)):
         return learner

@@ -1,4 +1,4 @@
-"""Least trimmed squares (Rousseeuw, 1984): drop the rows whose removal leaves the best fit."""
+"""Least trimmed squares (Rousseeuw, 1984), a regression that drops the worst-fitting rows."""
 
 import functools
 import math
@@ -10,30 +10,35 @@ from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import map_in_chunks
 from iclaudit.study.learners import deletion
 from iclaudit.study.learners.robust import weighted_fit
-from iclaudit.study.learners.settings import Classical
+from iclaudit.study.learners.settings import ClassicalLearner
 
 # The estimator is exact for prompts within both of these limits.
 MAX_SUBSETS = 20_000
 MAX_ROWS = 200
-# No row counts as more than this many times the largest after the first `trim`. Such a row is
-# fitted almost exactly or dropped either way, and a larger one would cancel the others' digits.
+# Each row is shrunk to at most this many times the size of the (trim + 1)-th largest row. A row of
+# that size is fitted almost exactly or dropped either way, and a larger one would cause
+# catastrophic cancellation.
 SIZE_CAP = 100.0
 
 _RANDOM_STARTS = 64
-_MOST_COVERING_STARTS = 256
+_MAX_COVERING_STARTS = 256
 _CONCENTRATION_STEPS = 2
-_VALUES_AT_ONCE = 2**19  # What a chunk of prompts may hold in one tensor.
-# The numbers of groups, and of groups left out, that give few enough starts.
+_MAX_VALUES_PER_CHUNK = 2**19  # This limits the size of any one tensor for a chunk of prompts.
+# These are the numbers of groups, and of groups left out, that give few enough starts.
 _COVERINGS = [
     (groups, left_out)
-    for groups in range(2, _MOST_COVERING_STARTS + 1)
+    for groups in range(2, _MAX_COVERING_STARTS + 1)
     for left_out in range(1, groups)
-    if math.comb(groups, left_out) <= _MOST_COVERING_STARTS
+    if math.comb(groups, left_out) <= _MAX_COVERING_STARTS
 ]
 
 
 def _shrinkage(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
-    """Returns the factor [B, n] that brings each row's features and label within the cap."""
+    """Return a factor [B, n] for each row that scales down rows of extreme size, and is else 1.
+
+    After scaling, a row's feature norm and absolute label are each at most `SIZE_CAP` times the
+    (`trim` + 1)-th largest in its prompt, unless that one is zero.
+    """
     sizes = tf.stack([tf.norm(x, axis=2), tf.abs(y)])
     limit = SIZE_CAP * tf.math.top_k(sizes, trim + 1).values[:, :, -1:]
     is_capped = (sizes > limit) & (limit > 0)
@@ -41,15 +46,26 @@ def _shrinkage(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
 
 
 def _in_chunks(
-    function: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Tensor, values: tf.Tensor
+    function: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Tensor, values_per_prompt: tf.Tensor
 ) -> tf.Tensor:
-    """Applies a function that holds so many `values` for each prompt to a few prompts at a time."""
-    size = tf.maximum(tf.minimum(_VALUES_AT_ONCE // values, tf.shape(x)[0]), 1)
+    """Apply `function(x, y)` to a few prompts at a time, so that its memory stays bounded.
+
+    Args:
+        function: Maps a chunk's features and labels to a tensor with one entry for each prompt.
+        x: The features, [B, n, d].
+        y: The labels, [B, n].
+        values_per_prompt: The size of the function's largest tensor, for one prompt.
+    """
+    size = tf.maximum(tf.minimum(_MAX_VALUES_PER_CHUNK // values_per_prompt, tf.shape(x)[0]), 1)
     return map_in_chunks(function, (x, y), size, y.dtype)
 
 
-def _kept_by_listing(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
-    """Tries every set of `trim` rows, and returns ones [B, n] at the rows outside the best."""
+def _kept_by_enumeration(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
+    """Return a 0/1 mask [B, n] of the rows that exact least trimmed squares keeps.
+
+    Every set of `trim` rows is tried, and the one whose deletion leaves the least residual sum of
+    squares is dropped. See `deletion.py` for how that needs no refit.
+    """
     rows = tf.shape(x)[1]
     sets = deletion.subsets(rows, trim)
 
@@ -67,28 +83,40 @@ def _kept_by_listing(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
     return _in_chunks(kept, x, y, tf.shape(sets)[1] * (trim + 1) ** 2 + rows**2)
 
 
-def starts(rows: tf.Tensor | int, features: int, trim: tf.Tensor | int) -> tf.Tensor:
-    """Masks the rows of each start of the heuristic: [starts, n].
+def starting_masks(rows: tf.Tensor | int, features: int, trim: tf.Tensor | int) -> tf.Tensor:
+    """Return the subsets of rows from which FAST-LTS starts, as a boolean mask [starts, n].
 
-    Some starts are random sets of d rows. For the others the rows are dealt into groups, and every
-    choice of c groups is left out in turn, so that no c rows can spoil them all. c is as large as
-    `trim`, the number of starts and the need for d rows allow.
+    Some starts are fixed random sets of d rows. For the others, the rows are dealt into groups, and
+    every choice of c groups is left out in turn. Any c corrupted rows lie in at most c groups, so
+    at least one start is free of them. c is as large as `trim`, the limit on the number of starts
+    and the need to keep d rows allow.
+
+    Args:
+        rows: The number of rows in a prompt, n.
+        features: The number of features, d.
+        trim: The number of rows that the estimator drops.
     """
     groups, left_out = tf.unstack(tf.constant(_COVERINGS), axis=1)
-    most_lost = left_out * (rows // groups) + tf.minimum(left_out, rows % groups)
-    is_allowed = (most_lost <= rows - features) & (left_out <= trim)
-    best = tf.argmax(tf.where(is_allowed, left_out * _MOST_COVERING_STARTS - groups, -(2**30)))
-    lost = deletion.subsets(groups[best], left_out[best])
-    covering = tf.reduce_all(lost[:, :, None] != tf.range(rows) % groups[best], axis=0)
+    most_rows_left_out = left_out * (rows // groups) + tf.minimum(left_out, rows % groups)
+    is_allowed = (most_rows_left_out <= rows - features) & (left_out <= trim)
+    # The best covering leaves out the most groups, and among those has the fewest groups.
+    best = tf.argmax(tf.where(is_allowed, left_out * _MAX_COVERING_STARTS - groups, -(2**30)))
+    omitted_groups = deletion.subsets(groups[best], left_out[best])
+    covering = tf.reduce_all(omitted_groups[:, :, None] != tf.range(rows) % groups[best], axis=0)
     keys = randomness.fold(tf.zeros([_RANDOM_STARTS], tf.uint32), tf.range(_RANDOM_STARTS))
     at_random = tf.argsort(tf.argsort(randomness.uniform(keys, [rows]))) < features
     return tf.concat([covering, at_random], axis=0)
 
 
 def _kept_by_heuristic(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
-    """FAST-LTS (Rousseeuw and Van Driessen, 2006): takes the best start, and improves on it."""
+    """Return a 0/1 mask [B, n] of the rows that approximate least trimmed squares keeps.
+
+    This is FAST-LTS (Rousseeuw and Van Driessen, 2006). It fits every starting subset, takes the
+    one with the least trimmed error, and improves it by concentration steps. Each step refits to
+    the n - `trim` rows with the smallest residuals.
+    """
     rows, features = tf.shape(x)[1], x.shape[2]
-    first = tf.cast(starts(rows, features, trim), y.dtype)
+    first = tf.cast(starting_masks(rows, features, trim), y.dtype)
 
     def kept(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         masks = first[None]
@@ -104,21 +132,26 @@ def _kept_by_heuristic(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor
     return _in_chunks(kept, x, y, tf.shape(first)[0] * (rows + features) * features)
 
 
-def _can_list(rows: tf.Tensor | int, trim: tf.Tensor | int) -> tf.Tensor:
-    whole, part = tf.cast(rows, tf.float64), tf.cast(trim, tf.float64)
-    logs = tf.math.lgamma(tf.stack([whole, part, whole - part]) + 1)
-    return (logs[0] - logs[1] - logs[2] < math.log(MAX_SUBSETS + 0.5)) & (whole <= MAX_ROWS)
+def _can_enumerate(rows: tf.Tensor | int, trim: tf.Tensor | int) -> tf.Tensor:
+    """Return whether the ways to drop `trim` of `rows` rows are few enough to try them all."""
+    n, k = tf.cast(rows, tf.float64), tf.cast(trim, tf.float64)
+    log_factorials = tf.math.lgamma(tf.stack([n, k, n - k]) + 1)
+    log_subsets = log_factorials[0] - log_factorials[1] - log_factorials[2]
+    return (log_subsets < math.log(MAX_SUBSETS + 0.5)) & (n <= MAX_ROWS)
 
 
 def _row_weights(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
-    """Returns each row's weight in the fit, [B, n], which is 0 for the rows that are dropped."""
+    """Return each row's weight [B, n] in the least-trimmed-squares fit.
+
+    The weight is 0 for a dropped row, below 1 for a row of extreme size, and 1 for any other.
+    """
     rows = tf.shape(x)[1]
     trim = tf.clip_by_value(rows - x.shape[2], 0, trim)
     factor = _shrinkage(x, y, trim)
     capped = x * factor[:, :, None], y * factor, trim
     kept = tf.cond(
-        _can_list(rows, trim),
-        lambda: _kept_by_listing(*capped),
+        _can_enumerate(rows, trim),
+        lambda: _kept_by_enumeration(*capped),
         lambda: _kept_by_heuristic(*capped),
     )
     return tf.reshape(kept, tf.shape(y)) * factor**2
@@ -126,6 +159,7 @@ def _row_weights(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _row_weights_graph(features: int) -> Callable[..., tf.Tensor]:
+    """Return a cached `tf.function` for the trimmed fit's row weights, for any batch and length."""
     x, y = (
         tf.TensorSpec([None, None, features], tf.float64),
         tf.TensorSpec([None, None], tf.float64),
@@ -136,11 +170,16 @@ def _row_weights_graph(features: int) -> Callable[..., tf.Tensor]:
     return graph
 
 
-class Trimmed(Classical):
-    """Least squares without the `trim` rows whose removal leaves the least squared residuals.
+class Trimmed(ClassicalLearner):
+    """Least trimmed squares, a robust regression that is fitted to each prompt.
 
-    It never keeps fewer rows than there are features. It is exact where it can list the sets of
-    rows, and a heuristic elsewhere; `is_exact` says which.
+    It drops the `trim` rows whose removal leaves the least residual sum of squares. It is exact
+    where it can enumerate the sets of rows, and uses the FAST-LTS heuristic elsewhere; `is_exact`
+    says which.
+
+    Args:
+        trim: The number of rows to drop. Fewer are dropped where that would leave fewer rows than
+            features.
     """
 
     adjustable = ("trim",)
@@ -149,16 +188,17 @@ class Trimmed(Classical):
         self.trim = trim
 
     def rows_dropped(self, rows: int, features: int) -> int:
-        """Returns how many rows it drops from a prompt of this size."""
+        """Return how many rows the estimator drops from a prompt of `rows` by `features`."""
         return min(self.trim, max(rows - features, 0))
 
     def is_exact(self, rows: int, features: int) -> bool:
-        """Returns whether it tries every set of rows in a prompt of this size."""
-        return bool(_can_list(rows, self.rows_dropped(rows, features)))
+        """Return whether all sets of rows to drop are tried, for a prompt `rows` by `features`."""
+        return bool(_can_enumerate(rows, self.rows_dropped(rows, features)))
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
+        """Fit least trimmed squares to each prompt's `x` and `y`, and predict its `query`."""
         x, y, query = (tf.cast(part, tf.float64) for part in (x, y, query))
-        fixed = tf.stop_gradient(x), tf.stop_gradient(y), self.live("trim", tf.int32)
+        fixed = tf.stop_gradient(x), tf.stop_gradient(y), self.setting_tensor("trim", tf.int32)
         row_weights = tf.stop_gradient(_row_weights_graph(x.shape[2])(*fixed))
         fit = weighted_fit(x, y, tf.ensure_shape(row_weights, y.shape))
         return tf.cast(tf.reduce_sum(fit * query, axis=1), tf.float32)
