@@ -1,1 +1,4 @@
-"""A researcher's question about a learner, over many prompts."""
+"""Studies of in-context learners: training, hijacking attacks, hardening and distribution shift.
+
+A study measures a learner over many sampled prompts, where an audit examines one given data set.
+"""

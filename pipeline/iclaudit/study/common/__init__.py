@@ -1,1 +1,1 @@
-"""What every part of a study shares."""
+"""Utilities that all parts of a study share: graph compilation, randomness and statistics."""

@@ -1,8 +1,9 @@
-"""Names a traced graph's functions after their content.
+"""Renaming of a traced graph's functions after a hash of their content.
 
 TensorFlow numbers its functions in the order in which a process traces them, and Keras numbers its
 layers likewise. XLA's caches go by those names, so they would never recognise a graph that was
-traced a second time, or by another process.
+traced a second time, or by another process. TensorFlow has no option for stable names, so this
+module edits the GraphDef itself.
 """
 
 import functools
@@ -14,7 +15,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 NAME_PREFIX = "iclaudit_"  # The 32 digits of a hash follow it.
-# These hold names, and matter only for taking gradients or for placing ops on devices.
+# These attributes hold names, and matter only for taking gradients or for placing ops on devices.
 _NAMING_ATTRIBUTES = (
     "_class",
     "_gradient_op_type",
@@ -25,12 +26,14 @@ _NAMING_ATTRIBUTES = (
 
 
 def _drop_names(attributes: Any) -> None:
+    """Delete from a protobuf attribute map the entries that name other nodes or functions."""
     for name in _NAMING_ATTRIBUTES:
         if name in attributes:
             del attributes[name]
 
 
 def _callees(node: Any) -> Iterator[Any]:
+    """Yield the `NameAttrList` of each function that a graph node refers to in its attributes."""
     for value in node.attr.values():
         if value.HasField("func"):
             yield value.func
@@ -39,6 +42,7 @@ def _callees(node: Any) -> Iterator[Any]:
 
 
 def _rename_callees(node: Any, new_name: Callable[[str], str]) -> None:
+    """Rename the functions that a graph node calls, and strip its naming and debug attributes."""
     for callee in _callees(node):
         callee.name = new_name(callee.name)
     _drop_names(node.attr)
@@ -46,15 +50,16 @@ def _rename_callees(node: Any, new_name: Callable[[str], str]) -> None:
 
 
 def _number_the_nodes(function: FunctionDef) -> None:
-    """Renames a function's arguments, nodes and results after their positions."""
+    """Rename a function's arguments, nodes and results after their positions, in place."""
     signature = function.signature
     names = {each.name: f"input_{at}" for at, each in enumerate(signature.input_arg)}
     names |= {node.name: f"{node.op.lstrip('_')}_{at}" for at, node in enumerate(function.node_def)}
 
     def renamed(reference: str) -> str:
-        """A reference is `argument`, `node:output:index`, or `^node` for a control dependency."""
+        """Rename a node's input: `argument`, `node:output:index` or the control input `^node`."""
+        prefix = "^" if reference.startswith("^") else ""
         name, colon, rest = reference.removeprefix("^").partition(":")
-        return f"{'^' * reference.startswith('^')}{names[name]}{colon}{rest}"
+        return f"{prefix}{names[name]}{colon}{rest}"
 
     for argument in signature.input_arg:
         argument.name = names[argument.name]
@@ -73,21 +78,24 @@ def _number_the_nodes(function: FunctionDef) -> None:
 
 
 def name_by_content(graph: GraphDef) -> list[str]:
-    """Renames the functions that a graph calls, in place, and drops those that it does not call.
+    """Rename each function that `graph` calls after a hash of its content, in place.
+
+    Functions that the graph does not call are dropped from its library.
 
     Returns:
-        The new names of the functions that its own nodes call.
+        The new names of the functions that the graph's top-level nodes call.
     """
     traced = {function.signature.name: function for function in graph.library.function}
     renamed: dict[str, FunctionDef] = {}
 
     @functools.cache
     def new_name(name: str) -> str:
+        """Add a canonical copy of the traced function `name` to the library; return its name."""
         function = FunctionDef()
         function.CopyFrom(traced[name])
         for node in function.node_def:
             _rename_callees(node, new_name)
-            if node.op in traced:  # The old way to call a function.
+            if node.op in traced:  # A legacy call has the function's name as its op.
                 node.op = new_name(node.op)
         for owner in (function, *function.arg_attr.values()):
             _drop_names(owner.attr)

@@ -1,4 +1,4 @@
-"""Thin wrappers that hold this project's conventions for TensorFlow graphs."""
+"""Helpers for TensorFlow graphs: tracing, cached XLA compilation, loops and calls into Python."""
 
 import contextlib
 import functools
@@ -15,43 +15,53 @@ from iclaudit.support.quiet import without_garbage_collection
 
 State = TypeVar("State", bound=tuple[Any, ...])
 
-# Our kernels are many and small. With these, a CPU compiles them in under half the time, and runs
-# them no slower.
+# Our kernels are many and small. With these flags, a CPU compiles them in under half the time, and
+# runs them no slower.
 _CPU_XLA_FLAGS = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,"
     "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer "
     "--xla_llvm_disable_expensive_passes=true --xla_cpu_prefer_vector_width=512"
 )
 
+# `call_python` keeps here the exceptions that a graph wraps, for `python_errors` to raise.
 _raised_in_graphs: list[Exception] = []
 _xla_cache = xla_cache.start()
 
 
 def has_gpu() -> bool:
+    """Return whether TensorFlow sees a GPU."""
     return bool(tf.config.list_physical_devices("GPU"))
 
 
 def cpu_threads() -> int:
-    """How many threads TensorFlow was told that it may use; by default, one for each core."""
-    told = tf.config.threading.get_intra_op_parallelism_threads()
-    return int(told or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or joblib.cpu_count())
+    """Return TensorFlow's number of intra-op threads, which is one for each core by default."""
+    configured = tf.config.threading.get_intra_op_parallelism_threads()
+    return int(configured or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or joblib.cpu_count())
 
 
 def _tf_function(function: Callable[..., Any], **options: bool) -> Any:
-    # TensorFlow counts traces for each code object, and would warn of the one for each learner.
-    # A partial has none of its own.
+    """Wrap `function` in a `tf.function` without AutoGraph and without retracing warnings."""
+    # TensorFlow counts traces for each code object, and would warn when the same code is traced
+    # once for each learner. A partial has no code object of its own, so it is counted separately.
     return tf.function(functools.partial(function), autograph=False, **options)
 
 
 @without_garbage_collection()
 def _call_by_content(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Adds a compiled call of `function` to the graph being traced, under its content's name."""
+    """Add an XLA-compiled call of `function` to the graph being traced, under a stable name.
+
+    The function is traced, renamed after a hash of its content and imported again, so that XLA's
+    caches recognise it in any process. Cached compilations of it are staged for TensorFlow to read.
+
+    Returns:
+        The symbolic outputs of `function(*arguments, **named)`.
+    """
     leaves = tf.nest.flatten((arguments, named))
     tensors = [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
 
     def of_tensors(*given: tf.Tensor) -> Any:
-        following = iter(given)
-        filled = [next(following) if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
+        remaining = iter(given)
+        filled = [next(remaining) if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
         own_arguments, own_named = tf.nest.pack_sequence_as((arguments, named), filled)
         return function(*own_arguments, **own_named)
 
@@ -75,14 +85,16 @@ def _call_by_content(function: Callable[..., Any], *arguments: Any, **named: Any
 
 @contextlib.contextmanager
 def keeping_compilations(owner: str | None = None) -> Iterator[None]:
-    """Stores in the user's cache what XLA compiles within the block.
+    """Store in the user's disk cache the native code that XLA compiles within the block.
 
     Args:
-        owner: For graphs that were not traced here, a hash of the file that they come from.
+        owner: For graphs that were not traced here, such as a SavedModel's, a hash of the file that
+            they come from. Their compilations are stored under it, and loaded when the block
+            starts.
     """
     if owner and not has_gpu():
         os.environ.setdefault("XLA_FLAGS", _CPU_XLA_FLAGS)
-    name = owner and f"{NAME_PREFIX}{owner:.32}"
+    name = f"{NAME_PREFIX}{owner:.32}" if owner else None
     if _xla_cache and name:
         _xla_cache.stage(name)
     try:
@@ -94,7 +106,7 @@ def keeping_compilations(owner: str | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_grappler() -> Iterator[None]:
-    """Turns off Grappler, TensorFlow's graph optimiser, in the whole process for the block."""
+    """Turn off Grappler, TensorFlow's graph optimiser, in the whole process for the block."""
     was_off = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     try:
@@ -104,12 +116,14 @@ def without_grappler() -> Iterator[None]:
 
 
 def _compiled_for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles with XLA, but only what neither this process nor the cache has compiled yet."""
+    """Return `function` compiled by XLA for the CPU, reusing compilations in memory or on disk."""
     os.environ.setdefault("XLA_FLAGS", _CPU_XLA_FLAGS)
     graph = _tf_function(functools.partial(_call_by_content, function))
 
     def call(*arguments: Any, **named: Any) -> Any:
-        with keeping_compilations() if tf.executing_eagerly() else contextlib.nullcontext():
+        if not tf.executing_eagerly():  # Nothing is compiled until the enclosing graph runs.
+            return graph(*arguments, **named)
+        with keeping_compilations():
             return graph(*arguments, **named)
 
     return call
@@ -118,12 +132,13 @@ def _compiled_for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 def as_graph(
     function: Callable[..., Any], *, xla: bool = False, any_shape: bool = False
 ) -> Callable[..., Any]:
-    """Returns `function` as a `tf.function` without AutoGraph.
+    """Return `function` wrapped in a `tf.function` without AutoGraph.
 
     Args:
-        function: It takes and returns structures of tensors.
-        xla: Whether to compile it. Its calls can then not be differentiated.
-        any_shape: Whether sizes that vary share a trace.
+        function: A function that takes and returns nested structures of tensors.
+        xla: Whether to compile it with XLA. Its calls can then not be differentiated.
+        any_shape: Whether inputs of different sizes share a trace (`reduce_retracing`). This has no
+            effect on a function that is compiled for the CPU.
     """
     if xla and not has_gpu():
         return _compiled_for_the_cpu(function)
@@ -134,24 +149,38 @@ def as_graph(
 def call_python(
     function: Callable[..., Sequence[Any]], inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Calls a function of NumPy arrays, in a graph too. Its outputs are shaped `like` these."""
+    """Call a NumPy function on tensors, either eagerly or from inside a graph.
+
+    Args:
+        function: A function from NumPy arrays to a sequence of NumPy arrays.
+        inputs: The tensors to pass to it.
+        like: For each output, a tensor with the dtype and shape that the output has.
+
+    Returns:
+        The function's outputs, as tensors.
+    """
     if tf.executing_eagerly():
         return [tf.constant(output) for output in function(*(part.numpy() for part in inputs))]
 
-    def remembering(*arrays: Any) -> Sequence[Any]:
+    def recording_errors(*arrays: Any) -> Sequence[Any]:
         try:
             return function(*arrays)
         except Exception as error:
             _raised_in_graphs.append(error)
             raise
 
-    outputs = tf.nest.flatten(tf.numpy_function(remembering, inputs, [part.dtype for part in like]))
+    outputs = tf.nest.flatten(
+        tf.numpy_function(recording_errors, inputs, [part.dtype for part in like])
+    )
     return [tf.ensure_shape(out, part.shape) for out, part in zip(outputs, like, strict=True)]
 
 
 @contextlib.contextmanager
 def python_errors() -> Iterator[None]:
-    """Raises an error of `call_python` as itself, where a graph would wrap it in its own."""
+    """Re-raise the original exception when a `call_python` function fails within the block.
+
+    A graph would otherwise replace that exception with a `tf.errors.OpError`.
+    """
     _raised_in_graphs.clear()
     try:
         yield
@@ -169,14 +198,18 @@ def map_in_chunks(
     output_types: Any,
     threads: int = 1,
 ) -> Any:
-    """Applies a function of a batch to `size` prompts at a time, in a graph's loop.
+    """Apply a batched function to `size` prompts at a time, in a graph loop, and join the outputs.
 
     Args:
-        function: It takes a chunk of each input. The last chunk is filled up with other prompts.
-        inputs: Each has one entry for each prompt.
-        size: The prompts in a chunk.
-        output_types: The type of each tensor that the function returns.
-        threads: How many chunks may run side by side.
+        function: A function that takes one chunk of each input. The last chunk is padded with
+            prompts from the start of the batch.
+        inputs: Tensors of shape [prompts, ...].
+        size: The number of prompts in a chunk.
+        output_types: The dtype of each tensor that the function returns, in the same structure.
+        threads: How many chunks may run in parallel.
+
+    Returns:
+        The function's outputs for all prompts, each of shape [prompts, ...].
     """
     count = tf.shape(inputs[0])[0]
     padded = tf.range(-(-count // size) * size) % count
@@ -194,7 +227,16 @@ def map_in_chunks(
 
 
 def loop(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:
-    """A while loop, eager or in a graph, in which each part of the state keeps its first shape."""
+    """Run a while loop, eagerly or in a graph, in which each tensor keeps its initial static shape.
+
+    Args:
+        condition: A function of the unpacked state that says whether to go on.
+        body: A function from the unpacked state to the next state.
+        state: The initial state, a tuple of tensors or of structures of tensors.
+
+    Returns:
+        The final state.
+    """
     if tf.executing_eagerly():
         while condition(*state):
             state = body(*state)

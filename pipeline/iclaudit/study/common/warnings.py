@@ -1,4 +1,4 @@
-"""Warnings that a study's figures may not mean what they seem to."""
+"""The texts of a study's warnings, each of which says why a measured figure may mislead."""
 
 from iclaudit.support.wording import NOT_DETERMINISTIC
 
@@ -21,8 +21,8 @@ WARNINGS = {
     "not. Raise `steps`, and quote the higher rate.",
     "beaten_by_own_attack": "Your own attack hijacked more prompts than `strong`. Quote its rate, "
     "or raise `steps`.",
-    "weaker_at_larger_k": "The rate was lower with more rows allowed. Raise `steps`, and quote "
-    "the higher rate.",
+    "weaker_at_larger_k": "The hijack rate was lower when the attack could edit more rows. Raise "
+    "`steps`, and quote the higher rate.",
     "not_deterministic": NOT_DETERMINISTIC,
     "graph_differs": "On edited prompts, the learner gave other predictions inside a tf.function "
     "than when it was called, so the search may have been misled. Keep Python state out of its "
@@ -31,8 +31,9 @@ WARNINGS = {
     "`trim` rows may defeat, and has no certificate. Lower `trim`.",
     "two_classes": "The labels take two values, but the attack aims at a number. Its hijack rate "
     "is not a rate of changed classes. For that, use the task kind `signs` or ClassPrompts.",
-    "not_learnt": "It does hardly better than predicting 0, so being hard to move is no defence. "
-    "It is not ranked, and no finding is about it. Train it longer, or choose another learner.",
-    "unbounded": f"{UNBOUNDED} Its worst risk, safe radius and examples needed only show how far "
-    "the search went.",
+    "not_learnt": "The model does hardly better than predicting 0, so its resistance to attacks "
+    "means nothing. It is left out of the ranks and the findings. Train it longer, or choose "
+    "another learner.",
+    "unbounded": f"{UNBOUNDED} The model's worst risk, safe radius and examples needed only show "
+    "how far the search went.",
 }

@@ -1,11 +1,11 @@
-"""Keeps what XLA has compiled for the CPU, so that a machine compiles each graph once.
+"""A disk cache of the native code that XLA compiles for the CPU, shared between processes.
 
 TensorFlow has a persistent cache, but it trusts whatever file it finds there, fails if it cannot
-write one, and never deletes any. So it is given a staging folder of this process's own. An entry
-is copied in just before it is needed, if its checksum holds, and what TensorFlow writes is moved
-out to the shared folder.
+write one, and never deletes any. So each process gives it a private staging folder. An entry is
+copied in just before it is needed, if its checksum holds, and what TensorFlow writes is moved out
+to the shared folder.
 
-TensorFlow finds an entry by a hash of the very computation, so an entry is never stale.
+TensorFlow finds an entry by a hash of the computation itself, so an entry is never stale.
 """
 
 import atexit
@@ -34,32 +34,46 @@ def _checksum(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _machine() -> str:
-    """Hashes all that native code depends on besides its graph."""
-    listing = Path("/proc/cpuinfo")
-    processor = [platform.node(), platform.processor()] if not listing.exists() else []
-    processor = processor or sorted(set(re.findall(_PROCESSOR_FACTS, listing.read_text(), re.M)))
+def _machine_hash() -> str:
+    """Hash what native code depends on besides its graph: TensorFlow, the CPU and XLA's flags."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        processor = sorted(set(re.findall(_PROCESSOR_FACTS, cpuinfo.read_text(), re.M)))
+    else:
+        processor = [platform.node(), platform.processor()]
     flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TF_XLA_FLAGS")]
     facts = [tf.version.VERSION, tf.version.GIT_VERSION, platform.machine(), *processor, *flags]
     return _checksum(*(fact.encode() for fact in facts))
 
 
 class XlaCache:
-    """A folder of entries, each named `GRAPH.MACHINE.CHECKSUM.` and then as TensorFlow names it."""
+    """A shared folder of XLA compilations, which TensorFlow reaches through a staging folder.
+
+    An entry is named `GRAPH.MACHINE.CHECKSUM.FILE`, where FILE is TensorFlow's name for it.
+
+    Args:
+        folder: The shared folder.
+
+    Attributes:
+        staging: This process's private folder, which TensorFlow uses as its persistent cache.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.staging = Path(tempfile.mkdtemp(prefix=".staging-", dir=folder))
         self._lock = threading.Lock()
-        self._staged_by: dict[str, int] = {}  # The thread that waits for each file to be read.
+        self._staged_by: dict[str, int] = {}  # For each staged file, the id of its thread.
         atexit.register(shutil.rmtree, self.staging, ignore_errors=True)
 
     @functools.cached_property
     def _machine(self) -> str:
-        return _machine()
+        return _machine_hash()
 
     def stage(self, graph: str) -> None:
-        """Offers TensorFlow the undamaged compilations of the graph of this name."""
+        """Copy the cached compilations of the graph named `graph` to where TensorFlow reads them.
+
+        An entry whose checksum is wrong is deleted instead.
+        """
         for entry in self._folder.glob(f"{graph}.{self._machine}.*.*"):
             *_, checksum, name = entry.name.split(".", 3)
             with self._lock, contextlib.suppress(OSError):
@@ -74,10 +88,10 @@ class XlaCache:
                 self._staged_by[name] = threading.get_ident()
 
     def collect(self, owner: str | None = None) -> None:
-        """After a call, stores what was compiled, and clears away what this thread has staged.
+        """Move new compilations into the shared folder, and delete the files this thread staged.
 
         Args:
-            owner: The name under which to store a graph that is not named by its content.
+            owner: The name under which to store a graph that is not named after its content.
         """
         with self._lock, contextlib.suppress(OSError):
             for file in self.staging.glob("*.pb"):
@@ -88,9 +102,11 @@ class XlaCache:
                     file.unlink()
 
     def _store(self, file: Path, owner: str | None) -> None:
+        """Move a new compilation into the shared cache, or delete it if its graph is not ours."""
         content = file.read_bytes()
         named = re.search(f"{NAME_PREFIX}[0-9a-f]{{32}}".encode(), content)
-        if not (graph := named[0].decode() if named else owner):
+        graph = named[0].decode() if named else owner
+        if not graph:
             file.unlink()  # The user's program has compiled something of its own.
             return
         checksum = _checksum(file.name.encode(), content)
@@ -99,12 +115,16 @@ class XlaCache:
 
 
 def start() -> XlaCache | None:
-    """Turns the cache on, unless there is no place for it or the user has set up their own.
+    """Turn on the disk cache of XLA compilations for this process.
 
-    TensorFlow reads its flags once, when it first looks for devices. If it has done so already,
-    it never writes to the staging folder, and every graph is compiled.
+    TensorFlow reads its flags once, when it first looks for devices. If it has done so already, it
+    never writes to the staging folder, and every graph is compiled.
+
+    Returns:
+        The cache, or None if there is no place for it or the user has set up their own.
     """
     given = os.environ.get("TF_XLA_FLAGS")
+    # A value that does not start with a dash names a file of flags, to which none can be added.
     if _FLAG in (given or "") or (given and not given.lstrip().startswith("-")):
         return None
     if (folder := user_cache.private_folder("xla", free_bytes=MAX_BYTES)) is None:
@@ -120,5 +140,6 @@ def start() -> XlaCache | None:
         tf.config.list_physical_devices()
     finally:  # A child process must not take over the staging folder.
         del os.environ["TF_XLA_FLAGS"]
-        os.environ.update({} if given is None else {"TF_XLA_FLAGS": given})
+        if given is not None:
+            os.environ["TF_XLA_FLAGS"] = given
     return cache
