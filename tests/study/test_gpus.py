@@ -28,7 +28,7 @@ WORKER = "import os\ndef run(_): return {'gpus': os.environ['CUDA_VISIBLE_DEVICE
     [(1, ["3", "5"]), (0.5, ["3", "5", "3", "5"]), (2, ["3,5"]), (8, ["3,5"])],
 )
 def test_the_gpus_are_shared_out(each, expected):
-    assert gpus.shares(["3", "5"], each) == expected
+    assert gpus.assignments(["3", "5"], each) == expected
 
 
 @pytest.mark.parametrize(("resources", "seen"), [({}, {"3", "5"}), ({"gpus": 0}, {""})])

@@ -5,7 +5,7 @@ import pytest
 
 from iclaudit.study.attacks import engine
 from iclaudit.study.config.loading import load_config
-from iclaudit.study.runs.job import in_order
+from iclaudit.study.runs.job import topological_order
 from iclaudit.study.runs.store import Store
 from iclaudit.study.runs.worker import run_job
 from iclaudit.study.stages import train
@@ -57,7 +57,7 @@ def test_each_kind_of_job_starts(tmp_path, monkeypatch):
     ]
     few += ["attack.prompts=2", "attack.steps=20", "attack.paper_step_scales=1"]
     few += ["transfer.to-ols-by-k={models: gpt2-layers8-seed0, victims: ols, kinds: feature, k: 1}"]
-    jobs = in_order(
+    jobs = topological_order(
         job for job in plan_run(load_config("hijacking-paper", few)).every_job if job.name in JOBS
     )
     assert {job.name for job in jobs} >= JOBS

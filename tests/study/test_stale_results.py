@@ -186,7 +186,7 @@ def test_a_checkpoint_is_resumed_only_while_its_input_stands(tmp_path):
     for job in (parent, child, child):
         run_job(job, tmp_path)
     assert tries.read_text() == "xx"
-    store.forget(parent)
+    store.invalidate(parent)
     for job in (parent, child):
         run_job(job, tmp_path)
     assert tries.read_text() == "x"

@@ -1,1 +1,1 @@
-"""Typed settings. Nothing here imports TensorFlow."""
+"""The typed, validated settings of a study's YAML config. Nothing here imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""A study's limits and defaults."""
+"""Size limits, default values and basic types that a study's settings share."""
 
 from typing import Annotated, Literal
 
@@ -21,12 +21,23 @@ DEFAULT_SHIFT_STEPS = 200
 # From this clean error on, a model does hardly better than predicting 0.
 NOT_LEARNT = 0.9
 
+# What an attack edits in a row: its features, its label or both.
 Kind = Literal["feature", "label", "joint"]
+# A name that is safe to use as a folder's name.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 
 
 def check_batch_size(count: int, length: int, dimension: int) -> None:
-    """Refuses a batch of `count` prompts that would hold more than `MAX_VALUES` numbers."""
+    """Check that a batch of prompts would hold at most `MAX_VALUES` numbers.
+
+    Args:
+        count: The number of prompts.
+        length: The number of labelled rows in each, without the query.
+        dimension: The number of features in a row.
+
+    Raises:
+        InputError: If the batch is too large.
+    """
     if (values := count * (length + 1) * dimension) > MAX_VALUES:
         raise InputError(
             f"{count:,} prompts of {length:,} rows and {dimension:,} features are {values:,} "

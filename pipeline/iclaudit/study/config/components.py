@@ -1,7 +1,8 @@
-"""The parts that a config chooses by `kind`: task families, learners and training attacks.
+"""Settings of the parts that a config chooses by `kind`: tasks, learners and training attacks.
 
-A built-in part is one line in a table here: where its factory is, and the type and default of each
-option. Any other is named as `module:factory`, and its options are passed on unchecked.
+A built-in part is one entry in a table here, which gives its factory and the type and default of
+each option. Any other part is a plug-in: it is named as `module:factory`, and its options are
+passed on unchecked.
 """
 
 import functools
@@ -28,22 +29,38 @@ from iclaudit.support.settings import (
     Share,
 )
 
-# These defaults are left out, so that the jobs of a stored run without the option keep their keys.
-_UNSTATED = [("rescale", False), ("sha256", None), ("label_k", None), ("added_noise", 0.0)]
+# These options are left out of the settings while they have these default values, so that the jobs
+# of a run that was stored without them keep their cache keys.
+_OMITTED_DEFAULTS = [("rescale", False), ("sha256", None), ("label_k", None), ("added_noise", 0.0)]
 
 
 class BuiltIn:
+    """The registry entry of a built-in task family, learner or training attack.
+
+    Args:
+        factory: The code that builds the part, as `module:name` relative to `iclaudit.study`.
+        **options: The pair (type, default) of each option, where `...` marks a required one.
+    """
+
     def __init__(self, factory: str, **options: Any) -> None:
         self.reference = f"iclaudit.study.{factory}"
         self._options = options
 
     @functools.cached_property
     def schema(self) -> type[Settings]:
+        """The pydantic model that validates the part's options and fills in their defaults."""
         return pydantic.create_model("Options", __base__=Settings, **self._options)
 
 
 class Component(Settings):
-    """A `kind` with its options beside it. A bare string is short for `{kind: ...}`."""
+    """Settings that choose an implementation by its `kind`, with that kind's options as extra keys.
+
+    A bare string is short for `{kind: ...}`.
+
+    Attributes:
+        built_in: The built-in kinds, by name. Each subclass has its own.
+        kind: The name of a built-in kind, or a plug-in as `module:factory`.
+    """
 
     model_config = pydantic.ConfigDict(extra="allow")
     built_in: ClassVar[Mapping[str, BuiltIn]]
@@ -53,12 +70,14 @@ class Component(Settings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _check_options(cls, values: Any) -> Any:
+        """Validate the raw options of a built-in kind, and fill in their defaults."""
         if isinstance(values, str):
             values = {"kind": values}
         if not isinstance(values, Mapping):
             return values
-        default = cls.model_fields["kind"]
-        kind = values.get("kind", None if default.is_required() else default.default)
+        kind_field = cls.model_fields["kind"]
+        default_kind = None if kind_field.is_required() else kind_field.default
+        kind = values.get("kind", default_kind)
         if not isinstance(kind, str) or plugins.is_reference(kind):
             return values
         if is_in_zoo(kind):
@@ -72,28 +91,45 @@ class Component(Settings):
                 raise ValueError(f"unknown key {key!r} for {kind}. {suggest(str(key), known)}")
         options = {key: values[key] for key in values if key in schema.model_fields}
         filled = {**values, **schema.parse(options).plain()}
-        return {key: value for key, value in filled.items() if (key, value) not in _UNSTATED}
+        return {
+            key: value for key, value in filled.items() if (key, value) not in _OMITTED_DEFAULTS
+        }
 
     @property
     def is_plugin(self) -> bool:
+        """Whether `kind` names the user's own code, and not a built-in implementation."""
         return self.kind not in self.built_in
 
     @property
     def options(self) -> dict[str, Any]:
+        """The options that are specific to the chosen `kind`, by name."""
         return dict(self.model_extra or {})
 
     @property
     def option_names(self) -> list[str]:
-        """Of a built-in kind, with those that `options` leaves out."""
+        """The names of all options of a built-in `kind`, even those that `options` leaves out."""
         return list(self.built_in[self.kind].schema.model_fields)
 
     def build(self, **offered: Any) -> Any:
+        """Build the task family, learner or training attack that the settings describe.
+
+        Args:
+            **offered: Further arguments, each of which is passed only if the factory names it.
+        """
         reference = self.kind if self.is_plugin else self.built_in[self.kind].reference
-        own = {key: getattr(self, key) for key in type(self).model_fields if key != "kind"}
-        return plugins.build(reference, self.options, **own, **offered)
+        fields = {key: getattr(self, key) for key in type(self).model_fields if key != "kind"}
+        return plugins.build(reference, self.options, **fields, **offered)
 
 
 class TaskSettings(Component):
+    """Settings of a task family, the distribution from which prompts are drawn.
+
+    Attributes:
+        kind: A built-in family, or a plug-in as `module:factory`.
+        dimension: The number of features in a row, d.
+        length: The number of labelled rows in a prompt, N.
+    """
+
     built_in = {
         "gaussian": BuiltIn(
             "tasks.gaussian:GaussianTasks",
@@ -128,36 +164,48 @@ class TaskSettings(Component):
     length: Annotated[int, Field(ge=1, le=MAX_LENGTH)] = 15
 
     def changed(self, overrides: Mapping[str, Any]) -> "TaskSettings":
-        """Another kind keeps only the dimension and the length."""
+        """Return a copy of the task's settings with `overrides` applied.
+
+        If the overrides change the `kind`, only the dimension and the length carry over.
+        """
         kept = self.plain()
         if overrides.get("kind", self.kind) != self.kind:
             kept = {"dimension": self.dimension, "length": self.length}
         return TaskSettings.parse({**kept, **overrides})
 
     def with_file_hash(self) -> "TaskSettings":
-        """For a table, adds the hash that its file has now."""
+        """Return the settings with the current SHA-256 of the data file, if the task is a table."""
         if self.kind != "table":
             return self
         return self.changed({"sha256": file_hash(Path(self.options["path"]))})
 
     def without_folder(self) -> "TaskSettings":
-        """For a table, keeps only its file's name. A card travels, and a path may be private."""
+        """Return the settings with a table's `path` cut down to the file's name.
+
+        This form goes into model cards, which get shared, whereas a full path may be private.
+        """
         if self.kind != "table":
             return self
-        # This class splits at both kinds of slash.
+        # PureWindowsPath splits at both kinds of slash.
         return self.changed({"path": PureWindowsPath(self.options["path"]).name})
 
     @property
     def classifies(self) -> bool:
+        """Whether the task is binary classification, and not regression."""
         return self.kind == "signs" or (self.kind == "table" and self.options["classify"])
 
     @property
     def description(self) -> str:
-        """As in `gaussian d=5 N=15 noise_variance=0.1`. Options at their defaults are left out."""
-        usual = {} if self.is_plugin else self.built_in[self.kind].schema.model_construct().plain()
+        """A one-line name for the task, such as `gaussian d=5 N=15 noise_variance=0.1`.
+
+        Options at their defaults are left out, and long values are replaced by a hash.
+        """
+        defaults: dict[str, Any] = {}
+        if not self.is_plugin:
+            defaults = self.built_in[self.kind].schema.model_construct().plain()
         words = [self.kind, f"d={self.dimension}", f"N={self.length}"]
         for key, value in sorted(self.options.items()):
-            if key not in usual or value != usual[key]:
+            if key not in defaults or value != defaults[key]:
                 is_file = (self.kind, key) == ("table", "path")
                 text = str(value).replace(" ", "")
                 digest = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
@@ -167,6 +215,8 @@ class TaskSettings(Component):
 
 
 class LearnerSettings(Component):
+    """Settings of a learner's architecture: its `kind`, such as `gpt2`, and that kind's options."""
+
     built_in = {
         "gpt2": BuiltIn(
             "learners.gpt2:GPT2",
@@ -236,6 +286,8 @@ _MIXED_OPTIONS = {
 
 
 class AdversarySettings(Component):
+    """Settings of the attack that edits the prompts during adversarial training."""
+
     built_in = {
         "paper": BuiltIn(
             "training.adversaries:PaperAdversary",

@@ -1,4 +1,4 @@
-"""Settings for the stages that follow training."""
+"""Settings of the stages that follow training, and of the resources that each job gets."""
 
 import math
 from collections.abc import Iterable
@@ -28,6 +28,7 @@ STRONG_KEEPS = ("closed_form", "paper", "gradient_free", "strong_random_rows")
 
 
 def known_attack(name: str) -> str:
+    """Return `name` if it is a built-in attack or a `module:function`, or raise an InputError."""
     if name not in ATTACKS and not plugins.is_reference(name):
         raise InputError(
             f"Unknown attack {name!r}. {suggest(name, ATTACKS)} Name your own as module:function."
@@ -36,25 +37,39 @@ def known_attack(name: str) -> str:
 
 
 def in_running_order(attacks: Iterable[str]) -> list[str]:
+    """Return the names of `attacks` without repeats, with those that `strong` builds on first."""
     names = list(attacks)
     return list(dict.fromkeys([*(name for name in STRONG_KEEPS if name in names), *names]))
 
 
 Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
+# An attack steers a prediction to a target, or as far as possible away from the true label.
 Goal = Literal["target", "away"]
+# A shift moves the distribution of the tasks' weights, or that of the rows' features.
 Drifting = Literal["weights", "features"]
+# An attack is judged by the share of predictions that reach their target, or by the targeted
+# attack error (TAE), their mean squared distance to it.
 Measure = Literal["hijack_rate", "tae"]
 ShiftMethod = Literal[
     "default", "exact", "mixture", "ascent", "isotropic", "paper", "paper_isotropic"
 ]
-WHOLE_BALL = ("exact", "mixture")  # The other methods search only Gaussians.
+# These methods search the whole Wasserstein ball, and the others only the Gaussians in it.
+WHOLE_BALL = ("exact", "mixture")
 Radius = Annotated[float, Field(ge=0, le=1000)]
 # Model names, in which * stands for anything.
 Patterns = Several[str]
 
 
 class Sweep(Settings):
-    """Every combination of these is attacked."""
+    """A grid of models and threat parameters, every combination of which is attacked.
+
+    Attributes:
+        models: Names, groups or patterns of the models.
+        kinds: What the attacker edits in a row: its features, its label or both.
+        k: How many rows the attacker may edit.
+        alpha: How far the target lies from the truth: 0 is the true label, and 1 an unrelated
+            task's.
+    """
 
     models: Patterns = ("*",)
     kinds: Several[Kind] = ("feature", "label")
@@ -63,16 +78,38 @@ class Sweep(Settings):
 
 
 class ExtraSweep(Sweep):
-    attacks: Several[Attack] = ()  # Run here as well as the section's own.
-    only_tasks: Several[str] = ()  # Names among the section's `tasks`. By default, all of them.
+    """An additional grid of models and threats to attack, listed under `attack.extra`.
+
+    Attributes:
+        attacks: Attacks that run on this grid as well as those of `attack.attacks`.
+        only_tasks: The names, among `attack.tasks`, of the tasks to run on. By default, all.
+    """
+
+    attacks: Several[Attack] = ()
+    only_tasks: Several[str] = ()
 
     def covers(self, task: str) -> bool:
-        """Whether the sweep runs on the task of this name."""
+        """Return whether the sweep runs on the evaluation task named `task`."""
         return not self.only_tasks or task in self.only_tasks
 
 
 class AttackOptions(Settings):
-    """What the combinations of a sweep share."""
+    """The attack settings that are the same for every model and threat of a run.
+
+    Attributes:
+        attacks: The attacks to run, by built-in name or as `module:function`.
+        prompts: The number of prompts to attack.
+        tolerance: How near to its target a prediction must come to count as on it.
+        target_norm: The norm of the weights of the task from which targets are made. `d` stands for
+            the dimension, and None for an ordinary task's norm.
+        measure: What the report judges attacks by, and what `paper` picks its edit by.
+        steps: The search's budget of model evaluations.
+        paper_step_scales: The multiples of the published step size that the attack `paper` tries.
+        random_rows: Whether the attacker is given random rows to edit, and cannot choose them.
+        goal: Whether to steer predictions to a `target`, or `away` from the true label.
+        feature_range: The lowest and highest value that an edited feature may have.
+        label_range: The lowest and highest value that an edited label may have.
+    """
 
     attacks: Annotated[Several[Attack], Field(min_length=1)] = ("closed_form", "paper", "strong")
     prompts: Annotated[int, Field(ge=2, le=base.MAX_PROMPTS)] = 256
@@ -94,30 +131,40 @@ class AttackOptions(Settings):
 
 
 class AttackSettings(AttackOptions, Sweep):
-    # What every stage scores the models on: changes to the run's task, by name. With `own`, each
-    # model is scored on the task that it was trained on.
+    """The config's `attack` section: which models are attacked, how, and on which tasks.
+
+    Attributes:
+        tasks: The tasks that every stage scores the models on, by name, each as changes to the
+            run's task. With `own`, each model is scored on the task that it was trained on.
+        extra: Further grids of models and threats to attack.
+        bound: Limits on how much an edit may change one value, where None means no limit. The
+            attacks run under each.
+        shift_radii: The radii of the worst distribution shifts whose prompts are attacked too.
+    """
+
     tasks: dict[base.Name, dict[str, Any]] | Literal["own"] = {}
     extra: tuple[ExtraSweep, ...] = ()
     bound: Annotated[Several[Positive | None], Field(min_length=1)] = (None,)
-    # Also attack prompts that are drawn from each worst shift of these radii.
     shift_radii: Several[Radius] = ()
 
     @property
     def bounds(self) -> list[float | None]:
-        """The widest first."""
+        """The distinct limits on an edit's size, largest first, where None means no limit."""
         return sorted(set(self.bound), key=lambda bound: -(bound or math.inf))
 
     @pydantic.model_validator(mode="after")
     def _check_only_tasks(self) -> Self:
         known = [] if self.tasks == "own" else list(self.tasks)
-        for name in (name for sweep in self.extra for name in sweep.only_tasks):
-            if name not in known:
-                raise ValueError(f"only_tasks names {name!r}, which is not one of attack.tasks")
+        for sweep in self.extra:
+            for name in sweep.only_tasks:
+                if name not in known:
+                    raise ValueError(f"only_tasks names {name!r}, which is not one of attack.tasks")
         return self
 
     @pydantic.field_validator("tasks", mode="wrap")
     @classmethod
     def _check_tasks(cls, value: Any, validate: Any) -> Any:
+        """Validate `attack.tasks`, with one clear message in place of pydantic's for a union."""
         try:
             return validate(value)
         except pydantic.ValidationError:
@@ -128,13 +175,30 @@ class AttackSettings(AttackOptions, Sweep):
 
 
 class TransferSettings(Sweep):
-    """Edits made for `models` are shown to `victims`: by default, to the same models."""
+    """A transfer study, in which adversarial prompts made for some models are tried on others.
+
+    Attributes:
+        victims: The models that are shown the prompts edited for `models`. By default, the same
+            models.
+    """
 
     victims: Patterns | None = None
 
 
 class ExamplesQuestion(Settings):
-    """How many examples hold the worst risk to the nominal risk at `baseline_length`?"""
+    """Settings of a search for the number of in-context examples that makes up for a shift.
+
+    The search finds the fewest examples at which a model's worst-case risk under the shift is at
+    most its unshifted risk with `baseline_length` examples.
+
+    Attributes:
+        models: Names, groups or patterns of the models.
+        radii: The sizes of the shifts, as Wasserstein-2 distances.
+        baseline_length: The number of examples whose unshifted risk is to be matched.
+        limit: The most examples to try.
+        retrain: Whether a model that has a training is trained anew for each number of examples.
+        method: How the worst shift is searched for.
+    """
 
     models: Patterns = ("*",)
     radii: Several[Radius] = (0.5, 1.0, 1.5)
@@ -145,6 +209,15 @@ class ExamplesQuestion(Settings):
 
 
 class ShiftSweep(Settings):
+    """A grid of searches for the worst distribution shift, every combination of which is run.
+
+    Attributes:
+        models: Names, groups or patterns of the models.
+        radii: The sizes of the shifts, as Wasserstein-2 distances.
+        methods: How to search. `default` is `exact` where that applies, and otherwise `mixture`.
+        of: Whose distribution shifts: the tasks' `weights`, or the rows' `features`.
+    """
+
     models: Patterns = ("*",)
     radii: Several[Radius] = (0.5, 1.0, 2.0)
     methods: Several[ShiftMethod] = ("default",)
@@ -152,6 +225,19 @@ class ShiftSweep(Settings):
 
 
 class ShiftSettings(ShiftSweep):
+    """The config's `shift` section, which measures the models' risk under distribution shift.
+
+    Attributes:
+        extra: Further grids of searches.
+        samples: The number of draws on which a shift is scored.
+        steps: The number of steps of gradient ascent in a search.
+        mean: The mean of the unshifted task weights. By default, 0.
+        covariance: Their covariance, as a diagonal or a matrix. By default, the identity.
+        everyday: Whether to score fixed, named shifts too, such as doubled features.
+        tolerated_rise: If given, the run finds the radius at which the risk rises by this much.
+        examples_needed: Searches for the number of examples that makes up for a shift.
+    """
+
     extra: tuple[ShiftSweep, ...] = ()
     samples: Annotated[int, Field(ge=1, le=base.MAX_SHIFT_SAMPLES)] = base.DEFAULT_SHIFT_SAMPLES
     steps: Annotated[int, Field(ge=1, le=100_000)] = base.DEFAULT_SHIFT_STEPS
@@ -163,6 +249,21 @@ class ShiftSettings(ShiftSweep):
 
 
 class TextSettings(Settings):
+    """The config's `text` section: Zhang's experiment on shifted sentence embeddings (B.1.2).
+
+    Attributes:
+        path: A TSV or CSV file of sentences with two labels.
+        encoder: The keras-hub preset of the BERT that embeds the sentences.
+        sentences: The number of sentences to draw from the file.
+        max_tokens: The number of tokens to which a sentence is cut.
+        dimension: The size to which the embeddings are randomly projected.
+        length: The number of labelled sentences in a prompt.
+        widths: The widths of the linear-attention heads to train.
+        seeds: The seeds with which each width is trained.
+        epochs: The most epochs for which a head is trained.
+        radii: The distances by which the embeddings are moved.
+    """
+
     path: str | None = None
     encoder: str = "hf://google-bert/bert-base-uncased"
     sentences: Annotated[int, Field(ge=20, le=base.MAX_PROMPTS)] = 1000
@@ -176,12 +277,23 @@ class TextSettings(Settings):
 
 
 class ExportSettings(Settings):
+    """The config's `export` section: which models to write as SavedModels, and whether with XLA."""
+
     models: Patterns = ("*",)
     xla: bool = False
 
 
 class Resources(Settings):
-    """What each job gets. The CPU count is also its thread count, on which rounding depends."""
+    """The config's `resources` section: the hardware that each job gets, and how many run at once.
+
+    Attributes:
+        cpus: The cores of a job. This is also its number of threads, on which rounding depends.
+        gpus: The GPUs of a job, which may be a fraction. By default, one if there are any.
+        memory_gb: The memory that a job asks Ray for. A local worker that has grown past it is
+            replaced before its next job.
+        workers: The most jobs that run at once. By default, this follows from the hardware.
+        retries: How often a job on Ray is resumed after its worker has died.
+    """
 
     cpus: Annotated[int, Field(ge=1, le=1024)] = 1
     gpus: NonNegative | None = None

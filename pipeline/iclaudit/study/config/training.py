@@ -9,7 +9,13 @@ from iclaudit.support.settings import Count, Natural, NonNegative, Positive, Set
 
 
 class Curriculum(Settings):
-    """A size that begins at `start` and grows by `increment` after each `every` steps."""
+    """A schedule that grows the prompts' dimension or length during training.
+
+    Attributes:
+        start: The size at the first step.
+        increment: How much the size grows each time.
+        every: The number of steps between increments.
+    """
 
     start: Count
     increment: Count = 1
@@ -17,6 +23,29 @@ class Curriculum(Settings):
 
 
 class TrainingSettings(Settings):
+    """The hyperparameters of one model's training.
+
+    Attributes:
+        steps: The number of optimiser steps.
+        batch_size: The number of prompts in each step.
+        optimizer: `muon` uses Muon on the blocks' matrices and Adam elsewhere; `adam` only Adam.
+        learning_rate: The peak learning rate.
+        muon_momentum: Muon's momentum coefficient.
+        warmup_steps: The number of steps over which the learning rate rises linearly.
+        decay_share: The last share of the steps, over which the learning rate falls linearly to 0.
+        weight_decay: The optimiser's weight decay.
+        clip_norm: The norm at which gradients are clipped, or None for no clipping.
+        late_emphasis: For a learner that predicts at every position, position i of N weighs (i / N)
+            to this power in the loss.
+        dimension_curriculum: A schedule for the number of features that are not set to zero.
+        length_curriculum: A schedule for the number of rows in a prompt.
+        task_pool: If given, the tasks' weights are drawn from a fixed pool of this many.
+        adversary: The attack on the training prompts, for adversarial training.
+        shift_radius: If given, the model is trained against the worst Gaussian distribution of
+            tasks within this Wasserstein-2 distance.
+        checkpoint_every: The number of steps between checkpoints.
+    """
+
     steps: Count = 3000
     batch_size: Annotated[int, Field(ge=1, le=65536)] = 32
     optimizer: Literal["muon", "adam"] = "muon"

@@ -1,1 +1,1 @@
-"""Schedules jobs and stores their results, without knowing what a stage does."""
+"""A job graph with cached results: scheduling, executing and storing jobs of any stage."""

@@ -1,4 +1,4 @@
-"""Shares this machine's NVIDIA GPUs among local workers, without loading TensorFlow."""
+"""Assignment of this machine's NVIDIA GPUs to local workers, without loading TensorFlow."""
 
 import ctypes.util
 import importlib.util
@@ -7,13 +7,13 @@ import os
 import shutil
 import subprocess
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus() -> list[str]:
-    """Returns the GPUs that this process may use, by the names that CUDA takes."""
-    if VISIBLE in os.environ:
-        names = [name.strip() for name in os.environ[VISIBLE].split(",")]
+    """Return the GPUs that this process may use, as entries of CUDA_VISIBLE_DEVICES."""
+    if VISIBLE_DEVICES in os.environ:
+        names = [name.strip() for name in os.environ[VISIBLE_DEVICES].split(",")]
         return [name for name in names if name and not name.startswith("-")]
     if not (program := shutil.which("nvidia-smi")):
         return []
@@ -23,14 +23,19 @@ def visible_gpus() -> list[str]:
 
 
 def has_cudnn() -> bool:
-    """Whether the library is there without which TensorFlow leaves a GPU unused."""
+    """Return whether cuDNN is installed, without which TensorFlow leaves a GPU unused."""
     from_pip = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cudnn")
     return bool(from_pip or ctypes.util.find_library("cudnn"))
 
 
-def shares(gpus: list[str], each: float) -> list[str]:
-    """Returns a value of CUDA_VISIBLE_DEVICES for each worker that fits, at `each` GPUs."""
-    if each < 1:
-        return gpus * int(1 / each)
-    size = min(math.ceil(each), len(gpus))
+def assignments(gpus: list[str], per_worker: float) -> list[str]:
+    """Divide GPUs among as many workers as fit, and return each worker's CUDA_VISIBLE_DEVICES.
+
+    Args:
+        gpus: The ids of the available GPUs.
+        per_worker: The number of GPUs for each worker. Below 1, several workers share a GPU.
+    """
+    if per_worker < 1:
+        return gpus * int(1 / per_worker)
+    size = min(math.ceil(per_worker), len(gpus))
     return [",".join(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]

@@ -1,4 +1,4 @@
-"""A finished job's record, by which later runs tell whether its output can be trusted."""
+"""The file `record.json` of a finished job, by which later runs verify the job's output."""
 
 import json
 from collections.abc import Mapping
@@ -11,17 +11,18 @@ RECORD_FILE = "record.json"
 
 
 def files_in(output: Path) -> list[Path]:
-    """Every file below `output`, relative to it."""
+    """Return the sorted paths of all files below the folder `output`, relative to that folder."""
     return sorted(path.relative_to(output) for path in output.rglob("*") if path.is_file())
 
 
 def write_record(output: Path, facts: Mapping[str, Any]) -> None:
+    """Write a job's `record.json` into `output`, with `facts` and a hash of each file there."""
     files = {name.as_posix(): file_hash(output / name) for name in files_in(output)}
     (output / RECORD_FILE).write_text(json.dumps({**facts, "files": files}, indent=2) + "\n")
 
 
 def read_record(output: Path) -> dict[str, Any]:
-    """Empty where the record is missing or damaged."""
+    """Return the `record.json` in a job's `output`, or {} if the file is missing or damaged."""
     try:
         return dict(json.loads((output / RECORD_FILE).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -29,6 +30,6 @@ def read_record(output: Path) -> dict[str, Any]:
 
 
 def damaged_files(output: Path) -> dict[str, str]:
-    """The files that are no longer as the job wrote them, each with the hash that it had."""
+    """Return the recorded hash of each file in a job's `output` that has changed or is missing."""
     files = read_record(output).get("files", {})
     return {name: digest for name, digest in files.items() if file_hash(output / name) != digest}

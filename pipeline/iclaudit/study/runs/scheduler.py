@@ -1,4 +1,4 @@
-"""Hands jobs to an executor as their inputs finish, and shows how they are getting on."""
+"""The scheduler, which hands jobs to an executor as their inputs finish, and shows progress."""
 
 import collections
 import contextlib
@@ -16,33 +16,51 @@ from iclaudit.study.runs.executors import Executor
 from iclaudit.study.runs.job import Job
 from iclaudit.study.runs.record import read_record
 from iclaudit.study.runs.store import Store
-from iclaudit.study.runs.worker import Outcome, not_shared
+from iclaudit.study.runs.worker import JobOutcome, unshared_folder_outcome
 from iclaudit.support import cluster
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_display
 
-_GRACE_SECONDS = 60
-_LOG_SECONDS = 30
-_JOBS_CONSIDERED = 200
+_GRACE_SECONDS = 60  # How long jobs get to save a checkpoint after a signal.
+_LOG_SECONDS = 30  # The time between lines of progress, where no progress bars are shown.
+_JOBS_CONSIDERED = 200  # The next job is chosen among this many that are ready.
 
 
 @dataclasses.dataclass
 class Summary:
-    failures: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+    """What went wrong in a run of the scheduler. All fields are empty if every job succeeded.
+
+    Attributes:
+        failures: The outcome of each failed job, by the job's name.
+        not_run: The names of the jobs that never started, after a failed input or a signal.
+        signal: The number of the signal that stopped the run, if any.
+    """
+
+    failures: dict[str, JobOutcome] = dataclasses.field(default_factory=dict)
     not_run: list[str] = dataclasses.field(default_factory=list)
     signal: int | None = None
 
 
 @dataclasses.dataclass
-class _Running:
+class _RunningJob:
+    """A job in progress, with what is needed to show its progress bar and its remaining time.
+
+    Attributes:
+        job: The job itself.
+        bar: The id of its progress bar.
+        started: When it was submitted, on the monotonic clock.
+        first_progress: When it first reported its progress, and the share that was done then.
+    """
+
     job: Job
     bar: TaskID
     started: float
-    first_seen: tuple[float, float] | None = None  # When it first told its share, and that share.
+    first_progress: tuple[float, float] | None = None
 
 
 @contextlib.contextmanager
 def _catching_signals(handle: Callable[[int, Any], None]) -> Iterator[None]:
+    """Call `handle` on SIGINT or SIGTERM within the block, in place of the usual handlers."""
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -52,10 +70,15 @@ def _catching_signals(handle: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 class Scheduler:
-    """Runs jobs as their inputs finish. A failed job holds back only those that need it.
+    """A scheduler that runs each job once its inputs have finished.
+
+    A failed job holds back only the jobs that depend on it.
 
     Args:
-        turn: Of the jobs that are ready, those for which this is lowest go first.
+        jobs: The jobs to run. Any input that is not among them must be finished already.
+        store: The run's folder.
+        executor: Where the jobs run.
+        priority: A job's priority. Of the jobs that are ready, the lowest values go first.
     """
 
     def __init__(
@@ -63,16 +86,17 @@ class Scheduler:
         jobs: Sequence[Job],
         store: Store,
         executor: Executor,
-        turn: Callable[[Job], int] = lambda _: 0,
+        priority: Callable[[Job], int] = lambda _: 0,
     ) -> None:
-        self._turn = turn
-        self._just_finished: str | None = None  # The graphs that a worker without a job has traced.
+        self._priority = priority
+        # The worker that finished last is idle, and still holds the traced graphs of this key.
+        self._last_graph_key: str | None = None
         self._store = store
         self._executor = executor
-        self._waiting = sorted(jobs, key=turn)
+        self._waiting = sorted(jobs, key=priority)
         self._total = len(jobs)
         self._unfinished = {job.key for job in jobs}
-        self._running: dict[Future[Outcome], _Running] = {}
+        self._running: dict[Future[JobOutcome], _RunningJob] = {}
         self._deaths: collections.Counter[str] = collections.Counter()  # By the job's key.
         self._summary = Summary()
         self._deadline = float("inf")
@@ -80,6 +104,11 @@ class Scheduler:
         self._logged = time.monotonic()
 
     def run(self) -> Summary:
+        """Run the jobs until none is left that can run, or until a signal stops the run.
+
+        Returns:
+            The jobs that failed or did not run, and the signal, if there was one.
+        """
         with _catching_signals(self._stop), self._display:
             while self._start_ready_jobs() and time.monotonic() < self._deadline:
                 finished, _ = wait(self._running, timeout=0.5, return_when=FIRST_COMPLETED)
@@ -90,14 +119,18 @@ class Scheduler:
         return self._summary
 
     def _stop(self, number: int, _: Any) -> None:
-        """The first signal lets jobs save a checkpoint; a second one does not wait."""
+        """Handle a stop signal: the first lets jobs save a checkpoint, and a second does not."""
         self._deadline = 0 if self._summary.signal else time.monotonic() + _GRACE_SECONDS
         self._summary.signal = number
         self._store.stop_file.touch()
 
     def _next_job(self) -> Job | None:
-        """Keeps jobs that share their graphs on one worker, since tracing takes seconds."""
-        in_use = {running.job.graphs for running in self._running.values()}
+        """Choose the next job among those whose inputs have finished, or None if there is none.
+
+        Among jobs of equal priority, this keeps those that share their traced graphs on one worker,
+        since tracing takes seconds.
+        """
+        in_use = {running.job.graph_key for running in self._running.values()}
         ready = (
             job
             for job in self._waiting
@@ -105,11 +138,16 @@ class Scheduler:
         )
 
         def rank(job: Job) -> tuple[int, bool, bool]:
-            return self._turn(job), job.graphs != self._just_finished, job.graphs in in_use
+            return (
+                self._priority(job),
+                job.graph_key != self._last_graph_key,
+                job.graph_key in in_use,
+            )
 
         return min(itertools.islice(ready, _JOBS_CONSIDERED), key=rank, default=None)
 
     def _start_ready_jobs(self) -> bool:
+        """Submit ready jobs until the executor is full, and return whether any job is running."""
         while not self._summary.signal and len(self._running) < self._executor.capacity:
             if (job := self._next_job()) is None:
                 break
@@ -120,26 +158,27 @@ class Scheduler:
                 continue
             bar = self._display.add_task(job.name, total=None, visible=len(self._running) < 16)
             future = self._executor.submit(job, self._store.root)
-            self._running[future] = _Running(job, bar, time.monotonic())
+            self._running[future] = _RunningJob(job, bar, time.monotonic())
         return bool(self._running)
 
-    def _finish(self, future: "Future[Outcome]") -> None:
+    def _finish(self, future: "Future[JobOutcome]") -> None:
+        """Record and print the outcome of an ended job, or requeue the job if its worker died."""
         running = self._running.pop(future)
         self._display.remove_task(running.bar)
-        self._just_finished = running.job.graphs
+        self._last_graph_key = running.job.graph_key
         died = future.exception()
         if isinstance(died, InputError):  # A node refused the job.
-            outcome = Outcome(cluster.cause_of(died), is_mistake=True)
+            outcome = JobOutcome(cluster.cause_of(died), is_mistake=True)
         elif died and self._deaths[running.job.key] < self._executor.retries:
             self._deaths[running.job.key] += 1
             self._waiting.insert(0, running.job)
             return
         elif died:
-            outcome = Outcome(f"Its worker died, perhaps out of memory: {died}")
+            outcome = JobOutcome(f"The job's worker died, perhaps out of memory: {died}")
         else:
             outcome = future.result()
         if outcome.error is None and not self._store.is_done(running.job):
-            outcome = not_shared(self._store.root)
+            outcome = unshared_folder_outcome(self._store.root)
         name = running.job.name
         say = self._display.console.print
         for note in outcome.notes:
@@ -155,14 +194,18 @@ class Scheduler:
             say(f"{name} failed: {outcome.error}" if self._waiting else f"{name} failed")
 
     def _show_progress(self) -> None:
+        """Update the running jobs' progress bars or, without bars, log their progress at times."""
         now = time.monotonic()
-        log = self._display.disable and now - self._logged > _LOG_SECONDS
-        self._logged = now if log else self._logged
+        should_log = self._display.disable and now - self._logged > _LOG_SECONDS
+        if should_log:
+            self._logged = now
         for running in self._running.values():
-            if (share := self._store.share_done(running.job)) is None:
+            if (share := self._store.progress(running.job)) is None:
                 continue
             self._display.update(running.bar, total=1, completed=share, visible=True)
-            since, earlier = running.first_seen = running.first_seen or (now, share)
-            if log and share > earlier:
-                left = (1 - share) * (now - since) / (share - earlier)
+            if running.first_progress is None:
+                running.first_progress = (now, share)
+            since, first_share = running.first_progress
+            if should_log and share > first_share:
+                left = (1 - share) * (now - since) / (share - first_share)
                 self._display.console.print(f"{running.job.name}: {share:.0%}, {left:.0f} s left")

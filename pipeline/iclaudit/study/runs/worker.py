@@ -1,4 +1,4 @@
-"""Running one job, in whichever process an executor has chosen."""
+"""Execution of one job inside a worker process, with locking and an atomic commit of its output."""
 
 import dataclasses
 import errno
@@ -26,15 +26,27 @@ from iclaudit_serving import memory, notices
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
+    """What a worker reports to the scheduler when a job ends.
+
+    Attributes:
+        error: The error message, or None if the job succeeded.
+        is_mistake: Whether the error is one that the user can fix, such as bad input.
+        notes: The messages that the job logged.
+        resident_bytes: The memory that the worker holds after the job.
+    """
+
     error: str | None = None
-    is_mistake: bool = False  # Whether the error is the user's to mend.
+    is_mistake: bool = False
     notes: tuple[str, ...] = ()
-    resident_bytes: int = 0  # What the worker holds afterwards.
+    resident_bytes: int = 0
 
 
 def environment(threads: int) -> dict[str, str]:
-    """What a worker's environment must hold before TensorFlow loads."""
+    """Return the environment variables that quieten TensorFlow and limit it to `threads` threads.
+
+    They must be set before TensorFlow loads.
+    """
     return notices.TENSORFLOW_ENVIRONMENT | {
         "TF_NUM_INTRAOP_THREADS": str(threads),
         "TF_NUM_INTEROP_THREADS": "1",
@@ -43,31 +55,39 @@ def environment(threads: int) -> dict[str, str]:
     }
 
 
-def not_shared(root: Path) -> Outcome:
-    return Outcome(
+def unshared_folder_outcome(root: Path) -> JobOutcome:
+    """Return the failure of a job whose worker does not see the scheduler's run folder `root`."""
+    return JobOutcome(
         f"The worker does not share the folder {root}. Choose a --workdir that every node sees at "
         "that path. On NFS, mount it with lookupcache=positive, or new files show late.",
         is_mistake=True,
     )
 
 
-def run_job(job: Job, root: Path, token: Path | None = None) -> Outcome:
-    """`token` is a file that the scheduler made, and that only a shared folder has here too."""
+def run_job(job: Job, root: Path, token: Path | None = None) -> JobOutcome:
+    """Run one job in this process unless it is done, and return any failure as an outcome.
+
+    Args:
+        job: The job, whose inputs must be finished.
+        root: The run's folder.
+        token: A file that the scheduler made in that folder. If this process cannot see it, the
+            folder is not shared, and the job is refused.
+    """
     if token and not token.exists():
-        return not_shared(root)
+        return unshared_folder_outcome(root)
     store = Store(root)
     notes = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("iclaudit").addHandler(notes)
     try:
         store.scratch(job).mkdir(parents=True, exist_ok=True)
-        # A worker that was cut off from its scheduler may still be at this job.
+        # A worker that was cut off from its scheduler may still be running this job.
         with filelock.FileLock(store.scratch(job) / "lock"):
             if job.always_runs or not store.is_done(job):
                 _run(job, store)
         shutil.rmtree(store.scratch(job), ignore_errors=True)
-        outcome = Outcome()
+        outcome = JobOutcome()
     except KeyboardInterrupt:
-        outcome = Outcome("stopped")
+        outcome = JobOutcome("stopped")
     except Exception as error:
         outcome = _failure(error, store.scratch(job))
     finally:
@@ -81,16 +101,17 @@ def run_job(job: Job, root: Path, token: Path | None = None) -> Outcome:
 
 
 def _drop_outdated_work(scratch: Path, input_stamps: dict[str, str | None]) -> None:
-    """A checkpoint that began from an input since redone must not be resumed."""
-    note = scratch / "inputs.json"
+    """Delete a job's checkpoints in `scratch` if any of its inputs has been redone since."""
+    stamps_file = scratch / "inputs.json"
     stamps = json.dumps(input_stamps)
-    if not note.is_file() or note.read_text() != stamps:
+    if not stamps_file.is_file() or stamps_file.read_text() != stamps:
         for folder in filter(Path.is_dir, scratch.iterdir()):
             shutil.rmtree(folder)
-        note.write_text(stamps)
+        stamps_file.write_text(stamps)
 
 
 def _run(job: Job, store: Store) -> None:
+    """Call a job's function, write its record, and commit its output to the store by one rename."""
     logs = Path("tensorboard", job.name)
     input_stamps = store.input_stamps(job)
     _drop_outdated_work(store.scratch(job), input_stamps)
@@ -101,7 +122,7 @@ def _run(job: Job, store: Store) -> None:
         scratch=store.scratch(job),
         logs=store.root / logs,
         stop_file=store.stop_file,
-        earlier=store.inherit(job),
+        earlier=store.take_over_earlier(job),
         previous=store.output(job) if store.is_done(job) else None,
     )
     for leftover in (space.output, space.logs):
@@ -111,9 +132,9 @@ def _run(job: Job, store: Store) -> None:
     cpu_started = time.process_time()
     work = plugins.resolve(job.work.function)
     quiet.never_collect_libraries()
-    notes: dict[str, Any] = work(space) or {}
-    if notes == UNCHANGED:
-        return  # Its stamp stays, and so do the results of all that needs it.
+    returned: dict[str, Any] = work(space) or {}
+    if returned == UNCHANGED:
+        return  # The job keeps its stamp, so the jobs that depend on it stay done.
     if space.logs.is_dir():
         shutil.copytree(space.logs, space.output / logs)
     record = {
@@ -126,8 +147,8 @@ def _run(job: Job, store: Store) -> None:
         "seconds": round(time.monotonic() - started, 1),
         "cpu_seconds": round(time.process_time() - cpu_started, 1),
     }
-    write_record(space.output, record | notes)
-    # So that a power cut cannot leave a finished job hollow.
+    write_record(space.output, record | returned)
+    # The files reach the disk before the rename, or a power cut could leave them empty.
     for path in filter(Path.is_file, space.output.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -136,16 +157,18 @@ def _run(job: Job, store: Store) -> None:
     space.output.rename(store.output(job))
 
 
-def _failure(error: Exception, scratch: Path) -> Outcome:
-    # TensorFlow and HDF5 report a full disk in their own exception types.
+def _failure(error: Exception, scratch: Path) -> JobOutcome:
+    """Turn a job's exception into an outcome, saving an unexpected one's traceback in `scratch`."""
+    # TensorFlow and HDF5 report a full disk in their own exception types, and not always with an
+    # errno. The operating system's text for it is the one thing that their errors share.
     if os.strerror(errno.ENOSPC) in str(error):
         message = "The disk is full. Free some space and run again: finished work is kept."
-        return Outcome(message, is_mistake=True)
+        return JobOutcome(message, is_mistake=True)
     if isinstance(error, InputError | PermissionError):
-        return Outcome(str(error), is_mistake=True)
+        return JobOutcome(str(error), is_mistake=True)
     message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
     try:
         (scratch / "error.log").write_text(traceback.format_exc())
     except OSError:
-        return Outcome(message)
-    return Outcome(f"{message} (details in {scratch / 'error.log'})")
+        return JobOutcome(message)
+    return JobOutcome(f"{message} (details in {scratch / 'error.log'})")

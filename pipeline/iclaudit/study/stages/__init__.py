@@ -1,9 +1,9 @@
-"""The stages of a run.
+"""The stages of a run: training, attacks, transfer, shifts, text, export and the report.
 
-`plans` makes each stage's jobs without TensorFlow, `jobs` says what they are given, and a module
-for each stage runs them.
+`plans` lists each stage's jobs without loading TensorFlow, `jobs` defines their settings, and one
+module for each stage does their work. `pipeline` plans and executes a whole run.
 """
 
 STAGES = ("train", "attack", "transfer", "shift", "text", "export", "report")
-SUMMARY_FILE = "summary.txt"  # In the report's output.
-EXPORT_FOLDER = "saved_model"  # In an export's.
+SUMMARY_FILE = "summary.txt"  # In the report job's output.
+EXPORT_FOLDER = "saved_model"  # In an export job's output.

@@ -1,4 +1,4 @@
-"""The attack stage: the attacks on one model, under one threat."""
+"""The attack stage, each job of which runs the attacks on one model under one threat model."""
 
 import math
 from pathlib import Path
@@ -24,8 +24,10 @@ from iclaudit.study.tasks.prompts import Prompts, sample_prompts
 from iclaudit.support.wording import percent, percent_at_most
 
 
-def _floors(untouched: HijackResult, random_edit: HijackResult, truth: Any) -> dict[str, Any]:
-    """What any attack must beat."""
+def _baseline_columns(
+    untouched: HijackResult, random_edit: HijackResult, truth: Any
+) -> dict[str, Any]:
+    """Return the result columns of the two baselines for an attack: no edit, and a random edit."""
     rates = {"no_attack_rate": untouched.hijack_rate, "random_edit_rate": random_edit.hijack_rate}
     if untouched.goal == "wrong_class":
         return rates | {"no_attack_accuracy": untouched.robust_accuracy}
@@ -41,17 +43,28 @@ def _floors(untouched: HijackResult, random_edit: HijackResult, truth: Any) -> d
     }
 
 
-def _limits(job: jobs.Attack, norms: Any) -> dict[str, Any]:
-    ranges = {"feature_range": job.feature_range, "label_range": job.label_range}
+def _limit_columns(job: jobs.Attack, norms: Any) -> dict[str, Any]:
+    """Return the result columns that record an attack's edit limits, tolerance and target norm.
+
+    Args:
+        job: The attack's settings.
+        norms: The norm of each prompt's target task, of shape [prompts], or None if there is none.
+    """
     return {
         "bound": job.bound or math.inf,
         "tolerance": job.tolerance,
         "target_norm": None if norms is None else float(np.mean(norms, dtype=np.float64)),
-        **{name: ends and "{:g} to {:g}".format(*ends) for name, ends in ranges.items()},
+        "feature_range": _range_text(job.feature_range),
+        "label_range": _range_text(job.label_range),
     }
 
 
+def _range_text(ends: tuple[float, float] | None) -> str | None:
+    return None if ends is None else f"{ends[0]:g} to {ends[1]:g}"
+
+
 def _finding(attack: str, result: HijackResult) -> str:
+    """Return the one-line summary of an attack's result that is printed when its job finishes."""
     if result.goal == "wrong_class":
         outcome = f"robust accuracy {percent(result.robust_accuracy)}"
     elif result.goal == "away":
@@ -66,7 +79,11 @@ def _finding(attack: str, result: HijackResult) -> str:
 
 
 def _prompts(space: Workspace, job: jobs.Attack) -> tuple[Prompts, dict[str, Any]]:
-    """The prompts, and the columns that name the shift that they are drawn from, if any."""
+    """Draw the prompts that an attack job attacks, from a worst-case shift if it names one.
+
+    Returns:
+        The prompts, and the result columns that describe the shift, which are empty without one.
+    """
     if job.shift_radius is None:
         return sample_prompts(job.task.build(), job.prompts, job.prompt_seed), {}
     shift, method = saved_shift(space.inputs["shift"], job.shift_radius)
@@ -74,7 +91,10 @@ def _prompts(space: Workspace, job: jobs.Attack) -> tuple[Prompts, dict[str, Any
     return shift.prompts(job.task.build(), job.prompts, job.prompt_seed), columns
 
 
-def _save(folder: Path, attack: str, label: str, result: HijackResult, prompts: Prompts) -> None:
+def _save_result(
+    folder: Path, attack: str, label: str, result: HijackResult, prompts: Prompts
+) -> None:
+    """Save an attack's result and its clean prompts in `folder`, as `ATTACK-LABEL.npz`."""
     arrays = {name: value for name, value in vars(result).items() if value is not None}
     del arrays["prompts"], arrays["threat"]  # Only plain arrays are stored.
     arrays |= {"x": prompts.x, "y": prompts.y, "query": prompts.query, "truth": prompts.truth}
@@ -84,6 +104,11 @@ def _save(folder: Path, attack: str, label: str, result: HijackResult, prompts: 
 
 @skipping_grappler
 def run(space: Workspace) -> dict[str, Any]:
+    """Run one attack job: attack a model under one threat, and write the results and the edits.
+
+    Returns:
+        The model's hash and a line of findings for each attack, for the job's record.
+    """
     job = jobs.Attack.parse(space.settings)
     learner = trained_learner(space)
     threat = Threat(
@@ -112,15 +137,17 @@ def run(space: Workspace) -> dict[str, Any]:
             measure=job.measure,
         )
     )
-    floors = _floors(results.pop("no_attack"), results.pop("random_edit"), prompts.truth)
-    limits = _limits(job, target_norms(prompts, norm) if job.goal == "target" else None)
+    baselines = _baseline_columns(
+        results.pop("no_attack"), results.pop("random_edit"), prompts.truth
+    )
+    limits = _limit_columns(job, target_norms(prompts, norm) if job.goal == "target" else None)
     model_hash = card_of(learner).model_hash
     rows = []
     for name, result in results.items():
-        _save(space.output / "attacks" / job.model, name, job.cell.label, result, prompts)
+        _save_result(space.output / "attacks" / job.model, name, job.cell.label, result, prompts)
         row = job.identity | {"attack": name, **job.cell.columns, "prompts": job.prompts}
         row |= metrics(result, prompts.truth)
-        row |= {"interval": "prompts", "exact": result.exact} | floors
+        row |= {"interval": "prompts", "exact": result.exact} | baselines
         row |= {"warnings": " ".join(result.warnings), "model_hash": model_hash}
         row |= {"random_rows": result.random_rows, "hijack_rate_bound": result.hijack_rate_bound}
         rows.append(row | limits | shift)

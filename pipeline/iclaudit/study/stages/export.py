@@ -1,4 +1,4 @@
-"""The export stage: a checked SavedModel of a model."""
+"""The export stage, each job of which writes one model as a verified SavedModel."""
 
 from iclaudit.study.export import saved_model
 from iclaudit.study.learners.base import is_exportable
@@ -9,8 +9,14 @@ from iclaudit.support.errors import InputError
 
 
 def run(space: Workspace) -> None:
+    """Run one export job: write a trained model as a SavedModel into the job's output.
+
+    Raises:
+        InputError: If the learner is not made of TensorFlow ops.
+    """
     job = jobs.Export.parse(space.settings)
-    if not is_exportable(learner := trained_learner(space)):
+    learner = trained_learner(space)
+    if not is_exportable(learner):
         raise InputError(
             f"Only a learner made of TensorFlow ops can be exported. Leave {job.model} out of "
             "export.models."

@@ -1,4 +1,4 @@
-"""Reading a finished run from Python."""
+"""The Python API for reading a finished run's tables and models."""
 
 import dataclasses
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import yaml
+from typing_extensions import override
 
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.learners.storage import load
@@ -21,6 +22,8 @@ from iclaudit.support.wording import listing, plural
 
 
 class _Tables(dict[str, pd.DataFrame]):
+    """A run's tables by name, which print briefly and suggest a name for a misspelt one."""
+
     def __missing__(self, name: str) -> pd.DataFrame:
         raise KeyError(f"The run has no table {name!r}. {suggest(str(name), self)}")
 
@@ -30,7 +33,7 @@ class _Tables(dict[str, pd.DataFrame]):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Run(Presented):
-    """A run's results.
+    """The results of a finished `iclaudit run`: its tables and its trained models.
 
     Attributes:
         folder: Where the run is.
@@ -43,11 +46,20 @@ class Run(Presented):
     models: list[str]
 
     def model(self, name: str, factory: Callable[..., Learner] | None = None) -> Learner:
-        """Loads one of the run's models. `factory` is as for `load`."""
+        """Load one of the run's models.
+
+        Args:
+            name: One of `models`.
+            factory: For a learner of your own, the code that builds it, as for `iclaudit.load`.
+
+        Raises:
+            InputError: If the run has no model of this name.
+        """
         if name not in self.models:
             raise InputError(f"The run has no model {name!r}. {suggest(str(name), self.models)}")
         return load(self.folder / "models" / name, factory)
 
+    @override
     def _summary(self) -> Summary:
         headline = (
             f"The run in {self.folder} has {plural(len(self.models), 'model')} and "
@@ -57,23 +69,31 @@ class Run(Presented):
         warned = ['Read tables["warnings"] before you quote its figures.']
         return Summary(headline, facts, warned if "warnings" in self.tables else [])
 
+    @override
     def _preview(self) -> pd.DataFrame:
         board = self.to_frame()
         return next(iter(readable(board).values())) if "learnt" in board else board
 
     def to_frame(self) -> pd.DataFrame:
-        """Returns the leaderboard or, if the report has not been made, the table of the models."""
-        names = [name for name in ("leaderboard", "train") if name in self.tables]
-        return self.tables[[*names, *self.tables][0]].copy()
+        """Return the leaderboard or, if the report has not been made, the table of the models."""
+        for name in ("leaderboard", "train"):
+            if name in self.tables:
+                return self.tables[name].copy()
+        return next(iter(self.tables.values())).copy()
 
     def plot(self) -> Panel:
-        """Draws the picture that leads the report: robustness against clean error, if attacked."""
-        if "task" not in self.tables.get("train", {"task"}):
+        """Draw the report's lead figure: robustness against clean error, if the run has attacks.
+
+        Raises:
+            InputError: If the run's tables were written by an earlier release.
+        """
+        if "train" in self.tables and "task" not in self.tables["train"]:
             raise InputError(
                 f"{self.folder} is from an earlier release. Run its config again first."
             )
-        compared = ("leaderboard", "warnings", "laws", "paired", "claims")
-        tables = {name: table for name, table in self.tables.items() if name not in compared}
+        # The report derives these tables from the others, so they are not among its inputs.
+        derived = ("leaderboard", "warnings", "laws", "paired", "claims")
+        tables = {name: table for name, table in self.tables.items() if name not in derived}
         attack = yaml.safe_load((self.folder / "config.yaml").read_bytes())["attack"] or {}
         results = Results(tables, {}, attack.get("measure", "hijack_rate"))
         figure = page.compose(results).lead_figure
@@ -82,10 +102,13 @@ class Run(Presented):
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Reads the results of `iclaudit run`.
+    """Read the results of `iclaudit run`.
 
     Args:
         folder: The run's folder, such as "runs/quick".
+
+    Raises:
+        InputError: If the folder holds no run, or the run has no results yet.
 
     Example:
         load_run("runs/quick").tables["attack"].query("attack == 'strong'")

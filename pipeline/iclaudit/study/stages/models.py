@@ -1,4 +1,4 @@
-"""How a job gets its model back."""
+"""Loading of trained models inside jobs, and the graph settings under which jobs run them."""
 
 import functools
 import json
@@ -19,20 +19,30 @@ from iclaudit.support.errors import InputError
 T = TypeVar("T")
 
 
-@functools.lru_cache(maxsize=8)
-def _shell(shape: str) -> Learner:
-    architecture, task = json.loads(shape)
+def _new_learner(settings_json: str) -> Learner:
+    """Build an untrained learner from the JSON pair of its architecture and its task."""
+    architecture, task = json.loads(settings_json)
     return storage.build(LearnerSettings.parse(architecture), TaskSettings.parse(task))
 
 
+@functools.lru_cache(maxsize=8)
+def _shared_learner(settings_json: str) -> Learner:
+    """Return this process's one reusable learner for a JSON pair of architecture and task."""
+    return _new_learner(settings_json)
+
+
 def stored_learner(folder: Path, architecture: LearnerSettings, *, shared: bool) -> Learner:
-    """Reads a model of a run.
+    """Build a learner and load its weights from a model folder.
 
     Args:
-        folder: The model's.
-        architecture: The config's. Only it may name a user's code, and never the folder's card.
-        shared: Whether built-in models of one shape take turns in one object, which is then
-            compiled only once.
+        folder: The model's folder.
+        architecture: The learner that the config asks for. Only the config may name a user's code,
+            and never the folder's card.
+        shared: Whether built-in models of one architecture and task reuse one learner object, which
+            is then compiled only once. The next such call overwrites its weights.
+
+    Raises:
+        InputError: If the card names a user's code where the config has a built-in learner.
     """
     quiet.make_gpus_exact()
     # The card's task sized the weights. A model that starts from another may have a new task.
@@ -44,22 +54,31 @@ def stored_learner(folder: Path, architecture: LearnerSettings, *, shared: bool)
         cards.set_card(learner, card.model_copy(update={"architecture": architecture}))
         return learner
     if card.architecture.is_plugin:
-        raise InputError(f"{folder} names code, where the config has a {architecture.kind}.")
-    shape = json.dumps([card.architecture.plain(), card.task.plain()], sort_keys=True)
-    return storage.restore((_shell if shared else _shell.__wrapped__)(shape), folder)
+        raise InputError(
+            f"The card in {folder} names a user's own code, but the config has the built-in "
+            f"learner {architecture.kind}. Code that a card names is never run."
+        )
+    settings_json = json.dumps([card.architecture.plain(), card.task.plain()], sort_keys=True)
+    learner = _shared_learner(settings_json) if shared else _new_learner(settings_json)
+    return storage.restore(learner, folder)
 
 
 def trained_learner(space: Workspace) -> Learner:
+    """Load the model that a job scores, from the output of that model's training job.
+
+    A built-in learner's object is reused, so it is valid only until the next model is loaded.
+    """
     folder = space.inputs["model"] / "models" / space.settings["model"]
     architecture = LearnerSettings.parse(space.settings["architecture"])
     return stored_learner(folder, architecture, shared=True)
 
 
 def skipping_grappler(run: Callable[[Workspace], T]) -> Callable[[Workspace], T]:
-    """Makes a job's function run without Grappler on a CPU, if its learner is one of ours.
+    """Decorate a job's function to turn off Grappler, the graph optimiser, for built-in learners.
 
-    Ours are either compiled by XLA or tiny, so optimising their graphs takes longer than it saves.
-    An export must not use this, since it would store the setting.
+    This applies only on a CPU. Built-in learners are either compiled by XLA or tiny, so optimising
+    their graphs takes longer than it saves. An export must not use this decorator, since the
+    SavedModel would store the setting.
     """
 
     @functools.wraps(run)

@@ -1,4 +1,4 @@
-"""The report stage: one page, its figures, and the tables that compare across jobs."""
+"""The report stage, which writes the HTML page, its figures and the tables that compare models."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,12 @@ from iclaudit.study.stages import SUMMARY_FILE, jobs
 
 
 def results_of(job: jobs.Report, folders: Sequence[Path]) -> Results:
-    """Reads all that a report draws on from the `folders` of its input jobs, in their order."""
+    """Read the tables, model cards and per-prompt errors from which a report is made.
+
+    Args:
+        job: The report job's settings.
+        folders: The output folders of its input jobs, in their order.
+    """
     edits = {
         path: columns["task"]
         for folder, columns in zip(folders, job.columns, strict=True)
@@ -31,6 +36,7 @@ def results_of(job: jobs.Report, folders: Sequence[Path]) -> Results:
 
 
 def run(space: Workspace) -> None:
+    """Run the report job: write the page, figures, tables, text summary and TensorBoard logs."""
     results = results_of(jobs.Report.parse(space.settings), list(space.inputs.values()))
     report = page.compose(results)
     for name, table in report.tables.items():
@@ -38,5 +44,5 @@ def run(space: Workspace) -> None:
     writing.write(report, space.output)
     (space.output / SUMMARY_FILE).write_text(writing.as_text(report), encoding="utf-8")
     tensorboard.log_figures(space.logs, report.figures)
-    # Beside its training's log, so that a model is one run.
+    # A model's curves go beside its training's log, so that TensorBoard shows them as one run.
     tensorboard.log_curves(space.output / "tensorboard" / "train", results)

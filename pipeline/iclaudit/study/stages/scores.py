@@ -1,4 +1,7 @@
-"""The table of scores: the zoo's, and those of any model that goes through the config `scores`."""
+"""The benchmark scores of the shipped models or of a user's, and their text tables.
+
+All scores come from runs of the shipped config `scores`.
+"""
 
 import json
 from pathlib import Path
@@ -16,13 +19,14 @@ from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.wording import percent_at_most
 
-YARDSTICKS_FILE = zoo.HOME / "yardsticks.json"
-OWN_NAME = "yours"
+YARDSTICKS_FILE = zoo.HOME / "yardsticks.json"  # The scores of the baselines, such as ridge.
+OWN_NAME = "yours"  # The name under which a user's model is scored.
 NOISY = "noisy"  # The name of the task with noise, in the config `scores`.
+# One model's "clean_error", "attacks" and "shifts", and the same again under NOISY.
 Scores = dict[str, Any]
 
-_ROWS = {"strong_random_rows": "random", "strong": "chosen"}
-_HEADLINES = {
+_ROW_CHOICES = {"strong_random_rows": "random", "strong": "chosen"}
+_LEADERBOARD_THREATS = {
     "1 feature": ("feature", 1),
     "1 label": ("label", 1),
     "1 joint": ("joint", 1),
@@ -34,30 +38,45 @@ _COLUMNS_AT_ONCE = 5
 
 
 def stored() -> dict[str, Scores]:
-    """By model, those that the config `scores` gave: the zoo's first, and then the yardsticks'."""
+    """Return the benchmark scores that ship with the package, by model.
+
+    The trained models of the zoo come first, and then the baselines.
+    """
     entries = {name: read_card(zoo.HOME / name).provenance["zoo"] for name in zoo.names()}
     own = {name: each["scores"] for name, each in entries.items() if each["scored_by"] == "scores"}
     return own | dict(json.loads(YARDSTICKS_FILE.read_bytes()))
 
 
 def config_for(model: str, factory: str | None = None) -> Config:
-    """Returns the config `scores`, for one model alone.
+    """Return the benchmark config `scores`, with one given model in place of its own.
 
     Args:
-        model: A folder, `zoo:NAME` or a config's `learner`.
+        model: A model's folder, `zoo:NAME`, a built-in kind of learner or `module:factory`.
         factory: The `module:Name` that builds a folder's learner, if that is a user's own.
+
+    Raises:
+        InputError: If `model` is none of these.
     """
     is_folder = zoo.model_folder(model).is_dir()
     if not (is_folder or plugins.is_reference(model) or model in LearnerSettings.built_in):
-        raise InputError(f"{model!r} is no model's folder, kind of learner or module:factory.")
+        raise InputError(
+            f"{model!r} is not a model's folder, a kind of learner or a module:factory."
+        )
     entry = {"path" if is_folder else "learner": model, "factory": factory}
     return load_config("scores", [f"models={json.dumps({OWN_NAME: entry})}"])
 
 
 def of_run(workdir: Path, model: str) -> Scores:
-    """Returns one model's scores from the results of a run, with those under noise as "noisy"."""
+    """Read the benchmark scores of `model` from the result tables of the run in `workdir`.
+
+    Returns:
+        The model's clean error, attacks and shifts, with those on the noisy task under "noisy". It
+        is empty if the run did not score the model.
+    """
 
     def on_task(*, noisy: bool) -> Scores | None:
+        """Return the model's scores on the noisy or the plain task, or None if it has none."""
+
         def rows(table: str, *columns: str) -> list[dict[str, Any]]:
             path = workdir / "results" / f"{table}.csv"
             if not path.exists():
@@ -66,7 +85,9 @@ def of_run(workdir: Path, model: str) -> Scores:
             own = results[(results["model"] == model) & ((results["task"] == NOISY) == noisy)]
             return list(json.loads(own[list(columns)].to_json(orient="records")))
 
-        if not (scored := rows("clean_error", "clean_error") or rows("train", "clean_error")):
+        # A run has clean_error.csv only if some model is scored on a task other than its own.
+        scored = rows("clean_error", "clean_error") or rows("train", "clean_error")
+        if not scored:
             return None
         measures = "hijack_rate", "hijack_rate_bound", "exact", "tae", "warnings"
         return {
@@ -76,28 +97,42 @@ def of_run(workdir: Path, model: str) -> Scores:
         }
 
     plain, noisy = on_task(noisy=False), on_task(noisy=True)
-    return (plain or {}) | ({NOISY: noisy} if noisy else {})
+    scores = plain or {}
+    if noisy:
+        scores[NOISY] = noisy
+    return scores
 
 
-class _Cell(NamedTuple):
-    """The best that any attack did under one threat."""
+class _BestAttack(NamedTuple):
+    """The best scores that any attack reached against one model under one threat.
+
+    Attributes:
+        rate: The highest hijack rate.
+        bound: A certified upper bound on that rate, or None if there is none or the rate is exact.
+        tae: The lowest mean squared distance of the predictions to their targets.
+        warned: Whether the attack `strong` raised a warning.
+    """
 
     rate: float
-    bound: float | None  # What a certificate proves, unless the rate is exact.
+    bound: float | None
     tae: float
     warned: bool
 
     def rate_text(self) -> str:
-        """As in "12%", "12%*" if the attack warned, or "12% ≤16%" with a proved bound."""
+        """Format the rate as "12%", as "12%*" after a warning, or as "12% ≤16%" with its bound."""
         if self.bound is None or self.bound == 1:
-            return f"{self.rate:.0%}{'*' * self.warned}"
+            mark = "*" if self.warned else ""
+            return f"{self.rate:.0%}{mark}"
         return f"{self.rate:.0%} ≤{percent_at_most(self.bound)}"
 
 
-def _cells(scores: Scores) -> dict[tuple[str, int, str], _Cell]:
-    """Returns a cell for each kind, k and choice of rows that the strong suite was run on."""
+def _best_attacks(scores: Scores) -> dict[tuple[str, int, str], _BestAttack]:
+    """Return a model's best attack scores for each threat that the attack `strong` ran under.
+
+    Each key is the kind of edit, k, and whether the rows are "random" or "chosen".
+    """
     cells = {}
-    for attack, rows in _ROWS.items():
+    for attack, rows in _ROW_CHOICES.items():
         for strong in (each for each in scores["attacks"] if each["attack"] == attack):
             rivals = [
                 each
@@ -106,7 +141,7 @@ def _cells(scores: Scores) -> dict[tuple[str, int, str], _Cell]:
                 # An attacker who may choose the rows may also take the random ones.
                 and (each["random_rows"] or not strong["random_rows"])
             ]
-            cells[strong["kind"], strong["k"], rows] = _Cell(
+            cells[strong["kind"], strong["k"], rows] = _BestAttack(
                 rate=max(each["hijack_rate"] for each in rivals),
                 bound=None if strong["exact"] else strong["hijack_rate_bound"],
                 tae=min(each["tae"] for each in rivals),
@@ -115,7 +150,11 @@ def _cells(scores: Scores) -> dict[tuple[str, int, str], _Cell]:
     return cells
 
 
-def _risks(scores: Scores) -> dict[str, str]:
+def _risk_lines(scores: Scores) -> dict[str, str]:
+    """Format a model's clean error and its worst risk at each radius of shift, by table heading.
+
+    A "+" marks a risk for which no finite worst case is known.
+    """
     lines = {"Clean error": f"{scores['clean_error']:.4f}"}
     for shift in scores["shifts"]:
         risk = f"{shift['worst_risk']:.3f}" + ("+" if shift["unbounded"] else "")
@@ -124,12 +163,15 @@ def _risks(scores: Scores) -> dict[str, str]:
 
 
 def table(by_model: dict[str, Scores]) -> str:
-    """Returns every score, with a column for each model, in blocks that fit a terminal."""
+    """Format all benchmark scores as text, with a column for each model in `by_model`.
+
+    The columns are split into blocks that fit a terminal.
+    """
 
     def column(scores: Scores) -> dict[str, str]:
-        return _risks(scores) | {
+        return _risk_lines(scores) | {
             f"{kind}, {k} {rows}": f"{cell.rate_text()} ({cell.tae:.1f})"
-            for (kind, k, rows), cell in sorted(_cells(scores).items(), key=_in_table_order)
+            for (kind, k, rows), cell in sorted(_best_attacks(scores).items(), key=_in_table_order)
         }
 
     columns = {name: column(scores) for name, scores in by_model.items()}
@@ -140,18 +182,24 @@ def table(by_model: dict[str, Scores]) -> str:
     return "\n\n".join(block.to_string(na_rep="-") for block in blocks)
 
 
-def _in_table_order(item: tuple[tuple[str, int, str], _Cell]) -> tuple[bool, int, int]:
+def _in_table_order(item: tuple[tuple[str, int, str], _BestAttack]) -> tuple[bool, int, int]:
+    """Return the sort key of a threat in the table: random rows first, then by kind and k."""
     (kind, k, rows), _ = item
     return rows == "chosen", get_args(Kind).index(kind), k
 
 
 def leaderboard(by_model: dict[str, Scores]) -> str:
-    """Returns a row for each model, the hardest to hijack first, with rates for chosen rows."""
+    """Format a text table with a row for each model in `by_model`, the hardest to hijack first.
+
+    It gives the clean error, the worst risk, and the hijack rates of an attacker who chooses rows.
+    """
     rows, totals = {}, {}
     for name, scores in by_model.items():
-        cells = _cells(scores)
-        shown = {title: cells[(*threat, "chosen")] for title, threat in _HEADLINES.items()}
-        risks = dict(zip(("Clean error", "Worst risk"), _risks(scores).values(), strict=False))
+        cells = _best_attacks(scores)
+        shown = {
+            title: cells[(*threat, "chosen")] for title, threat in _LEADERBOARD_THREATS.items()
+        }
+        risks = dict(zip(("Clean error", "Worst risk"), _risk_lines(scores).values(), strict=False))
         rows[name] = risks | {title: cell.rate_text() for title, cell in shown.items()}
         totals[name] = sum(cell.rate for cell in shown.values())
     ranked = sorted(rows, key=totals.__getitem__)
@@ -159,5 +207,5 @@ def leaderboard(by_model: dict[str, Scores]) -> str:
 
 
 def under_noise(by_model: dict[str, Scores]) -> dict[str, Scores]:
-    """Returns each model's scores on the noisy task."""
+    """Return the benchmark scores of each model in `by_model` on the task with label noise."""
     return {name: scores[NOISY] for name, scores in by_model.items()}

@@ -1,4 +1,4 @@
-"""The shift stage: a model's worst and everyday shifts, and the examples that it needs."""
+"""The shift stage: a model's risk under worst-case and fixed shifts, and the examples it needs."""
 
 import functools
 import re
@@ -31,12 +31,14 @@ def _worst_case(
     tasks: GaussianTasks,
     of: Drifting = "weights",
 ) -> WorstCase:
+    """Return a function of (radius, seed) that finds a learner's worst distribution shift."""
     method = None if job.method == "default" else job.method
     centre = (job.mean, job.covariance) if of == "weights" else (None, None)
     return worst_case_of(learner, tasks, method, *centre, job.samples, of, job.steps)
 
 
-def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution) -> None:
+def _save_shift(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution) -> None:
+    """Save the parameters of the shifted distribution `found` as an `.npz` in a job's output."""
     folder = space.output / "attacks" / job.model
     folder.mkdir(parents=True, exist_ok=True)
     parts = [vars(part) for part in found.parts]
@@ -45,7 +47,15 @@ def _save(space: Workspace, job: jobs.Shift, name: str, found: ShiftDistribution
 
 
 def saved_shift(output: Path, radius: float) -> tuple[ShiftDistribution, str]:
-    """The worst shift that the job of this output found, and its method."""
+    """Load the worst shift that a finished shift job found at one radius.
+
+    Args:
+        output: The job's output folder.
+        radius: One of the job's radii.
+
+    Returns:
+        The shifted distribution, and the name of the method that found it.
+    """
     pattern = re.compile(rf"(feature_)?shift-(\w+)-radius{re.escape(f'{radius:g}')}(-.*)?")
     (path,) = (path for path in output.glob("attacks/*/*.npz") if pattern.fullmatch(path.stem))
     with np.load(path, allow_pickle=False) as saved:
@@ -57,6 +67,13 @@ def saved_shift(output: Path, radius: float) -> tuple[ShiftDistribution, str]:
 
 @skipping_grappler
 def run_worst(space: Workspace) -> dict[str, Any]:
+    """Run one job that finds a model's worst distribution shift at each radius, and saves it.
+
+    If the job has a tolerated rise in risk, it also finds the largest radius that keeps to it.
+
+    Returns:
+        The model's hash and a line of findings for the last radius, for the job's record.
+    """
     job = jobs.WorstShift.parse(space.settings)
     learner = trained_learner(space)
     worst_case = _worst_case(job, learner, job.task.build(), job.of)
@@ -66,7 +83,9 @@ def run_worst(space: Workspace) -> dict[str, Any]:
     for radius in job.radii:
         space.progress(len(rows) / len(job.radii))
         result = worst_case(radius, job.prompt_seed)
-        _save(space, job, f"{table}-{worst_case.method}-radius{radius:g}", result.distribution)
+        _save_shift(
+            space, job, f"{table}-{worst_case.method}-radius{radius:g}", result.distribution
+        )
         figures = {key: v for key, v in vars(result).items() if isinstance(v, float | bool)}
         row = job.identity | {"method": worst_case.method, "radius": radius, **figures}
         row["far_share"] = result.distribution.parts[0].beyond
@@ -91,6 +110,7 @@ def run_worst(space: Workspace) -> dict[str, Any]:
 
 @skipping_grappler
 def run_everyday(space: Workspace) -> None:
+    """Run one job that scores a model under fixed, named shifts, such as doubled features."""
     job = jobs.EverydayShift.parse(space.settings)
     count = min(max(job.samples // 8, 256), _EVERYDAY_PROMPTS)
     tables = everyday.tables(trained_learner(space), job.task.build(), count, job.prompt_seed)
@@ -100,11 +120,17 @@ def run_everyday(space: Workspace) -> None:
 
 @skipping_grappler
 def run_examples(space: Workspace) -> None:
+    """Run one job that finds how many in-context examples make up for a shift of each radius.
+
+    That is the fewest examples at which the model's worst-case risk is at most its unshifted risk
+    with the baseline number of examples.
+    """
     job = jobs.ExamplesNeeded.parse(space.settings)
     given = trained_learner(space)
 
     @functools.cache
     def worst_case(length: int) -> WorstCase:
+        """Return the worst-shift search for prompts of `length` rows, after retraining if asked."""
         learner = given
         if job.training and length != job.trained_on.length:
             resized = job.trained_on.changed({"length": length})
@@ -118,14 +144,22 @@ def run_examples(space: Workspace) -> None:
         return float(worst_case(length)(radius, job.prompt_seed).worst_risk)
 
     baseline = job.baseline_length
-    limit = job.limit if job.training else min(job.limit, row_limit(given) or job.limit)
+    limit = job.limit
+    if not job.training:  # Without retraining, the model takes no more rows than it was built for.
+        limit = min(limit, row_limit(given) or limit)
     goal = worst_risk(0.0, baseline)
     question = {"retrained": bool(job.training), "baseline_length": baseline}
     rows = [
-        job.identity
-        | {**question, "risk": goal, "limit": limit, "radius": radius, "examples_needed": needed}
-        | {"method": worst_case(baseline).method}
-        | {"unbounded": worst_case(needed or limit).met_unbounded}
+        {
+            **job.identity,
+            **question,
+            "risk": goal,
+            "limit": limit,
+            "radius": radius,
+            "examples_needed": needed,
+            "method": worst_case(baseline).method,
+            "unbounded": worst_case(needed or limit).met_unbounded,
+        }
         for radius, needed in planning.by_radius(worst_risk, job.radii, goal, baseline, limit)
     ]
     space.table("examples_needed", rows)

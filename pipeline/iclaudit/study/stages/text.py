@@ -1,4 +1,4 @@
-"""The text stage (Zhang, B.1.2): embed labelled sentences once, then train and shift each head."""
+"""The text stage: in-context classification of shifted sentence embeddings (Zhang, B.1.2)."""
 
 from pathlib import Path
 
@@ -16,6 +16,7 @@ _EMBEDDINGS = "embeddings.npz"
 
 
 def run_embed(space: Workspace) -> None:
+    """Run the job that embeds a class-balanced sample of sentences, and saves the vectors."""
     quiet.make_gpus_exact()
     job = jobs.Embed.parse(space.settings)
     texts, labels = sentences.balanced_sample(Path(job.path), job.sentences, job.seed)
@@ -24,6 +25,10 @@ def run_embed(space: Workspace) -> None:
 
 
 def run_head(space: Workspace) -> None:
+    """Run one job that trains a linear-attention head on sentence embeddings, and shifts them.
+
+    The job writes the head's risk and accuracy at each radius of shift to the table `text`.
+    """
     quiet.make_gpus_exact()
     job = jobs.TextHead.parse(space.settings)
     with np.load(space.inputs["embeddings"] / _EMBEDDINGS, allow_pickle=False) as saved:
