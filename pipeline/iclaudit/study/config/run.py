@@ -301,8 +301,8 @@ class Config(Settings):
                 try:
                     if name in models:
                         raise InputError(
-                            "two models have this name. Rename an entry, or make each key of its grid "
-                            "end in a different word."
+                            "two models have this name. Rename an entry, or make each key of its "
+                            "grid end in a different word."
                         )
                     pydantic.TypeAdapter(Name).validate_python(name)
                     model = self._resolve_model(name, group, ModelSettings.parse(tree), models)
