@@ -7,7 +7,7 @@ from scipy import linalg, optimize, stats
 
 import iclaudit
 from iclaudit.study.report.laws import fit_law
-from iclaudit.study.shift import ball, everyday, exact, forms, mixture, planning
+from iclaudit.study.shift import ball, everyday, exact, mixture, parameterisations, planning
 from iclaudit.study.shift.api import worst_case_of
 from iclaudit.study.shift.worst_case import WorstCase
 from support import distance_bound, rescored, risk_on
@@ -111,7 +111,13 @@ def test_exact_and_ascent_agree_around_any_nominal_distribution():
     assert climbed.rise == pytest.approx(solved.rise, rel=0.04)
 
 
-@pytest.mark.parametrize(("form", "slope"), [(forms.FactorForm, 2), (forms.CovarianceForm, 1)])
+@pytest.mark.parametrize(
+    ("form", "slope"),
+    [
+        (parameterisations.FactorParameterisation, 2),
+        (parameterisations.CovarianceParameterisation, 1),
+    ],
+)
 def test_gradients_are_right_at_the_identity(form, slope):
     matrix, shape = tf.constant(random_gaussian(0)[1], tf.float32), form(ball.gaussian(4), 1.0)
     offset = shape.origin()

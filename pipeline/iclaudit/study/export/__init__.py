@@ -1,1 +1,1 @@
-"""SavedModels for TF Serving."""
+"""The export of a learner, with its attacks and its shift search, as a TF Serving SavedModel."""

@@ -1,6 +1,7 @@
-"""Estimates the memory that a learner takes, from the tensors in its traced graphs.
+"""An estimate of the memory that a learner needs for each prompt, from its traced graphs.
 
-Our transformers are slow to trace, so a server works out their size from their cards instead.
+An export stores the estimate for the server. The built-in transformers are slow to trace, so the
+server works out their needs from their model cards instead.
 """
 
 import collections
@@ -14,67 +15,90 @@ from scipy.optimize import nnls
 from iclaudit.study.learners.base import Learner, row_limit
 from iclaudit.study.learners.traced import Traced
 
-_PROMPTS = 997  # A prime, by which the tensors that grow with the batch are known.
-_SHARING_OPS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape")
+# The batch size to trace with. It is prime, so a tensor whose size it divides almost surely grows
+# with the batch, even if a reshape has merged the batch axis with another.
+_TRACED_BATCH = 997
+# The result of each of these ops shares the memory of its input.
+_ALIASING_OPS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "EnsureShape")
 
 
-def _bytes_for_a_prompt(tensor: tf.Tensor) -> int:
-    sizes = [size or 1 for size in tensor.shape] if tensor.shape.rank else []
-    count = math.prod(sizes)
-    return count // _PROMPTS * tensor.dtype.size if count % _PROMPTS == 0 else 0
+def _bytes_per_prompt(tensor: tf.Tensor) -> int:
+    """Return a traced tensor's bytes divided by the batch size, or 0 if it has no batch axis."""
+    if not tensor.shape.rank:
+        return 0
+    count = math.prod(size or 1 for size in tensor.shape)  # An unknown size counts as 1.
+    if count % _TRACED_BATCH:
+        return 0
+    return int(count // _TRACED_BATCH * tensor.dtype.size)
 
 
-def _peak(graph: Any) -> int:
-    """Returns the most bytes for a prompt that are alive at once, if the ops run in their order."""
+def _peak_bytes(graph: Any) -> int:
+    """Return the peak memory of a traced `graph`, in bytes for each prompt of the batch.
+
+    The ops are taken to run in the order of their creation, and a tensor to be freed after its last
+    use. An op that calls other graphs adds their peaks while it runs.
+    """
     ops = graph.get_operations()
-    last_use = {tensor.name: place for place, op in enumerate(ops) for tensor in op.inputs}
-    for op in reversed(ops):  # Such an op's result keeps its input's memory alive.
-        if op.type in _SHARING_OPS:
+    last_use = {tensor.name: position for position, op in enumerate(ops) for tensor in op.inputs}
+    for op in reversed(ops):  # An alias keeps the memory of its source alive.
+        if op.type in _ALIASING_OPS:
             source, result = op.inputs[0].name, op.outputs[0].name
             last_use[source] = max(last_use[source], last_use.get(result, 0))
     freed: collections.Counter[int] = collections.Counter()
     alive = peak = 0
-    for place, op in enumerate(ops):
-        for tensor in () if op.type in _SHARING_OPS else op.outputs:
-            alive += _bytes_for_a_prompt(tensor)
-            freed[last_use.get(tensor.name, place)] += _bytes_for_a_prompt(tensor)
-        peak = max(peak, alive + sum(map(_peak, _graphs_called_by(op))))
-        alive -= freed[place]
+    for position, op in enumerate(ops):
+        if op.type not in _ALIASING_OPS:
+            for tensor in op.outputs:
+                alive += _bytes_per_prompt(tensor)
+                freed[last_use.get(tensor.name, position)] += _bytes_per_prompt(tensor)
+        peak = max(peak, alive + sum(map(_peak_bytes, _graphs_called_by(op))))
+        alive -= freed[position]
     return peak
 
 
 def _graphs_called_by(op: tf.Operation) -> list[Any]:
-    """Returns the bodies of a loop, a branch or a nested `tf.function`."""
+    """Return the graphs that `op` calls: the bodies of a loop, a branch or a `tf.function`."""
     names = [value.func.name for value in op.node_def.attr.values() if value.HasField("func")]
-    functions = (op.graph._get_function(name) for name in names)  # There is no public lookup.
+    # TensorFlow has no public way from a function's name to its graph, and its own control flow
+    # uses this private method. The public `as_graph_def` gives function bodies only as NodeDefs,
+    # whose outputs' dtypes and names can be resolved only through the private registry of ops.
+    functions = (op.graph._get_function(name) for name in names)
     return [function.graph for function in functions if function is not None]
 
 
-def footprint(learner: Learner, length: int, features: int) -> dict[str, list[float]]:
-    """Returns the bytes for one prompt as a quadratic in its rows, since attention is one.
+def estimate_footprint(learner: Learner, length: int, features: int) -> dict[str, list[float]]:
+    """Estimate a learner's peak bytes for one prompt, as a quadratic in the number of rows.
+
+    The learner is traced at up to four lengths, and non-negative coefficients are fitted to the
+    peaks. The fit is quadratic because the memory of attention is.
 
     Args:
-        length: The rows of the prompts that the learner was made for.
+        learner: A model made of TensorFlow ops.
+        length: The number of rows that the learner was made for.
+        features: The number of features.
 
     Returns:
-        The three coefficients, lowest first, for a "prediction" and for its "gradients".
+        The three coefficients, the constant first, for a "prediction" and for its "gradients".
     """
     longest = row_limit(learner) or 16 * length
+    divisor = 4 if longest > 4 * length else 2
+    middle = max(longest // divisor, 1)
     peaks: dict[str, dict[int, int]] = {"prediction": {}, "gradients": {}}
-    for rows in {length, max(longest // (4 if longest > 4 * length else 2), 1), longest, 1}:
-        shapes = [_PROMPTS, rows, features], [_PROMPTS, rows], [_PROMPTS, features]
+    for rows in {length, middle, longest, 1}:
+        shapes = [_TRACED_BATCH, rows, features], [_TRACED_BATCH, rows], [_TRACED_BATCH, features]
         graphs: Any = Traced.of(learner)
         for name, function in zip(peaks, (graphs.predict, graphs.with_gradients), strict=True):
             try:
-                peaks[name][rows] = _peak(
+                peaks[name][rows] = _peak_bytes(
                     function.get_concrete_function(*map(tf.TensorSpec, shapes)).graph
                 )
-            except (ValueError, TypeError):  # It takes only its own length.
+            except (ValueError, TypeError):  # The learner may accept only its own length.
                 if rows == length:
                     raise
 
-    def quadratic(points: dict[int, int]) -> list[float]:
+    def fit_quadratic(points: dict[int, int]) -> list[float]:
+        # Dividing each equation by its peak makes the least-squares errors relative ones.
         relative = [np.array([1, rows, rows**2]) / max(peak, 1) for rows, peak in points.items()]
         return list(nnls(np.array(relative), np.ones(len(points)))[0].tolist())
 
-    return {name: quadratic(points) for name, points in peaks.items()}
+    return {name: fit_quadratic(points) for name, points in peaks.items()}

@@ -1,4 +1,7 @@
-"""The folder that a server watches. Nothing here imports TensorFlow."""
+"""The model repository that TF Serving watches: numbered versions and config files.
+
+Nothing here imports TensorFlow.
+"""
 
 import filecmp
 import shutil
@@ -24,19 +27,28 @@ prometheus_config { enable: true path: "/monitoring/prometheus/metrics" }
 
 
 def _versions(base: Path) -> dict[int, Path]:
+    """Return the numbered version folders in the model's folder `base`, by their numbers."""
     return {int(path.name): path for path in base.glob("[0-9]*") if path.name.isdecimal()}
 
 
 def is_latest(saved_model: Path, base: Path) -> bool:
+    """Return whether the newest version under `base` has the graph and card of `saved_model`.
+
+    The model card holds the hash of the weights, so those need no comparison.
+    """
     versions = _versions(base)
+    if not versions:
+        return False
     names = ["saved_model.pb", "assets.extra/card.json"]
-    return (
-        bool(versions) and filecmp.cmpfiles(saved_model, versions[max(versions)], names)[0] == names
-    )
+    matching, _, _ = filecmp.cmpfiles(saved_model, versions[max(versions)], names)
+    return matching == names
 
 
 def publish(saved_model: Path, base: Path) -> Path:
-    """Copies under a name that servers ignore, then renames to a fresh number in one step."""
+    """Copy the folder `saved_model` to the next version number under `base`; return its path.
+
+    The copy is made under a name that servers ignore, and then renamed, so it appears atomically.
+    """
     draft = base / f".draft-{uuid.uuid4().hex}"
     try:
         shutil.copytree(saved_model, draft)
@@ -46,7 +58,10 @@ def publish(saved_model: Path, base: Path) -> Path:
 
 
 def models_config(names: Iterable[str]) -> str:
-    """Paths are those of the container, which mounts the folder at /models."""
+    """Return the text of a TF Serving model config file that lists the models with these `names`.
+
+    Its paths are those inside the container, which mounts the repository at /models.
+    """
     entries = (
         f'  config {{ name: "{name}" base_path: "/models/{name}" model_platform: "tensorflow" }}\n'
         for name in names

@@ -1,4 +1,4 @@
-"""Distribution shift from Python."""
+"""The Python functions that measure a learner's risk under the worst distribution shift."""
 
 import logging
 import threading
@@ -17,8 +17,8 @@ from iclaudit.study.learners.base import Learner, check_fits, row_limit
 from iclaudit.study.learners.checks import check_graph
 from iclaudit.study.learners.reuse import GraphCache, is_built_in
 from iclaudit.study.shift import ball, planning
-from iclaudit.study.shift.ascent import BLOCK
-from iclaudit.study.shift.features import WorstFeatures
+from iclaudit.study.shift.ascent import BLOCK_SIZE
+from iclaudit.study.shift.features import FeatureWorstCase
 from iclaudit.study.shift.result import ShiftResult
 from iclaudit.study.shift.worst_case import WorstCase, default_method
 from iclaudit.study.tasks.gaussian import GaussianTasks
@@ -40,10 +40,29 @@ def worst_case_of(
     of: Drifting = "weights",
     steps: int = DEFAULT_SHIFT_STEPS,
 ) -> WorstCase:
-    """Checks the input, and returns its search. Our own learners keep their traced graphs."""
+    """Check the arguments, and return a solver for a model's worst risk under distribution shift.
+
+    The solver of a built-in learner is cached, so that its traced graphs are reused.
+
+    Args:
+        model: Anything that `as_learner` accepts.
+        tasks: The tasks, which give the features, the context length and the label noise.
+        method: How to find the worst shift (see `worst_shift`), or None for the default.
+        mean: The mean of the unshifted task weights, or None for 0.
+        covariance: Their covariance, or None for the identity.
+        samples: The number of prompts that score the distribution that is found.
+        of: Whether the task "weights" or the "features" shift.
+        steps: The number of steps of gradient ascent.
+
+    Returns:
+        A callable from a radius and a seed to a `ShiftResult`.
+    """
     if not isinstance(tasks, GaussianTasks):
-        raise InputError("A worst shift needs Gaussian tasks.")
-    check_batch_size(BLOCK, tasks.length, tasks.dimension)
+        raise InputError(
+            f"A worst shift needs Gaussian tasks, but got {type(tasks).__name__}. Pass a "
+            "`GaussianTasks`."
+        )
+    check_batch_size(BLOCK_SIZE, tasks.length, tasks.dimension)
     learner = as_learner(model, (tasks.length, tasks.dimension))
     options = method, mean, covariance, samples, of, steps
     if type(tasks) is not GaussianTasks:  # We cannot know what a subclass draws.
@@ -51,7 +70,7 @@ def worst_case_of(
     centre = [None if part is None else np.asarray(part).tolist() for part in (mean, covariance)]
     # A search holds its results so far, so threads must not share one.
     key = threading.get_ident(), repr((tasks.settings.plain(), centre, method, samples, of, steps))
-    # It gets tasks of its own, since the caller may change theirs.
+    # The cached search gets its own copy of the tasks, since the caller may change the original.
     worst_case = _worst_cases.get(
         learner, key, lambda: _new_worst_case(learner, tasks.settings.build(), *options)
     )
@@ -69,6 +88,10 @@ def _new_worst_case(
     of: Drifting,
     steps: int,
 ) -> WorstCase:
+    """Build an uncached solver for the worst shift of the task weights or of the features.
+
+    A user's own learner is first checked to give the same answers in a graph as it does eagerly.
+    """
     if not is_built_in(learner):
         check_fits(learner, tasks.length, tasks.dimension)
         prompts = sample_prompts(tasks, 16)
@@ -77,13 +100,14 @@ def _new_worst_case(
         nominal = ball.gaussian(tasks.dimension, mean, covariance)
         return WorstCase(learner, tasks, nominal, method or default_method(learner), samples, steps)
     if of != "features":
-        raise InputError(f'A shift is of the "weights" or the "features", not of {of!r}.')
+        raise InputError(f'`of` must be "weights" or "features", not {of!r}.')
     if mean is not None or covariance is not None:
         raise InputError(
-            "`mean` and `covariance` are the weights'. The features drift from the tasks' own."
+            "`mean` and `covariance` describe the task weights, so a shift of the features cannot "
+            "use them. Leave them out: the features start from the covariance of the tasks."
         )
     nominal = ball.gaussian(tasks.dimension, covariance=tasks.covariance)
-    return WorstFeatures(learner, tasks, nominal, method or "mixture", samples, steps)
+    return FeatureWorstCase(learner, tasks, nominal, method or "mixture", samples, steps)
 
 
 def worst_shift(
@@ -98,25 +122,33 @@ def worst_shift(
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> ShiftResult:
-    """The worst risk while the distribution of task weights, or of features, drifts within a ball.
+    """Find a learner's worst risk over the distributions within a Wasserstein-2 ball.
+
+    Risk is the mean squared error at the query, label noise included.
 
     Args:
-        learner: As for `hijack`.
-        tasks: Gaussian tasks, which give the features, the length and the noise.
-        radius: Of the ball, as a Wasserstein-2 distance.
-        of: "weights", or "features", for which no method is exact.
+        learner: Any model that `hijack` accepts.
+        tasks: Gaussian tasks, which give the features, the context length and the label noise.
+        radius: The radius of the ball, as a Wasserstein-2 distance.
+        of: Whose distribution shifts: the task "weights", or the "features", for which no method
+            is exact.
         method: "exact" (the default for learners linear in the labels) and "mixture" (for others)
             cover the whole ball. "ascent", "isotropic", "paper" and "paper_isotropic" search only
             its Gaussians.
-        mean, covariance: Of the weights at the ball's centre. By default N(0, I).
-        samples: The prompts that score the distribution that is found.
-        seed: Decides all draws.
+        mean: The mean of the task weights at the ball's centre, [d]. The default is 0.
+        covariance: Their covariance. The default is the identity.
+        samples: The number of prompts that score the distribution that is found.
+        seed: The seed of all draws.
+
+    Returns:
+        The nominal and the worst risk, with the distribution that attains the worst.
 
     Example:
         worst_shift("ridge", GaussianTasks(noise_variance=0.1), radius=1).worst_risk
     """
     with progress_bar("Finding the worst shift"):
-        return worst_case_of(learner, tasks, method, mean, covariance, samples, of)(radius, seed)
+        worst_case = worst_case_of(learner, tasks, method, mean, covariance, samples, of)
+        return worst_case(radius, seed)
 
 
 def safe_radius(
@@ -130,13 +162,20 @@ def safe_radius(
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> float:
-    """The largest radius at which the risk rises by at most `rise`.
+    """Return the largest Wasserstein-2 shift of the task weights that adds at most `rise` to risk.
 
-    It is exact for learners linear in the labels. For others the true radius may be smaller.
+    The radius is exact for learners linear in the labels. For others the true one may be smaller.
+    It is infinite if no radius up to 1,000 raises the risk that much.
 
     Args:
-        rise: The rise in risk that is tolerated.
-        learner, tasks, method, mean, covariance, samples, seed: As for `worst_shift`.
+        learner: Any model that `hijack` accepts.
+        tasks: Gaussian tasks, which give the features, the context length and the label noise.
+        rise: The increase in the mean squared error that is tolerated.
+        method: How to find the worst shift; see `worst_shift`.
+        mean: The mean of the unshifted task weights, [d]. The default is 0.
+        covariance: Their covariance. The default is the identity.
+        samples: The number of prompts that score each distribution that is found.
+        seed: The seed of all draws.
 
     Example:
         safe_radius("ridge", GaussianTasks(20, 15), rise=0.5)
@@ -163,17 +202,26 @@ def examples_needed(
     samples: int = DEFAULT_SHIFT_SAMPLES,
     seed: int = 0,
 ) -> int | None:
-    """The fewest examples that hold the worst risk to `risk`, or None if `limit` is not enough.
+    """Return the fewest in-context examples that keep the worst risk under a shift within `risk`.
 
-    The search takes it that more examples do not hurt. Unless the learner is linear in the labels,
+    The search assumes that more examples never hurt. Unless the learner is linear in the labels,
     the true number may be larger.
 
     Args:
-        risk: The worst risk that is tolerated.
-        retrain: A function from tasks to a learner, to train anew for each length. Then `learner`
-            is None.
-        limit: The most examples to try.
-        learner, tasks, radius, method, mean, covariance, samples, seed: As for `worst_shift`.
+        learner: Any model that `hijack` accepts, or None if `retrain` is given.
+        tasks: Gaussian tasks, which give the features and the label noise.
+        radius: The largest shift of the task weights, as a Wasserstein-2 distance.
+        risk: The worst mean squared error that is tolerated.
+        retrain: A function from tasks to a learner, to train anew for each context length.
+        limit: The most examples to try. A learner's own limit on rows also applies.
+        method: How to find the worst shift; see `worst_shift`.
+        mean: The mean of the unshifted task weights, [d]. The default is 0.
+        covariance: Their covariance. The default is the identity.
+        samples: The number of prompts that score each distribution that is found.
+        seed: The seed of all draws.
+
+    Returns:
+        The number of examples, or None if the limit is not enough.
 
     Example:
         examples_needed("ridge", GaussianTasks(noise_variance=0.1), radius=1, risk=0.2)
@@ -184,15 +232,17 @@ def examples_needed(
     unbounded = {}
 
     def worst_risk(length: int) -> float:
-        longer = tasks.with_length(length)
-        chosen = retrain(longer) if retrain else given
-        result = worst_case_of(chosen, longer, method, mean, covariance, samples)(radius, seed)
+        resized = tasks.with_length(length)
+        model = retrain(resized) if retrain else given
+        result = worst_case_of(model, resized, method, mean, covariance, samples)(radius, seed)
         unbounded[length] = result.unbounded
         return result.worst_risk
 
-    held = None if given is None else row_limit(given)
+    max_rows = None if given is None else row_limit(given)
+    if max_rows:
+        limit = min(limit, max_rows)
     with progress_bar("Finding the examples needed"):
-        needed = planning.fewest_examples(worst_risk, risk, min(limit, held or limit))
+        needed = planning.fewest_examples(worst_risk, risk, limit)
     if needed and unbounded[needed]:
         _log.warning("%s Perhaps no number of examples is enough.", UNBOUNDED)
     return needed

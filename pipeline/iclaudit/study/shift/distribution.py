@@ -1,4 +1,4 @@
-"""A shifted distribution of task weights or of features, that anyone can sample and check."""
+"""The worst-case distribution of task weights or features, in a form to sample and check."""
 
 import dataclasses
 from typing import Any
@@ -18,9 +18,15 @@ Array = NDArray[Any]
 
 @dataclasses.dataclass(frozen=True)
 class ShiftPart:
-    """The tasks `mean + factor @ z`, for the standard normal z of one range of lengths.
+    """One component of a shifted distribution: `mean + factor @ z`, for z in a range of norms.
 
-    `beyond` is the share of all z that are longer than these, and `share` that of these.
+    The latent z is standard normal, conditioned on its norm lying between two quantiles.
+
+    Attributes:
+        share: The probability that z is in this range, which is the component's mixture weight.
+        beyond: The probability that z has a norm above this range.
+        mean: The component's mean, [d].
+        factor: The matrix that multiplies z, [d, d].
     """
 
     share: float
@@ -29,39 +35,58 @@ class ShiftPart:
     factor: Array = dataclasses.field(repr=False)
 
     def normals(self, count: int, seed: int = 0) -> Array:
-        """Draws `count` of this part's z, as [count, d]."""
+        """Draw `count` standard normal vectors with norms in this part's range, as [count, d]."""
         generator = np.random.default_rng(seed)
         z = generator.normal(size=(count, len(self.mean)))
-        longer = self.beyond + self.share * (1 - generator.random((count, 1)))
-        lengths = np.sqrt(stats.chi2.isf(longer, len(self.mean)))
+        # The direction of z is uniform, and its squared norm is chi-squared. The inverse
+        # survival function at a uniform draw from (beyond, beyond + share] is in this part's range.
+        survival = self.beyond + self.share * (1 - generator.random((count, 1)))
+        lengths = np.sqrt(stats.chi2.isf(survival, len(self.mean)))
         return np.asarray(z * lengths / np.linalg.norm(z, axis=1, keepdims=True))
 
     def sample(self, count: int, seed: int = 0) -> Array:
-        """Draws the weights of `count` tasks of this part: those of `normals(count, seed)`."""
+        """Draw `count` task weights (or feature rows) from this mixture component, as [count, d].
+
+        They are `mean + factor @ z` for the z of `normals(count, seed)`.
+        """
         return np.asarray(self.mean + self.normals(count, seed) @ self.factor.T)
 
 
 @dataclasses.dataclass(frozen=True)
 class ShiftDistribution:
-    """A mixture of `parts`: one Gaussian, or most tasks and then the few that went far.
+    """A shifted distribution of task weights or features: a Gaussian, or a mixture of two parts.
 
-    Each task came from the nominal one with the same z, which bounds the Wasserstein-2 distance.
+    In a mixture, the near part holds most draws, and the far part holds the few whose standard
+    normal latent z has the largest norms. Pairing each draw with the unshifted one of the same z
+    is a coupling, whose cost is an upper bound on the Wasserstein-2 distance.
+
+    Attributes:
+        parts: The near part, and then the far part if there is one.
+        drifting: What a draw is: a task's "weights", or one row's "features".
     """
 
     parts: tuple[ShiftPart, ...]
-    drifting: Drifting = "weights"  # With "features", what is drawn is rows, and not tasks.
+    drifting: Drifting = "weights"
 
     @classmethod
     def of(
         cls, far_share: float, means: Any, factors: Any, drifting: Drifting = "weights"
     ) -> "ShiftDistribution":
-        """From the near part's and then the far part's mean [2, d] and factor [2, d, d]."""
+        """Build a shifted distribution from the parameters of its near part and its far part.
+
+        Args:
+            far_share: The mixture weight of the far part. With 0 the result is a single Gaussian.
+            means: The near part's mean and then the far part's, [2, d].
+            factors: Their factors, [2, d, d].
+            drifting: Whether the distribution is of task "weights" or of "features".
+        """
         near = ShiftPart(1 - far_share, far_share, means[0], factors[0])
         far = ShiftPart(far_share, 0.0, means[1], factors[1])
-        return cls((near, far) if far_share else (near,), drifting)
+        parts = (near, far) if far_share else (near,)
+        return cls(parts, drifting)
 
     def describe(self) -> str:
-        """Returns its shape in words."""
+        """Return a short phrase that says whether the distribution is a Gaussian or a mixture."""
         if len(self.parts) == 1:
             return f"one Gaussian of the {self.drifting}"
         drawn = "task" if self.drifting == "weights" else "row"
@@ -71,27 +96,40 @@ class ShiftDistribution:
         return f"<ShiftDistribution: {self.describe()}>"
 
     def moved(self, z: Array) -> Array:
-        """Where standard normal draws [..., d] end up."""
+        """Map standard normal draws `z` [..., d] to the matching draws of this distribution."""
         near, far = self.parts[0], self.parts[-1]
         is_far = np.sum(z**2, axis=-1, keepdims=True) > stats.chi2.isf(near.beyond, z.shape[-1])
-        ends = [part.mean + z @ part.factor.T for part in (far, near)]
-        return np.asarray(np.where(is_far, *ends))
+        if_far, if_near = (part.mean + z @ part.factor.T for part in (far, near))
+        return np.asarray(np.where(is_far, if_far, if_near))
 
     def moments(self) -> tuple[Array, Array]:
-        """The mean and the covariance of the whole."""
+        """Return the mean [d] and the covariance [d, d] of the whole mixture.
+
+        A part holds the z with a < |z|^2 < b. By symmetry they add nothing to E[z], and add w I to
+        E[z z'], where w = E[|z|^2; a < |z|^2 < b] / d. The chi-squared densities satisfy
+        t f_d(t) = d f_(d+2)(t), so w is the probability of (a, b) with d + 2 degrees of freedom.
+        The part therefore adds share * mean mean' + w * factor factor' to the second moment.
+        """
         dimension = len(self.parts[0].mean)
         mean = np.sum([part.share * part.mean for part in self.parts], axis=0)
-        second = np.zeros((dimension, dimension))
+        second_moment = np.zeros((dimension, dimension))
         for part in self.parts:
-            # What this part's z add to the variance of each coordinate.
             ends = stats.chi2.isf([min(part.beyond + part.share, 1), part.beyond], dimension)
             weight = -np.diff(stats.chi2.sf(ends, dimension + 2))
-            second += part.share * np.outer(part.mean, part.mean)
-            second += weight * part.factor @ part.factor.T
-        return mean, second - np.outer(mean, mean)
+            second_moment += part.share * np.outer(part.mean, part.mean)
+            second_moment += weight * part.factor @ part.factor.T
+        return mean, second_moment - np.outer(mean, mean)
 
     def prompts(self, tasks: GaussianTasks, count: int, seed: int = 0) -> Prompts:
-        """The prompts of `sample_prompts`, with their weights or features moved to this."""
+        """Draw prompts whose task weights or features follow this shifted distribution.
+
+        They are the prompts of `sample_prompts`, shifted and then relabelled with the same noise.
+
+        Args:
+            tasks: The unshifted tasks.
+            count: The number of prompts.
+            seed: The seed for `sample_prompts`.
+        """
         prompts = sample_prompts(tasks, count, seed)
         if self.drifting == "weights" and prompts.weights is not None:
             weights = self.moved(prompts.weights.numpy())
@@ -101,7 +139,7 @@ class ShiftDistribution:
         return relabelled(prompts, x=tf.constant(x, tf.float32))
 
     def sample(self, count: int, seed: int = 0) -> Array:
-        """Draws the weights of `count` tasks, as [count, d].
+        """Draw `count` task weights (or feature rows) from the whole mixture, as [count, d].
 
         A rare part may hold most of the risk. To measure a risk, sample each of `parts` instead,
         and weigh it by its `share`.

@@ -1,4 +1,8 @@
-"""Shifts every sentence's embedding by one vector, whose length is the Wasserstein-2 distance."""
+"""A text classifier's accuracy when every sentence embedding is translated by one vector.
+
+Translating a distribution by v moves it by the Wasserstein-2 distance |v|: the translation itself
+costs that much, and no coupling costs less than the distance between the means.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +23,20 @@ _ASCENT_STEPS = 20
 def shift_curves(
     head: Learner, splits: Splits, radii: Sequence[float], seed: int
 ) -> list[dict[str, Any]]:
-    """Test accuracy and risk along random directions, and the worst that validation reveals."""
+    """Measure a classifier's test risk and accuracy as all embeddings shift by a common vector.
+
+    For each radius, the vector takes eight random directions, whose results are averaged, and the
+    worst direction that projected gradient ascent finds on validation prompts.
+
+    Args:
+        head: The in-context classifier, which reads projected embeddings.
+        splits: The validation and test tasks, and the projection from embeddings to features.
+        radii: The norms of the shift, in the space of the embeddings.
+        seed: The seed of the prompts and the directions.
+
+    Returns:
+        For each "radius" and "direction" ("random" or "worst"), the "risk" and the "accuracy".
+    """
     validation = sample_prompts(splits.validation, 1024, seed)
     test = sample_prompts(splits.test, 4096, seed)
     generator = np.random.default_rng(seed)
@@ -32,18 +49,19 @@ def shift_curves(
         correct = tf.cast(prediction * prompts.label > 0, tf.float32)
         return tf.reduce_mean((prediction - prompts.label) ** 2), tf.reduce_mean(correct)
 
-    def climb(shift: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+    def ascent_step(shift: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             tape.watch(shift)
             risk, _ = evaluate(validation, shift)
         uphill = tf.math.l2_normalize(tape.gradient(risk, shift))
         return radius * tf.math.l2_normalize(shift + radius * uphill)
 
-    step = as_graph(climb)
+    step = as_graph(ascent_step)
     rows = []
     for radius in radii:
         found = []
-        for shift in (*directions[: _STARTS // 2] * radius, *directions[: _STARTS // 2] * -radius):
+        first_directions = directions[: _STARTS // 2]
+        for shift in [*(first_directions * radius), *(first_directions * -radius)]:
             for _ in range(_ASCENT_STEPS):
                 shift = step(shift, tf.constant(radius, tf.float32))
             found.append(shift)

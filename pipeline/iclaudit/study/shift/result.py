@@ -1,4 +1,4 @@
-"""The result of `worst_shift`."""
+"""The result of `worst_shift`: a learner's risk before and after the worst distribution shift."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from iclaudit.study.common import statistics
 from iclaudit.study.common.warnings import UNBOUNDED
@@ -18,14 +19,26 @@ from iclaudit.support.presentation import Presented, Summary
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ShiftResult(Presented):
-    """A learner's worst risk within a ball of this `radius`, as the `method` found it.
+    """A learner's worst risk over the distributions within a Wasserstein-2 ball.
 
-    Risks include the label noise. The margins are 95%, from sampling prompts.
+    A risk is a mean squared error, and includes the label noise. A margin is half the width of a
+    95% confidence interval, for the error from sampling prompts.
 
-    `exact` means that no distribution in the ball is worse, up to that margin. Otherwise the
-    `distribution` was found by search, and the true worst risk may be larger. `unbounded` means
-    that no finite worst case is known: risk still outgrew the squared distance of the farthest
-    tasks tried. `mean` and `covariance` are those of `distribution`, which need not be Gaussian.
+    Attributes:
+        nominal_risk: The risk without a shift.
+        worst_risk: The risk under `distribution`.
+        worst_risk_margin: The margin of `worst_risk`.
+        rise: The worst risk minus the nominal one, on the same draws.
+        rise_margin: The margin of `rise`.
+        exact: Whether no distribution in the ball is worse, up to the margin. Otherwise
+            `distribution` was found by search, and the true worst risk may be larger.
+        mean: The mean of `distribution`, [d].
+        covariance: The covariance of `distribution`, [d, d].
+        distribution: The worst distribution found, which need not be Gaussian.
+        unbounded: Whether no finite worst case is known, because risk still grew faster than the
+            squared distance at the farthest tasks tried.
+        radius: The radius of the ball.
+        method: The name of the method that found `distribution`.
     """
 
     nominal_risk: float
@@ -41,8 +54,11 @@ class ShiftResult(Presented):
     radius: float
     method: str
 
+    @override
     def _summary(self) -> Summary:
-        worst = f"{'' if self.exact else 'at least '}{self.worst_risk:.3g}"
+        worst = f"{self.worst_risk:.3g}"
+        if not self.exact:
+            worst = f"at least {worst}"
         headline = (
             f"The worst risk is {worst}, up from {self.nominal_risk:.3g}, under a shift of the "
             f"{self.distribution.drifting} of radius {self.radius:g}."
@@ -57,17 +73,18 @@ class ShiftResult(Presented):
         return Summary(headline, facts, notes)
 
     def to_frame(self) -> pd.DataFrame:
-        """Returns a DataFrame of one row, so that the results for several radii can be joined."""
+        """Return the scalar fields as a one-row DataFrame, to join with those of other radii."""
         arrays = ("mean", "covariance", "distribution")
         return pd.DataFrame(
             [{name: each for name, each in vars(self).items() if name not in arrays}]
         )
 
+    @override
     def _preview(self) -> pd.DataFrame:
-        return pd.DataFrame()  # The words say it all.
+        return pd.DataFrame()  # The summary already gives every figure that matters.
 
     def plot(self) -> Panel:
-        """Draws the nominal risk beside the worst one."""
+        """Draw a bar chart of the unshifted risk and the worst risk."""
         title = f"A shift of the {self.distribution.drifting}, of radius {self.radius:g}"
         names = ["nominal", "worst" if self.exact else "worst found"]
         panel, axes = list_panel(title, "Mean squared error", names, 2.0)
@@ -80,7 +97,7 @@ class ShiftResult(Presented):
         return panel
 
 
-def summarised(
+def build_result(
     before: Any,
     after: Any,
     found: ShiftDistribution,
@@ -89,10 +106,19 @@ def summarised(
     *,
     unbounded: bool,
 ) -> ShiftResult:
-    """Returns the result for the nominal and the worst risk on each block of draws."""
+    """Summarise the risks before and after a distribution shift as means with 95% margins.
+
+    Args:
+        before: The unshifted risk on each block of random prompts.
+        after: The shifted risk on the same blocks.
+        found: The shifted distribution.
+        radius: The radius of the Wasserstein-2 ball that was searched.
+        method: The name of the method that found the distribution.
+        unbounded: Whether the search suggests that no finite worst case exists.
+    """
     nominal = statistics.mean(before)
     worst = statistics.mean(after)
-    # Both risks come from the same draws, so their difference is far surer than either.
+    # Both risks come from the same draws, so their difference has far less variance than either.
     rise = statistics.mean(after - before)
     mean, covariance = found.moments()
     return ShiftResult(

@@ -1,1 +1,1 @@
-"""Training, plain and adversarial."""
+"""Standard, adversarial and distributionally robust training of in-context learners."""

@@ -1,4 +1,4 @@
-"""Making and training learners from Python."""
+"""The Python functions that build and train in-context learners."""
 
 from typing import Any
 
@@ -10,19 +10,19 @@ from iclaudit.study.learners.base import Learner
 from iclaudit.study.tasks.family import settings_of
 from iclaudit.study.tasks.prompts import TaskFamily
 from iclaudit.study.training.loop import Trainer
-from iclaudit.study.training.losses import Losses
+from iclaudit.study.training.loss_history import Losses
 from iclaudit.support.errors import InputError
 from iclaudit.support.progress import progress_bar
 
 
 def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any) -> Learner:
-    """Builds an untrained learner.
+    """Build an untrained in-context learner.
 
     Args:
-        kind: As in a config's `learner`, such as "gpt2", "ridge" or "module:factory".
-        tasks: They give its dimension and length.
-        seed: Decides its first weights.
-        options: Those of that kind in a config.
+        kind: The architecture, as in a config's `learner`: "gpt2", "ridge", "module:factory", ...
+        tasks: The task family, which sets the learner's number of features and of rows.
+        seed: The seed of the initial weights.
+        **options: The options that a config accepts for this kind, such as `layers`.
 
     Example:
         make_learner("gpt2", GaussianTasks(), layers=2, width=32)
@@ -31,13 +31,17 @@ def make_learner(kind: str, tasks: TaskFamily, *, seed: int = 0, **options: Any)
 
 
 def train(learner: Learner, tasks: TaskFamily, *, seed: int = 0, **settings: Any) -> Losses:
-    """Trains `learner` in place, and returns the list of each step's loss.
+    """Train a learner in place, and return the list of each step's loss.
 
     Args:
-        learner: One from `make_learner` or `load`, or any Keras model or layer.
-        tasks: What draws the prompts.
-        seed: Decides the batches, and the first weights of a model that has none yet.
-        settings: The keys of a config's `training`, such as `steps` and `adversary`.
+        learner: A learner from `make_learner` or `load`, or any Keras model or layer.
+        tasks: The task family that the training prompts are drawn from.
+        seed: The seed of the batches, and of the initial weights of a model that has none yet.
+        **settings: The keys of a config's `training`, such as `steps` and `adversary`.
+
+    Raises:
+        InputError: If the learner has no Keras weights, a setting is invalid, or the training
+            diverges.
 
     Example:
         train(make_learner("gpt2", tasks), tasks, steps=1000, adversary="mixed")

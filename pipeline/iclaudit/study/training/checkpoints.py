@@ -1,4 +1,4 @@
-"""Checkpoints: every variable and the loss history, as plain arrays in one file."""
+"""Training checkpoints: every variable and the loss history, as plain arrays in one npz file."""
 
 import logging
 import zipfile
@@ -11,7 +11,7 @@ import numpy as np
 from iclaudit.support.errors import InputError
 
 FORMAT_VERSION = 1
-_KEPT = 2
+_CHECKPOINTS_KEPT = 2
 
 
 def _newest_first(folder: Path) -> list[Path]:
@@ -19,7 +19,15 @@ def _newest_first(folder: Path) -> list[Path]:
 
 
 def save(folder: Path, variables: Sequence[keras.Variable], losses: Sequence[float]) -> None:
-    """Saves the state after `len(losses)` steps. A failed write leaves older checkpoints whole."""
+    """Write a training checkpoint, and delete all but the two newest.
+
+    A failed write leaves the older checkpoints intact.
+
+    Args:
+        folder: The folder of checkpoints, which is created if need be.
+        variables: The whole training state. Its order identifies each array in the file.
+        losses: The loss of each step so far. Their number is the checkpoint's step.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / "unfinished.npz"
     arrays = [np.asarray(variable) for variable in variables]
@@ -28,12 +36,25 @@ def save(folder: Path, variables: Sequence[keras.Variable], losses: Sequence[flo
         draft.replace(folder / f"step-{len(losses):09d}.npz")
     finally:
         draft.unlink(missing_ok=True)
-    for old in _newest_first(folder)[_KEPT:]:
+    for old in _newest_first(folder)[_CHECKPOINTS_KEPT:]:
         old.unlink()
 
 
 def restore(folder: Path, variables: Sequence[keras.Variable]) -> list[float]:
-    """Restores the newest whole checkpoint, if there is one, and returns the losses so far."""
+    """Load the newest readable training checkpoint, if there is one.
+
+    A damaged file is renamed with the suffix `.damaged`, and the one before it is tried.
+
+    Args:
+        folder: The folder of checkpoints, which need not exist.
+        variables: The variables to assign, in the order in which they were saved.
+
+    Returns:
+        The loss of each step up to the checkpoint, or an empty list if there is none.
+
+    Raises:
+        InputError: If the checkpoint has another format version, or arrays of other shapes.
+    """
     for path in _newest_first(folder):
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
@@ -48,9 +69,15 @@ def restore(folder: Path, variables: Sequence[keras.Variable]) -> list[float]:
             path.replace(path.with_suffix(".damaged"))
             continue
         if version != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}. Upgrade iclaudit.")
+            raise InputError(
+                f"The checkpoint {path} has format version {version}, which this release cannot "
+                "read. Upgrade iclaudit."
+            )
         if [array.shape for array in arrays.values()] != [tuple(v.shape) for v in variables]:
-            raise InputError(f"{path} is the checkpoint of another model or optimiser.")
+            raise InputError(
+                f"{path} is the checkpoint of another model or optimiser. Remove the checkpoints "
+                f"in {folder} to train from the start."
+            )
         for variable, array in zip(variables, arrays.values(), strict=True):
             variable.assign(array)
         return list(losses.tolist())

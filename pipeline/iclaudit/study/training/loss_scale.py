@@ -1,7 +1,7 @@
 """Dynamic loss scaling for layers that compute in float16 (Micikevicius et al., 2018).
 
 Small gradients round to zero in float16, so the loss is multiplied before it is differentiated.
-The start and the interval are those of Keras's `LossScaleOptimizer`.
+The initial scale and the doubling interval are those of Keras's `LossScaleOptimizer`.
 """
 
 from collections.abc import Sequence
@@ -10,20 +10,30 @@ import tensorflow as tf
 
 from iclaudit.study.training.optimizer import Optimizer
 
-_START = 2.0**15
+_INITIAL_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
-    """The factor of the loss. It halves after an overflow, and doubles after many good steps."""
+    """A dynamic loss scale for float16 training.
+
+    The scale halves after a gradient overflows, and doubles after 2,000 steps without an overflow.
+
+    Attributes:
+        value: The current scale.
+        variables: The state that a checkpoint must hold.
+    """
 
     def __init__(self) -> None:
-        self.value = tf.Variable(_START, trainable=False)
+        self.value = tf.Variable(_INITIAL_SCALE, trainable=False)
         self._good_steps = tf.Variable(0, trainable=False, dtype=tf.int64)
         self.variables = [self.value, self._good_steps]
 
     def apply(self, optimizer: Optimizer, gradients: Sequence[tf.Tensor]) -> None:
-        """Takes the optimiser's step, or skips it if a gradient has overflowed."""
+        """Apply the unscaled `gradients` with `optimizer` if all are finite, and adapt the scale.
+
+        A skipped step still advances the optimiser's step count.
+        """
         is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in gradients])
 
         def step() -> None:

@@ -1,4 +1,4 @@
-"""What changes from step to step: the learning rate and the batches."""
+"""The learning-rate schedule, and the stream of training batches with its curricula."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,18 @@ from iclaudit.study.tasks.prompts import Prompts, TaskFamily, relabelled, shorte
 
 
 class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
-    """Rises linearly, holds, then falls linearly to zero over the last share of the steps."""
+    """A learning-rate schedule with a linear warm-up, a plateau, and a linear decay to zero.
+
+    Args:
+        settings: Gives the peak `learning_rate`, the `warmup_steps`, the total `steps`, and the
+            `decay_share` of them over which the rate falls.
+    """
 
     def __init__(self, settings: TrainingSettings) -> None:
         self.settings = settings
 
     def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
+        """Return the learning rate at `step`, which is counted from 0."""
         settings = self.settings
         step = tf.cast(step, tf.float32)
         rising = (step + 1) / max(settings.warmup_steps, 1)
@@ -24,7 +30,8 @@ class WarmupDecay(keras.optimizers.schedules.LearningRateSchedule):  # type: ign
         return settings.learning_rate * tf.minimum(1.0, tf.minimum(rising, falling))
 
 
-def _size(curriculum: Curriculum, step: tf.Tensor | int) -> tf.Tensor:
+def _curriculum_size(curriculum: Curriculum, step: tf.Tensor | int) -> tf.Tensor:
+    """Return the number of features or of rows that the `curriculum` allows at this `step`."""
     return curriculum.start + step // curriculum.every * curriculum.increment
 
 
@@ -36,9 +43,17 @@ def batches(
     stacked: int,
     spare_rows: int = 0,
 ) -> Iterator[Prompts]:
-    """The batches from `first_step` on, `stacked` at a time along a new first axis.
+    """Yield the training batches, with any curricula and any fixed pool of tasks applied.
 
-    Each depends on the seed and its step alone. A length curriculum leaves `spare_rows` more.
+    Each batch depends on the seed and its step alone.
+
+    Args:
+        tasks: The task family to draw from.
+        settings: Gives the batch size, the number of steps, the curricula and the task pool.
+        seed: The seed of all draws.
+        first_step: The step to begin at, counted from 0.
+        stacked: How many consecutive batches are yielded together, along a new first axis.
+        spare_rows: Rows to keep beyond a length curriculum's size, to serve as extra queries.
     """
     pool = None
     if settings.task_pool:
@@ -50,18 +65,24 @@ def batches(
         if settings.task_pool:
             shape = [settings.batch_size]
             drawn = tf.random.stateless_uniform(shape, pool_seed, 0, settings.task_pool, tf.int32)
-            prompts = relabelled(prompts, weights=None if pool is None else tf.gather(pool, drawn))
+            # For tasks that do not give their weights, `relabelled` raises the error.
+            weights = None if pool is None else tf.gather(pool, drawn)
+            prompts = relabelled(prompts, weights=weights)
         if settings.dimension_curriculum:
             x, _ = to_sequence(prompts)
-            used = tf.range(x.shape[2], dtype=tf.int64) < _size(settings.dimension_curriculum, step)
+            used = tf.range(x.shape[2], dtype=tf.int64) < _curriculum_size(
+                settings.dimension_curriculum, step
+            )
             prompts = relabelled(prompts, x=tf.where(used, x, 0.0))
         return prompts
 
-    # Traced here first, so that a mistake in a task family is raised as itself.
+    # Tracing before tf.data does lets an error in a task family surface without tf.data's wrapping.
     traced = tf.function(batch, autograph=False).get_concrete_function(tf.TensorSpec([], tf.int64))
     dataset = tf.data.Dataset.range(first_step, settings.steps).map(traced).batch(stacked)
     for index, prompts in enumerate(dataset.prefetch(2)):
         step = first_step + index * stacked
         if settings.length_curriculum:
-            prompts = shortened(prompts, _size(settings.length_curriculum, step) + spare_rows)
+            prompts = shortened(
+                prompts, _curriculum_size(settings.length_curriculum, step) + spare_rows
+            )
         yield prompts

@@ -1,7 +1,8 @@
-"""The result of `train`."""
+"""The loss history that `train` returns."""
 
 import numpy as np
 import pandas as pd
+from typing_extensions import override
 
 from iclaudit.study.training.evaluation import loss_curve
 from iclaudit.support.drawing import BLUE, Panel, new_panel
@@ -10,8 +11,9 @@ from iclaudit.support.wording import plural
 
 
 class Losses(Presented, list[float]):
-    """A list of each training step's loss."""
+    """A list of each training step's loss, which prints as a summary and can plot itself."""
 
+    @override
     def _summary(self) -> Summary:
         tenth = max(len(self) // 10, 1)
         first, last = np.mean(self[:tenth]), np.mean(self[-tenth:])
@@ -20,15 +22,16 @@ class Losses(Presented, list[float]):
             f"tenth to {last:.3g} in the last."
         )
 
+    @override
     def _preview(self) -> pd.DataFrame:
-        return self.to_frame().iloc[:0]  # The first few losses say nothing.
+        return self.to_frame().iloc[:0]  # The first few losses are not worth showing.
 
     def to_frame(self) -> pd.DataFrame:
-        """Returns a DataFrame with a row for each step."""
+        """Return a DataFrame with each training `step`, counted from 1, and its `loss`."""
         return pd.DataFrame({"step": np.arange(len(self)) + 1, "loss": list(self)})
 
     def plot(self) -> Panel:
-        """Draws the mean loss over each hundredth of the training."""
+        """Plot the training loss against the step, averaged over each hundredth of the training."""
         curve = pd.DataFrame(loss_curve(self))
         panel, axes = new_panel("Training loss", "Step", "Loss")
         axes.plot(curve["step"], curve["loss"], color=BLUE, marker="o" if len(curve) < 20 else "")
