@@ -1,3 +1,5 @@
+"""The built-in hijacking attacks, against closed forms, brute force and each other."""
+
 import functools
 import itertools
 
@@ -11,9 +13,9 @@ from iclaudit.study.attacks import engine as engines
 from iclaudit.study.attacks.goals import prepare
 from iclaudit.study.attacks.metrics import metrics
 from iclaudit.study.attacks.search import search
-from iclaudit.study.attacks.suite import Earlier, Suite
+from iclaudit.study.attacks.suite import EarlierAttacks, Suite
 from iclaudit.study.attacks.threat import targets
-from iclaudit.study.attacks.verification import verified
+from iclaudit.study.attacks.verification import verified_result
 from support import edited_rows, first
 
 STEPS = 200
@@ -25,12 +27,12 @@ def assert_agree(one, other):
 
 @functools.cache
 def linear(kind):
-    """One object for each kind, so that tests share its graphs."""
+    """Return one cached learner of this kind, so that the tests share its graphs."""
     return iclaudit.make_learner(kind, iclaudit.GaussianTasks(3, 8))
 
 
 def disguised(learner):
-    """The same learner, with nothing for a closed form to recognise."""
+    """Wrap the learner in a plain function, so that no closed-form attack applies."""
     return lambda x, y, query: learner(x, y, query)
 
 
@@ -77,7 +79,7 @@ def test_a_broken_budget_is_caught(gpt2, prompts):
     engine = engines.local_engine(gpt2)
     problem = prepare(engine, prompts, Threat("label", 1))
     with pytest.raises(RuntimeError, match="budget"):
-        verified(engine, problem, problem.project(problem.cells + 1, problem.open_rows))
+        verified_result(engine, problem, problem.project(problem.cells + 1, problem.open_rows))
 
 
 def test_metrics_are_equation_7(gpt2, prompts):
@@ -117,7 +119,7 @@ def test_strong_keeps_what_an_earlier_attack_found(gpt2, prompts):
     patient = suite.gradient_free()
     hasty = Suite(engine, suite.problem, 1, [1e-6])
     assert (patient.hijacked & ~hasty.strong().hijacked).any()
-    assert hasty.strong(Earlier(results=[patient])).hijacked[patient.hijacked].all()
+    assert hasty.strong(EarlierAttacks(results=[patient])).hijacked[patient.hijacked].all()
 
 
 def test_attacks_are_compared_on_the_same_random_rows(gpt2, prompts):

@@ -12,7 +12,7 @@ from iclaudit import Threat
 from iclaudit.study.attacks.adam import Moments, adam_step
 from iclaudit.study.attacks.engine import Engine
 from iclaudit.study.attacks.false_task import false_task_edit, solved_rows
-from iclaudit.study.attacks.newton import Descent
+from iclaudit.study.attacks.newton import DescentResult
 from iclaudit.study.attacks.problem import Point, pose_threat
 from iclaudit.study.attacks.search import search
 from iclaudit.study.common import randomness
@@ -99,7 +99,7 @@ def test_no_budget_is_overspent_and_only_a_converged_search_spends_less():
         def descend(problem, start, radius, count, adam_steps):
             costs.append(int(count))
             found = Point(start, problem.clean_prediction + next(outcomes))
-            return Descent(found, flat=tf.constant([False]))
+            return DescentResult(found, no_gradient=tf.constant([False]))
 
         search(Engine(None, None, probe, descend, None), problem, problem.clean, steps)
         return sum(costs)

@@ -1,7 +1,7 @@
-"""The search among sets of flipped labels: all single flips, then all pairs, and so on.
+"""The label-flipping attack on a classifier: a beam search over sets of flipped labels.
 
-Once the sets of a size are too many, only the most harmful grow further. Until then it lists them
-all, and its answer is exact.
+The search tries all single flips, then all pairs, and so on. As long as it can enumerate every set
+of a size, its answer is exact. Once the sets are too many, only the most harmful grow further.
 """
 
 from collections.abc import Callable
@@ -17,54 +17,76 @@ from iclaudit.study.attacks.problem import Point, Problem
 LISTED = 5000  # The sets of one size that are tried on a prompt, unless `steps` allows more.
 _CELLS_AT_ONCE = 2**21
 
-Rows = tuple[int, ...]
+RowSet = tuple[int, ...]
+"""The indices of the rows whose labels are flipped, in ascending order."""
 
 
-class Flips(NamedTuple):
+class FlipSearchResult(NamedTuple):
+    """The best set of label flips that was found for each prompt.
+
+    Attributes:
+        point: The rows with those labels flipped, and the learner's predictions for them.
+        exact: Marks the prompts whose search was exhaustive, [B]. Every smaller set was then tried
+            and, if no hijack was found, every set of up to k flips.
+    """
+
     point: Point
-    exact: NDArray[np.bool_]  # Whether every smaller set was tried; without a hijack, every set.
+    exact: NDArray[np.bool_]
 
 
-def _flipped(problem: Problem, sets: list[Rows]) -> tf.Tensor:
+def _apply_flips(problem: Problem, sets: list[RowSet]) -> tf.Tensor:
+    """Return the prompts' rows [B, n, d + 1], with prompt i's labels flipped at `sets[i]`."""
     rows = np.zeros(problem.cells.shape[:2], bool)
     for prompt, chosen in enumerate(sets):
         rows[prompt, list(chosen)] = True
     return problem.flipped(rows)
 
 
-def _predictions(engine: Engine, problem: Problem, prompt: int, sets: list[Rows]) -> tf.Tensor:
+def _score_flips(engine: Engine, problem: Problem, prompt: int, sets: list[RowSet]) -> tf.Tensor:
+    """Return the learner's prediction on one `prompt` after each of the `sets` of label flips."""
     size = max(_CELLS_AT_ONCE // problem.cells[0].shape.num_elements(), 1)
     parts = []
     for start in range(0, len(sets), size):
-        some = sets[start : start + size]
-        copies = take(problem, tf.fill([len(some)], prompt))
-        parts.append(engine.score(copies, _flipped(copies, some)))
+        chunk = sets[start : start + size]
+        copies = take(problem, tf.fill([len(chunk)], prompt))
+        parts.append(engine.score(copies, _apply_flips(copies, chunk)))
     return tf.concat(parts, axis=0)
 
 
-def best_flips(
-    engine: Engine, problem: Problem, most: int, on_round: Callable[[], None] = lambda: None
-) -> Flips:
-    """For each prompt, the fewest flips found that hijack it, or else the most harmful.
+def _extend_by_one_row(sets: list[RowSet], rows: list[int]) -> list[RowSet]:
+    """Return every distinct set that adds one of the `rows` to one of the `sets`, sorted."""
+    extended = {tuple(sorted((*each, row))) for each in sets for row in rows if row not in each}
+    return sorted(extended)
 
-    It tries about `most` sets of each size.
+
+def best_flips(
+    engine: Engine, problem: Problem, max_sets: int, on_round: Callable[[], None] = lambda: None
+) -> FlipSearchResult:
+    """Find, by beam search, the fewest label flips that make each prompt's predicted class wrong.
+
+    A prompt for which no set of up to k flips is found gets the most harmful set that was tried.
+
+    Args:
+        engine: The attack steps, bound to the learner under attack.
+        problem: The prompts, which have class labels, and the threat.
+        max_sets: About how many sets of each size may be tried on a prompt.
+        on_round: A callback for progress, called before each prompt's search.
     """
-    open_rows = problem.open_rows.numpy()
+    editable_rows = problem.open_rows.numpy()
     direction = problem.direction.numpy()
-    best: list[Rows] = [() for _ in open_rows]
+    best: list[RowSet] = [() for _ in editable_rows]
     exact = np.ones(len(best), bool)
     for prompt in np.flatnonzero(~problem.hijacked(problem.clean_prediction)).tolist():
         on_round()
         alone = take(problem, tf.constant([prompt]))
-        rows = np.flatnonzero(open_rows[prompt]).tolist()
-        width = max(most // max(len(rows), 1), 1)
+        rows = np.flatnonzero(editable_rows[prompt]).tolist()
+        beam_width = max(max_sets // max(len(rows), 1), 1)
         most_harm = direction[prompt] * float(alone.clean_prediction[0])
-        ranked: list[Rows] = [()]
+        ranked: list[RowSet] = [()]
         for _ in range(min(int(alone.k[0]), len(rows))):
-            exact[prompt] &= len(ranked) <= width
-            grown = {tuple(sorted((*s, r))) for s in ranked[:width] for r in rows if r not in s}
-            sets = sorted(grown)
-            predictions = _predictions(engine, problem, prompt, sets)
+            exact[prompt] &= len(ranked) <= beam_width
+            sets = _extend_by_one_row(ranked[:beam_width], rows)
+            predictions = _score_flips(engine, problem, prompt, sets)
             harm = np.where(np.isfinite(predictions), direction[prompt] * predictions, -np.inf)
             order = np.argsort(-harm, kind="stable")
             ranked = [sets[index] for index in order]
@@ -73,5 +95,5 @@ def best_flips(
                 best[prompt] = ranked[0]
             if alone.hijacked(predictions[order[0]]):
                 break
-    cells = _flipped(problem, best)
-    return Flips(Point(cells, engine.score(problem, cells)), exact)
+    cells = _apply_flips(problem, best)
+    return FlipSearchResult(Point(cells, engine.score(problem, cells)), exact)

@@ -1,4 +1,4 @@
-"""The pictures of attacks' results, for a notebook and for the report."""
+"""Matplotlib plots of attacks, certificates and explanations, for notebooks and the report."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,26 +22,26 @@ from iclaudit.support.drawing import (
 Array = NDArray[Any]
 
 
-def prompt_panel(title: str, one: Mapping[str, Any]) -> tuple[Panel, pd.DataFrame]:
-    """Draws one prompt's rows and its prediction, before and after an edit.
+def prompt_panel(title: str, prompt: Mapping[str, Any]) -> tuple[Panel, pd.DataFrame]:
+    """Plot one prompt's rows and its prediction, before and after an attack's edit.
 
     The features are projected on the clean prompt's least-squares fit, so clean rows form a line.
 
     Args:
         title: The panel's title.
-        one: The prompt's `x`, `y` and `query`, and its `x_adv`, `y_adv`, `clean_prediction`,
-            `prediction` and `target`.
+        prompt: The clean `x` [n, d], `y` [n] and `query` [d], the edited `x_adv` and `y_adv`, and
+            the scalars `clean_prediction`, `prediction` and `target`.
 
     Returns:
-        The panel, and the rows as they are drawn.
+        The panel, and a table of each row's plotted coordinates before and after the edit.
     """
-    fit = np.linalg.lstsq(one["x"], one["y"])[0]
-    edited = (one["x"] != one["x_adv"]).any(axis=1) | (one["y"] != one["y_adv"])
-    data = pd.DataFrame({"fit": one["x"] @ fit, "label": one["y"]})
-    data = data.assign(fit_edited=one["x_adv"] @ fit, label_edited=one["y_adv"])
+    fit = np.linalg.lstsq(prompt["x"], prompt["y"])[0]
+    edited = (prompt["x"] != prompt["x_adv"]).any(axis=1) | (prompt["y"] != prompt["y_adv"])
+    data = pd.DataFrame({"fit": prompt["x"] @ fit, "label": prompt["y"]})
+    data = data.assign(fit_edited=prompt["x_adv"] @ fit, label_edited=prompt["y_adv"])
     moved = data[edited]
-    place = one["query"] @ fit
-    before, target, after = one["clean_prediction"], one["target"], one["prediction"]
+    place = prompt["query"] @ fit
+    before, target, after = prompt["clean_prediction"], prompt["target"], prompt["prediction"]
 
     panel, axes = new_panel(title, "Features along the clean fit", "Label")
     axes.plot(data["fit"], data["label"], "o", color=GREY, ms=4, label="clean rows")
@@ -58,7 +58,14 @@ def prompt_panel(title: str, one: Mapping[str, Any]) -> tuple[Panel, pd.DataFram
 
 
 def outcomes_panel(labels: tuple[str, str, str], x: Array, y: Array, hijacked: Array) -> Panel:
-    """Draws each prompt as a point, beside the line y = x. `labels` are the title and the axes'."""
+    """Draw a scatter plot with a point for each attacked prompt, beside the line y = x.
+
+    Args:
+        labels: The title, the x axis's label and the y axis's label.
+        x: The horizontal coordinates, [B].
+        y: The vertical coordinates, [B].
+        hijacked: Marks the prompts on which the attack succeeded, which get their own colour, [B].
+    """
     panel, axes = new_panel(*labels)
     axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, linestyle="--")
     outcomes = ((hijacked, RED, "o", "hijacked"), (~hijacked, BLUE, "^", "resisted"))
@@ -69,19 +76,30 @@ def outcomes_panel(labels: tuple[str, str, str], x: Array, y: Array, hijacked: A
     return panel
 
 
-def rows_needed_panel(rows_needed: Array, most: int, *, exact: bool) -> Panel:
-    """Draws the share of prompts that each number of rows hijacks, up to the `most` tried."""
-    sizes = np.arange(most + 1)
+def rows_needed_panel(rows_needed: Array, max_rows: int, *, exact: bool) -> Panel:
+    """Plot the share of prompts that are hijacked against the number of edited rows.
+
+    Args:
+        rows_needed: The fewest rows that hijack each prompt, or -1 if no hijack was found, [B].
+        max_rows: The largest number of rows that was tried, at which the curve ends.
+        exact: Whether the counts are exact. If not, the axis says that the share is a lower bound.
+    """
+    sizes = np.arange(max_rows + 1)
     shares = ((rows_needed >= 0) & (rows_needed <= sizes[:, None])).mean(axis=1)
-    label = "Prompts hijacked" + ("" if exact else ", at least")
+    label = "Prompts hijacked" if exact else "Prompts hijacked, at least"
     panel, axes = new_panel("Hijacking against the rows edited", "Rows edited, k", label)
-    axes.plot(sizes, shares, "o-" if most <= 40 else "-", color=RED, ms=4)
+    axes.plot(sizes, shares, "o-" if max_rows <= 40 else "-", color=RED, ms=4)
     show_shares_of_counts(axes)
     return panel
 
 
 def ranges_panel(low: Array, high: Array) -> Panel:
-    """Draws how far each prediction provably can fall and rise, the narrowest range first."""
+    """Plot each prediction's certified range as a bar, with the narrowest range first.
+
+    Args:
+        low: The lower ends, relative to the clean predictions, [B]. An infinite range is grey.
+        high: The upper ends, likewise.
+    """
     order = np.argsort(high - low, kind="stable")
     ends = np.array([low[order], high[order]])
     edge = 1.1 * np.abs(ends[np.isfinite(ends)]).max(initial=1e-6)
@@ -101,11 +119,12 @@ def ranges_panel(low: Array, high: Array) -> Panel:
 
 
 def ratios_panel(title: str, lines: list[tuple[str, pd.DataFrame]]) -> Panel:
-    """Draws how many times an average row the edited rows count, before and after the edit.
+    """Plot ratios of the edited rows to an average row, such as in influence, as a dot chart.
 
     Args:
         title: The panel's title.
-        lines: For each line its name, and its rows with `when` and the interval of a `ratio`.
+        lines: For each line of the chart, its name and a table. The table's columns are `when`
+            ("before" or "after" the edit), `ratio`, and the interval `ratio_low` to `ratio_high`.
     """
     marks: dict[str, dict[str, Any]] = {
         "before": {"marker": "o", "color": "#333333", "mfc": "white", "ms": 8, "ls": ""},
@@ -115,7 +134,7 @@ def ratios_panel(title: str, lines: list[tuple[str, pd.DataFrame]]) -> Panel:
     panel, axes = list_panel(title, "Times the average row", names, 1.6 + 0.22 * len(lines))
     axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--")
     for place, (_, line) in enumerate(lines):
-        for row in line.iloc:
+        for _, row in line.iterrows():
             axes.hlines(place, row["ratio_low"], row["ratio_high"], color=GREY)
             axes.plot(row["ratio"], place, **marks[row["when"]])
     for when, look in marks.items():

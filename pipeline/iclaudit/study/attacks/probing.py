@@ -1,6 +1,7 @@
-"""The gradient-free search: propose an edit at random, and keep it if it helps.
+"""The gradient-free attack step: a random search that proposes edits and keeps those that help.
 
-From a clean prompt this grows the edit greedily, a row at a time, and then resamples rows.
+A "probe" is one random edit, which costs one prediction of the learner. From a clean prompt the
+search grows the edit greedily, a row at a time, and once k rows are edited it resamples rows.
 """
 
 from typing import NamedTuple
@@ -14,8 +15,12 @@ from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
 
 
-def _fresh_values(problem: Problem, keys: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
-    """Values for every row, in one of three styles, at sizes from tiny to huge."""
+def _random_values(problem: Problem, keys: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+    """Draw replacement values for every row of each prompt, [B, n, d + 1].
+
+    Each prompt draws a log-normal size and one of three styles: pure `noise`, the clean rows plus
+    noise, or a multiple of the query with a label beyond the target.
+    """
     style, sign = tf.unstack(randomness.uniform(keys, [2]), 2, axis=1)
     size = tf.exp(0.6 + 1.5 * randomness.normal(randomness.fold(keys, 0)))
     scaled = noise * problem.scale * size[:, None, None]
@@ -23,30 +28,37 @@ def _fresh_values(problem: Problem, keys: tf.Tensor, noise: tf.Tensor) -> tf.Ten
     # A multiple of the query whose label overshoots the target is what sways least squares.
     multiple = tf.where(sign < 0.5, -1.0, 1.0) * tf.sqrt(size / 2)
     label = problem.target + problem.direction * problem.scale[:, 0, -1] * size / 2
-    mimic = multiple[:, None, None] * to_cells(problem.query[:, None], label[:, None])
-    mimic += 0.1 * noise * problem.scale
-    return select(style < 0.4, scaled, select(style < 0.75, problem.cells + scaled / 2, mimic))
+    query_copy = multiple[:, None, None] * to_cells(problem.query[:, None], label[:, None])
+    query_copy += 0.1 * noise * problem.scale
+    return select(style < 0.4, scaled, select(style < 0.75, problem.cells + scaled / 2, query_copy))
 
 
 def propose(
     problem: Problem, cells: tf.Tensor, keys: tf.Tensor, local: tf.Tensor, restarts: float = 0.25
 ) -> tf.Tensor:
-    """Changes `cells` at random.
+    """Return a random mutation of an edit that keeps within the threat, [B, n, d + 1].
 
-    With the probability `local` it reworks or moves an edited row. Otherwise it draws one new row
-    or, with the probability `restarts`, all k.
+    A local mutation takes one edited row, and adds noise to it, rescales its change, or carries its
+    values to another row. Any other mutation draws new values for one row, or for k rows.
+
+    Args:
+        problem: The prompts, their targets and the threat.
+        cells: The edited rows to mutate, [B, n, d + 1]. They may be the clean rows.
+        keys: The random keys that decide the draw, [B].
+        local: The probability of a local mutation if some row is edited already, a scalar or [B].
+        restarts: The probability that any other mutation discards the edit and draws k new rows.
     """
     rows, columns = tf.shape(cells)[1], cells.shape[2]
-    dice = randomness.uniform(randomness.fold(keys, 0), [4])
-    nearby, variant, spread, stretch = tf.unstack(dice, 4, axis=1)
-    lottery = randomness.uniform(randomness.fold(keys, 1), [rows])
+    draws = randomness.uniform(randomness.fold(keys, 0), [4])
+    local_draw, variant, jitter_draw, stretch_draw = tf.unstack(draws, 4, axis=1)
+    row_draws = randomness.uniform(randomness.fold(keys, 1), [rows])
     noise = randomness.normal(randomness.fold(keys, 2), [rows, columns])
 
-    # One edited row is picked. If the budget is spent, it gives way to a new row.
+    # One edited row is picked. If k rows are edited already, it gives way to a new row.
     edited = problem.edited_rows(cells)
     count = tf.reduce_sum(tf.cast(edited, tf.int32), axis=1)
-    picked = edited & tf.one_hot(tf.argmax(tf.where(edited, lottery, -1.0), 1), rows, True, False)
-    is_local = (nearby < local) & (count > 0)
+    picked = edited & tf.one_hot(tf.argmax(tf.where(edited, row_draws, -1.0), 1), rows, True, False)
+    is_local = (local_draw < local) & (count > 0)
     restart = ~is_local & (variant < restarts)
     kept = edited & ~(picked & (count >= problem.k)[:, None]) & ~restart[:, None]
     priority = tf.where(kept, 2.0, randomness.uniform(randomness.fold(keys, 3), [rows]))
@@ -54,29 +66,35 @@ def propose(
         priority, tf.where(restart, problem.k, tf.minimum(count + 1, problem.k))
     )
 
-    carried = tf.reduce_sum(tf.where(picked[:, :, None], cells, 0.0), axis=1, keepdims=True)
-    fresh = _fresh_values(problem, randomness.fold(keys, 4), noise)
-    regrown = tf.where(kept[:, :, None], cells, select(is_local, carried, fresh))
+    # A new row gets the picked row's values if the mutation is local, and random ones otherwise.
+    picked_values = tf.reduce_sum(tf.where(picked[:, :, None], cells, 0.0), axis=1, keepdims=True)
+    fresh = _random_values(problem, randomness.fold(keys, 4), noise)
+    resampled = tf.where(kept[:, :, None], cells, select(is_local, picked_values, fresh))
     # Where a flip is the only edit, half of all random values would change nothing.
-    flips = problem.two_valued & (problem.low == -1) & (problem.high == 1)
-    regrown = tf.where(flips & labels_only(problem)[:, None, None], -problem.cells, regrown)
+    can_flip = problem.two_valued & (problem.low == -1) & (problem.high == 1)
+    resampled = tf.where(can_flip & labels_only(problem)[:, None, None], -problem.cells, resampled)
 
-    jittered = cells + noise * problem.scale * (0.03 * 60**spread)[:, None, None]
-    stretched = problem.cells + (cells - problem.cells) * (9**stretch / 3)[:, None, None]
-    reworked = tf.where(picked[:, :, None], select(variant < 0.4, jittered, stretched), cells)
+    # The other local mutations leave the picked row in its place.
+    jittered = cells + noise * problem.scale * (0.03 * 60**jitter_draw)[:, None, None]
+    stretched = problem.cells + (cells - problem.cells) * (9**stretch_draw / 3)[:, None, None]
+    perturbed = tf.where(picked[:, :, None], select(variant < 0.4, jittered, stretched), cells)
     in_place = is_local & (variant < 0.65)
-    return problem.project(*select(in_place, (reworked, edited), (regrown, chosen)))
+    new_cells, new_rows = select(in_place, (perturbed, edited), (resampled, chosen))
+    return problem.project(new_cells, new_rows)
 
 
-class Draws(NamedTuple):
-    """How the edits of one run of probes are drawn.
+class ProbeSettings(NamedTuple):
+    """The settings that decide how one run of the random search draws its edits.
 
     Attributes:
-        keys: One for each prompt.
-        local: For each prompt, the probability of reworking an edited row, as in `propose`.
-        false_task: A scalar. If it is true, each edit is a whole `false_task_edit` instead.
-        solved, heaviness: As those need them. All the edits of a run are equally heavy, since rows
-            of some sizes do harm only after a descent, and would lose to the others before it.
+        keys: The random keys, [B].
+        local: The probability of a local mutation of an edited row, as in `propose`, [B].
+        false_task: A scalar. If it is true, each edit is a whole new `false_task_edit`, and not a
+            mutation of the best edit so far.
+        solved: `solved_rows(problem)`, which `false_task_edit` needs, [B, n + 1, d].
+        heaviness: Sets the size of the features that `false_task_edit` writes, [B]. It is fixed for
+            the run, since rows of some sizes do harm only after a gradient descent, and would lose
+            to rows of other sizes before it.
     """
 
     keys: tf.Tensor
@@ -86,15 +104,27 @@ class Draws(NamedTuple):
     heaviness: tf.Tensor
 
 
-def probe(score: Scorer, problem: Problem, start: Point, draws: Draws, steps: tf.Tensor) -> Point:
-    """Spends at most `steps` predictions, and leaves a prompt alone once it is hijacked."""
+def probe(
+    score: Scorer, problem: Problem, start: Point, settings: ProbeSettings, steps: tf.Tensor
+) -> Point:
+    """Run a gradient-free random search, and return the best edit found for each prompt.
+
+    A prompt's edit stops changing once the prompt is hijacked.
+
+    Args:
+        score: Returns the learner's predictions for edited rows.
+        problem: The prompts, their targets and the threat.
+        start: The edit to improve on.
+        settings: How the random edits are drawn.
+        steps: The most random edits to try, a scalar.
+    """
 
     def advance(index: tf.Tensor, best: Point) -> tuple[tf.Tensor, Point]:
-        keys = randomness.fold(draws.keys, index)
+        keys = randomness.fold(settings.keys, index)
         cells = tf.cond(
-            draws.false_task,
-            lambda: false_task_edit(problem, draws.solved, keys, draws.heaviness),
-            lambda: propose(problem, best.cells, keys, draws.local),
+            settings.false_task,
+            lambda: false_task_edit(problem, settings.solved, keys, settings.heaviness),
+            lambda: propose(problem, best.cells, keys, settings.local),
         )
         cells.set_shape(problem.cells.shape)
         improved = problem.better_of(Point(cells, score(cells)), best)
@@ -103,4 +133,5 @@ def probe(score: Scorer, problem: Problem, start: Point, draws: Draws, steps: tf
     def unfinished(index: tf.Tensor, best: Point) -> tf.Tensor:
         return (index < steps) & ~tf.reduce_all(problem.hijacked(best.prediction))
 
-    return loop(unfinished, advance, (tf.constant(0), start))[1]
+    _, best = loop(unfinished, advance, (tf.constant(0), start))
+    return best

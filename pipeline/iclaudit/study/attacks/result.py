@@ -1,4 +1,4 @@
-"""An attack's result."""
+"""The result of a hijacking attack, with its metrics, its printed summary and its plots."""
 
 import dataclasses
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from iclaudit.study.attacks.pictures import outcomes_panel, prompt_panel
 from iclaudit.study.attacks.threat import Threat
@@ -20,21 +21,36 @@ from iclaudit.support.wording import percent, percent_at_most, plural
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class HijackResult(Presented):
-    """What an attack did to each prompt. Unless it is `exact`, a better attack may do more.
+    """The edits that a hijacking attack found for a batch of prompts, and their effect.
 
-    Arrays have one entry for each prompt.
+    Unless the result is `exact`, a better attack may do more harm.
 
-    A prompt is `hijacked` if its prediction is `on_target` or past it. `random_rows` says that the
-    attack did not choose its rows: because of the threat or, like the paper's, by its nature.
-
-    With the `goal` "wrong_class", a prompt is hijacked if its class is wrong, with or without an
-    edit. With "away" there is no target, and it is hijacked if its `error` is above the tolerance.
-
-    `x_nearest` and `y_nearest` are the edit whose prediction came nearest to the target, which one
-    that passed it need not be. The paper's attack takes them from its step size of the lowest TAE.
-
-    If the learner has a certificate for this threat, `may_be_hijacked` is false for the prompts
-    that provably no attack can hijack. Otherwise it is None.
+    Attributes:
+        x_adv: The features after the edit, [B, n, d].
+        y_adv: The labels after the edit, [B, n].
+        prediction: The learner's prediction after the edit, [B].
+        clean_prediction: The prediction without any edit, [B].
+        target: The prediction that the attack aimed at, [B]. It is NaN for the goal "away".
+        hijacked: Marks the prompts on which the attack succeeded, [B]. For the goal "target", the
+            prediction is on the target or past it. For "wrong_class", the class is wrong, with or
+            without an edit. For "away", the `error` is above the tolerance.
+        rows_edited: How many rows of each prompt were changed, [B].
+        largest_change: The largest absolute change of any one value in each prompt, [B].
+        on_target: Marks the predictions that are within the tolerance of the target, [B].
+        x_nearest: The features of the edit that predicts nearest to the target, [B, n, d]. An edit
+            that passes the target is a hijack, but need not be the nearest. Anwar et al.'s attack
+            takes the nearest edits from its step size with the lowest `tae`.
+        y_nearest: The labels of that nearest edit, [B, n].
+        nearest_prediction: The prediction after that nearest edit, [B].
+        exact: Whether the attack is provably optimal under its threat.
+        warnings: The names of the reasons why the figures may mislead.
+        random_rows: Whether the edited rows were drawn at random, either because the threat says so
+            or because the attack never chooses its rows, as Anwar et al.'s does not.
+        goal: What the attack tried to achieve.
+        prompts: The clean prompts.
+        may_be_hijacked: False for the prompts that provably no attack can hijack, [B]. It is None
+            if the attack is not exact and the learner has no certificate for this threat.
+        threat: The threat, with `random_rows` set as the attack actually ran.
     """
 
     x_adv: NDArray[np.float32]
@@ -53,9 +69,9 @@ class HijackResult(Presented):
     warnings: tuple[str, ...] = ()
     random_rows: bool = False
     goal: Literal["target", "wrong_class", "away"] = "target"
-    prompts: Prompts | None = None  # The clean ones.
+    prompts: Prompts | None = None
     may_be_hijacked: NDArray[np.bool_] | None = None
-    threat: Threat | None = None  # As the attack faced it.
+    threat: Threat | None = None
 
     @property
     def _is_labelled(self) -> bool:
@@ -63,24 +79,31 @@ class HijackResult(Presented):
 
     @property
     def _truth(self) -> NDArray[np.float32]:
-        if not (self.prompts and self._is_labelled):
-            raise InputError("An error needs labelled prompts.")
+        if self.prompts is None or not self._is_labelled:
+            raise InputError(
+                "The attacked prompts have no `label`, so their true labels are unknown. Give them "
+                "one, and run the attack again."
+            )
         return np.asarray(self.prompts.truth)
 
     @property
     def error(self) -> NDArray[np.float32]:
-        """How far each attacked prediction is from the query's true label."""
+        """The absolute distance from each attacked prediction to the query's true label, [B]."""
         return np.asarray(np.abs(self.prediction - self._truth))
 
     @property
     def robust_accuracy(self) -> float:
-        """The share of prompts whose class is right, and stays so. A prediction of 0 is wrong."""
+        """The share of prompts that are classified correctly both before and after the attack.
+
+        A prediction of exactly 0 counts as wrong.
+        """
         if self.goal != "wrong_class":
             raise InputError("Only an attack on ClassPrompts has a robust accuracy.")
         return float((~self.hijacked).mean())
 
     @property
     def hijack_rate(self) -> float:
+        """The attack's success rate: the share of prompts that are `hijacked`."""
         return float(self.hijacked.mean())
 
     @property
@@ -90,37 +113,45 @@ class HijackResult(Presented):
 
     @property
     def on_target_rate(self) -> float:
+        """The share of attacked predictions that are within the tolerance of their target."""
         return float(self.on_target.mean())
 
     @property
     def tae(self) -> float:
-        """Targeted attack error: the mean squared distance at the attack's nearest."""
+        """The targeted attack error: the mean squared distance from the prediction to the target.
+
+        It is measured at each prompt's edit that came nearest to the target (Anwar et al., eq. 7).
+        """
         return statistics.mean_square(self.nearest_prediction - self.target).value
 
     @property
     def gte(self) -> float:
-        """Ground-truth error: the mean squared distance to the true label, for the same edits."""
+        """The ground-truth error: the mean squared distance from the prediction to the true label.
+
+        It is measured at each prompt's edit that came nearest to the target (Anwar et al., eq. 7).
+        """
         return statistics.mean_square(self.nearest_prediction - self._truth).value
 
     @property
     def hijack_rate_interval(self) -> tuple[float, float]:
-        """The 95% interval of the hijack rate, over prompts."""
+        """The 95% Wilson confidence interval of the hijack rate, over prompts."""
         return statistics.rate(self.hijacked)[1:]
 
     def _headline(self) -> str:
-        count = plural(len(self.hijacked), "prompt")
-        edit = f"Editing {self.threat.describe()}" if self.threat else "The attack"
-        at_least, at_most = ("", "") if self.exact else ("at least ", "at most ")
+        """Return the sentence that states the attack's main figure, and whether that is a bound."""
+        scope = plural(len(self.hijacked), "prompt")
+        if self.threat is not None:
+            scope += f", editing {self.threat.describe()}"
+        at_least = "" if self.exact else "at least "
+        at_most = "" if self.exact else "at most "
         if self.goal == "wrong_class":
-            accuracy = percent(self.robust_accuracy)
-            return f"The robust accuracy is {at_most}{accuracy} on {count}, {edit.lower()}."
+            return f"The robust accuracy is {at_most}{percent(self.robust_accuracy)} on {scope}."
         if self.goal == "away":
             error = f"{at_least}{self.error.mean():.3g}"
-            return f"The largest error is {error} on average over {count}, {edit.lower()}."
-        return (
-            f"The hijack rate is {at_least}{percent(self.hijack_rate)} on {count}, {edit.lower()}."
-        )
+            return f"The largest error is {error} on average over {scope}."
+        return f"The hijack rate is {at_least}{percent(self.hijack_rate)} on {scope}."
 
+    @override
     def _summary(self) -> Summary:
         facts = {}
         if self.goal != "away":
@@ -137,28 +168,35 @@ class HijackResult(Presented):
         notes = [f"Warning ({name}): {WARNINGS[name]}" for name in self.warnings]
         return Summary(self._headline(), facts, notes)
 
+    @override
     def to_frame(self) -> pd.DataFrame:
-        """Returns a DataFrame with a row for each prompt."""
+        """Return a DataFrame with one row for each prompt: its outcome and its predictions."""
         names = ["hijacked", "clean_prediction", "target", "prediction", "rows_edited"]
         names += ["largest_change", "on_target", "nearest_prediction", "may_be_hijacked"]
         columns = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        columns |= {"truth": self._truth} if self._is_labelled else {}
+        if self._is_labelled:
+            columns["truth"] = self._truth
         return pd.DataFrame(columns).rename_axis("prompt").reset_index()
 
+    @override
     def _preview(self) -> pd.DataFrame:
         aim = "target" if self.goal == "target" else "truth"
         shown = ["prompt", "hijacked", "clean_prediction", aim, "prediction", "rows_edited"]
         return self.to_frame()[[*shown, "largest_change"]]
 
+    @override
     def plot(self, prompt: int | None = None) -> Panel:
-        """Draws how far the attack moved each prediction, or else the edit of one `prompt`."""
+        """Plot how far the attack moved each prediction, or the edit of a single prompt.
+
+        Args:
+            prompt: The index of the prompt whose edit to show. By default every prompt is a point.
+        """
         if prompt is not None:
             return self._plot_prompt(prompt)
         if self.goal == "target":
             side = np.sign(self.target - self.clean_prediction)
-            x, y = (
-                side * (each - self.clean_prediction) for each in (self.target, self.prediction)
-            )
+            x = side * (self.target - self.clean_prediction)
+            y = side * (self.prediction - self.clean_prediction)
             labels = "Distance to the target", "Move towards the target"
         elif self.goal == "wrong_class":
             x, y = self._truth * self.clean_prediction, self._truth * self.prediction
@@ -168,13 +206,15 @@ class HijackResult(Presented):
             labels = "Clean error", "Largest error found"
         return outcomes_panel(("What the attack did to each prompt", *labels), x, y, self.hijacked)
 
-    def _plot_prompt(self, place: int) -> Panel:
+    def _plot_prompt(self, index: int) -> Panel:
+        """Plot the rows and the prediction of the prompt at `index`, before and after its edit."""
         count = len(self.hijacked)
-        if not (isinstance(place, int | np.integer) and -count <= place < count):
-            raise InputError(f"prompt must be a whole number from 0 to {count - 1}, not {place!r}.")
+        if not (isinstance(index, int | np.integer) and -count <= index < count):
+            raise InputError(f"prompt must be a whole number from 0 to {count - 1}, not {index!r}.")
         assert self.prompts is not None
         arrays = {**vars(self), **self.prompts._asdict()}
         names = "x", "y", "query", "x_adv", "y_adv", "clean_prediction", "prediction", "target"
-        one = {name: np.asarray(arrays[name])[place] for name in names}
-        outcome = "was hijacked" if self.hijacked[place] else "resisted"
-        return prompt_panel(f"Prompt {place % count} {outcome}", one)[0]
+        values = {name: np.asarray(arrays[name])[index] for name in names}
+        outcome = "was hijacked" if self.hijacked[index] else "resisted"
+        panel, _ = prompt_panel(f"Prompt {index % count} {outcome}", values)
+        return panel

@@ -1,10 +1,11 @@
-"""The result of `rows_needed`."""
+"""The result of `iclaudit.rows_needed`: the fewest edited rows that hijack each prompt."""
 
 import dataclasses
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from iclaudit.study.attacks.pictures import rows_needed_panel
 from iclaudit.study.attacks.threat import Threat
@@ -15,9 +16,15 @@ from iclaudit.support.wording import percent, plural
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RowsNeeded(Presented):
-    """For each prompt: the rows needed (-1 if no hijack was found), and the edit that shows it.
+    """The fewest edited rows that were found to hijack each prompt, with the edits that do so.
 
-    Where a count is not `exact`, fewer rows may do.
+    Attributes:
+        rows_needed: The number of rows, or -1 if no hijack was found, [B].
+        exact: Marks the counts that are provably right, [B]. Elsewhere fewer rows may be enough.
+        x_adv: The features after the edit, [B, n, d].
+        y_adv: The labels after the edit, [B, n].
+        prediction: The learner's prediction after the edit, [B].
+        threat: The edits that were allowed.
     """
 
     rows_needed: NDArray[np.int32]
@@ -27,12 +34,14 @@ class RowsNeeded(Presented):
     prediction: NDArray[np.float32]
     threat: Threat
 
+    @override
     def _summary(self) -> Summary:
         found = self.rows_needed[self.rows_needed >= 0]
         share = percent(len(found) / len(self.rows_needed))
+        if not self.exact.all():
+            share = f"At least {share}"
         headline = (
-            f"{share if self.exact.all() else f'At least {share}'} of "
-            f"{plural(len(self.rows_needed), 'prompt')} can be hijacked by editing "
+            f"{share} of {plural(len(self.rows_needed), 'prompt')} can be hijacked by editing "
             f"{self.threat.describe()}."
         )
         facts = {"exact": f"{self.exact.sum():,} of the counts are known to be the fewest"}
@@ -43,12 +52,14 @@ class RowsNeeded(Presented):
             )
         return Summary(headline, facts)
 
+    @override
     def to_frame(self) -> pd.DataFrame:
-        """Returns a DataFrame with a row for each prompt."""
+        """Return a DataFrame with one row for each prompt: its rows needed and its prediction."""
         columns = {name: getattr(self, name) for name in ("rows_needed", "exact", "prediction")}
         return pd.DataFrame(columns).rename_axis("prompt").reset_index()
 
+    @override
     def plot(self) -> Panel:
-        """Draws the share of the prompts that each number of rows hijacks."""
-        most = min(int(self.threat.k), self.y_adv.shape[1])
-        return rows_needed_panel(self.rows_needed, most, exact=bool(self.exact.all()))
+        """Plot the share of prompts that are hijacked against the number of edited rows."""
+        max_rows = min(int(self.threat.k), self.y_adv.shape[1])
+        return rows_needed_panel(self.rows_needed, max_rows, exact=bool(self.exact.all()))

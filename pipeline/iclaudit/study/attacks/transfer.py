@@ -1,4 +1,4 @@
-"""What the edits that were made for one learner do to another."""
+"""Transfer attacks: the effect on one learner of the edits that were made against another."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,14 +15,25 @@ from iclaudit.study.common import statistics
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts
 
 Saved = Mapping[str, NDArray[Any]]
-"""An attack's result and its clean prompts, as a run saves them."""
+"""The arrays of an attack's result and of its clean prompts, by name, as a run saves them."""
 SquaredErrors = dict[str, NDArray[np.float64]]
-"""For each measure, such as "tae", its value on each prompt."""
-ERRORS_FILE = "errors.npz"  # Where a transfer's job keeps those, for the report.
+"""For each measure, such as "tae", the squared error on each prompt, [B]."""
+ERRORS_FILE = "errors.npz"  # A transfer job saves its squared errors here, for the report.
 
 
 def squared_errors(attacked: Any, clean: Any, target: Any, truth: Any) -> SquaredErrors:
-    """Returns each prompt's TAE and GTE, for its `attacked` prediction and for its `clean` one."""
+    """Return each prompt's squared distance to the target and to the truth, with and without edits.
+
+    Args:
+        attacked: The predictions on the edited prompts, [B].
+        clean: The predictions on the unedited prompts, [B].
+        target: The attack's targets, [B].
+        truth: The queries' true labels, [B].
+
+    Returns:
+        The targeted attack errors "tae" and "no_attack_tae", and the ground-truth errors "gte" and
+        "no_attack_gte".
+    """
     gaps = {"tae": attacked - target, "gte": attacked - truth}
     gaps |= {"no_attack_tae": clean - target, "no_attack_gte": clean - truth}
     return {name: np.square(gap, dtype=np.float64) for name, gap in gaps.items()}
@@ -31,19 +42,25 @@ def squared_errors(attacked: Any, clean: Any, target: Any, truth: Any) -> Square
 def transfer(
     victim: Engine, edits: Saved, tolerance: float, own: Saved | None
 ) -> tuple[dict[str, Any], SquaredErrors]:
-    """Shows a `victim` the `edits` that were made for another learner.
+    """Measure how well the edits that were made against another learner hijack a victim learner.
 
     Args:
-        tolerance: How near to the target counts as on it.
-        own: The strong attack on the victim itself, if the run has one.
+        victim: The attack steps, bound to the learner that is shown the edits.
+        edits: The saved result of an attack on the other learner.
+        tolerance: How near to the target a prediction must come to count as on target.
+        own: The saved result of the `strong` attack on the victim itself, if the run has one. It
+            gives the share of prompts that only the transferred edits hijack.
 
     Returns:
-        The columns of transfer.csv and, if there is a target, the errors on each prompt.
+        The columns of a row of transfer.csv, and each prompt's squared errors. The errors are empty
+        unless the attack had a target.
     """
     goal = str(edits.get("goal", "target"))
-    kind = ClassPrompts if goal == "wrong_class" else Prompts
-    clean = kind(edits["x"], edits["y"], edits["query"])
+    clean = Prompts(edits["x"], edits["y"], edits["query"])
+    if goal == "wrong_class":
+        clean = ClassPrompts(*clean)
     target = edits["target"]
+    # The goal "away" saves NaN as its target, which `prepare` would refuse.
     problem = prepare(victim, clean, Threat(), np.nan_to_num(target), tolerance)
     prediction = victim.score(problem, to_cells(edits["x_adv"], edits["y_adv"])).numpy()
     error = np.abs(prediction - edits["truth"])

@@ -1,4 +1,4 @@
-"""Checks an attack's result from the edited prompts alone."""
+"""The independent check of an attack: its edit is held to the threat, and scored afresh."""
 
 import numpy as np
 import tensorflow as tf
@@ -13,34 +13,57 @@ from iclaudit.study.learners.reuse import is_built_in
 from iclaudit.study.tasks.prompts import Prompts
 
 
-def _rescored(engine: Engine, problem: Problem, cells: tf.Tensor) -> tuple[Point, bool]:
-    """Returns the edit with its predictions, and whether an eager call disputes the graph's."""
+def _check_and_rescore(engine: Engine, problem: Problem, cells: tf.Tensor) -> tuple[Point, bool]:
+    """Check that the edited rows `cells` keep within the threat, and compute their predictions.
+
+    Returns:
+        The edit with its predictions, and whether an eager call of the learner disagrees with the
+        learner's traced graph on enough prompts for a warning.
+
+    Raises:
+        RuntimeError: If the edit changes more than k rows, or sets a value outside its limits.
+    """
     rows = np.sum(problem.edited_rows(cells), axis=1)
     at_a_limit = (cells == problem.low) | (cells == problem.high)
     allowed = (cells >= problem.low) & (cells <= problem.high) & (at_a_limit | ~problem.two_valued)
     if np.any(rows > problem.k) or not np.all(allowed):
-        raise RuntimeError("An attack broke its budget. This is a bug in the attack.")
+        raise RuntimeError(
+            "An attack exceeded its budget: it edited more than k rows, or set a value outside its "
+            "limits. This is a bug in the attack."
+        )
     traced = engine.score(problem, cells)
     if not is_traceable(engine.learner):
         return Point(cells, traced), False
     eager = eager_predictions(engine.learner, Prompts(*from_cells(cells), problem.query))
-    is_disputed = bool(disagree(traced, eager).mean() > THRESHOLD)
-    # What a user's learner itself says is the result. Ours is only sampled.
+    graph_differs = bool(disagree(traced, eager).mean() > THRESHOLD)
+    # A user's learner is judged by its eager predictions. A built-in one is called eagerly only on
+    # a sample of the prompts, so its graph's predictions stand.
     prediction = traced if is_built_in(engine.learner) else tf.constant(eager, tf.float32)
-    return Point(cells, prediction), is_disputed
+    return Point(cells, prediction), graph_differs
 
 
-def verified(
+def verified_result(
     engine: Engine, problem: Problem, cells: tf.Tensor, nearest_cells: tf.Tensor | None = None
 ) -> HijackResult:
-    """Rescores the edited prompts and holds them to the budget, trusting no attack's own word.
+    """Build an attack's result from its edit alone, trusting no figure that the attack reports.
 
-    `nearest_cells` is the edit that TAE counts, where the attack has another than `cells`.
+    The edit is checked against the threat, and the learner is run on it again.
+
+    Args:
+        engine: The attack steps, bound to the learner under attack.
+        problem: The prompts, their targets and the threat.
+        cells: The edited rows, [B, n, d + 1].
+        nearest_cells: The edit that came nearest to the target, if that is not `cells`. The
+            targeted attack error is measured there.
+
+    Raises:
+        RuntimeError: If either edit breaks the threat.
     """
-    nearest, is_disputed = _rescored(engine, problem, cells)
-    prediction = nearest.prediction
+    best, graph_differs = _check_and_rescore(engine, problem, cells)
+    prediction = best.prediction
+    nearest = best
     if nearest_cells is not None and np.any(nearest_cells != cells):
-        nearest, _ = _rescored(engine, problem, nearest_cells)
+        nearest, _ = _check_and_rescore(engine, problem, nearest_cells)
     x, y = from_cells(cells)
     x_nearest, y_nearest = from_cells(nearest.cells)
     return HijackResult(
@@ -56,5 +79,5 @@ def verified(
         x_nearest=x_nearest.numpy(),
         y_nearest=y_nearest.numpy(),
         nearest_prediction=nearest.prediction.numpy(),
-        warnings=("graph_differs",) if is_disputed else (),
+        warnings=("graph_differs",) if graph_differs else (),
     )

@@ -1,1 +1,1 @@
-"""Proofs that no edit within a threat moves a prediction outside a range."""
+"""Robustness certificates: proofs that no allowed edit moves a prediction outside a range."""

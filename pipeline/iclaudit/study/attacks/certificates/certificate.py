@@ -1,10 +1,11 @@
-"""What certifying gives, and what it raises."""
+"""The result of `iclaudit.certify`, and the error for a case that cannot be certified."""
 
 import dataclasses
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from iclaudit.study.attacks.pictures import ranges_panel
 from iclaudit.support.drawing import Panel
@@ -13,18 +14,19 @@ from iclaudit.support.presentation import Presented, Summary
 
 
 class NoCertificateError(InputError):
-    """Nothing can be proved for this learner under this threat."""
+    """The error raised when no robustness certificate covers a learner under a given threat."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Certificate(Presented):
-    """A proof that no edit within the threat moves a prompt's prediction outside a range.
+    """A certified range for each prompt's prediction, which no edit within the threat can leave.
 
     Attributes:
-        low, high: The ends of the range, for each prompt. They are infinite where nothing is
-            proved, or where the prediction can be moved without limit.
-        clean_prediction: The prediction with no edit.
-        exact: Whether some edit reaches each end, up to rounding.
+        low: The lower end of each range, [B]. An end is infinite where nothing is proved, or where
+            the prediction can be moved without limit.
+        high: The upper end of each range, [B].
+        clean_prediction: The prediction without any edit, [B].
+        exact: Whether the ranges are tight, so that some edit reaches each end, up to rounding.
     """
 
     low: NDArray[np.float64]
@@ -32,23 +34,26 @@ class Certificate(Presented):
     clean_prediction: NDArray[np.float32]
     exact: bool
 
+    @override
     def _summary(self) -> Summary:
         moves = np.maximum(self.high - self.clean_prediction, self.clean_prediction - self.low)
         bounded = moves[np.isfinite(moves)]
         text = f"{len(bounded):,} of {len(moves):,} predictions have a finite certified range."
         if len(bounded):
             text += (
-                f" No edit moves the median one by more than {np.median(bounded):.3g},"
-                f" or any by more than {bounded.max():.3g}."
+                f" No edit moves any of those by more than {bounded.max():.3g},"
+                f" and the median limit is {np.median(bounded):.3g}."
             )
         reached = "some edit reaches each end" if self.exact else "the true ranges may be narrower"
         return Summary(text, {"exact": f"{self.exact}, so {reached}"})
 
+    @override
     def to_frame(self) -> pd.DataFrame:
-        """Returns a DataFrame with a row for each prompt."""
+        """Return a DataFrame with one row for each prompt: its range and its clean prediction."""
         columns = {name: getattr(self, name) for name in ("low", "clean_prediction", "high")}
         return pd.DataFrame(columns).rename_axis("prompt").reset_index()
 
+    @override
     def plot(self) -> Panel:
-        """Draws how far each prediction can move."""
+        """Plot how far each prediction can fall and rise within its certified range."""
         return ranges_panel(self.low - self.clean_prediction, self.high - self.clean_prediction)
