@@ -1,6 +1,5 @@
-"""A request's claim on the server: whether its answer is still wanted, and when it may run."""
+"""Deadlines and cancellation of the requests that the server is answering."""
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -8,30 +7,44 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from iclaudit_serving.errors import Code, ServingError, too_much
+from iclaudit_serving.errors import Code, ServingError
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05  # How often a waiting or running request is checked for a reason to stop.
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    deadline: float = math.inf  # On the clock of `time.monotonic`.
+    """The deadline and cancellation state of one request. By default, neither ever stops it.
+
+    Attributes:
+        deadline: The value of `time.monotonic()` at which the request times out.
+        is_abandoned: A function that tells whether the client has cancelled or disconnected.
+    """
+
+    deadline: float = math.inf
     is_abandoned: Callable[[], bool] = lambda: False
 
     def reason_to_stop(self) -> ServingError | None:
+        """Return an error if the request has timed out or been cancelled, and otherwise None."""
         if time.monotonic() >= self.deadline:
-            return ServingError(Code.DEADLINE_EXCEEDED, "The deadline passed before the answer.")
+            return ServingError(
+                Code.DEADLINE_EXCEEDED, "The deadline passed before the answer was ready."
+            )
         if self.is_abandoned():
-            return ServingError(Code.CANCELLED, "The client has cancelled or gone.")
+            return ServingError(Code.CANCELLED, "The client has cancelled or disconnected.")
         return None
 
     def check(self) -> None:
+        """Raise a `ServingError` if the request has timed out or been cancelled."""
         if reason := self.reason_to_stop():
             raise reason
 
 
-class Watcher:
-    """One thread that interrupts the work of calls whose answer is no longer wanted."""
+class CancellationWatcher:
+    """A background thread that interrupts the work of requests that time out or are cancelled.
+
+    The thread runs only while there is a request to watch.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -40,11 +53,14 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self, call: Call, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Calls `interrupt` at most once, and never after the block has ended."""
+        """Run `interrupt` if `call` times out or is cancelled during the `with` block.
+
+        `interrupt` runs on the watcher's thread, at most once, and never after the block has ended.
+        """
         with self._lock:
             self._watched[interrupt] = call
             if self._thread is None:
-                self._thread = threading.Thread(target=self._watch, daemon=True)
+                self._thread = threading.Thread(target=self._poll_until_idle, daemon=True)
                 self._thread.start()
         try:
             yield
@@ -52,12 +68,12 @@ class Watcher:
             with self._lock:
                 self._watched.pop(interrupt, None)
 
-    def _watch(self) -> None:
-        while self._interrupt_unwanted():
-            time.sleep(_POLL_SECONDS)
+    def _poll_until_idle(self) -> None:
+        while self._interrupt_stopped_calls():
+            time.sleep(POLL_SECONDS)
 
-    def _interrupt_unwanted(self) -> bool:
-        """Returns whether any call is left to watch."""
+    def _interrupt_stopped_calls(self) -> bool:
+        """Interrupt each timed-out or cancelled request, and return whether any others remain."""
         with self._lock:
             for interrupt, call in list(self._watched.items()):
                 if call.reason_to_stop():
@@ -66,62 +82,3 @@ class Watcher:
             if not self._watched:
                 self._thread = None
             return bool(self._watched)
-
-
-class Places:
-    """Up to `count` requests in progress, of `capacity` bytes in all. More are refused at once."""
-
-    def __init__(self, count: int, of_what: str, capacity: float = math.inf) -> None:
-        self._count = count
-        self._of_what = of_what
-        self._capacity = capacity
-        self._lock = threading.Lock()
-        self._held: list[int] = []
-
-    @contextlib.contextmanager
-    def held(self, size: int = 0) -> Iterator[None]:
-        with self._lock:
-            taken = len(self._held)
-            if taken >= self._count or (taken and sum(self._held) + size > self._capacity):
-                raise too_much(f"The queue is full, with {taken} {self._of_what}. Try later.")
-            self._held.append(size)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._held.remove(size)
-
-
-class Lane:
-    """Gives turns in order of arrival: up to `width` at once, with up to `capacity` bytes."""
-
-    def __init__(self, width: int, capacity: int) -> None:
-        self._width = width
-        self._capacity = capacity
-        self._changed = threading.Condition()
-        self._waiting: collections.deque[object] = collections.deque()
-        self._running: list[int] = []
-
-    def _has_room(self, size: int) -> bool:
-        fits = len(self._running) < self._width and sum(self._running) + size <= self._capacity
-        return fits or not self._running
-
-    @contextlib.contextmanager
-    def turn(self, call: Call, size: int) -> Iterator[None]:
-        ticket = object()
-        with self._changed:
-            self._waiting.append(ticket)
-            try:
-                while self._waiting[0] is not ticket or not self._has_room(size):
-                    self._changed.wait(_POLL_SECONDS)
-                    call.check()
-                self._running.append(size)
-            finally:
-                self._waiting.remove(ticket)
-                self._changed.notify_all()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._running.remove(size)
-                self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""The gRPC transport."""
+"""The embedded server's gRPC API: TF Serving's PredictionService and ModelService."""
 
 import contextlib
 import math
@@ -16,7 +16,8 @@ from iclaudit_serving.service import Service
 
 
 @contextlib.contextmanager
-def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
+def _errors_as_grpc_status(context: grpc.ServicerContext) -> Iterator[None]:
+    """Abort the RPC with the code and message of a `ServingError` raised in the `with` block."""
     try:
         yield
     except ServingError as error:
@@ -24,41 +25,45 @@ def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
 
 
 def _unimplemented(_: Any, request: Any, context: grpc.ServicerContext) -> None:
-    # The generated methods do the same, but log a traceback each time.
+    """Abort the RPC as UNIMPLEMENTED, without the traceback that gRPC's generated stubs log."""
     context.abort(grpc.StatusCode.UNIMPLEMENTED, "The embedded server does not offer this method.")
 
 
 class _Servicer:
+    """The handlers of TF Serving's gRPC methods, which pass each request on to a `Service`."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
     def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
         remaining = context.time_remaining()
         deadline = math.inf if remaining is None else time.monotonic() + remaining
-        with _as_status(context):
+        with _errors_as_grpc_status(context):
             return self._service.predict(request, Call(deadline, lambda: not context.is_active()))
 
     def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
-        with _as_status(context):
+        with _errors_as_grpc_status(context):
             return self._service.metadata(request)
 
     def GetModelStatus(self, request: Any, context: grpc.ServicerContext) -> Any:  # noqa: N802
-        with _as_status(context):
+        with _errors_as_grpc_status(context):
             return self._service.status(request)
 
     Classify = Regress = MultiInference = HandleReloadConfigRequest = _unimplemented
 
 
 def grpc_server(service: Service) -> grpc.Server:
+    """Return a gRPC server that answers from `service`. It has no port and is not started."""
     threads = service.options.threads
     server = grpc.server(
         ThreadPoolExecutor(threads),
         maximum_concurrent_rpcs=threads,
         options=[
-            ("grpc.so_reuseport", 0),  # Else a second server would silently share the port.
+            # With port reuse, a second server would silently share the port.
+            ("grpc.so_reuseport", 0),
             ("grpc.max_receive_message_length", service.options.max_message_bytes),
             ("grpc.max_send_message_length", -1),
-            ("grpc.keepalive_time_ms", 30_000),  # Finds clients that vanished without a word.
+            ("grpc.keepalive_time_ms", 30_000),  # Pings detect clients that have vanished.
         ],
     )
     servicer = _Servicer(service)

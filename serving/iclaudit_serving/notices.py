@@ -1,4 +1,4 @@
-"""Keeps TensorFlow's start-up notices off standard error."""
+"""TensorFlow's environment variables, and the suppression of its start-up log messages."""
 
 import contextlib
 import os
@@ -10,20 +10,23 @@ TENSORFLOW_ENVIRONMENT = {
     "GRPC_VERBOSITY": "NONE",
     "KERAS_BACKEND": "tensorflow",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Several workers may share one GPU.
-    "NVIDIA_TF32_OVERRIDE": "0",
+    "NVIDIA_TF32_OVERRIDE": "0",  # TensorFloat-32 would round products to three digits.
 }
 
 
 def prepare_environment() -> None:
+    """Set the environment variables that TensorFlow reads on import, unless the user has."""
     for name, value in TENSORFLOW_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """For the block that first imports TensorFlow. It does nothing if that has been imported.
+    """Discard standard error during a `with` block that imports TensorFlow for the first time.
 
-    Some of TensorFlow's C++ writes to the file descriptor before any log level applies.
+    This also sets TensorFlow's environment variables. It does nothing if TensorFlow has been
+    imported already. The file descriptor itself is redirected, because some of TensorFlow's C++
+    writes to it before any log level applies.
     """
     if "tensorflow" in sys.modules:
         yield

@@ -1,4 +1,4 @@
-"""The embedded server's life: bind, load, poll, drain."""
+"""The embedded server's life cycle: bind the ports, load the models, serve, and shut down."""
 
 import contextlib
 import ipaddress
@@ -11,16 +11,16 @@ from pathlib import Path
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from iclaudit_serving.errors import Code, ServingError, invalid
+from iclaudit_serving.errors import Code, ServingError, invalid_argument
 from iclaudit_serving.grpc_api import grpc_server
 from iclaudit_serving.model_config import read_metrics_path, read_models
-from iclaudit_serving.options import Options
-from iclaudit_serving.repository import Repository, WhileLoading
+from iclaudit_serving.options import ServerOptions
+from iclaudit_serving.repository import LoadingContext, Repository
 from iclaudit_serving.rest_api import rest_application
 from iclaudit_serving.rest_http import http_server
 from iclaudit_serving.service import Service
 
-# The stock server answers to the short names, and gRPC's convention is the long ones.
+# TF Serving answers health checks under the short names, and gRPC's convention is the long ones.
 _HEALTH_NAMES = [
     "",
     "PredictionService",
@@ -28,16 +28,19 @@ _HEALTH_NAMES = [
     "tensorflow.serving.PredictionService",
     "tensorflow.serving.ModelService",
 ]
-_LAST_WORDS_SECONDS = 0.1  # For gRPC to tell the clients whose calls it has ended.
+_NOTIFY_CLIENTS_SECONDS = 0.1  # gRPC needs this to tell the clients whose calls it has ended.
 _log = logging.getLogger(__name__)
 
 
 def _resolve(host: str) -> str:
-    """One address for the host. Given several, gRPC is content if any of them binds."""
+    """Return one IP address for `host`, and log a warning unless it is a loopback address.
+
+    Given a name with several addresses, gRPC would report success if any one of them binds.
+    """
     try:
         address = str(min(socket.getaddrinfo(host.strip("[]"), None))[4][0])
     except (OSError, UnicodeError) as error:
-        raise invalid(f"Cannot resolve the host {host!r}: {error}") from None
+        raise invalid_argument(f"Cannot resolve the host {host!r}: {error}") from None
     if not ipaddress.ip_address(address).is_loopback:
         _log.warning(
             "Listening on %s without TLS or authentication: whoever reaches it can use the "
@@ -47,27 +50,38 @@ def _resolve(host: str) -> str:
     return address
 
 
-class Server:
-    """Binds its ports and loads its models when made. `serve` then answers until it is drained.
+class EmbeddedServer:
+    """A model server with TF Serving's gRPC and REST APIs, which runs inside this process.
+
+    The constructor binds the ports and loads the models. `serve` then answers requests until
+    another thread calls `drain`.
 
     Args:
-        locate: Maps a base path, as it was given, to its folder. It must not take long.
-        until_located: Waits until the folders of the first models are filled.
-        while_loading: Maps a version's folder to a context in which it is loaded.
+        options: The server's options.
+        locate: Maps a base path as the user gave it to its folder. It must return quickly.
+        wait_for_folders: Blocks until the folders of the initial models have been filled.
+        loading_context: Maps a version's folder to the context manager in which it is loaded.
+
+    Attributes:
+        address: HOST:PORT of the gRPC API.
+        rest_address: The URL of the REST API, or None if it is off.
+
+    Raises:
+        ServingError: If the config is invalid, a base path is wrong or a port cannot be bound.
     """
 
     def __init__(
         self,
-        options: Options,
+        options: ServerOptions,
         locate: Callable[[str], str] = str,
-        until_located: Callable[[], None] = lambda: None,
-        while_loading: WhileLoading = contextlib.nullcontext,
+        wait_for_folders: Callable[[], None] = lambda: None,
+        loading_context: LoadingContext = contextlib.nullcontext,
     ) -> None:
         self._options = options
         self._locate = locate
         self._draining = threading.Event()
         models = read_models(options, locate)
-        self._repository = Repository(options, while_loading)
+        self._repository = Repository(options, loading_context)
         self._repository.configure(models)
         service = Service(self._repository, options)
         application = rest_application(service, read_metrics_path(options))
@@ -79,38 +93,44 @@ class Server:
         address = _resolve(options.host)
         host = f"[{address}]" if ":" in address else address
         self._rest = None
-        port = options.port
+        port = options.port  # The port that is being bound, for the error message.
         try:
             self.address = f"{host}:{self._grpc.add_insecure_port(f'{host}:{port}')}"
-            if port := options.rest_api_port:
+            if options.rest_api_port:
+                port = options.rest_api_port
                 self._rest = http_server((address, port), application, options)
                 self._rest.prepare()
         except (RuntimeError, OSError):
             raise ServingError(
                 Code.UNAVAILABLE,
                 f"Cannot listen on {host}:{port}: the port is in use, or not open to this user. "
-                "Choose another.",
+                "Choose another with --port or --rest_api_port.",
             ) from None
         self.rest_address = f"http://{host}:{port}" if self._rest else None
         try:
-            until_located()
+            wait_for_folders()
             self._load_first_versions({name: model.base_path for name, model in models.items()})
         except ServingError:
             self.drain(0)
             raise
 
     def _load_first_versions(self, base_paths: dict[str, str]) -> None:
+        """Check that each model's base path is a folder of versions, and load them at start-up."""
         for name, base_path in base_paths.items():
             if not Path(base_path).is_dir():
-                raise invalid(f"The base path of {name}, {base_path}, is not a folder.")
+                raise invalid_argument(f"The base path of {name}, {base_path}, is not a folder.")
             if Path(base_path, "saved_model.pb").exists():
-                raise invalid(f"{base_path} is one version. The base path is the folder above it.")
+                raise invalid_argument(
+                    f"{base_path} is one version of a model. Give the folder above it as the base "
+                    "path."
+                )
         self._repository.poll()
         for name, base_path in base_paths.items():
             if not self._repository.knows(name):
                 _log.warning("No version of %s is in %s yet. Waiting for one.", name, base_path)
 
     def serve(self, on_ready: Callable[[], None]) -> None:
+        """Start answering requests, call `on_ready`, and block until the server is drained."""
         for name in _HEALTH_NAMES:
             self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         self._grpc.start()
@@ -120,6 +140,7 @@ class Server:
         self._poll()
 
     def _poll(self) -> None:
+        """Reread the model config and look for new versions at their intervals, until shutdown."""
         options = self._options
         config_read = files_read = time.monotonic()
         while not self._draining.wait(0.1):
@@ -136,14 +157,14 @@ class Server:
                 files_read = time.monotonic()
 
     def drain(self, seconds: float) -> None:
-        """Refuses new requests, and waits up to `seconds` for those in flight."""
+        """Shut down: refuse new requests, and wait up to `seconds` for those in progress."""
         deadline = time.monotonic() + seconds
         self._draining.set()
         self._health.enter_graceful_shutdown()
         stopped = self._grpc.stop(seconds)
         if self._rest:
-            # Its own time limit ends in a wait without one.
+            # After its own time limit, cheroot's `stop` waits for its workers without any limit.
             stopping = threading.Thread(target=self._rest.stop, daemon=True)
             stopping.start()
             stopping.join(seconds)
-        stopped.wait(max(0, deadline - time.monotonic()) + _LAST_WORDS_SECONDS)
+        stopped.wait(max(0, deadline - time.monotonic()) + _NOTIFY_CLIENTS_SECONDS)

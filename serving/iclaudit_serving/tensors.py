@@ -1,4 +1,4 @@
-"""TensorProto to NumPy and back."""
+"""Conversion between `TensorProto` messages and NumPy arrays."""
 
 import math
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from iclaudit_serving.errors import invalid, too_much
+from iclaudit_serving.errors import invalid_argument, resource_exhausted
 
 Array = NDArray[Any]
 
-_VALUES_A_PIECE = 2**16
-_FIELDS = {
+_VALUES_PER_CHUNK = 2**16
+_TYPED_FIELDS = {
     tf.float32: "float_val",
     tf.float64: "double_val",
     tf.int64: "int64_val",
@@ -30,7 +30,11 @@ _FIELDS = {
 
 
 def check_size(protos: Mapping[str, TensorProto], max_bytes: int) -> None:
-    """One value may stand for a whole tensor, so a small message can ask for a vast one."""
+    """Raise a `ServingError` if `protos` would take more than `max_bytes` once decoded.
+
+    A `TensorProto` may give one value to fill a whole shape, so a small message can stand for a
+    huge tensor.
+    """
     total = 0
     for name, proto in protos.items():
         count = math.prod(max(dim.size, 0) for dim in proto.tensor_shape.dim)
@@ -38,10 +42,14 @@ def check_size(protos: Mapping[str, TensorProto], max_bytes: int) -> None:
         if len(proto.string_val) < count and proto.string_val:
             total += count * max(map(len, proto.string_val))
         if total > max_bytes:
-            raise too_much(f"With {name}, the inputs are over the limit of {max_bytes} bytes.")
+            raise resource_exhausted(
+                f"With {name}, the inputs are over the limit of {max_bytes} bytes. Send them in "
+                "parts, or raise the server's --max_message_bytes."
+            )
 
 
 def decode(protos: Mapping[str, TensorProto]) -> dict[str, Array]:
+    """Return `protos` as NumPy arrays by name, or raise a `ServingError` if one is malformed."""
     arrays = {}
     for name, proto in protos.items():
         try:
@@ -49,22 +57,31 @@ def decode(protos: Mapping[str, TensorProto]) -> dict[str, Array]:
                 raise ValueError("its shape has a negative size")
             arrays[name] = tf.make_ndarray(proto)
         except (ValueError, TypeError) as error:
-            raise invalid(f"Tensor parsing error: {name}: {error}") from None
+            raise invalid_argument(f"Tensor parsing error: {name}: {error}") from None
     return arrays
 
 
 def encode_into(proto: TensorProto, value: Array, dtype: tf.DType) -> None:
-    """Uses the typed fields, as the stock server does, and never `tensor_content`."""
+    """Write an array into a `TensorProto`, in typed fields such as `float_val`.
+
+    TF Serving answers in those fields too, and never in `tensor_content`.
+
+    Args:
+        proto: The empty message to fill.
+        value: The array, of any shape.
+        dtype: The type that the message declares.
+    """
     proto.dtype = dtype.as_datatype_enum
     proto.tensor_shape.SetInParent()
     for size in np.shape(value):
         proto.tensor_shape.dim.add(size=size)
     flat = np.asarray(value, dtype.as_numpy_dtype).ravel()
-    field = _FIELDS.get(dtype, "int_val")
+    field = _TYPED_FIELDS.get(dtype, "int_val")
     if dtype.is_complex:
         flat = flat.view(dtype.real_dtype.as_numpy_dtype)
     elif field == "half_val":
         flat = flat.view(np.uint16)
-    # In pieces: a list of floats takes eight times their size, and other threads wait for it.
-    for start in range(0, len(flat), _VALUES_A_PIECE):
-        getattr(proto, field).extend(flat[start : start + _VALUES_A_PIECE].tolist())
+    # The values go in chunks, since a Python list of floats takes eight times their size, and other
+    # threads wait for the interpreter while it is built.
+    for start in range(0, len(flat), _VALUES_PER_CHUNK):
+        getattr(proto, field).extend(flat[start : start + _VALUES_PER_CHUNK].tolist())

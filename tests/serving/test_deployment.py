@@ -16,7 +16,7 @@ from iclaudit.study.export import repository
 from iclaudit.study.stages.pipeline import plan_run
 from iclaudit.support import quiet
 from iclaudit_serving import model_config
-from iclaudit_serving.options import MAX_BATCH, MAX_RADII, Options
+from iclaudit_serving.options import MAX_BATCH, MAX_RADII, ServerOptions
 from support import ROOT
 
 # Each is defined in upstream's model_servers/main.cc. Look there before adding one.
@@ -57,7 +57,9 @@ def test_a_runs_models_config_is_read_where_paths_are_those_of_windows(tmp_path,
     (tmp_path / "gpt2").mkdir()
     text = repository.models_config(["gpt2"]).replace("\n", "\r\n")
     (tmp_path / "models.config").write_text(text, encoding="utf-8-sig")
-    models = model_config.read_models(Options(model_config_file=str(tmp_path / "models.config")))
+    models = model_config.read_models(
+        ServerOptions(model_config_file=str(tmp_path / "models.config"))
+    )
     assert models["gpt2"].base_path == str(tmp_path.resolve() / "gpt2")
 
 

@@ -15,7 +15,8 @@ import pytest
 import tensorflow as tf
 
 from iclaudit_serving import Client, ServingError
-from iclaudit_serving.calls import Call, Lane, Places
+from iclaudit_serving.admission import FifoSemaphore, QueueLimit
+from iclaudit_serving.calls import Call
 from iclaudit_serving.servable import Servable
 from support import wait_until
 from toy_serving import (
@@ -242,22 +243,22 @@ def test_the_client_keeps_each_request_within_the_limit_on_work(server):
 
 
 def test_a_queue_is_limited_in_bytes_as_well_as_in_length():
-    places = Places(10, "searches", capacity=100)
-    with places.held(60), places.held(40), pytest.raises(ServingError, match="2 searches"):
-        places.held(1).__enter__()
-    with places.held(500):  # One alone is always taken.
+    queue = QueueLimit(10, "searches", max_bytes=100)
+    with queue.reserve(60), queue.reserve(40), pytest.raises(ServingError, match="2 searches"):
+        queue.reserve(1).__enter__()
+    with queue.reserve(500):  # One alone is always taken.
         pass
 
 
-def test_a_lane_keeps_to_its_memory():
-    lane, entered = Lane(width=3, capacity=100), threading.Event()
+def test_running_requests_keep_to_their_shared_memory():
+    semaphore, entered = FifoSemaphore(max_running=3, max_bytes=100), threading.Event()
 
     def third():
-        with lane.turn(Call(), 1):
+        with semaphore.acquire(Call(), 1):
             entered.set()
 
-    with lane.turn(Call(), 60):
-        with lane.turn(Call(), 40):
+    with semaphore.acquire(Call(), 60):
+        with semaphore.acquire(Call(), 40):
             threading.Thread(target=third).start()
             assert not entered.wait(0.2)
         assert entered.wait(60)

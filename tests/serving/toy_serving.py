@@ -18,8 +18,8 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from iclaudit_serving.options import Options
-from iclaudit_serving.server import Server
+from iclaudit_serving.options import ServerOptions
+from iclaudit_serving.server import EmbeddedServer
 from support import free_port
 
 Code = grpc.StatusCode
@@ -136,7 +136,10 @@ def connected(server):
 @contextlib.contextmanager
 def in_process(**options):
     """The embedded server without a process of its own, which takes seconds to start."""
-    server, ready = Server(Options(port=0, rest_api_port=free_port(), **options)), threading.Event()
+    server, ready = (
+        EmbeddedServer(ServerOptions(port=0, rest_api_port=free_port(), **options)),
+        threading.Event(),
+    )
     thread = threading.Thread(target=server.serve, args=[ready.set])
     thread.start()
     try:

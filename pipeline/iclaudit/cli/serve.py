@@ -20,35 +20,47 @@ from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 from iclaudit.support.hashing import file_hash
 from iclaudit_serving import memory
-from iclaudit_serving.options import Options
+from iclaudit_serving.options import ServerOptions
 
 if TYPE_CHECKING:
-    from iclaudit_serving.server import Server
+    from iclaudit_serving.server import EmbeddedServer
 
-SETTINGS = (Options,)
+SETTINGS = (ServerOptions,)
 # Requests in flight get this share of the grace period. Ending the process takes the rest.
 _DRAIN_SHARE = 0.7
 _log = logging.getLogger(__name__)
 
 
 def _serve(
-    options: Options, exports: ZooExports, started: "Future[Server]", failed: "Future[None]"
+    options: ServerOptions,
+    exports: ZooExports,
+    started: "Future[EmbeddedServer]",
+    failed: "Future[None]",
 ) -> None:
+    """Start the model server and run it until it is drained, as the body of a background thread.
+
+    Args:
+        options: The server's options.
+        exports: What exports the models that are named as `zoo:NAME`.
+        started: Receives the server once it accepts requests.
+        failed: Receives any exception that ends the server.
+    """
     try:
         memory.share_between_threads()
-        exports.start(options.model_base_path)  # An export need not wait for our import.
+        # An export runs in another process, so it can start before TensorFlow is imported here.
+        exports.start(options.model_base_path)
         quiet.import_tensorflow_alone()
         from iclaudit.study.common.graphs import keeping_compilations
         from iclaudit_serving import ServingError
-        from iclaudit_serving.server import Server
+        from iclaudit_serving.server import EmbeddedServer
 
-        quiet.never_collect_libraries()  # A collection stops every request.
+        quiet.never_collect_libraries()  # A long garbage collection would pause every request.
 
-        def cached(version: Path) -> AbstractContextManager[None]:
+        def with_xla_cache(version: Path) -> AbstractContextManager[None]:
             return keeping_compilations(file_hash(version / "saved_model.pb"))
 
         try:
-            server = Server(options, exports.locate, exports.wait, cached)
+            server = EmbeddedServer(options, exports.locate, exports.wait, with_xla_cache)
         except ServingError as error:
             raise InputError(str(error)) from None
         rest = f" and REST on {server.rest_address}" if server.rest_address else ""
@@ -63,22 +75,25 @@ def _serve(
 
 
 def main(values: flags.FlagValues) -> int:
-    options = Options(**values.flag_values_dict())
+    """Run `iclaudit serve` with the parsed flags `values`, until a signal ends the process."""
+    options = ServerOptions(**values.flag_values_dict())
     if options.enable_batching:
         _log.warning("This server runs each request on its own, without batching.")
     signals: list[int] = []
     exports = ZooExports()
 
-    def note(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
         if signals:  # A second Ctrl-C does not wait.
             exports.close()
             os._exit(0)
         signals.append(number)
 
-    # Python handles signals in this thread, between its own steps. Loading a model has steps of
-    # many seconds, so everything else happens in another.
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    started: Future[Server] = Future()
+    # Python runs signal handlers only in the main thread, and never during a native call. Loading a
+    # model makes native calls of many seconds, so all other work happens in another thread.
+    previous = {
+        number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    started: Future[EmbeddedServer] = Future()
     failed: Future[None] = Future()
     threading.Thread(target=_serve, args=(options, exports, started, failed), daemon=True).start()
     try:

@@ -1,4 +1,4 @@
-"""Exports the zoo's models for `iclaudit serve`: once for each machine, and in the background."""
+"""SavedModel exports of iclaudit's pretrained models, made in the background and then cached."""
 
 import importlib.metadata
 import logging
@@ -23,8 +23,8 @@ _VERSION, _CHECKSUM = "1", "checksum"
 _log = logging.getLogger(__name__)
 
 
-def _key(model: Path) -> str:
-    """Hashes all that an export depends on: the model's files, our code and the libraries."""
+def _cache_key(model: Path) -> str:
+    """Return a hash of an export's inputs: the `model`'s files, our code and library versions."""
     code = [zoo.HOME.parent, Path(iclaudit_serving.__file__).parent]
     libraries = importlib.metadata.distributions()
     versions = sorted(f"{each.name} {each.version}" for each in libraries)
@@ -33,14 +33,23 @@ def _key(model: Path) -> str:
     return sha256("\n".join(parts).encode()).hexdigest()[:32]
 
 
-def _is_whole(base: Path) -> bool:
+def _is_intact(base: Path) -> bool:
+    """Return whether the folder `base` holds a finished export that matches its checksum."""
     checksum = base / _CHECKSUM
     return checksum.is_file() and checksum.read_bytes() == folder_hash(base / _VERSION).encode()
 
 
 def _export(model: Path, base: Path, errors: Connection) -> None:
-    """Runs in a process of its own, so the server neither waits for it nor keeps its memory."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server ends it.
+    """Export a model as a SavedModel, as the body of a child process, and then end the process.
+
+    In a process of its own, the export neither blocks the server nor adds to its memory.
+
+    Args:
+        model: The model's folder.
+        base: The base path to export to, as version 1.
+        errors: The pipe on which the message of any failure is sent.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the server kills this process.
     quiet.collect_garbage_seldom()
     try:
         quiet.import_tensorflow()
@@ -48,7 +57,7 @@ def _export(model: Path, base: Path, errors: Connection) -> None:
 
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=base.parent) as draft:
             version = export_model(model, draft)
-            if not _is_whole(base):  # Another server may have been quicker.
+            if not _is_intact(base):  # Another server may have been quicker.
                 (base / _CHECKSUM).write_text(folder_hash(version), "ascii")
                 version.rename(base / _VERSION)
     except Exception as error:
@@ -57,46 +66,67 @@ def _export(model: Path, base: Path, errors: Connection) -> None:
 
 
 class ZooExports:
-    """Gives each `zoo:NAME` a base path, in which its export appears once it is made."""
+    """A manager of the SavedModel exports that let the server serve pretrained `zoo:NAME` models.
+
+    Each model gets a base path in the user's cache at once. A child process makes the export, which
+    then appears in that folder, where the server's polling finds it.
+    """
 
     def __init__(self) -> None:
-        self._bases: dict[Path, Path] = {}
+        self._base_paths: dict[Path, Path] = {}
         self._processes: list[BaseProcess] = []
         self._watchers: list[threading.Thread] = []
         self._failures: list[str] = []
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
 
-    def _home(self) -> Path:
-        if folder := user_cache.private_folder("exports", free_bytes=_MAX_BYTES):
+    def _exports_folder(self) -> Path:
+        """Return the cache's folder for exports, trimmed to size, or else a temporary folder."""
+        folder = user_cache.private_folder("exports", free_bytes=_MAX_BYTES)
+        if folder:
             user_cache.trim(folder, _MAX_BYTES)
             return folder
-        self._temporary = self._temporary or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        if self._temporary is None:
+            self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         return Path(self._temporary.name)
 
     def start(self, base_path: str) -> str:
-        """Returns the folder that a base path stands for, and starts its export if it needs one."""
+        """Return the folder that `base_path` stands for, and start its export if one is needed.
+
+        A path other than `zoo:NAME` is returned as it is.
+
+        Raises:
+            InputError: If the zoo has no model of that name.
+        """
         if not zoo.is_in_zoo(base_path):
             return base_path
         model = zoo.model_folder(base_path)
-        if model not in self._bases:
-            base = self._bases[model] = self._home() / f"{model.name}-{_key(model)}"
+        if model not in self._base_paths:
+            base = self._base_paths[model] = (
+                self._exports_folder() / f"{model.name}-{_cache_key(model)}"
+            )
             base.mkdir(exist_ok=True)
-            base.touch()
-            if not _is_whole(base):
+            base.touch()  # The cache evicts the entries that were touched longest ago.
+            if not _is_intact(base):
                 user_cache.remove(base / _VERSION)
                 self._start_export(base_path, model, base)
-        return str(self._bases[model])
+        return str(self._base_paths[model])
 
     def locate(self, base_path: str) -> str:
-        """As `start`, but it raises the server's kind of error."""
-        from iclaudit_serving.errors import invalid
+        """Return the folder that `base_path` stands for, and start its export if one is needed.
+
+        Raises:
+            ServingError: If the zoo has no model of that name. The server handles this type of
+                error, and not the `InputError` of `start`.
+        """
+        from iclaudit_serving.errors import invalid_argument
 
         try:
             return self.start(base_path)
         except InputError as error:
-            raise invalid(str(error)) from None
+            raise invalid_argument(str(error)) from None
 
     def _start_export(self, name: str, model: Path, base: Path) -> None:
+        """Start a process that exports `model` into `base`, and a thread that logs its failure."""
         _log.info("Exporting %s. Later starts will find it in %s.", name, base.parent)
         context = multiprocessing.get_context("spawn")
         errors, sender = context.Pipe(duplex=False)
@@ -105,7 +135,7 @@ class ZooExports:
 
         def watch() -> None:
             process.join()
-            if not _is_whole(base) and process in self._processes:
+            if not _is_intact(base) and process in self._processes:
                 cause = errors.recv() if errors.poll() else "Its process ended early."
                 self._failures.append(f"Cannot export {name}. {cause}")
                 _log.warning(self._failures[-1])
@@ -115,16 +145,18 @@ class ZooExports:
         self._watchers[-1].start()
 
     def wait(self) -> None:
-        """Waits for the exports that have been started."""
-        from iclaudit_serving.errors import invalid
+        """Wait for all exports that have started, and raise a `ServingError` if any has failed."""
+        from iclaudit_serving.errors import invalid_argument
 
         for watcher in self._watchers:
             watcher.join()
         if self._failures:
-            raise invalid("A model of the zoo could not be exported.")
+            raise invalid_argument(
+                "A model of the zoo could not be exported. The cause is given above."
+            )
 
     def close(self) -> None:
-        """Ends the exports that are still running, and deletes those that cannot be kept."""
+        """Kill the exports that are still running, and delete those in a temporary folder."""
         processes, self._processes = self._processes, []
         for process in processes:
             process.kill()
