@@ -1,16 +1,22 @@
 """What every command shares: the exit code of a crash, the help, and the console's encoding."""
 
+import importlib
 import os
+import re
 import subprocess
 import sys
+import typing
 
 import pytest
 
 from iclaudit import audit_table
+from iclaudit.audit.registry import THREATS
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.cli import convert, main, run, settings_flags
+from iclaudit.study.stages import STAGES
 from support import DIABETES, command
 
+BUILT_IN_THREATS = list(THREATS)  # Other tests register threats of their own.
 EXITING_MODEL = """
 import sys
 
@@ -82,6 +88,40 @@ def test_a_repeatable_flag_is_not_split_at_commas():
 def test_each_command_has_help(name, capsys):
     assert main.run([name, "--help"]) == 0
     assert capsys.readouterr().out.startswith(f"Usage: iclaudit {name}")
+
+
+def help_by_flag(name, capsys):
+    assert main.run([name, "--help"]) == 0
+    entries = re.findall(r"^  --(\w+): (.*(?:\n      .*)*)", capsys.readouterr().out, re.M)
+    return {flag: " ".join(text.split()) for flag, text in entries}
+
+
+def literals(annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [value for part in typing.get_args(annotation) for value in literals(part)]
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_help_names_every_permitted_value(name, capsys):
+    # These two flags are checked against a registry, and not by their type.
+    permitted = {"audit": {"kind": BUILT_IN_THREATS}, "run": {"stages": STAGES}}.get(name, {})
+    for settings in importlib.import_module(f"iclaudit.cli.{name}").SETTINGS:
+        for key, field in settings.model_fields.items():
+            permitted.setdefault(field.alias or key, literals(field.annotation))
+    entries = help_by_flag(name, capsys)
+    for flag, values in permitted.items():
+        words = re.findall(r"\w+|'[.,]'", entries[flag])
+        assert all(value in words or repr(value) in words for value in values), flag
+
+
+def test_help_gives_choices_and_defaults_as_they_are_typed(capsys):
+    entries = help_by_flag("query", capsys)
+    assert entries["kind"].endswith("One of: feature, label, joint. Default: label.")
+    assert entries["decimal"].endswith("One of: '.', ','.")
+    assert entries["radius"].endswith("Default: 0.5,1,2.")
+    assert entries["seed"].endswith("Default: 0.")
+    assert "Default" not in entries["json"]
 
 
 def test_a_console_that_lacks_a_character_gets_its_escape(tmp_path):
