@@ -1,4 +1,4 @@
-"""`python -m iclaudit`."""
+"""The entry point of `python -m iclaudit`, which runs the `iclaudit` command."""
 
 from iclaudit.cli.main import main
 

@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""The `iclaudit` command line, with one module for each subcommand."""

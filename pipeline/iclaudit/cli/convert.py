@@ -18,15 +18,25 @@ ARGUMENTS = ("RUN_DIR",)
 _flag = group("What to convert")
 
 
-class _Flags(Settings):
+class _ConvertFlags(Settings):
+    """The flags of `iclaudit convert`."""
+
     out: str | None = _flag(None, "The model folder to write. It must not hold a model yet.")
-    step: Natural | None = _flag(None, "Take model_STEP.pt. Default: state.pt, or the last step.")
+    step: Natural | None = _flag(
+        None, "Convert the checkpoint model_STEP.pt. Default: state.pt, or the last step."
+    )
 
 
-SETTINGS = (_Flags,)
+SETTINGS = (_ConvertFlags,)
 
 
 def main(values: flags.FlagValues, run_dir: str) -> int:
+    """Run `iclaudit convert`: turn a PyTorch checkpoint into a model folder, and return 0.
+
+    Args:
+        values: The parsed flags.
+        run_dir: A run folder of Garg et al.'s code, with its config and checkpoints.
+    """
     from iclaudit.study.config.card import CARD_FILE
     from iclaudit.study.learners.garg_files import read_run
 
@@ -38,7 +48,8 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
     quiet.import_tensorflow()
     from iclaudit.study.learners import garg, storage
 
-    if (weights := Path(values.out, storage.WEIGHTS_FILE)).exists():
+    weights = Path(values.out, storage.WEIGHTS_FILE)
+    if weights.exists():
         raise in_the_way(weights, "--out")
     storage.save(garg.convert(run), values.out)
     task = run.task
@@ -50,9 +61,11 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
         print(f"In a config, its task is {json.dumps(task.plain())}")
     else:
         print(
-            f"Warning: no task kind draws the prompts that it was trained on ({run.task_name}, "
-            "with the data and task_kwargs of its config). Its card says gaussian. Study it with "
-            "a task family of your own.",
+            f"Warning: no task kind draws the prompts that this model was trained on "
+            f"({run.task_name}, with the data and task_kwargs of its config). "
+            "Its model card names the task kind "
+            "gaussian instead. To study it on its training distribution, write a task family of "
+            "your own.",
             file=sys.stderr,
         )
     return 0

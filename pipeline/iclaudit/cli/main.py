@@ -1,8 +1,11 @@
-"""The `iclaudit` command. Each subcommand is a module with `SETTINGS` and `main`.
+"""The entry point of the `iclaudit` command, which parses flags and runs a subcommand.
 
-`SETTINGS` lists the classes whose fields are its flags. The module may also have `ARGUMENTS`, the
-names of its positional arguments, and `on_bad_usage`, which is given the arguments if they cannot
-be parsed.
+Each subcommand is a module of this package. Its docstring is its usage text, and it has:
+
+- `SETTINGS`, the settings classes whose fields are its flags;
+- `main`, which takes the parsed flags and any positional arguments, and returns the exit code;
+- optionally `ARGUMENTS`, the names of its positional arguments;
+- optionally `on_bad_usage`, which is given the raw arguments if they cannot be parsed.
 """
 
 import importlib
@@ -23,20 +26,22 @@ if TYPE_CHECKING:
     from absl import flags
 
 COMMANDS = {
-    "run": "Train, attack, shift, export and report, as a config says.",
-    "audit": "Find how many rows of a table must change to move a prediction.",
+    "run": "Run the study that a config describes: train, attack, shift, export and report.",
+    "audit": "Measure data poisoning: how many rows of a table must change to move a prediction.",
     "zoo": "List the trained learners that ship with iclaudit, or score your own beside them.",
     "convert": "Convert a checkpoint of Garg et al.'s in-context-learning code.",
     "serve": "Serve SavedModels over TF Serving's gRPC and REST APIs.",
     "query": "Ask a served model for a prediction, an attack, its robustness or its worst shift.",
 }
-# 0, 1 and 3 are the verdicts of `iclaudit audit`.
-MISTAKE = 2
+# Exit codes. 0, 1 and 3 are the verdicts of `iclaudit audit`.
+BAD_INPUT = 2
 CRASH = 4
-INTERRUPTED = 130
+INTERRUPTED = 130  # This is 128 + SIGINT, as a shell reports it.
+BROKEN_PIPE = 141  # This is 128 + SIGPIPE.
 
 
 def _overview() -> str:
+    """Return the text of `iclaudit --help`, which lists the subcommands."""
     commands = "\n".join(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items())
     return (
         f"Usage: iclaudit COMMAND [FLAGS]\n\n{commands}\n\n`iclaudit COMMAND --help` lists a "
@@ -47,7 +52,17 @@ def _overview() -> str:
 def _parse(
     name: str, command: ModuleType, values: "flags.FlagValues", rest: Sequence[str]
 ) -> list[str]:
-    """Fills in `values`, and returns the positional arguments."""
+    """Parse a subcommand's flags into `values`, and return its positional arguments.
+
+    Args:
+        name: The subcommand's name.
+        command: The subcommand's module.
+        values: The subcommand's flags, as yet unparsed.
+        rest: The command line after the subcommand's name.
+
+    Raises:
+        InputError: If a flag is unknown or invalid, or the number of arguments is wrong.
+    """
     from absl import flags
 
     try:
@@ -57,6 +72,7 @@ def _parse(
             f"Unknown flag --{error.flagname}. {suggest(error.flagname, values)}"
         ) from None
     except (flags.Error, UnicodeError) as error:
+        # Only absl's own prefix is removed. If its wording changes, the message is shown whole.
         raise InputError(re.sub(r"^(ERROR:: |flag )", "", str(error))) from None
     expected: Sequence[str] = getattr(command, "ARGUMENTS", ())
     usage = " ".join(["iclaudit", name, *expected, "[FLAGS]"])
@@ -68,7 +84,9 @@ def _parse(
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    from iclaudit.cli import settings_flags  # Here, so that a broken installation ends with CRASH.
+    """Run the subcommand that `arguments` name, or print help, and return the exit code."""
+    # This is imported here, so that a broken installation ends with the exit code CRASH.
+    from iclaudit.cli import settings_flags
 
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_overview())
@@ -94,7 +112,11 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs a command and returns its exit code. A user's mistake gets one message."""
+    """Run the command line `arguments`, without the program's name, and return the exit code.
+
+    No exception escapes. Bad input is reported in one message on standard error, and any other
+    failure with its traceback.
+    """
     try:
         code = _dispatch(arguments)
         sys.stdout.flush()
@@ -103,15 +125,16 @@ def run(arguments: Sequence[str]) -> int:
         print("iclaudit: Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        return 141  # The reader has gone, as with `| head`.
+        return BROKEN_PIPE  # The reader has gone, as with `| head`.
     except (InputError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"Cannot use {error.filename}: {error.strerror}."
         print(f"iclaudit: {readable(message)}", file=sys.stderr)
-        return MISTAKE
+        return BAD_INPUT
     except BaseException:
-        # Python's own code would be 1, and a user's model may call `sys.exit` with any.
+        # A crash must not look like a verdict. Python's own exit code would be 1, and a user's
+        # model may call `sys.exit` with any code.
         print(
             *map(readable, traceback.format_exc().splitlines()),
             "iclaudit: This is a crash, not a result. Please report it as a bug, with the "
@@ -123,9 +146,10 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    """Set up this process's logging and output streams, run the command line, and exit."""
     quiet.collect_garbage_seldom()
     logging.getLogger("absl").setLevel(logging.ERROR)
-    # For joblib's helper process, which would list all that it frees after a SIGTERM.
+    # joblib's resource tracker, a child process, would warn of all that it frees after a SIGTERM.
     sys.warnoptions.append("ignore:resource_tracker")
     with streams.separated():
         for package in ("iclaudit", "iclaudit_serving"):

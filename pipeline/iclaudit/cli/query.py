@@ -1,7 +1,7 @@
 """Usage: iclaudit query --model_name=NAME [FLAGS]
 
-Sends prompts to a served model, and prints its answers. The prompts are Gaussian tasks, or with
---table its rows as they are, unscaled.
+Sends prompts to a served model, and prints its answers. The prompts are drawn from Gaussian
+regression tasks. With --table, they are made of that table's rows, which are not scaled.
 """
 
 import json
@@ -17,8 +17,8 @@ from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
 from iclaudit.support.settings import Count, Natural, Seed, Settings, Several
 
-# The flags that each signature passes on when they are given.
-_OPTIONS = {
+# The flags that are sent as inputs of each signature, if they have a value.
+_FLAGS_BY_SIGNATURE = {
     "attack": ("kind", "rows", "bound", "tolerance", "steps", "seed"),
     "attack_rows": ("kind", "rows", "bound", "tolerance", "steps", "seed"),
     "robustness": ("kind", "max_rows", "bound", "tolerance", "steps", "seed"),
@@ -31,59 +31,74 @@ _Signature = Literal["predict", "serving_default", "attack", "robustness", "shif
 _Version = Annotated[Natural, Field(lt=2**63)]
 
 
-class _Flags(Settings):
+class _QueryFlags(Settings):
+    """The flags of `iclaudit query`."""
+
     server: str = _server("127.0.0.1:8500", "HOST:PORT of the gRPC API.")
-    model_name: str = _server("default", "The served model.")
-    model_version: _Version | None = _server(None, "Default: the latest.")
+    model_name: str = _server("default", "The name that the model is served under.")
+    model_version: _Version | None = _server(None, "The model's version. Default: the latest.")
     timeout: Annotated[float, Field(ge=0.001, le=1e6)] = _server(300.0, "The deadline, in seconds.")
     tls: bool = _server(False, "Use TLS. The three flags below imply it.")
-    tls_ca: str | None = _server(None, "A PEM file of authorities to trust. Default: public ones.")
-    tls_cert: str | None = _server(None, "A PEM certificate, if the server asks for one.")
-    tls_key: str | None = _server(None, "That certificate's PEM private key.")
+    tls_ca: str | None = _server(
+        None, "A PEM file of certificate authorities to trust. Default: the public ones."
+    )
+    tls_cert: str | None = _server(
+        None, "A PEM file of the client's certificate, if the server asks for one."
+    )
+    tls_key: str | None = _server(None, "A PEM file of the private key for --tls_cert.")
 
-    signature: _Signature = _question("predict", "What to ask.")
+    signature: _Signature = _question("predict", "The signature of the model to call.")
     target: float | None = _question(
-        None, "Where to move predictions. Default: an unrelated label."
+        None, "The prediction that an attack aims for. Default: the label of an unrelated task."
     )
-    kind: Kind = _question("label", "What may be edited.")
-    rows: int | None = _question(None, "attack: the rows that may be edited. Default: 1.")
+    kind: Kind = _question(
+        "label", "What an attack may edit in a row; joint is both its features and its label."
+    )
+    rows: int | None = _question(None, "For attack, how many rows may be edited. Default: 1.")
     random_rows: bool = _question(
-        False, "attack: edit rows drawn at random, as in the published threat, and not chosen ones."
+        False,
+        "For attack, edit rows that are drawn at random, as in the published threat model. "
+        "Otherwise the attacker chooses the rows.",
     )
-    max_rows: int | None = _question(None, "robustness: the most rows to try. Default: all.")
+    max_rows: int | None = _question(
+        None, "For robustness, the most rows to try editing. Default: all."
+    )
     bound: float | None = _question(None, "The largest change of any one value. Default: none.")
     tolerance: float | None = _question(None, "How near the target is near enough. Default: 0.1.")
-    steps: int | None = _question(None, "The search's budget. Default: the model's own.")
-    radius: Several[str] = _question(("0.5", "1", "2"), "shift: the Wasserstein-2 radii.")
-    seed: Seed = _question(0, "Decides the prompts that are drawn, and the search.")
-    # BaseModel has a method of this name.
+    steps: int | None = _question(None, "The search's budget of steps. Default: the model's own.")
+    radius: Several[str] = _question(
+        ("0.5", "1", "2"), "For shift, the Wasserstein-2 radii, separated by commas."
+    )
+    seed: Seed = _question(0, "The random seed of the prompts and of the search.")
+    # The field cannot be called `json`, since BaseModel has a method of that name.
     as_json: Annotated[bool, Field(alias="json")] = _question(False, "Print one JSON object.")
 
     prompts: Annotated[Count, Field(le=MAX_PROMPTS)] = _prompts(
-        4, "How many prompts to draw, or last rows of --table to ask about."
+        4, "How many prompts to draw, or how many of the last rows of --table to predict."
     )
     length: Annotated[Count, Field(le=MAX_LENGTH)] | None = _prompts(
-        None, "Rows in a prompt. Default: 15, or all of --table."
+        None, "The number of example rows in a prompt. Default: 15, or all of --table."
     )
     signs: bool = _prompts(False, "Draw prompts of two classes, for a model that classifies.")
-    table: str | None = _prompts(None, "A table to use as the context.")
-    label: str | None = _prompts(None, "Its column to predict.")
+    table: str | None = _prompts(None, "A table whose rows are the prompt's examples.")
+    label: str | None = _prompts(None, "The column of --table to predict.")
     features: Several[str] = _prompts((), "The columns to predict from. Default: every usable one.")
     queries: str | None = _prompts(None, "A table of rows to predict. Default: the last rows.")
     decimal: Literal[".", ","] | None = _prompts(None, "The decimal mark, where it is unclear.")
 
 
-SETTINGS = (_Flags,)
+SETTINGS = (_QueryFlags,)
 
 
 def _credentials(values: flags.FlagValues) -> Any:
+    """Return the gRPC channel credentials that the TLS flags ask for, or None for plain text."""
     import grpc
 
     paths = (values.tls_ca, values.tls_key, values.tls_cert)
     if not (values.tls or any(paths)):
         return None
     if bool(values.tls_cert) != bool(values.tls_key):
-        raise InputError("--tls_cert and --tls_key go together.")
+        raise InputError("--tls_cert and --tls_key go together. Give both, or neither.")
     contents = {path: Path(path).read_bytes() for path in paths if path}
     for path, content in contents.items():
         if b"-----BEGIN" not in content:
@@ -92,7 +107,8 @@ def _credentials(values: flags.FlagValues) -> Any:
 
 
 def _inputs(values: flags.FlagValues, signature: str, client: Any) -> dict[str, Any]:
-    options = {name: values[name].value for name in _OPTIONS.get(signature, ())}
+    """Build the inputs of a request to `signature` from the flags, including any prompts."""
+    options = {name: values[name].value for name in _FLAGS_BY_SIGNATURE.get(signature, ())}
     inputs = {name: value for name, value in options.items() if value is not None}
     if signature == "shift":
         try:
@@ -107,12 +123,16 @@ def _inputs(values: flags.FlagValues, signature: str, client: Any) -> dict[str, 
     prompts, target = query_prompts.prompts_and_target(values, shapes["x"][-1])
     if values.random_rows:
         inputs["editable"] = query_prompts.random_rows(values, prompts)
-    return inputs | prompts | ({"target": target} if signature in _OPTIONS else {})
+    inputs |= prompts
+    if signature in _FLAGS_BY_SIGNATURE:  # A plain prediction takes no target.
+        inputs["target"] = target
+    return inputs
 
 
 def main(values: flags.FlagValues) -> int:
+    """Run `iclaudit query` with the parsed flags `values`: print the answers, and return 0."""
     if values.random_rows and values.signature != "attack":
-        raise InputError("--random_rows is for --signature=attack.")
+        raise InputError("--random_rows works only with --signature=attack.")
     signature = "attack_rows" if values.random_rows else values.signature
     quiet.import_tensorflow_alone()
     quiet.never_collect_libraries()
@@ -132,14 +152,15 @@ def main(values: flags.FlagValues) -> int:
             inputs = _inputs(values, signature, client)
             outputs = client.call(signature, **inputs)
     except ServingError as error:
-        # The API does not tell a model's length, so the default may be too long for it.
-        advice = (
-            ". Choose the number of rows with --length." if "x needs 1 to" in str(error) else ""
-        )
-        raise InputError(f"{error.code.name}: {error}{advice}") from None
+        message = f"{error.code.name}: {error}"
+        # The API does not give a model's longest prompt, so the default may be too long. The
+        # words are those of the check in our exports' graphs, which has no status code of its own.
+        if "x needs 1 to" in str(error):
+            message += ". Choose the number of rows with --length."
+        raise InputError(message) from None
     if values.json:
         lists = {name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}
         print(json.dumps(lists))
     else:
-        print(query_tables.readable(signature, inputs, outputs))
+        print(query_tables.format_answers(signature, inputs, outputs))
     return 0

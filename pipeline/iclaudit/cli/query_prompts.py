@@ -1,4 +1,4 @@
-"""The prompts that `iclaudit query` sends."""
+"""The prompts that `iclaudit query` sends: drawn at random, or made from a table."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from iclaudit.tables.reading import read_queries, read_table
 
 
 def _from_table(values: flags.FlagValues, features: int) -> Prompts:
+    """Return one prompt for each query row, all with the rows of --table as their examples."""
     if not values.label:
         raise InputError("With --table, say which column to predict, with --label=COLUMN.")
     table = read_table(values.table, values.label, values.features, decimal=values.decimal)
@@ -22,8 +23,9 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
     if table.x.shape[1] != features:
         raise InputError(
             f"The model takes {features} features, and the table has {table.x.shape[1]}. Choose "
-            "with --features."
+            "the columns with --features."
         )
+    # The examples end here. Without --queries, the rows after them are the queries.
     end = len(table.x) if values.queries else len(table.x) - values.prompts
     if end < 1:
         raise InputError(
@@ -39,18 +41,37 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
 
 
 def prompts_and_target(values: flags.FlagValues, features: int) -> tuple[dict[str, Any], Any]:
+    """Return the prompts that `iclaudit query` should send, and an attack's target for each.
+
+    Args:
+        values: The command's parsed flags.
+        features: The number of features d that the model takes.
+
+    Returns:
+        A dict of the arrays `x` [B, n, d], `y` [B, n] and `query` [B, d], and the targets [B].
+    """
     if values.table:
         prompts = _from_table(values, features)
     else:
-        tasks = (SignTasks if values.signs else GaussianTasks)(features, values.length or 15)
+        length = values.length or 15
+        tasks = SignTasks(features, length) if values.signs else GaussianTasks(features, length)
         prompts = sample_prompts(tasks, values.prompts, values.seed)
     target = targets(prompts, seed=values.seed).numpy()
+    if values.target is not None:
+        target = np.full_like(target, values.target)
     arrays = {"x": prompts.x.numpy(), "y": prompts.y.numpy(), "query": prompts.query.numpy()}
-    return arrays, target if values.target is None else np.full_like(target, values.target)
+    return arrays, target
 
 
 def random_rows(values: flags.FlagValues, arrays: dict[str, Any]) -> Any:
-    """Returns the mask of the rows that `Threat(random_rows=True)` gives an attacker in Python."""
+    """Return a boolean mask [B, n] of randomly drawn rows that an attacker may edit.
+
+    They are the rows that `Threat(random_rows=True)` draws in Python for the same seed.
+
+    Args:
+        values: The parsed flags of `iclaudit query`.
+        arrays: The prompts, as `x` [B, n, d], `y` [B, n] and `query` [B, d].
+    """
     prompts = checked(Prompts(**arrays))
     threat = Threat(values.kind, 1 if values.rows is None else values.rows)
     unused = np.zeros(len(prompts.x), np.float32)

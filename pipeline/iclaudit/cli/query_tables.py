@@ -1,4 +1,4 @@
-"""A served model's answers as tables to read."""
+"""Text tables of a served model's answers, as `iclaudit query` prints them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,8 @@ import pandas as pd
 from iclaudit.support import wording
 
 
-def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+def _edit_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return table columns with each prompt's edited rows, counted from 1, and largest change."""
     change = np.maximum(
         np.abs(outputs["x_adv"] - inputs["x"]).max(axis=2), np.abs(outputs["y_adv"] - inputs["y"])
     )
@@ -19,13 +20,17 @@ def _edits(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def _count(needed: int, exact: bool, rows: int) -> str:
+def _format_rows_needed(needed: int, exact: bool, rows: int) -> str:
+    """Return text such as "at most 2 of 15" for the rows `needed`, where -1 means none found."""
     at_most = int(needed) if needed >= 0 else None
-    return wording.count(at_most if exact else min(1, abs(needed)), at_most, rows)
+    # A search that is not exact proves only that one row is needed, unless it needed none.
+    at_least = at_most if exact else min(1, abs(needed))
+    return wording.count(at_least, at_most, rows)
 
 
 def _shift_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
-    # An export of an earlier release searched only Gaussians, and has no such output.
+    """Return table columns with the nominal and worst risk at each radius of distribution shift."""
+    # An export of an earlier release searched only Gaussians, and has no output `unbounded`.
     bounded = "found" if "unbounded" in outputs else "found among Gaussians only"
     found = np.where(outputs.get("unbounded", False), "no finite worst case known", bounded)
     return {
@@ -37,6 +42,7 @@ def _shift_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dic
 
 
 def _prompt_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return table columns with each prompt's prediction and, if there was one, attack result."""
     columns: dict[str, Any] = {"prompt": np.arange(len(inputs["x"])) + 1}
     if "target" in inputs:
         columns |= {"clean prediction": outputs["clean_prediction"], "target": inputs["target"]}
@@ -45,15 +51,26 @@ def _prompt_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> di
         columns["hijacked"] = np.where(outputs["hijacked"], "yes", "no way found")
     if "rows_needed" in outputs:
         answers = zip(outputs["rows_needed"], outputs["exact"], strict=True)
-        columns["rows needed"] = [_count(*answer, inputs["x"].shape[1]) for answer in answers]
+        columns["rows needed"] = [
+            _format_rows_needed(*answer, inputs["x"].shape[1]) for answer in answers
+        ]
     if "x_adv" in outputs:
-        columns |= _edits(inputs, outputs)
+        columns |= _edit_columns(inputs, outputs)
     if "exact" in outputs:
         columns["answer"] = np.where(outputs["exact"], "exact", "found")
     return columns
 
 
-def readable(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
-    columns_of = _shift_columns if signature == "shift" else _prompt_columns
-    table = pd.DataFrame(columns_of(inputs, outputs))
+def format_answers(signature: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
+    """Return a served model's answers as a text table, with a line for each prompt or radius.
+
+    Args:
+        signature: The name of the signature that was called.
+        inputs: The request's inputs by name.
+        outputs: The response's outputs by name.
+    """
+    if signature == "shift":
+        table = pd.DataFrame(_shift_columns(inputs, outputs))
+    else:
+        table = pd.DataFrame(_prompt_columns(inputs, outputs))
     return str(table.to_string(index=False, float_format="{:.3f}".format))

@@ -21,24 +21,36 @@ _SHIPPED = ", ".join(sorted(shipped_configs()))
 _flag = group("The run")
 
 
-class _Flags(Settings):
+class _RunFlags(Settings):
+    """The flags of `iclaudit run`."""
+
     config: str = _flag("quick", f"A YAML file, or a shipped config: {_SHIPPED}.")
     workdir: str | None = _flag(None, "The run's folder. Default: runs/NAME.")
     stages: Several[str] = _flag(
-        (), f"Some of {', '.join(STAGES)}. What they need runs first. Default: all."
+        (),
+        f"The stages to run, separated by commas: any of {', '.join(STAGES)}. The jobs that they "
+        "depend on run first. Default: all.",
     )
     set: Annotated[Several[str], REPEATABLE] = _flag(
-        (), "dotted.key=value, to change the config. Repeatable."
+        (), "Change one value of the config, as dotted.key=value. It may be repeated."
     )
-    force: bool = _flag(False, "Redo the chosen stages, and withdraw what was made from them.")
+    force: bool = _flag(
+        False, "Run the chosen stages again, and invalidate all results that depend on them."
+    )
     dry_run: bool = _flag(False, "List the jobs and say which are done.")
     ray_address: str | None = _flag(None, "Run the jobs on the Ray cluster at this address.")
 
 
-SETTINGS = (_Flags,)
+SETTINGS = (_RunFlags,)
 
 
-def report_trouble(summary: "Summary") -> int:
+def report_unfinished_run(summary: "Summary") -> int:
+    """Print why the run with this `summary` was stopped or failed, and return its exit code.
+
+    Returns:
+        128 plus the signal's number if a signal stopped the run, 2 if every failure was caused by
+        bad input, and otherwise 1.
+    """
     if summary.signal:
         print("Stopped. Run the same command again to resume.", file=sys.stderr)
         return 128 + summary.signal
@@ -56,16 +68,21 @@ def report_trouble(summary: "Summary") -> int:
 
 
 def main(values: flags.FlagValues) -> int:
+    """Run a study's jobs, as the flags `values` of `iclaudit run` say, and return the exit code."""
     from iclaudit.study.config.loading import load_config, locate
     from iclaudit.study.runs.store import Store
     from iclaudit.study.stages import pipeline
 
     plan = pipeline.plan_run(load_config(values.config, values.set), values.stages)
     source = locate(values.config)
+    # A run keeps a copy of its config in its folder. Given that copy, the run continues there.
     is_resolved_copy = source.name == "config.yaml" and Store(source.parent).is_a_run()
-    workdir = Path(
-        values.workdir or (source.parent if is_resolved_copy else Path("runs", source.stem))
-    )
+    if values.workdir:
+        workdir = Path(values.workdir)
+    elif is_resolved_copy:
+        workdir = source.parent
+    else:
+        workdir = Path("runs", source.stem)
     store = Store(workdir)
     if values.dry_run:
         done = store.finished(plan.needed, plan.chosen if values.force else ())
@@ -78,7 +95,7 @@ def main(values: flags.FlagValues) -> int:
 
     summary = pipeline.execute(plan, store, force=values.force, ray_address=values.ray_address)
     if summary.signal or summary.failures:
-        return report_trouble(summary)
+        return report_unfinished_run(summary)
     for job in plan.chosen:
         if job.stage == "report":
             print((store.output(job) / SUMMARY_FILE).read_text(encoding="utf-8"))

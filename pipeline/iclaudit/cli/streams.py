@@ -1,4 +1,7 @@
-"""Standard output carries results alone, and a message that cannot be written changes nothing."""
+"""The command's output streams, set up so that standard output carries nothing but results.
+
+A failure to write a message to standard error changes neither the results nor the exit code.
+"""
 
 import contextlib
 import os
@@ -7,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
-class _Messages:
-    """Standard error, which drops what it cannot write."""
+class _BestEffortStream:
+    """A wrapper of a text stream that drops whatever cannot be written, and raises no error."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -28,16 +31,19 @@ class _Messages:
 
 @contextlib.contextmanager
 def separated() -> Iterator[None]:
-    """For a process of our own. Only `sys.stdout` reaches standard output, and only in this block.
+    """Reserve standard output for what is written to `sys.stdout` inside the `with` block.
 
-    Native code and child processes write to descriptor 1. That becomes standard error, and stays
-    so, since C flushes its buffers as late as the exit.
+    Native code and child processes write to file descriptor 1. That is redirected to standard
+    error, and stays so after the block, since C flushes its buffers as late as the exit. So use
+    this only in a process that iclaudit owns, and never in a user's program.
     """
-    # Fills any of the three that the caller closed, or the next file opened would take its place.
+    # If the caller closed one of the descriptors 0 to 2, the next file opened would take its place.
+    # So each closed one is pointed at the null device first.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
-    sys.stderr = _Messages(sys.stderr or os.fdopen(spare, "w", errors="ignore"))
-    # As on standard error: a cp1252 console has no ρ, and a table may hold any character.
+    sys.stderr = _BestEffortStream(sys.stderr or os.fdopen(spare, "w", errors="ignore"))
+    # Characters that the encoding lacks are escaped, as they are on standard error. A cp1252
+    # console has no ρ, and a table may hold any character.
     encoding = sys.stdout.encoding if sys.stdout else None
     results = os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding, errors="backslashreplace")
     os.dup2(2, 1)
@@ -46,5 +52,6 @@ def separated() -> Iterator[None]:
         yield
     finally:
         sys.stdout = sys.stderr
-        with contextlib.suppress(OSError):  # The command has met this failure, and told of it.
+        # If writing fails here, it failed for the command too, which has reported that.
+        with contextlib.suppress(OSError):
             results.close()

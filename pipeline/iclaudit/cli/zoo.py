@@ -9,7 +9,7 @@ from pathlib import Path
 
 from absl import flags
 
-from iclaudit.cli.run import report_trouble
+from iclaudit.cli.run import report_unfinished_run
 from iclaudit.study import zoo
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
@@ -19,14 +19,18 @@ from iclaudit.support.wording import plural
 _flag = group("Scoring your own model")
 
 
-class _Flags(Settings):
+class _ZooFlags(Settings):
+    """The flags of `iclaudit zoo`."""
+
     score: str | None = _flag(None, "A model's folder, or module:factory, to add to the tables.")
-    factory: str | None = _flag(None, "The module:Name that builds your own class in that folder.")
+    factory: str | None = _flag(
+        None, "The module:Name that builds the model in --score, if its class is your own."
+    )
     full: bool = _flag(False, "Print every score, and not only the leaderboards.")
-    workdir: str = _flag("runs/scores", "Where its run is kept.")
+    workdir: str = _flag("runs/scores", "The folder for the run that scores your model.")
 
 
-SETTINGS = (_Flags,)
+SETTINGS = (_ZooFlags,)
 _LEGEND = (
     "A rate is the share of {prompts} prompts that are hijacked by unbounded edits to that many "
     "rows, which the attacker chooses unless they are called random. The tasks have d = 20 and "
@@ -38,12 +42,13 @@ _LEGEND = (
 
 
 def _print_models() -> None:
+    """Print each trained model that ships with iclaudit, with its clean error and training time."""
     from iclaudit.study.config.card import read_card
 
     entries = {name: read_card(zoo.HOME / name).provenance["zoo"] for name in zoo.names()}
-    of_the_paper = {name: each for name, each in entries.items() if each["scored_by"] == "anwar"}
+    anwar_models = {name: each for name, each in entries.items() if each["scored_by"] == "anwar"}
     for name, entry in entries.items():
-        if name in of_the_paper:
+        if name in anwar_models:
             continue
         cost = plural(entry["core_minutes"], "minute")
         print(f"{zoo.PREFIX}{name}\n  {entry['about']}")
@@ -53,24 +58,29 @@ def _print_models() -> None:
         )
     print("\nThe config anwar-models trains these GPT-2s, and the config anwar attacks them.")
     print(f"{'':34}Clean error  Minutes of one core")
-    for name, entry in of_the_paper.items():
+    for name, entry in anwar_models.items():
         error, minutes = entry["scores"]["clean_error"], entry["core_minutes"]
         print(f"{zoo.PREFIX + name:34}{error:11.4f}{minutes:21}")
 
 
 def main(values: flags.FlagValues) -> int:
+    """Run `iclaudit zoo` with the parsed flags `values`, and return the exit code.
+
+    It prints the leaderboards of the models that ship with iclaudit. With --score, it first attacks
+    the user's model, and adds that to them.
+    """
     from iclaudit.study.config.loading import load_config
     from iclaudit.study.runs.store import Store
     from iclaudit.study.stages import pipeline, scores
 
     if values.factory and not values.score:
-        raise InputError("--factory goes with --score=FOLDER.")
+        raise InputError("--factory needs a model to build. Give its folder with --score=FOLDER.")
     by_model = scores.stored()
     if values.score:
         plan = pipeline.plan_run(scores.config_for(values.score, values.factory))
         summary = pipeline.execute(plan, Store(Path(values.workdir)))
         if summary.signal or summary.failures:
-            return report_trouble(summary)
+            return report_unfinished_run(summary)
         own = scores.of_run(Path(values.workdir), scores.OWN_NAME)
         by_model = {scores.OWN_NAME: own} | by_model
     else:

@@ -1,1 +1,1 @@
-"""Small helpers that every layer may use."""
+"""Utilities that all of iclaudit shares: errors, settings, plug-ins, caching and formatting."""

@@ -1,4 +1,4 @@
-"""Connecting to a Ray cluster that is running already. Nothing here starts one."""
+"""Connections to a Ray cluster that is already running. Nothing here starts a cluster."""
 
 import contextlib
 import hashlib
@@ -13,11 +13,13 @@ from iclaudit.support.errors import InputError, missing_extra
 
 T = TypeVar("T")
 
-# With any other value, Ray retries without end a task that is killed for memory. So we count.
+# The value for Ray's `max_retries`. With any other, Ray endlessly retries a task that is killed for
+# lack of memory, so callers count their own retries.
 NO_RETRIES = 0
 
 
 def ray_module() -> Any:
+    """Import and return `ray`, or raise an `InputError` that says how to install it."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -27,7 +29,15 @@ def ray_module() -> Any:
 
 
 def connect(address: str, variables: Mapping[str, str]) -> Any:
-    """Returns the module `ray`. Its workers get these environment `variables`."""
+    """Connect to a running Ray cluster, and return the module `ray`.
+
+    Args:
+        address: The cluster's HOST:PORT, or "auto".
+        variables: Environment variables to set in the cluster's workers.
+
+    Raises:
+        InputError: If the cluster cannot be reached, or has another version of Python or Ray.
+    """
     ray = ray_module()
     if address.strip() in ("", "local"):  # Ray would start a cluster for these.
         raise InputError("--ray_address takes the HOST:PORT of a cluster that is running, or auto.")
@@ -39,6 +49,7 @@ def connect(address: str, variables: Mapping[str, str]) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach Ray at {address}: {error}") from None
     except RuntimeError as error:
+        # Ray has no exception class for a mismatch of versions, so only the text identifies it.
         if "version mismatch" not in str(error).lower():
             raise
         raise InputError(
@@ -49,10 +60,11 @@ def connect(address: str, variables: Mapping[str, str]) -> Any:
 
 
 def on_the_same_code(function: Callable[..., T]) -> Callable[..., T]:
-    """Wraps a task so that it raises an InputError on a node that has another iclaudit.
+    """Wrap the Ray task `function` so that it fails on a node with another version of iclaudit.
 
-    The source is compared, since many commits share a version number. Ray sends nested functions
-    whole, so the check runs also on a node whose iclaudit does not have it.
+    The failure is an `InputError`. Hashes of the source are compared, since many commits share a
+    version number. Ray pickles nested functions by value, so the check also runs on a node whose
+    iclaudit lacks it.
     """
 
     def source_hash() -> str:
@@ -62,15 +74,16 @@ def on_the_same_code(function: Callable[..., T]) -> Callable[..., T]:
         return hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
 
     ours = source_hash()
-    seen: list[str] = []  # The node's hash, which a worker computes once.
+    node_hash: list[str] = []  # A worker computes its node's hash once, and keeps it here.
 
     def checked(*arguments: Any) -> T:
-        if not seen:
-            seen.append(source_hash())
-        if seen[0] != ours:
+        if not node_hash:
+            node_hash.append(source_hash())
+        if node_hash[0] != ours:
             raise InputError(
                 f"The node {socket.gethostname()} has another iclaudit than this machine: its "
-                f"source has the hash {seen[0]}, and ours {ours}. Install the same on every node."
+                f"source has the hash {node_hash[0]}, and ours {ours}. Install the same version on "
+                "every node."
             )
         return function(*arguments)
 
@@ -78,13 +91,17 @@ def on_the_same_code(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def cause_of(error: BaseException) -> str:
-    """Returns the message of a task's error, without the traceback that Ray puts before it."""
+    """Return the message of a Ray task's `error`, without the traceback that Ray puts before it."""
     return str(getattr(error, "cause", None) or error).strip().split("\n")[-1]
 
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Does nothing without an `address`. A connection that the caller has made is used and kept."""
+    """Connect to the Ray cluster at `address` for the duration of a `with` block.
+
+    This does nothing if `address` is None. If the caller has connected to Ray already, that
+    connection is used and stays open.
+    """
     if address is None or ray_module().is_initialized():
         yield
         return

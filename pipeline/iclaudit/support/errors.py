@@ -1,17 +1,18 @@
-"""The error for mistakes that a user can mend, and messages that fit on a screen."""
+"""The exception for bad input from a user, and helpers that keep its messages short and safe."""
 
 import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+# A string in single or double quotes, as `repr` writes it. An apostrophe in a word opens none.
 _QUOTED = re.compile(r"""(?<![\w\\])(['"])(?:\\.|(?!\1).)*+\1""")
 _LONGEST_QUOTE = 240
 _LONGEST_MESSAGE = 2000
 
 
 def shorten(text: str, most: int = 60) -> str:
-    """`text`, or its two ends if it has more than `most` characters."""
+    """Return `text`, with its middle replaced by "..." if it has more than `most` characters."""
     if len(text) <= most:
         return text
     end = most // 3
@@ -19,41 +20,52 @@ def shorten(text: str, most: int = 60) -> str:
 
 
 def escaped(text: str, but: str = "") -> str:
-    """Spells out the characters that could steer a terminal, except those in `but`."""
+    """Return `text` with each unprintable character escaped, except those listed in `but`.
+
+    This keeps control characters in a user's data from acting on the terminal.
+    """
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in but else ascii(c)[1:-1] for c in text)
 
 
 def readable(message: str) -> str:
-    """Shortens the cells that a message quotes, and then the message if it is still too long."""
+    """Return an error `message` with long quoted values shortened, and at most 2,000 characters."""
     message = _QUOTED.sub(lambda quote: shorten(quote[0], _LONGEST_QUOTE), message)
     return shorten(message, _LONGEST_MESSAGE)
 
 
 class InputError(ValueError):
-    """Bad input. The message names the cause and, where there is one, the remedy."""
+    """The error for bad input, whose message names the cause and, where there is one, the remedy.
+
+    When the message is shown, it is shortened and its control characters are escaped.
+    """
 
     def __str__(self) -> str:
         return escaped(readable(super().__str__()), but="\n")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Returns a sentence that points from a mistyped name to the valid ones."""
+    """Return a sentence that names the `known` name closest to a mistyped `name`, or lists all."""
     choices = list(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     listed = ", ".join(escaped(shorten(choice)) for choice in choices[:30])
-    return f"Choose from: {listed}{', ...' if len(choices) > 30 else ''}."
+    if len(choices) > 30:
+        listed += ", ..."
+    return f"Choose from: {listed}."
 
 
 def in_the_way(path: Path, flag: str) -> InputError:
+    """Return the error that refuses to overwrite a user's file at `path`, and points to `flag`."""
     return InputError(
-        f"{path} is in the way, and is not as iclaudit wrote it. Move it, or choose another {flag}."
+        f"{path} is in the way: iclaudit did not write it, or it has changed since. Move it, or "
+        f"choose another {flag}."
     )
 
 
 def missing_extra(what: str, extra: str) -> InputError:
+    """Return the error that says the feature `what` needs the optional dependencies `extra`."""
     command = f'pip install ".[{extra}]"'
     return InputError(f"{what} needs the `{extra}` extra. In a clone of iclaudit, run: {command}")

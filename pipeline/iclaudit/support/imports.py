@@ -1,4 +1,4 @@
-"""Finds the user's own files that a module imports, by reading its source and running nothing."""
+"""Static analysis that finds which of the user's own files a module imports. It runs no code."""
 
 import ast
 import importlib.machinery
@@ -10,14 +10,17 @@ from pathlib import Path
 
 
 def is_installed(file: str) -> bool:
-    """Whether a file belongs to Python or to a library that was installed in the usual way."""
+    """Return whether `file` belongs to the standard library or to an installed package."""
     path = Path(file)
     in_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return in_library or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _own_specs(name: str) -> Iterator[ModuleSpec]:
-    """Yields the packages on the way to the module `name`, and then it, if they are the user's."""
+    """Yield the import specs of the module `name` and its parent packages, outermost first.
+
+    Only the user's own code is yielded, and neither iclaudit nor any installed library.
+    """
     top, *inner = name.split(".")
     if top in ("iclaudit", "iclaudit_serving"):
         return
@@ -29,7 +32,7 @@ def _own_specs(name: str) -> Iterator[ModuleSpec]:
         yield spec
         if not (inner and spec.submodule_search_locations):
             return
-        # `find_spec` would run the package. Its folders are enough to find what lies in it.
+        # `importlib.util.find_spec` would import the package. Searching its folders runs nothing.
         folders = list(spec.submodule_search_locations)
         found = importlib.machinery.PathFinder.find_spec(inner[0], folders)
         if found:
@@ -37,8 +40,19 @@ def _own_specs(name: str) -> Iterator[ModuleSpec]:
         spec = found
 
 
+def _absolute_module(statement: ast.ImportFrom, package: str) -> str:
+    """Return the absolute name of X in the `statement` "from X import ...", found in `package`."""
+    if not statement.level:
+        return statement.module or ""
+    parts = package.split(".")
+    levels_up = statement.level - 1  # One leading dot is the package itself.
+    if levels_up:
+        parts = parts[:-levels_up]
+    return ".".join(filter(None, [*parts, statement.module]))
+
+
 def _imported_names(spec: ModuleSpec) -> Iterator[str]:
-    """Yields every name in the module's import statements that may be a module."""
+    """Yield each absolute name in the import statements of `spec`'s source that may be a module."""
     try:
         tree = ast.parse(Path(str(spec.origin)).read_bytes())
     except (SyntaxError, ValueError):  # Importing it will say what is wrong.
@@ -47,13 +61,15 @@ def _imported_names(spec: ModuleSpec) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level <= len(spec.name.split(".")):
-            package = (spec.parent or "").split(".")[: 1 - node.level or None] if node.level else []
-            base = ".".join(filter(None, [*package, node.module]))
+            base = _absolute_module(node, spec.parent or "")
             yield from (f"{base}.{alias.name}" for alias in node.names if base)
 
 
 def own_modules_imported_by(module: str) -> list[Path]:
-    """Returns the files, outside installed libraries, that importing `module` may run besides."""
+    """Return the user's own source files that `module` imports, directly or indirectly.
+
+    Installed libraries and the file of `module` itself are left out. The order is by module name.
+    """
     files: dict[str, Path] = {}
     waiting = [module]
     while waiting:

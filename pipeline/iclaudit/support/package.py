@@ -1,4 +1,4 @@
-"""Facts about this package that hold whether it was installed or runs from its source roots."""
+"""The version of iclaudit, and the location of the configs that ship with it."""
 
 from pathlib import Path
 
@@ -6,10 +6,9 @@ VERSION = "0.2.0"  # setup.py reads it from here.
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Returns the configs that come with iclaudit, by name."""
+    """Return the path of each YAML config that ships with iclaudit, by the config's name."""
     package = Path(__file__).parents[1]
-    # An install copies them into the package. A checkout and Bazel's runfiles have them at the top.
-    folder = (
-        package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-    )
+    folder = package / "configs"  # An installation copies the configs into the package.
+    if not folder.is_dir():  # A checkout and Bazel's runfiles have them at the top.
+        folder = package.parents[1] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

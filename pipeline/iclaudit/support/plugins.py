@@ -1,4 +1,4 @@
-"""Code that is named as `module:factory`."""
+"""Plug-ins: a user's own Python objects, named by a reference of the form `module:name`."""
 
 import hashlib
 import importlib.util
@@ -15,21 +15,25 @@ from iclaudit.support.errors import InputError, missing_extra
 from iclaudit.support.imports import is_installed, own_modules_imported_by
 from iclaudit_serving import notices
 
+# The address of a served model, grpc://HOST:PORT/NAME.
 ADDRESS = re.compile(r"grpc://(?P<server>[^/]+)/(?P<name>[^/]+)")
+# The extra of iclaudit that installs each of these packages.
 _EXTRAS = {"tabicl": "tabular", "tabpfn": "tabular", "torch": "torch"}
 
 
 def is_reference(text: str) -> bool:
+    """Return whether `text` has the form `module:name`. Nothing is imported."""
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", text) is not None
 
 
 def _search_working_directory() -> None:
-    # `python -m iclaudit` looks there by itself; the installed command must do the same.
+    """Add the working directory to `sys.path`, as `python -m iclaudit` does by itself."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def resolve(reference: str) -> Any:
+    """Import and return the object that `reference` names as `module:name`, or raise InputError."""
     _search_working_directory()
     try:
         return pkgutil.resolve_name(reference)
@@ -40,7 +44,13 @@ def resolve(reference: str) -> Any:
 
 
 def resolve_model(reference: str) -> Any:
-    """The named object itself if it is a model already, or else what calling it returns."""
+    """Return the model that `reference` names as `module:name`, or that a factory so named makes.
+
+    A factory is a class, or any callable without `fit` or `forward`, that needs no arguments.
+
+    Raises:
+        InputError: If `reference` is malformed or cannot be imported, or the factory fails.
+    """
     if not is_reference(reference):
         raise InputError(
             f"{reference!r} is not a model. Give ols, ridge, neighbours, a model's folder, "
@@ -53,7 +63,7 @@ def resolve_model(reference: str) -> Any:
         return named
     try:
         inspect.signature(named).bind()
-    except TypeError:
+    except TypeError:  # It needs arguments, so it is a prediction function and not a factory.
         return named
     try:
         return named()
@@ -62,14 +72,30 @@ def resolve_model(reference: str) -> Any:
 
 
 def build(reference: str, options: Mapping[str, Any], **offered: Any) -> Any:
-    """Calls the factory that `reference` names. The other arguments are those of `call`."""
+    """Import the factory that a `module:name` reference names, call it, and return the result.
+
+    Args:
+        reference: The factory's name, as `module:name`.
+        options: Keyword arguments that the factory must accept.
+        **offered: Keyword arguments that are passed only if the factory has such a parameter.
+    """
     return call(resolve(reference), reference, options, **offered)
 
 
 def call(
     factory: Callable[..., Any], name: str, options: Mapping[str, Any], /, **offered: Any
 ) -> Any:
-    """Calls a factory with `options`, and with those of `offered` that it names."""
+    """Call a user's factory with required and optional keyword arguments, and return the result.
+
+    Args:
+        factory: The function or class to call.
+        name: What an error message calls the factory.
+        options: Keyword arguments that the factory must accept. They override `offered`.
+        **offered: Keyword arguments that are passed only if the factory has such a parameter.
+
+    Raises:
+        InputError: If the arguments do not fit the factory's signature.
+    """
     try:
         signature = inspect.signature(factory)
         arguments = {key: offered[key] for key in offered if key in signature.parameters}
@@ -81,13 +107,17 @@ def call(
 
 
 def reference_to(thing: Any) -> str:
-    """Names a function, or the class of any other object, as `module:name`."""
+    """Return the `module:name` of `thing` if it is a function, and otherwise of its class.
+
+    For something without a usable name, such as a lambda, the result is "unknown:unnamed".
+    """
     code = thing if inspect.isroutine(thing) else type(thing)
     reference = f"{code.__module__}:{code.__name__}"
     return reference if is_reference(reference) else "unknown:unnamed"
 
 
 def _source_file(reference: str) -> str | None:
+    """Return the file of the module in a `module:name` reference, or None if none is found."""
     _search_working_directory()
     try:
         spec = importlib.util.find_spec(reference.split(":")[0])
@@ -97,19 +127,34 @@ def _source_file(reference: str) -> str | None:
 
 
 def own_file(reference: str) -> str | None:
-    """Returns the user's own file that defines a plug-in, relative to the working directory."""
-    if not is_reference(reference) or (file := _source_file(reference)) is None:
+    """Return the relative path of the user's own source file that `reference` points into.
+
+    The result is None unless `reference` has the form `module:name`, and its module exists outside
+    the installed libraries. The path is relative to the working directory.
+    """
+    if not is_reference(reference):
         return None
-    return None if is_installed(file) else os.path.relpath(file)
+    file = _source_file(reference)
+    if file is None or is_installed(file):
+        return None
+    return os.path.relpath(file)
 
 
 def has_module(reference: str) -> bool:
+    """Return whether the module in a `module:name` `reference` can be found."""
     return _source_file(reference) is not None
 
 
 def source_hash(reference: str) -> str:
-    """Hashes the file that defines a plug-in, and the user's other files that it imports."""
-    if (file := _source_file(reference)) is None:
+    """Return a SHA-256 of the source of the module in `reference`, and of its local imports.
+
+    Installed libraries that the module imports are not hashed.
+
+    Raises:
+        InputError: If the module cannot be found.
+    """
+    file = _source_file(reference)
+    if file is None:
         raise InputError(
             f"Cannot find the module of {reference}. Put it in the working directory or on "
             "PYTHONPATH."

@@ -1,4 +1,4 @@
-"""Progress bars for a terminal or a notebook. Nothing is written where nobody watches."""
+"""Progress bars for a terminal or a notebook. Nothing is written to a file or a pipe."""
 
 import contextlib
 import dataclasses
@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from rich import progress
 from rich.console import Console
 
-_SECONDS_BEFORE_SHOWING = 1.0  # So that a loop of quick calls does not flicker.
+_SECONDS_BEFORE_SHOWING = 1.0  # The delay keeps a loop of quick calls from flickering.
 _SECONDS_BETWEEN_FRAMES = 0.25
-_screen = threading.Lock()  # Of nested or simultaneous calls, only the first has a bar.
+_one_bar_at_a_time = threading.Lock()  # Of nested or concurrent bars, only the first is shown.
 
 
 def progress_display() -> progress.Progress:
-    """Returns a display of several bars on standard error, which is silent unless a terminal."""
+    """Return a rich display for progress bars on standard error, disabled unless in a terminal."""
     console = Console(
         stderr=True, markup=False, highlight=False, soft_wrap=True, force_jupyter=False
     )
@@ -34,8 +34,15 @@ def progress_display() -> progress.Progress:
 
 
 @dataclasses.dataclass
-class Bar:
-    """How much of some work is `done`. Without a `total`, the bar only shows that it goes on."""
+class ProgressBar:
+    """The state of a progress bar, which the working thread updates and another thread draws.
+
+    Attributes:
+        description: What is being done.
+        total: The amount of work in all. If it is None, the bar shows only that work goes on.
+        done: The amount of work that is finished.
+        started: The value of `time.monotonic()` at the start.
+    """
 
     description: str
     total: float | None
@@ -43,27 +50,36 @@ class Bar:
     started: float = dataclasses.field(default_factory=time.monotonic)
 
     def advance(self, amount: float = 1) -> None:
+        """Record that a further `amount` of the work is finished."""
         self.done += amount
 
     @property
     def label(self) -> str:
+        """The text beside the bar: its description and the seconds elapsed."""
         return f"{self.description}, {time.monotonic() - self.started:.0f} s"
 
     @property
     def share(self) -> float | None:
-        """The share that is done. A total may be an estimate, so this stays short of 1."""
+        """The fraction of the work that is finished, or None if the total is unknown.
+
+        It never exceeds 0.99, since the total may be an estimate.
+        """
         return min(self.done / self.total, 0.99) if self.total else None
 
 
-def _show_in_terminal(bar: Bar, finished: threading.Event) -> None:
+def _show_in_terminal(bar: ProgressBar, finished: threading.Event) -> None:
+    """Keep redrawing `bar` in the terminal until the event `finished` is set."""
     with progress_display() as display:
         task = display.add_task(bar.label, total=1 if bar.total else None)
         while not finished.wait(_SECONDS_BETWEEN_FRAMES):
             display.update(task, description=bar.label, completed=bar.share)
 
 
-def _show_in_notebook(bar: Bar, finished: threading.Event) -> None:
-    """Draws HTML's own progress element, since rich's bar would need ipywidgets there."""
+def _show_in_notebook(bar: ProgressBar, finished: threading.Event) -> None:
+    """Keep redrawing `bar` in a Jupyter notebook until the event `finished` is set.
+
+    It is drawn as HTML's own progress element, since rich's bar would need ipywidgets there.
+    """
     display = importlib.import_module("IPython.display").display
 
     def frame() -> dict[str, str]:
@@ -77,17 +93,30 @@ def _show_in_notebook(bar: Bar, finished: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str, total: float | None = None) -> Iterator[Bar]:
-    """Yields a bar to advance, which shows if the block takes over a second, and then goes."""
-    bar, finished = Bar(description, total), threading.Event()
+def progress_bar(description: str, total: float | None = None) -> Iterator[ProgressBar]:
+    """Show a progress bar while the `with` block runs, once it has taken over a second.
+
+    Args:
+        description: What is being done.
+        total: The amount of work in all, or None if it is unknown.
+
+    Yields:
+        The bar, for the block to advance. It disappears when the block ends.
+    """
+    bar, finished = ProgressBar(description, total), threading.Event()
     is_notebook = Console().is_jupyter
-    if not ((is_notebook or not progress_display().disable) and _screen.acquire(blocking=False)):
+    is_watched = is_notebook or not progress_display().disable
+    if not is_watched or not _one_bar_at_a_time.acquire(blocking=False):
         yield bar
         return
 
     def show() -> None:
-        if not finished.wait(_SECONDS_BEFORE_SHOWING):
-            (_show_in_notebook if is_notebook else _show_in_terminal)(bar, finished)
+        if finished.wait(_SECONDS_BEFORE_SHOWING):
+            return
+        if is_notebook:
+            _show_in_notebook(bar, finished)
+        else:
+            _show_in_terminal(bar, finished)
 
     painter = threading.Thread(target=show, daemon=True)
     painter.start()
@@ -95,5 +124,5 @@ def progress_bar(description: str, total: float | None = None) -> Iterator[Bar]:
         yield bar
     finally:
         finished.set()
-        _screen.release()
+        _one_bar_at_a_time.release()
         painter.join()

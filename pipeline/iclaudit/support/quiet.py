@@ -1,4 +1,4 @@
-"""Loads TensorFlow quietly and quickly, and keeps its GPU arithmetic exact."""
+"""A quiet import of TensorFlow, garbage-collector tuning, and reproducible GPU results."""
 
 import contextlib
 import gc
@@ -11,15 +11,20 @@ from iclaudit_serving import notices
 
 
 def collect_garbage_seldom() -> None:
-    """For processes of our own. Importing and tracing make millions of objects that live on."""
+    """Raise the garbage collector's threshold, for a process that iclaudit owns.
+
+    Importing TensorFlow and tracing graphs make millions of long-lived objects, which frequent
+    collections would scan in vain.
+    """
     gc.set_threshold(100_000, 10, 10)
 
 
 def never_collect_libraries() -> None:
-    """Exempts all that exists now from garbage collection, if TensorFlow is loaded, and only once.
+    """Exempt all existing objects from garbage collection, once TensorFlow has been imported.
 
-    Collections are then quick, and so is the exit. Call it only in a process of our own, before any
-    code of the user's: a file that such code has left open might never be flushed.
+    Later collections are then quick, and so is the exit. Only the first such call has an effect.
+    Call it only in a process that iclaudit owns, before any of the user's code runs: a file that
+    such code has left open might never be flushed.
     """
     if "tensorflow" in sys.modules and not gc.get_freeze_count():
         gc.freeze()
@@ -27,7 +32,7 @@ def never_collect_libraries() -> None:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For a block that makes many objects and frees few, as importing and tracing do."""
+    """Pause the garbage collector during a block, such as tracing, that frees few objects."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -38,7 +43,10 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def make_gpus_exact() -> None:
-    """TF32 keeps three digits of a product, and some kernels add in an order that varies."""
+    """Turn off TensorFloat-32 and turn on deterministic ops, if there is a GPU.
+
+    TensorFloat-32 keeps only three digits of a product, and some kernels add in a varying order.
+    """
     import tensorflow as tf
 
     if tf.config.list_physical_devices("GPU"):
@@ -47,25 +55,32 @@ def make_gpus_exact() -> None:
 
 
 def import_tensorflow() -> None:
-    """Imports TensorFlow without its notices, unless the program has imported it already."""
+    """Import TensorFlow without its start-up messages, and set up XLA and any GPU.
+
+    This does nothing if the program has imported TensorFlow already.
+    """
     if "tensorflow" in sys.modules:
         return
     with notices.silenced(), without_garbage_collection():
-        # It sets XLA's flags, which TensorFlow reads when it first looks for devices.
+        # This module imports TensorFlow and sets XLA's flags, which TensorFlow reads when it first
+        # looks for devices.
         importlib.import_module("iclaudit.study.common.graphs")
         make_gpus_exact()
         if not gc.get_freeze_count():
-            # This makes the new objects old at once, which spares two passes over all of them.
+            # This moves the new objects to the oldest generation, which saves two collections.
             gc.freeze()
             gc.unfreeze()
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
 
 
 def import_tensorflow_alone() -> None:
-    """The same without Keras, which is two fifths of the time, for a command that builds no model.
+    """Import TensorFlow quietly and without Keras, for a command that builds no model.
 
-    TensorFlow imports this module of Keras if it can. None in `sys.modules` makes that fail.
+    Keras accounts for two fifths of the time of the import.
     """
+    # TensorFlow's `__init__` imports this private module of Keras, and ignores an ImportError. It
+    # has no switch to skip that, so a None in `sys.modules` makes the import fail. If the name
+    # changes, Keras is simply imported, and only time is lost.
     optional = "keras.src.optimizers"
     sys.modules.setdefault(optional, None)  # type: ignore[arg-type]
     try:

@@ -1,4 +1,4 @@
-"""What all settings share: frozen values, common types and readable errors."""
+"""The base class of all settings, and the constrained types that their fields share."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
@@ -11,7 +11,7 @@ from iclaudit.support.errors import InputError, suggest
 T = TypeVar("T")
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -21,11 +21,13 @@ Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-# A list, of which a single value is the short form.
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+# A tuple of values, for which a config may also give a single value without a list.
+Several = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 
 
 class Settings(pydantic.BaseModel):
+    """The base of iclaudit's pydantic settings: immutable, and refusing unknown keys and NaN."""
+
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
     )
@@ -33,6 +35,7 @@ class Settings(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
+        """Raise an error for a key that is not a field, and suggest the closest field's name."""
         if isinstance(values, Mapping) and cls.model_config["extra"] == "forbid":
             for key in values:
                 if key not in cls.model_fields:
@@ -42,7 +45,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: Any) -> Self:
-        """Validates `values`, raising an InputError that names the first bad key."""
+        """Return settings validated from `values`, or raise InputError at the first bad key."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
@@ -54,4 +57,5 @@ class Settings(pydantic.BaseModel):
             raise InputError(f"{place}: {message}" if place else message) from None
 
     def plain(self) -> dict[str, Any]:
+        """Return the settings as a dict that holds only JSON's types."""
         return self.model_dump(mode="json")

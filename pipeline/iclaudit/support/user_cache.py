@@ -1,4 +1,7 @@
-"""The user's cache folder, and the private parts of it that hold code."""
+"""The user's cache folder, with private subfolders and eviction of the least recently used.
+
+A subfolder that holds compiled code or models must be one that no other user can write to.
+"""
 
 import contextlib
 import os
@@ -11,12 +14,15 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def cache_home() -> Path:
-    """Returns `iclaudit` in $XDG_CACHE_HOME, or else in ~/.cache. It need not exist."""
+    """Return the folder `iclaudit` in $XDG_CACHE_HOME, or else in ~/.cache. It need not exist."""
     base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "iclaudit")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    return Path(base, "iclaudit")
 
 
 def _is_private(folder: Path) -> bool:
+    """Return whether this user owns `folder` and nobody else can write to it. Off POSIX, True."""
     if os.name != "posix":
         return True
     status = folder.stat()
@@ -24,7 +30,7 @@ def _is_private(folder: Path) -> bool:
 
 
 def private_folder(name: str, free_bytes: int) -> Path | None:
-    """Returns a folder in the cache that nobody else can write to, or None if there can be none.
+    """Return a folder in the cache that only this user can write to, or None if none is usable.
 
     Args:
         name: The folder's name. It is made if it is missing.
@@ -32,7 +38,7 @@ def private_folder(name: str, free_bytes: int) -> Path | None:
     """
     folder = cache_home() / name
     try:
-        if not folder.is_absolute():  # The user has no home.
+        if not folder.is_absolute():  # The user has no home folder, so ~ was not expanded.
             return None
         folder.mkdir(0o700, parents=True, exist_ok=True)
         has_room = shutil.disk_usage(folder).free >= free_bytes
@@ -42,12 +48,13 @@ def private_folder(name: str, free_bytes: int) -> Path | None:
 
 
 def _size(path: Path) -> int:
+    """Return the bytes in the file `path`, or in everything under it if it is a folder."""
     files = path.rglob("*") if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files)
 
 
 def remove(path: Path) -> None:
-    """Deletes a file or a folder of the cache, if it is still there."""
+    """Delete the file or folder at `path`, if it is still there."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -55,9 +62,10 @@ def remove(path: Path) -> None:
 
 
 def trim(folder: Path, most_bytes: int) -> None:
-    """Deletes the entries that were used longest ago, until the rest fit into `most_bytes`.
+    """Delete the least recently used entries of `folder`, until the rest fit in `most_bytes`.
 
-    A name that starts with a dot is some process's work in progress, and stays for a day.
+    An entry's modification time counts as its last use. A name that starts with a dot is some
+    process's work in progress, which is not counted, and is deleted only after a day.
     """
     entries = []
     for path in folder.iterdir():
