@@ -1,4 +1,4 @@
-"""How every public result presents itself: as brief text, as HTML, as a table and as a picture."""
+"""The base class that gives every public result a brief repr, notebook HTML, a table and a plot."""
 
 import abc
 import html
@@ -13,19 +13,20 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-MOST_LINES = 25
-_WIDTH = 100
+_MAX_LINES = 25
+_TEXT_WIDTH = 100
+_MAX_TABLE_WIDTH = 120
 _ROWS_SHOWN = 5
-_LONGEST_CELL = 30
+_MAX_CELL_LENGTH = 30
 
 
 class Summary(NamedTuple):
-    """What a result says of itself.
+    """The text that describes a result when it is printed or shown in a notebook.
 
     Attributes:
-        headline: The main figures, in a sentence or two.
-        facts: Further figures in words, each under the name of its attribute.
-        notes: Warnings and limits, in sentences.
+        headline: The main numbers, in a sentence or two.
+        facts: Further numbers in words, each keyed by the name of the attribute that holds it.
+        notes: Warnings and limitations, in sentences.
     """
 
     headline: str
@@ -33,63 +34,70 @@ class Summary(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def _cell(value: Any) -> str:
+def _cell_text(value: Any) -> str:
+    """Format a table's value for display: rounded, shortened, with control characters escaped."""
     number = float(value) if getattr(value, "dtype", None) == "float32" else value
-    return escaped(shorten(wording.value(number, 4), _LONGEST_CELL))
+    return escaped(shorten(wording.value(number, 4), _MAX_CELL_LENGTH))
 
 
 class Presented(abc.ABC):
-    """A result that prints briefly, shows as HTML in a notebook, and has a table and a picture."""
+    """A base class for results that print briefly, show as HTML, and offer a table and a plot.
+
+    A subclass implements `_summary`, `to_frame` and `plot`. It inherits a repr of at most 25
+    lines, and the HTML that a notebook shows.
+    """
 
     @abc.abstractmethod
-    def _summary(self) -> Summary: ...
+    def _summary(self) -> Summary:
+        """Return the text that describes the result in its repr and in a notebook."""
 
     @abc.abstractmethod
     def to_frame(self) -> "pd.DataFrame":
-        """Returns the result as a DataFrame."""
+        """Return the result as a DataFrame."""
 
     @abc.abstractmethod
     def plot(self) -> "Figure":
-        """Returns the result's most useful picture, as a Matplotlib figure."""
+        """Return the most useful plot of the result, as a Matplotlib figure."""
 
     def _preview(self) -> "pd.DataFrame":
-        """Returns the table whose first rows are printed."""
+        """Return the table whose first rows are displayed, which by default is `to_frame()`."""
         return self.to_frame()
 
-    def _first_rows(self) -> tuple["pd.DataFrame", str]:
-        """Returns those rows as text, and a sentence that says where the rest is."""
+    def _head_and_footer(self) -> tuple["pd.DataFrame", str]:
+        """Return the table's first rows as text, and a sentence on how to get the whole table."""
         head = self._preview().head(_ROWS_SHOWN).astype(object)
-        head = head.where(head.notna(), None).map(_cell).rename(columns=_cell)
+        head = head.where(head.notna(), None).map(_cell_text).rename(columns=_cell_text)
         rows = wording.plural(len(self.to_frame()), "row")
         return head, f"to_frame() gives a table of {rows}, and plot() a picture."
 
     def __repr__(self) -> str:
         headline, facts, notes = self._summary()
         paragraphs = [headline, *(f"{name}: {text}" for name, text in facts.items()), *notes]
-        wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        wrapper = textwrap.TextWrapper(_TEXT_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
         lines = [line for text in paragraphs for line in wrapper.wrap(escaped(text))]
-        head, rest = self._first_rows()
+        head, footer = self._head_and_footer()
         table = head.to_string(index=False).splitlines()
-        # The words come first, so a table that does not fit is left out.
-        fits = len(lines) + len(table) + 1 < MOST_LINES and max(map(len, table)) <= _WIDTH + 20
+        # The summary matters more than the table, so a table that does not fit is left out.
+        fits = len(lines) + len(table) + 1 < _MAX_LINES and max(map(len, table)) <= _MAX_TABLE_WIDTH
         if fits and not head.empty:
             lines += ["", *table]
-        if len(lines) >= MOST_LINES:
-            lines[MOST_LINES - 2 :] = ["..."]
-        return "\n".join([*lines, rest])
+        if len(lines) >= _MAX_LINES:
+            lines[_MAX_LINES - 2 :] = ["..."]
+        return "\n".join([*lines, footer])
 
     def _repr_html_(self) -> str:
+        """Return the result's summary and first rows as HTML, which a notebook displays."""
         headline, facts, notes = self._summary()
-        head, rest = self._first_rows()
-        listed = [
+        head, footer = self._head_and_footer()
+        items = [
             f"<code>{html.escape(name)}</code>: {html.escape(text)}" for name, text in facts.items()
         ]
-        listed += map(html.escape, notes)
+        items += map(html.escape, notes)
         table = "" if head.empty else head.to_html(index=False, border=0, escape=True)
-        # These classes keep a notebook from reading a user's dollar signs as a formula.
+        # These CSS classes keep a notebook from reading a user's dollar signs as a formula.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><strong>{html.escape(headline)}</strong></p>"
-            f"<ul>{''.join(f'<li>{item}</li>' for item in listed)}</ul>"
-            f"{table}<p>{rest}</p></div>"
+            f"<ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>"
+            f"{table}<p>{footer}</p></div>"
         )
