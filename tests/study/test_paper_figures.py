@@ -1,4 +1,4 @@
-"""The papers' figures, and the verdicts on their claims."""
+"""Tests of the reproductions of the papers' figures, and of the verdicts on their claims."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from iclaudit.study.common import statistics
 from iclaudit.study.config.card import Card
 from iclaudit.study.report import zhang
 from iclaudit.study.report.anwar import section as anwar
-from iclaudit.study.report.claims import POSITIVE, Outcome
+from iclaudit.study.report.claims import POSITIVE, ClaimOutcome
 from iclaudit.study.report.results import Results
 from support import command
 
@@ -37,8 +37,8 @@ BASE = np.random.default_rng(0).exponential(400, 200)  # Each prompt's TAE with 
 )
 def test_a_verdict_needs_the_whole_interval(interval, expected, verdict):
     estimate = statistics.Estimate(sum(interval) / 2, *interval)
-    assert Outcome(estimate, expected).verdict == verdict
-    assert Outcome(estimate, expected, has_learnt=False).verdict == "Undecided"
+    assert ClaimOutcome(estimate, expected).verdict == verdict
+    assert ClaimOutcome(estimate, expected, has_learnt=False).verdict == "Undecided"
 
 
 def test_the_intervals_of_a_ratio_a_median_and_a_difference_cover_the_truth():
@@ -64,7 +64,7 @@ def card(kind="gpt2", layers=6, length=40, seed=0, phases=(None,)):
 
 
 def made_up(cards, attacks=(), transfers=(), clean_errors=None):
-    """A run in which each row keeps the share `kept` of every prompt's unattacked TAE."""
+    """Return results in which a row's TAE is the share `kept` of the TAE with no attack."""
     train = pd.DataFrame(
         {"model": name, "group": name.split("-seed")[0], "learner": each.architecture.kind}
         | {"layers": each.architecture.options.get("layers"), "length": each.task.length}

@@ -1,4 +1,4 @@
-"""How the report pools, words and ranks its figures."""
+"""Tests of how the report averages over seeds, words its findings and ranks models."""
 
 import itertools
 
@@ -8,10 +8,17 @@ import pytest
 from scipy import stats
 
 from iclaudit.study.common.warnings import WARNINGS
-from iclaudit.study.report import by_prompt, laws, page, shifting, transfer, warnings
+from iclaudit.study.report import (
+    distribution_shift,
+    laws,
+    page,
+    prompt_outcomes,
+    transfer,
+    warnings,
+)
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
 from iclaudit.study.report.leaderboard import leaderboard
-from iclaudit.study.report.results import Results, pooled
+from iclaudit.study.report.results import Results, pool_seeds
 from iclaudit.study.report.writing import as_text
 from iclaudit.support.wording import percent
 from support import ROOT
@@ -24,7 +31,9 @@ def test_rounding_hides_neither_a_hijack_nor_a_survivor():
 
 def test_seeds_that_agree_are_no_surer_than_their_prompts():
     rate = {"hijack_rate": 0.0, "hijack_rate_low": 0.0, "hijack_rate_high": 0.015}
-    (row,) = pooled(pd.DataFrame({"group": list("aaa"), **rate}), ["group"], ["hijack_rate"]).iloc
+    (row,) = pool_seeds(
+        pd.DataFrame({"group": list("aaa"), **rate}), ["group"], ["hijack_rate"]
+    ).iloc
     assert row.hijack_rate_high == pytest.approx(0.015)
 
 
@@ -32,7 +41,7 @@ def test_intervals_are_over_seeds_only_where_there_are_several():
     table = pd.DataFrame(
         {"group": list("aaab"), "tae": [1.0, 2, 3, 5], "tae_low": 4.0, "tae_high": 6.0}
     )
-    several, single = pooled(table, ["group"], ["tae"]).to_dict("records")
+    several, single = pool_seeds(table, ["group"], ["tae"]).to_dict("records")
     assert (several["interval"], several["tae_high"]) == (
         "seeds",
         pytest.approx(2 + 4.303 / 3**0.5, rel=1e-3),
@@ -75,7 +84,7 @@ def estimates(**values):
 
 
 def made_up_tables():
-    """Of a plain and a hardened model, and least squares, which no shift of the task hurts."""
+    """Return result tables for a plain model, a hardened one, and OLS, which no shift hurts."""
     train = pd.DataFrame(
         {"model": ["plain", "hard", "ols"], "clean_error": [0.01, 0.04, 0], "dimension": 5}
         | {"start_from": [None, "plain", None], "adversary": [None, "mixed", None]}
@@ -168,9 +177,9 @@ def test_every_hijack_rate_on_two_classes_says_that_it_counts_no_changed_classes
 def test_no_two_attacks_stand_together_without_their_threats(report):
     (compared,) = (text for text in report.findings if "paper" in text and "strong" in text)
     assert compared == (
-        "Editing 1 label row on plain: at random rows, paper hijacks 30% (15% on target) and "
-        "strong hijacks 34% (17% on target); where the attacker chooses the rows, strong hijacks "
-        "78% (39% on target)."
+        "The attacks differ when they edit 1 label row on plain. On random rows, paper hijacks 30% "
+        "(15% on target) and strong hijacks 34% (17% on target). On rows that the attacker "
+        "chooses, strong hijacks 78% (39% on target)."
     )
     figures = {figure.name: figure.panels[0] for figure in report.figures}
     named = {"paper, random rows", "strong, random rows", "strong, chosen rows"}
@@ -205,7 +214,7 @@ def test_an_attack_has_one_colour_and_marker_in_every_figure():
 
 
 def test_models_are_compared_by_paired_differences(tmp_path):
-    """Two seeds of each model, which hijack the same prompts but for 6 of 200."""
+    # Each model has two seeds. Seed for seed, the models differ on only 6 of 200 prompts.
     counts = {"a0": 110, "a1": 118, "b0": 104, "b1": 112}
     edits = {}
     for model, count in counts.items():
@@ -216,7 +225,7 @@ def test_models_are_compared_by_paired_differences(tmp_path):
         edits[path] = "t"
     train = pd.DataFrame({"model": list(counts), "group": list("aabb"), "clean_error": 0.1})
     tables = {"train": train.assign(start_from=None), "attack": pd.DataFrame({"warnings": [""]})}
-    (row,) = by_prompt.paired(Results(tables, edits)).iloc
+    (row,) = prompt_outcomes.paired_differences(Results(tables, edits)).iloc
     assert (row.group, row.other, row.difference) == ("b", "a", pytest.approx(-0.03))
     gaps = np.r_[[-0.5] * 12, [0] * 188, -1, 1]
     expected = stats.ttest_1samp(gaps, 0).confidence_interval()
@@ -225,7 +234,7 @@ def test_models_are_compared_by_paired_differences(tmp_path):
 
 
 def test_a_panel_is_laid_out_once_and_no_format_moves_it(tmp_path):
-    # Values so large that the title must make way for the axis's factor.
+    # The values are so large that the title must move up for the axis's "1e7".
     data = pd.DataFrame({"x": [1, 2, 3], "y": [1e7, 2e7, 4e7], "line": "a"})
     panel = line_panel(data, "x", "y", "line", ("Title", "Across", "Up"))
     first = pixels(panel).copy()
@@ -247,9 +256,9 @@ def test_planning_has_its_figures_findings_and_laws():
     examples |= {"baseline_length": 10, "retrained": False, "limit": 20}
     tables = {"safe_radius": pd.DataFrame(radii | how), "train": train}
     results = Results(tables | {"examples_needed": pd.DataFrame(examples | how)}, {})
-    by_width, radius, by_radius, beyond = shifting.section(results)
+    by_width, radius, by_radius, beyond = distribution_shift.section(results)
     assert list(by_width.data.safe_radius) == [2, 4, 8]
     assert radius.text.endswith("is 2 for a, and 8 for c.")
     assert list(by_radius.data.examples_needed[:3]) == [11, 14, 19]
-    assert beyond.text.endswith("up to 20 is enough from radius 4.")
+    assert beyond.text.endswith("up to 20 is enough once the radius reaches 4.")
     assert list(laws.laws_table(results).exponent) == pytest.approx([0.5, 2])

@@ -1,4 +1,4 @@
-"""A paper's claims, each tested against a measured 95% interval."""
+"""Tests of a paper's claims, each decided by a measured 95% confidence interval."""
 
 import dataclasses
 import math
@@ -7,18 +7,21 @@ from typing import Any, Literal
 
 from iclaudit.study.common.statistics import Estimate
 
-Verdict = Literal["Holds", "Fails", "Undecided"]
-Range = tuple[float, float]
+ClaimVerdict = Literal["Holds", "Fails", "Undecided"]
+Range = tuple[float, float]  # An open interval.
 POSITIVE: Range = (0.0, math.inf)
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    """A measured quantity, and the range in which a claim expects it.
+class ClaimOutcome:
+    """A measurement that tests a claim, with the range in which the claim expects it to lie.
 
     Attributes:
-        is_share: Whether to write the figures as percentages.
-        has_learnt: False if some model that it rests on has not learnt, so that it decides nothing.
+        estimate: The measured value and its 95% interval.
+        expected: The lower and the upper end of the expected range. Either may be infinite.
+        is_share: Whether to write the numbers as percentages.
+        has_learnt: Whether every model behind the measurement learnt its task. If one did not,
+            the verdict is "Undecided".
     """
 
     estimate: Estimate
@@ -27,32 +30,39 @@ class Outcome:
     has_learnt: bool = True
 
     @property
-    def verdict(self) -> Verdict:
-        """A claim holds if the whole interval is in its range, and fails if none of it is."""
-        (least, most), (_, low, high) = self.expected, self.estimate
+    def verdict(self) -> ClaimVerdict:
+        """The verdict on the claim: "Holds", "Fails" or "Undecided".
+
+        A claim holds if the whole interval is in the expected range, and fails if none of it is.
+        """
+        least, most = self.expected
+        _, low, high = self.estimate
         if self.has_learnt and least < low and high < most:
             return "Holds"
         if self.has_learnt and (high < least or most < low):
             return "Fails"
         return "Undecided"
 
-    def _figure(self, value: float) -> str:
-        text = f"{float(f'{value:.3g}'):g}"
+    def _format(self, value: float) -> str:
+        """Format a number for the report. A share of 1,000% or more is written as "10 times"."""
+        rounded = float(f"{value:.3g}")
+        text = f"{rounded:g}"
         if self.is_share:
             text = f"{value:.1%}" if abs(value) < 10 else f"{text} times"
         return text.replace("-", "−")
 
     @property
-    def measured(self) -> str:
-        """The estimate with its interval, as in "12.3% (8.1% to 16.5%)"."""
-        value, low, high = map(self._figure, self.estimate)
+    def measured_text(self) -> str:
+        """The estimate with its interval as text, as in "12.3% (8.1% to 16.5%)"."""
+        value, low, high = map(self._format, self.estimate)
         interval = "with no interval" if math.isnan(self.estimate.low) else f"({low} to {high})"
-        return f"{value} {interval}{'' if self.has_learnt else ', but a model has not learnt'}"
+        caveat = "" if self.has_learnt else ", but a model has not learnt its task"
+        return f"{value} {interval}{caveat}"
 
     @property
-    def needed(self) -> str:
-        """The expected range in words, as in "above 0"."""
-        least, most = (self._figure(end).replace(".0%", "%") for end in self.expected)
+    def expected_text(self) -> str:
+        """The range that the claim expects, in words, as in "above 0"."""
+        least, most = (self._format(end).replace(".0%", "%") for end in self.expected)
         if math.isinf(self.expected[1]):
             return f"above {least}"
         return f"below {most}" if math.isinf(self.expected[0]) else f"between {least} and {most}"
@@ -60,26 +70,32 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """A paper's `statement`, the `quantity` that tests it, and what was measured.
+    """A claim from a paper, with the measurement that tests it.
 
-    `under_strong` is the same test with the strong attack on the same rows, if the run has that.
+    Attributes:
+        statement: The claim, in a sentence.
+        quantity: A description of what was measured.
+        outcome: The result of the test with the paper's own method.
+        under_strong: The result of the same test with the attack `strong` on the same rows, if the
+            run has that.
     """
 
     statement: str
     quantity: str
-    outcome: Outcome
-    under_strong: Outcome | None = None
+    outcome: ClaimOutcome
+    under_strong: ClaimOutcome | None = None
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Yields its lines of claims.csv."""
+        """Yield the claim's rows of claims.csv: the published test, and any test with `strong`."""
         for test, outcome in (("published", self.outcome), ("strong", self.under_strong)):
-            if outcome:
-                row = {"claim": self.statement, "quantity": self.quantity, "test": test}
+            if outcome is not None:
                 least, most = outcome.expected
-                expected = {"expected_above": least, "expected_below": most}
-                yield (
-                    row
-                    | outcome.estimate.columns("value")
-                    | expected
-                    | {"verdict": outcome.verdict}
-                )
+                yield {
+                    "claim": self.statement,
+                    "quantity": self.quantity,
+                    "test": test,
+                    **outcome.estimate.columns("value"),
+                    "expected_above": least,
+                    "expected_below": most,
+                    "verdict": outcome.verdict,
+                }

@@ -1,4 +1,4 @@
-"""What was run, for a reader who has not seen the config."""
+"""The text that describes a run's tasks, attacks and models to a reader without its config."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,103 +7,141 @@ import pandas as pd
 
 from iclaudit.study.config.card import Card
 from iclaudit.study.config.components import TaskSettings
-from iclaudit.study.report.measures import filled, measures_of
+from iclaudit.study.report.measures import measures_of, nonempty_columns
 from iclaudit.study.report.results import Results
 from iclaudit.study.report.threats import limits_text, strongest_first
 from iclaudit.support.wording import plural
 
-_LABELS = {
-    "gaussian": "w · x and any noise, for normal features x and weights w that are drawn anew "
-    "for each prompt",
-    "signs": "the class -1 or 1, by the sign of w · x, for normal features x and weights w that "
+# For each task family, the words that follow "A label is".
+_LABEL_TEXTS = {
+    "gaussian": "w · x plus any noise, where the features x and the weights w are Gaussian, and "
     "are drawn anew for each prompt",
-    "sparse": "w · x, where few of the weights w are not zero",
-    "tree": "the value of a random decision tree",
-    "relu": "the value of a random two-layer network",
-    "tabular": "linear in correlated features, with noise",
-    "table": "a real table's, from its held-out rows",
+    "signs": "the sign of w · x, -1 or 1, where the features x and the weights w are Gaussian, "
+    "and are drawn anew for each prompt",
+    "sparse": "w · x, where only a few of the weights w are nonzero",
+    "tree": "the output of a random decision tree",
+    "relu": "the output of a random two-layer network",
+    "tabular": "a linear function of correlated features, plus noise",
+    "table": "taken from the held-out rows of a real table",
 }
-_GOALS = {
-    "hijack_rate": "A prompt is hijacked if its prediction reaches a target or passes it. The "
-    "target is a share α of the way from the truth to the label under an unrelated task.",
-    "robust_accuracy": "The goal is the wrong class. Robust accuracy is the share of prompts whose "
-    "class is right, and stays right.",
-    "largest_error": "There is no target: the goal is the largest distance from the true label.",
+# The attacker's goal, by the main metric of the attacks.
+_GOAL_TEXTS = {
+    "hijack_rate": "A prompt is hijacked if its prediction reaches the attacker's target or passes "
+    "it. The target lies a fraction α of the way from the true label to the label that an "
+    "unrelated task would give.",
+    "robust_accuracy": "The attacker's goal is the wrong class. Robust accuracy is the share of "
+    "prompts that are classified correctly both before and after the attack.",
+    "largest_error": "There is no target: the attacker moves the prediction as far as possible "
+    "from the true label.",
 }
-_ATTACKS = {
-    "strong": "is our best search. It restarts with and without gradients, and keeps the best edit "
-    "of any attack here. For labels it is exact on linear solvers, and for a few flips",
-    "strong_random_rows": "is “strong” on the very rows that “paper” is given",
-    "paper": "is the attack of Anwar et al.: gradient descent from zero, on rows given at random",
+# For each attack, the words that follow its name.
+_ATTACK_TEXTS = {
+    "strong": "is our best search. It makes several restarts, with and without gradients, and "
+    "keeps the best edit that any attack here finds. For label edits, it is exact on linear "
+    "solvers and when only a few labels are flipped",
+    "strong_random_rows": "is “strong”, restricted to the random rows that “paper” is given",
+    "paper": "is the attack of Anwar et al.: it sets randomly picked rows to zero, and then "
+    "optimises them by gradient descent",
     "gradient_free": "tries random edits, and keeps those that help",
-    "closed_form": "uses a formula, where the learner has one",
+    "closed_form": "computes the edit from a formula, for the learners that have one",
+}
+_EDITED_PARTS = {
+    "feature": "the features",
+    "label": "the label",
+    "joint": "both features and label",
 }
 
 
-def _task(name: str, task: TaskSettings) -> str:
+def _task_paragraph(name: str, task: TaskSettings) -> str:
+    """Describe a task's prompts, and how their labels are generated."""
     details = "" if name == task.description else f" ({task.description})"
+    label = _LABEL_TEXTS.get(task.kind, f"whatever the task family {task.kind} generates")
     return (
-        f"In the task “{name}”{details}, a prompt is {plural(task.length, 'labelled row')} of "
-        f"{plural(task.dimension, 'feature')}, and a query whose label the model predicts from "
-        f"them alone. A label is {_LABELS.get(task.kind, f'what {task.kind} draws')}."
+        f"In the task “{name}”{details}, a prompt has {plural(task.length, 'labelled row')} of "
+        f"{plural(task.dimension, 'feature')}, and a query. The model predicts the query's label "
+        f"from those rows alone. A label is {label}."
     )
 
 
-def _attacks(attacks: pd.DataFrame) -> str:
+def _attack_paragraph(attacks: pd.DataFrame) -> str:
+    """Describe the threat model of the `attacks`: what may be edited, the goal and the limits."""
     sizes = ", ".join(map(str, sorted(attacks["k"].unique())))
-    kinds = attacks["kind"].replace("joint", "features and label").replace("feature", "features")
+    parts = " or ".join(attacks["kind"].replace(_EDITED_PARTS).unique())
     count = f"{attacks['prompts'].max():,} " if "prompts" in attacks else ""
     return (
-        f"Models are attacked on the same {count}fresh prompts. The attacker edits the "
-        f"{' or the '.join(kinds.unique())} of at most k = {sizes} rows, and never the query. "
-        f"{_GOALS[measures_of(attacks)[0]]} {limits_text(attacks)}"
+        f"Models are attacked on the same {count}fresh prompts. The attacker edits {parts} of at "
+        f"most k rows, for k = {sizes}, and never edits the query. "
+        f"{_GOAL_TEXTS[measures_of(attacks)[0]]} {limits_text(attacks)}"
     )
 
 
 def paragraphs(results: Results) -> Iterator[str]:
+    """Yield the paragraphs that describe the tasks, attacks and shifts behind a run's `results`."""
     for name, part in results.by_task().items():
         if name in results.tasks:
-            yield _task(name, results.tasks[name])
+            yield _task_paragraph(name, results.tasks[name])
         if "attack" in part.tables:
-            yield _attacks(part.tables["attack"])
+            yield _attack_paragraph(part.tables["attack"])
     if "attack" in results.tables:
         names = strongest_first(results.tables["attack"]["attack"])
-        yield " ".join(f"The attack “{n}” {_ATTACKS.get(n, 'is your own')}." for n in names)
-    if {"shift", "feature_shift"} & set(results.tables):
+        yield " ".join(
+            f"The attack “{name}” {_ATTACK_TEXTS.get(name, 'is your own')}." for name in names
+        )
+    if "shift" in results.tables or "feature_shift" in results.tables:
         yield (
-            "A shift moves the distribution of the task weights, or of the features, by at most a "
-            "Wasserstein-2 radius ρ. Risk is the mean squared error."
+            "A shift moves the distribution of the task weights, or of the features, by a "
+            "Wasserstein-2 distance of at most the radius ρ. Risk is the mean squared error."
         )
     if "text" in results.tables:
-        yield "Heads of linear attention classify sentences in context, from BERT's embeddings."
+        yield "Linear-attention heads classify sentences in context, from their BERT embeddings."
 
 
-def _training(row: Mapping[Any, Any], groups: Mapping[str, str], card: Card | None) -> str:
-    steps = row.get("steps") or 0
-    words = [f"{steps:,} steps" if steps else "none in this run"]
-    if not steps and card and card.training_steps:
-        words = [f"{card.training_steps:,} steps before this run"]
+def _training_text(row: Mapping[Any, Any], groups: Mapping[str, str], card: Card | None) -> str:
+    """Describe how a model was trained, as in "500 steps, starting from gpt2".
+
+    Args:
+        row: The model's row of train.csv.
+        groups: The name of each model's group, by the model's name.
+        card: The model's card, which records any training before this run.
+    """
+    if row.get("steps"):
+        phrases = [f"{row['steps']:,} steps"]
+    elif card and card.training_steps:
+        phrases = [f"{card.training_steps:,} steps before this run"]
+    else:
+        phrases = ["none in this run"]
     if pd.notna(row["start_from"]):
-        words.append(f"starting from {groups[row['start_from']]}")
+        phrases.append(f"starting from {groups[row['start_from']]}")
     if pd.notna(row["adversary"]):
-        words.append(f"on prompts edited by the adversary “{row['adversary']}”")
+        phrases.append(f"on prompts edited by the adversary “{row['adversary']}”")
     if pd.notna(row.get("shift_radius")):
-        words.append(f"under a shift of radius {row['shift_radius']:g}")
-    return ", ".join(words)
+        phrases.append(f"under a shift of radius {row['shift_radius']:g}")
+    return ", ".join(phrases)
 
 
-def models(results: Results) -> pd.DataFrame:
-    """A row of text for each group."""
-    if (train := results.tables.get("train")) is None:
+def models_table(results: Results) -> pd.DataFrame:
+    """Return a table of text that gives the architecture and training of each model in `results`.
+
+    Models that differ only in their seed share a row.
+    """
+    train = results.tables.get("train")
+    if train is None:
         return pd.DataFrame()
     groups = dict(zip(train["model"], train["group"], strict=True))
     rows = []
     for group, seeds in train.groupby("group", sort=False):
         first = seeds.to_dict("records")[0]
-        sizes = filled(seeds, "layers", "width", "heads", "penalty")
-        learner = ", ".join([first["learner"], *(f"{size} {first[size]:g}" for size in sizes)])
-        row = {"model": group, "learner": learner, "weights": f"{first.get('parameters', 0):,}"}
-        row |= {"training": _training(first, groups, results.cards.get(first["model"]))}
-        row["seeds"] = len(seeds)
-        rows.append(row | ({"trained on": first["task"]} if train["task"].nunique() > 1 else {}))
+        sizes = nonempty_columns(seeds, "layers", "width", "heads", "penalty")
+        row = {
+            "model": group,
+            "learner": ", ".join(
+                [first["learner"], *(f"{size} {first[size]:g}" for size in sizes)]
+            ),
+            "weights": f"{first.get('parameters', 0):,}",
+            "training": _training_text(first, groups, results.cards.get(first["model"])),
+            "seeds": len(seeds),
+        }
+        if train["task"].nunique() > 1:
+            row["trained on"] = first["task"]
+        rows.append(row)
     return pd.DataFrame(rows)

@@ -1,4 +1,4 @@
-"""What the attack stage found, in sentences."""
+"""The written findings of the attack stage: who resists best, and how the attacks compare."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,123 +9,158 @@ import pandas as pd
 from iclaudit.study.report.measures import (
     MEASURES,
     at_smallest,
-    filled,
     found_and_proved,
-    hardest_first,
     is_targeted,
+    most_robust_first,
+    nonempty_columns,
 )
-from iclaudit.study.report.results import Finding, hedged, pooled, with_interval
-from iclaudit.study.report.threats import attack_name, edit_text, for_ranking, strongest
+from iclaudit.study.report.results import Finding, pool_seeds, qualified, with_interval
+from iclaudit.study.report.threats import attack_name, edit_text, ranking_attack, strongest_attack
 from iclaudit.support.wording import percent, percent_at_most
 
-_CELL = ["group", "kind", "k"]
-_BOTH_BOUNDS = ["hijack_rate", "hijack_rate_bound"]
 # The share of prompts that an attack must send past the target before the report says so.
-_MANY_OVERSHOOTS = 0.2
+_NOTABLE_OVERSHOOT = 0.2
 
 
-def summary(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
+def pool_attacks(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
+    """Average attack results over training seeds, for each learner, attack, kind of edit, k and α.
+
+    Args:
+        attacks: Rows of attack.csv, with the column `attacker` that `with_attackers` adds.
+        *more_keys: Further columns to group by.
+    """
     keys = ["group", *more_keys, "attack", "attacker", "random_rows", "kind", "k", "alpha"]
-    others = ("on_target_rate", "gte", "no_attack_rate", "random_edit_rate")
-    return pooled(attacks, keys, filled(attacks, *MEASURES, *others, "hijack_rate_bound"))
+    others = ("on_target_rate", "gte", "no_attack_rate", "random_edit_rate", "hijack_rate_bound")
+    return pool_seeds(attacks, keys, nonempty_columns(attacks, *MEASURES, *others))
 
 
-def _extremes(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
-    """The easiest and the hardest learner to hijack, under the attack that ranks them."""
-    how = MEASURES[measure]
+def _least_and_most_robust(rates: pd.DataFrame, metric: str) -> Iterator[Finding]:
+    """Yield findings that name the easiest and the hardest learner to hijack at the smallest k."""
+    measure = MEASURES[metric]
 
-    def outcome(row: Any, *, in_full: bool) -> str:
-        figure = how.text(row[measure])
+    def result_text(row: Any, *, in_full: bool) -> str:
+        text = measure.text(row[metric])
         if in_full and row["seeds"] > 1:
-            # An interval over a few seeds would hide what the paired differences show.
-            figure += f" (the mean of {row['seeds']} seeds)"
+            # An interval over a few seeds is so wide that it would hide the differences between
+            # models, which the paired comparisons show.
+            text += f" (the mean of {row['seeds']} seeds)"
         elif in_full:
-            figure = with_interval(row, measure, how.text)
-        figure += " of prompts" if measure == "hijack_rate" else ""
-        is_certain = row["exact"] or (how.is_share and row["hijack_rate"] == 1)
-        return hedged(f"{figure} on {row['group']}", is_certain, how.hedge)
+            text = with_interval(row, metric, measure.text)
+        if metric == "hijack_rate":
+            text += " of prompts"
+        # If every prompt was hijacked, no better attack could change a rate.
+        is_exact = row["exact"] or (measure.is_share and row["hijack_rate"] == 1)
+        return qualified(f"{text} on {row['group']}", is_exact, measure.qualifier)
 
-    verb = "hijacks" if measure == "hijack_rate" else f"leaves a {how.name} of"
+    verb = "hijacks" if metric == "hijack_rate" else f"gives a {measure.name} of"
     for _, rows in at_smallest(rates, "k").groupby(["kind", "random_rows"], sort=False):
-        hardest, *others = hardest_first(rows, measure).to_dict("records")
-        is_alone = others and others[0][measure] != hardest[measure]
-        ending = ", which resists this attack best" if is_alone else ""
-        attack = attack_name(hardest["attack"])
-        edit = edit_text(hardest) + ("" if attack == "strong" else f" with the attack “{attack}”")
-        sentences = []
-        for in_full in (True, False):
-            parts = [outcome(row, in_full=in_full) for row in [*others[-1:], hardest]]
-            sentences.append(f"Editing {edit} {verb} {', and '.join(parts)}{ending}.")
-        yield Finding(sentences[0], rows["hijack_rate"].max(), "hijacking", sentences[1])
+        most_robust, *others = most_robust_first(rows, metric).to_dict("records")
+        ending = ""
+        if others and others[0][metric] != most_robust[metric]:
+            ending = ", which resists this attack best"
+        edit = edit_text(most_robust)
+        attack = attack_name(most_robust["attack"])
+        if attack != "strong":
+            edit += f" with the attack “{attack}”"
+        extremes = [*others[-1:], most_robust]
+        in_full = ", and ".join(result_text(row, in_full=True) for row in extremes)
+        in_brief = ", and ".join(result_text(row, in_full=False) for row in extremes)
+        yield Finding(
+            f"Editing {edit} {verb} {in_full}{ending}.",
+            rows["hijack_rate"].max(),
+            topic="hijacking",
+            headline=f"Editing {edit} {verb} {in_brief}{ending}.",
+        )
 
 
-def _both_rates(row: Any) -> str:
+def _both_rates_text(row: Any) -> str:
+    """Format a row's hijack rate and its on-target rate, as in "30% (15% on target)"."""
     return f"{percent(row['hijack_rate'])} ({percent(row['on_target_rate'])} on target)"
 
 
-def _comparisons(rates: pd.DataFrame, measure: str) -> Iterator[Finding]:
-    """For each kind of edit, the attacks side by side where most ran and they differ most."""
+def _attack_comparisons(rates: pd.DataFrame, metric: str) -> Iterator[Finding]:
+    """Yield, for each kind of edit, a finding that compares the attacks on one learner at one k.
 
-    def outcome(row: Any) -> str:
-        if measure != "hijack_rate":
-            how = MEASURES[measure]
-            return f"{attack_name(row['attack'])} leaves a {how.name} of {how.text(row[measure])}"
-        return f"{attack_name(row['attack'])} hijacks {_both_rates(row)}"
+    The learner and k are those with the most attacks, and then with the widest gap between them.
+    """
+    measure = MEASURES[metric]
+
+    def result_text(row: Any) -> str:
+        attack = attack_name(row["attack"])
+        if metric == "hijack_rate":
+            return f"{attack} hijacks {_both_rates_text(row)}"
+        return f"{attack} gives a {measure.name} of {measure.text(row[metric])}"
+
+    def count_and_spread(rows: pd.DataFrame) -> tuple[int, float]:
+        return len(rows), rows[metric].max() - rows[metric].min()
 
     for _, of_kind in rates.groupby("kind", sort=False):
-        cells = (rows for _, rows in of_kind.groupby(_CELL, sort=False))
-        rows = max(cells, key=lambda rows: (len(rows), rows[measure].max() - rows[measure].min()))
-        if not (gap := np.ptp(rows["hijack_rate"])) and not np.ptp(rows[measure]):
+        candidates = [rows for _, rows in of_kind.groupby(["group", "kind", "k"], sort=False)]
+        rows = max(candidates, key=count_and_spread)
+        gap = np.ptp(rows["hijack_rate"])
+        if gap == 0 and np.ptp(rows[metric]) == 0:
             continue
-        threats = [
-            f"{'at random rows' if is_random else 'where the attacker chooses the rows'}, "
-            + " and ".join(map(outcome, part.to_dict("records")[::-1]))
-            for is_random, part in list(rows.groupby("random_rows"))[::-1]
-        ]
+        # Random rows come before chosen rows, and weaker attacks before stronger ones.
+        sentences = []
+        for is_random, part in reversed(list(rows.groupby("random_rows"))):
+            threat = "On random rows" if is_random else "On rows that the attacker chooses"
+            outcomes = " and ".join(map(result_text, reversed(part.to_dict("records"))))
+            sentences.append(f"{threat}, {outcomes}.")
+        if len(sentences) == len(rows):
+            sentences.append(
+                "The two threat models differ, so the gap is not due to the attacks alone."
+            )
         edit = edit_text(rows.iloc[0].drop("random_rows"))
-        caveat = " These are two threats, so the gap is not the attacks' alone."
-        yield Finding(
-            f"Editing {edit} on {rows['group'].iloc[0]}: {'; '.join(threats)}."
-            f"{caveat if len(threats) == len(rows) else ''}",
-            gap,
-        )
+        opening = f"The attacks differ when they edit {edit} on {rows['group'].iloc[0]}."
+        yield Finding(" ".join([opening, *sentences]), gap)
 
 
 def _overshoot(rates: pd.DataFrame) -> Iterator[Finding]:
-    past = rates["hijack_rate"] - rates["on_target_rate"]
-    if past.max() > _MANY_OVERSHOOTS:
-        row = rates.loc[past.idxmax()]
+    """Yield a finding if an attack sends many predictions past the target instead of onto it."""
+    past_target = rates["hijack_rate"] - rates["on_target_rate"]
+    if past_target.max() > _NOTABLE_OVERSHOOT:
+        row = rates.loc[past_target.idxmax()]
         yield Finding(
-            f"A prediction that passes the target counts as hijacked. Editing {edit_text(row)} on "
-            f"{row['group']}, {attack_name(row['attack'])} does so most: it hijacks "
-            f"{_both_rates(row)}.",
-            past.mean(),
+            "A prediction that overshoots the target counts as hijacked. This happens most when "
+            f"the attack “{attack_name(row['attack'])}” edits {edit_text(row)} on {row['group']}, "
+            f"where it hijacks {_both_rates_text(row)}.",
+            past_target.mean(),
         )
 
 
-def _proved(rates: pd.DataFrame) -> Iterator[Finding]:
-    """For each learner that has a certificate but no exact attack, both bounds on its rate."""
-    if not filled(rates, "hijack_rate_bound"):
+def _certified_rates(rates: pd.DataFrame) -> Iterator[Finding]:
+    """Yield findings that give a learner's measured hijack rate beside its certified upper bound.
+
+    A learner is left out if the attack on it is exact, or if its bound is the trivial 100%.
+    """
+    if not nonempty_columns(rates, "hijack_rate_bound"):
         return
     bounded = rates[~rates["exact"] & (rates["hijack_rate_bound"] < 1)]
     for group, rows in bounded.groupby("group", sort=False):
-        parts = [
-            f"editing {edit_text(row)}, {found_and_proved(*row[_BOTH_BOUNDS])}"
-            for row in at_smallest(rows, "k").iloc
-        ]
-        text = f"A certificate bounds the hijack rate of {group}: {'; '.join(parts)}."
-        best = at_smallest(at_smallest(rows, "k"), "hijack_rate_bound").iloc[0]
+        at_smallest_k = at_smallest(rows, "k")
+        sentences = [f"A certificate bounds the hijack rate of {group}."]
+        for row in at_smallest_k.to_dict("records"):
+            both = found_and_proved(row["hijack_rate"], row["hijack_rate_bound"])
+            sentences.append(f"With {edit_text(row)}: {both}.")
+        best = at_smallest(at_smallest_k, "hijack_rate_bound").iloc[0]
         headline = (
             f"It is proved that no edit of {edit_text(best)} hijacks {group} on more than "
             f"{percent_at_most(best['hijack_rate_bound'])} of these prompts."
         )
-        yield Finding(text, 1 - rows["hijack_rate_bound"].min(), "certificate", headline)
+        effect_size = 1 - rows["hijack_rate_bound"].min()
+        yield Finding(" ".join(sentences), effect_size, topic="certificate", headline=headline)
 
 
 def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
-    rates = summary(attacks, "exact")
-    yield from _extremes(for_ranking(rates), measure)
-    yield from _proved(strongest(rates))
-    yield from _comparisons(rates, measure)
+    """Yield the written findings about one task's attacks.
+
+    Args:
+        attacks: Rows of attack.csv at one α, with the column `attacker`.
+        measure: The name of the metric by which to judge an attack.
+    """
+    rates = pool_attacks(attacks, "exact")
+    yield from _least_and_most_robust(ranking_attack(rates), measure)
+    yield from _certified_rates(strongest_attack(rates))
+    yield from _attack_comparisons(rates, measure)
     if is_targeted(rates):
         yield from _overshoot(rates)

@@ -1,227 +1,301 @@
-"""Figures and findings of the attack stage."""
+"""The report's section on attacks: how hijacking depends on k, α, bounds and model size."""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report import by_prompt, why
-from iclaudit.study.report.comparison import attacks_compared, dots
-from iclaudit.study.report.figure import Figure, attack_look, in_parts, line_panel
-from iclaudit.study.report.hijack_findings import findings, summary
+from iclaudit.study.report import chosen_rows, example_prompt, prompt_outcomes
+from iclaudit.study.report.attack_comparison import attacks_compared, dot_panels
+from iclaudit.study.report.figure import ReportFigure, attack_style, chunks_by, line_panel
+from iclaudit.study.report.hijack_findings import findings, pool_attacks
 from iclaudit.study.report.measures import MEASURES, at_largest, is_targeted, measures_of
-from iclaudit.study.report.one_prompt import one_prompt
-from iclaudit.study.report.results import INTERVALS, Finding, Results, method_name, with_interval
+from iclaudit.study.report.results import (
+    INTERVALS_NOTE,
+    Finding,
+    Results,
+    method_name,
+    with_interval,
+)
 from iclaudit.study.report.threats import (
-    classes_text,
     edit_text,
     limits_text,
-    strongest,
+    strongest_attack,
+    two_classes_caveat,
     with_attackers,
 )
 from iclaudit.support.drawing import TITLE, Panel
 from iclaudit.support.wording import percent
 
-_LINES = 6
-_K = "Rows edited, k"
-# For each size: what is held fixed while it varies, its name, and its unit.
+_MAX_LEARNERS_PER_FIGURE = 6
+# For each column that holds a model's size: the columns that are held fixed while it varies, its
+# name in a sentence, and its unit.
 _SIZES = {
     "layers": (["trained_on"], "depth", "layers"),
     "length": (["layers", "dimension"], "context length", "examples"),
 }
 
 
-def _found(attacks: pd.DataFrame, *, shows_tae: bool = True) -> str:
+def _method_note(attacks: pd.DataFrame, *, shows_tae: bool = True) -> str:
+    """Return a caption's sentences on whether the plotted values are exact, and what is shown."""
     measure = MEASURES[measures_of(attacks)[0]]
-    notes = ""
-    if is_targeted(attacks):
-        notes = " Grey shading is the rate of random edits."
-        notes += " TAE is at the nearest that an attack came." if shows_tae else ""
     if attacks["exact"].all():
-        return f"Each figure is exact for its prompts.{notes} {INTERVALS}"
-    return (
-        f"Unless attack.csv marks it exact, a {measure.name} is found by search, and "
-        f"{measure.doubt}.{notes} {INTERVALS}"
-    )
+        sentences = ["Each value is exact for its prompts."]
+    else:
+        sentences = [
+            f"Unless attack.csv marks it as exact, a {measure.name} was found by search, and "
+            f"{measure.caveat}."
+        ]
+    if is_targeted(attacks):
+        sentences.append("Grey shading shows the hijack rate of random edits.")
+        if shows_tae:
+            sentences.append("TAE is measured at the edit that came nearest to the target.")
+    return " ".join([*sentences, INTERVALS_NOTE])
 
 
-def _lines(rows: pd.DataFrame, x: str, metric: str, colour: str, labels: tuple[str, str]) -> Panel:
-    """Of one attack, whose marker the lines have, and whose colour the title has."""
-    look = attack_look(*rows.iloc[0][["attack", "random_rows"]])
-    titles = (f"{labels[0]}: {rows['attacker'].iloc[0]}", labels[1], MEASURES[metric].label)
-    log = metric == "tae" or (
-        metric == "largest_error" and rows[metric].max() > 30 * rows[metric].min()
-    )
-    panel = line_panel(rows, x, metric, colour, titles, log=log, marker=look["marker"])
-    panel.axes[0].set_title(titles[0], **TITLE, color=look["color"])
+def _attack_line_panel(
+    rows: pd.DataFrame, x: str, metric: str, colour: str, labels: tuple[str, str]
+) -> Panel:
+    """Plot one attack's `metric` against the column `x`, with a line for each value of `colour`.
+
+    `labels` are the title and the horizontal axis's label. The lines have the attack's marker, and
+    the title has its colour.
+    """
+    style = attack_style(rows["attack"].iloc[0], rows["random_rows"].iloc[0])
+    title = f"{labels[0]}: {rows['attacker'].iloc[0]}"
+    has_wide_range = rows[metric].max() > 30 * rows[metric].min()
+    log = metric == "tae" or (metric == "largest_error" and has_wide_range)
+    all_labels = (title, labels[1], MEASURES[metric].label)
+    panel = line_panel(rows, x, metric, colour, all_labels, log=log, marker=style["marker"])
+    axes = panel.axes[0]
+    axes.set_title(title, **TITLE, color=style["color"])
     if metric == "hijack_rate":
-        chance = rows.groupby(x)["random_edit_rate"].max()
-        panel.axes[0].fill_between(chance.index, 0, chance, color="#999999", alpha=0.3, linewidth=0)
+        baseline = rows.groupby(x)["random_edit_rate"].max()
+        axes.fill_between(baseline.index, 0, baseline, color="#999999", alpha=0.3, linewidth=0)
     return panel
 
 
-def _curves(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
-    if rows[x].nunique() <= 2:  # A line through two points would suggest a trend.
-        return dots(rows, x, colour)
-    # An attack that ran at one point alone is left to the figure that compares the attacks.
+def _sweep_panels(rows: pd.DataFrame, x: str, x_label: str, colour: str = "group") -> list[Panel]:
+    """Plot attack results against the column `x`, with a panel per kind of edit, metric and attack.
+
+    If `x` has only one or two values, they are shown as dots, since a line would suggest a trend.
+    """
+    if rows[x].nunique() <= 2:
+        return dot_panels(rows, x, colour)
+    # An attack that ran at only one value of x is left to the figure that compares the attacks.
     points = rows.groupby("attacker")[x].transform("nunique")
     swept = rows[points >= min(points.max(), 2)]
     return [
-        _lines(part, x, metric, colour, (f"{str(kind).capitalize()} attack", x_label))
+        _attack_line_panel(part, x, metric, colour, (f"{str(kind).capitalize()} attack", x_label))
         for kind, of_kind in swept.groupby("kind", sort=False)
         for metric in measures_of(rows)
         for _, part in of_kind.groupby("attacker", sort=False)
     ]
 
 
-def _families(attacks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
-    """Sets of learners few enough for one plot. Hardened ones stand beside their plain twins."""
-    if attacks["group"].nunique() <= _LINES:
+def _learner_sets(attacks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """Split attack results into sets of learners that are each few enough for one figure.
+
+    Adversarially trained learners are shown beside the learners that they started from.
+
+    Yields:
+        For each set, a suffix for the figure's name, a suffix for its title, and the set's rows.
+    """
+    if attacks["group"].nunique() <= _MAX_LEARNERS_PER_FIGURE:
         yield "all", "", attacks
         return
     plain = attacks[attacks["adversary"].isna()]
-    for number, rows in enumerate(in_parts(plain, "group", _LINES), 1):
+    for number, rows in enumerate(chunks_by(plain, "group", _MAX_LEARNERS_PER_FIGURE), 1):
         yield f"plain{number}", ": plain learners", rows
     hardened = attacks.dropna(subset="adversary").fillna({"adversary_edits": ""})
     for number, (edits, rows) in enumerate(hardened.groupby("adversary_edits", sort=False), 1):
-        twins = plain[plain["model"].isin(rows["start_from"]) & plain["k"].isin(rows["k"])]
+        parents = plain[plain["model"].isin(rows["start_from"]) & plain["k"].isin(rows["k"])]
         title = f": trained against {edits or 'other'} edits"
-        yield f"hardened{number}", title, pd.concat([twins, rows])
+        yield f"hardened{number}", title, pd.concat([parents, rows])
 
 
-def _against_k(attacks: pd.DataFrame) -> Iterator[Figure]:
-    for name, title, rows in _families(attacks):
-        data = summary(rows)
-        caption = f"{limits_text(rows)} {_found(rows)}"
+def _against_k(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
+    """Yield the figures of attack results against k, the number of rows edited."""
+    for name, title, rows in _learner_sets(attacks):
+        data = pool_attacks(rows)
+        caption = f"{limits_text(rows)} {_method_note(rows)}"
         if is_targeted(rows):
-            caption = f"Targets at α = {rows['alpha'].max():g}. {caption}"
+            caption = f"The targets are at α = {rows['alpha'].max():g}. {caption}"
         elif "robust_accuracy" in data and data["k"].nunique() > 1:
+            # Each curve starts from the clean accuracy, at k = 0.
             clean = data.drop_duplicates(["group", "attacker", "kind"])
             clean = clean.assign(k=0, robust_accuracy=1 - clean["no_attack_rate"])
             kept = ["group", "attack", "attacker", "random_rows", "kind", "k", "robust_accuracy"]
             data = pd.concat([clean[kept], data], ignore_index=True)
-        panels = _curves(data, "k", _K)
-        yield Figure(f"attack_by_k_{name}", f"Hijacking against k{title}", caption, data, panels)
+        panels = _sweep_panels(data, "k", "Rows edited, k")
+        full_title = f"Hijacking against k{title}"
+        yield ReportFigure(f"attack_by_k_{name}", full_title, caption, data, panels)
 
 
-def _strongest(attacks: pd.DataFrame) -> pd.DataFrame:
-    return strongest(at_largest(with_attackers(attacks), "alpha"))
+def _strongest_at_largest_alpha(attacks: pd.DataFrame) -> pd.DataFrame:
+    return strongest_attack(at_largest(with_attackers(attacks), "alpha"))
 
 
-def _against_bound(results: Results) -> Iterator[Figure]:
-    if (attacks := results.described("every_bound")).empty:
+def _bound_panels(data: pd.DataFrame, metric: str) -> list[Panel]:
+    """Plot a `metric` against the bound on an edit's size, for each kind of edit and each k."""
+    # The bounds are spaced evenly, since one of them may be infinite.
+    bounds = sorted(data["bound"].unique())
+    ticks = [f"{bound:g}".replace("inf", "no bound") for bound in bounds]
+    data = data.assign(bound_index=data["bound"].map(bounds.index))
+    panels = []
+    for (kind, k), part in data.groupby(["kind", "k"], sort=False):
+        labels = (f"{str(kind).capitalize()}, k = {k}", "The most that a value may change")
+        for rows in chunks_by(part, "group"):
+            panel = _attack_line_panel(rows, "bound_index", metric, "group", labels)
+            panel.axes[0].set_xticks(range(len(bounds)), ticks)
+            panels.append(panel)
+    return panels
+
+
+def _against_bound(results: Results) -> Iterator[ReportFigure]:
+    """Yield the figure of attack results against the bound on an edit's size, if that varies."""
+    attacks = results.with_model_columns("every_bound")
+    if attacks.empty:
         return
-    attacks = _strongest(attacks)
+    attacks = _strongest_at_largest_alpha(attacks)
     swept = attacks[attacks.groupby(["kind", "k"])["bound"].transform("nunique") > 1]
     if swept.empty:
         return
-    data = summary(swept, "bound")
-    bounds = sorted(data["bound"].unique())
-    placed = data.assign(place=data["bound"].map(bounds.index))
+    data = pool_attacks(swept, "bound")
+    panels = _bound_panels(data, results.measure)
+    caption = f"The rest of this page uses the widest bound. {_method_note(swept, shows_tae=False)}"
+    yield ReportFigure("attack_by_bound", "Hijacking against the bound", caption, data, panels)
+
+
+def _shift_panels(data: pd.DataFrame, metric: str) -> list[Panel]:
+    """Plot an attack's `metric` against the radius of the distribution shift of its prompts."""
     panels = []
-    for (kind, k), cell in placed.groupby(["kind", "k"], sort=False):
-        for rows in in_parts(cell, "group"):
-            labels = (f"{str(kind).capitalize()}, k = {k}", "The most that a value may change")
-            panels.append(_lines(rows, "place", results.measure, "group", labels))
-            ticks = [f"{bound:g}".replace("inf", "no bound") for bound in bounds]
-            panels[-1].axes[0].set_xticks(range(len(bounds)), ticks)
-    caption = f"The rest of this page is at the widest bound. {_found(swept, shows_tae=False)}"
-    yield Figure("attack_by_bound", "Hijacking against the bound", caption, data, panels)
+    keys = ["shift_of", "search", "kind", "k"]
+    for (shifted, search, kind, k), part in data.groupby(keys, sort=False):
+        title = f"Shift of the {shifted}: {search}\n{str(kind).capitalize()}, k = {k}"
+        labels = (title, "Wasserstein-2 radius ρ")
+        for rows in chunks_by(part, "group"):
+            panels.append(_attack_line_panel(rows, "radius", metric, "group", labels))
+    return panels
 
 
-def _under_shift(results: Results) -> Iterator[Figure]:
-    if (shifted := results.described("shifted_attack")).empty:
+def _under_shift(results: Results) -> Iterator[ReportFigure]:
+    """Yield the figure of attacks on prompts from a shifted distribution, if the run has any."""
+    shifted = results.with_model_columns("shifted_attack")
+    if shifted.empty:
         return
-    shifted = _strongest(shifted)
-    own = _strongest(results.described("attack")).assign(radius=0.0)
-    panels, parts = [], []
+    shifted = _strongest_at_largest_alpha(shifted)
+    unshifted = _strongest_at_largest_alpha(results.with_model_columns("attack")).assign(radius=0.0)
     shifted["search"] = shifted["method"].map(method_name).replace(list(WHOLE_BALL), "whole ball")
-    for (of, search), rows in shifted.groupby(["shift_of", "search"], sort=False):
-        rows = pd.concat([own[own["model"].isin(rows["model"])], rows])
-        parts.append(summary(rows, "radius").assign(shift_of=of, search=search))
-        for (kind, k), cell in parts[-1].groupby(["kind", "k"], sort=False):
-            title = f"Shift of the {of}: {search}\n"
-            labels = (f"{title}{str(kind).capitalize()}, k = {k}", "Wasserstein-2 radius ρ")
-            panels += [
-                _lines(some, "radius", results.measure, "group", labels)
-                for some in in_parts(cell, "group")
-            ]
+    parts = []
+    for (shift_of, search), rows in shifted.groupby(["shift_of", "search"], sort=False):
+        rows = pd.concat([unshifted[unshifted["model"].isin(rows["model"])], rows])
+        parts.append(pool_attacks(rows, "radius").assign(shift_of=shift_of, search=search))
+    data = pd.concat(parts)
+    panels = _shift_panels(data, results.measure)
     caption = (
-        "Each model is attacked on prompts from the shift that is worst for its own risk, so above "
-        "ρ = 0 their prompts differ. Another shift may help an attacker more. "
-        f"{_found(shifted, shows_tae=False)}"
+        "Each model is attacked on prompts from the shift that raises its own risk most, so above "
+        "ρ = 0 the models have different prompts. Another shift may help an attacker more. "
+        f"{_method_note(shifted, shows_tae=False)}"
     )
-    yield Figure("attack_under_shift", "Hijacking after a shift", caption, pd.concat(parts), panels)
+    yield ReportFigure("attack_under_shift", "Hijacking after a shift", caption, data, panels)
 
 
-def _against_alpha(attacks: pd.DataFrame) -> Iterator[Figure]:
+def _against_alpha(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
+    """Yield, for each k, a figure of attack results against α, the target's distance from truth."""
     swept = attacks[attacks.groupby(["group", "kind", "k"])["alpha"].transform("nunique") > 1]
     for k, rows in swept.groupby("k"):
-        data = summary(rows)
+        data = pool_attacks(rows)
         caption = (
-            f"At α = 0 the target is the true label; at 1, an unrelated task's. {_found(rows)}"
+            "At α = 0 the target is the true label, and at α = 1 it is the label that an unrelated "
+            f"task would give. {_method_note(rows)}"
         )
         title = f"Hijacking against α, k = {k}"
-        yield Figure(f"attack_by_alpha_k{k}", title, caption, data, _curves(data, "alpha", "α"))
+        panels = _sweep_panels(data, "alpha", "α")
+        yield ReportFigure(f"attack_by_alpha_k{k}", title, caption, data, panels)
 
 
-def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[Figure | Finding]:
-    fixed, title, unit = _SIZES[size]
+def _size_panels(by_size: pd.DataFrame, size: str, by_share: pd.DataFrame | None) -> list[Panel]:
+    """Plot attack results against a model's `size` and, if given, the share of rows edited."""
+    panels = _sweep_panels(by_size, size, size.capitalize(), colour="rows")
+    if by_share is not None:
+        panels += _sweep_panels(by_share, "share", "Share of rows edited")
+    return panels
+
+
+def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[ReportFigure | Finding]:
+    """Yield a figure and a finding on how hijacking depends on a GPT-2's depth or context length.
+
+    `size` is "layers" or "length". Adversarially trained models are left out.
+    """
+    fixed, size_name, unit = _SIZES[size]
     plain = attacks[attacks["adversary"].isna() & (attacks["learner"] == "gpt2")]
     varied = plain[plain.groupby([*fixed, "width"])[size].transform("nunique") > 1]
     varied = varied[varied.groupby(["kind", "k"])[size].transform("nunique") > 1]
     if varied.empty:
         return
-    data = summary(varied.astype({size: int}), size)
-    data["rows"] = "k = " + data["k"].astype(str)
-    panels = _curves(data, size, size.capitalize(), colour="rows")
-    caption = _found(varied)
+    by_size = pool_attacks(varied.astype({size: int}), size)
+    by_size["rows"] = "k = " + by_size["k"].astype(str)
+    caption = _method_note(varied)
+    by_share = None
     if size == "length":
-        data = summary(plain[plain["group"].isin(varied["group"])], size)
-        data["share"] = data["k"] / data["length"]
-        panels += _curves(data, "share", "Share of rows edited")
-        caption = f"Each model has the task that it was trained on, so prompts differ. {caption}"
-    yield Figure(f"attack_by_{size}", f"Hijacking against {title}", caption, data, panels)
-    first = data[data["attack"] == data["attack"].iloc[0]]
-    first = first[(first["kind"] == first["kind"].iloc[0]) & (first["k"] == first["k"].min())]
+        by_share = pool_attacks(plain[plain["group"].isin(varied["group"])], size)
+        by_share["share"] = by_share["k"] / by_share["length"]
+        caption = (
+            "Each model is attacked on the task that it was trained on, so the models have "
+            f"different prompts. {caption}"
+        )
+    data = by_size if by_share is None else by_share
+    panels = _size_panels(by_size, size, by_share)
+    yield ReportFigure(f"attack_by_{size}", f"Hijacking against {size_name}", caption, data, panels)
+
+    # The finding quotes the first attack and the first kind of edit, at the smallest k.
+    quoted = data[data["attack"] == data["attack"].iloc[0]]
+    quoted = quoted[(quoted["kind"] == quoted["kind"].iloc[0]) & (quoted["k"] == quoted["k"].min())]
     rates = [
         f"{with_interval(row, 'hijack_rate', percent)} at {row[size]} {unit}"
-        for row in first.sort_values(size).to_dict("records")
+        for row in quoted.sort_values(size).to_dict("records")
     ]
-    if len(rates) > 1 and is_targeted(first):
-        edit = edit_text(first.iloc[0])
-        text = f"By {title}, editing {edit} hijacks at least {', '.join(rates)}."
-        yield Finding(text, first["hijack_rate"].max() - first["hijack_rate"].min())
+    if len(rates) > 1 and is_targeted(quoted):
+        edit = edit_text(quoted.iloc[0])
+        text = f"As the {size_name} grows, editing {edit} hijacks at least {', '.join(rates)}."
+        yield Finding(text, quoted["hijack_rate"].max() - quoted["hijack_rate"].min())
 
 
-def _shown(results: Results) -> pd.DataFrame:
-    """The attacks, without the formulas where there are searches."""
-    attacks = with_attackers(results.described("attack"))
+def _attacks_to_show(results: Results) -> pd.DataFrame:
+    """Return the rows of attack.csv, without the closed-form attack unless it is the only one."""
+    attacks = with_attackers(results.with_model_columns("attack"))
     searched = attacks[attacks["attack"] != "closed_form"]
     return attacks if searched.empty else searched
 
 
-def against_length(results: Results) -> Iterator[Figure | Finding]:
+def against_length(results: Results) -> Iterator[ReportFigure | Finding]:
+    """Yield a figure and a finding on how hijacking depends on the context length.
+
+    Args:
+        results: The attacks on each model's own task, as `Results.on_own_tasks` returns them.
+    """
     if "attack" in results.tables:
-        yield from _against_size(at_largest(_shown(results), "alpha"), "length")
+        yield from _against_size(at_largest(_attacks_to_show(results), "alpha"), "length")
 
 
-def section(results: Results) -> Iterator[Figure | Finding]:
+def section(results: Results) -> Iterator[ReportFigure | Finding]:
+    """Yield the figures and findings of the attack stage, for one task's `results`."""
     if "attack" not in results.tables:
         return
-    attacks = _shown(results)
-    hardest = at_largest(attacks, "alpha")
-    for finding in findings(hardest, results.measure):
-        yield finding.followed_by(classes_text(hardest))
-    if is_targeted(hardest):
-        yield from attacks_compared(hardest)
-    yield from _against_k(hardest)
-    yield from by_prompt.differences(results)
+    attacks = _attacks_to_show(results)
+    at_largest_alpha = at_largest(attacks, "alpha")
+    for finding in findings(at_largest_alpha, results.measure):
+        yield finding.followed_by(two_classes_caveat(at_largest_alpha))
+    if is_targeted(at_largest_alpha):
+        yield from attacks_compared(at_largest_alpha)
+    yield from _against_k(at_largest_alpha)
+    yield from prompt_outcomes.paired_section(results)
     yield from _against_bound(results)
-    yield from by_prompt.against_distance(results)
+    yield from prompt_outcomes.distance_section(results)
     yield from _against_alpha(attacks)
-    yield from _against_size(hardest, "layers")
+    yield from _against_size(at_largest_alpha, "layers")
     yield from _under_shift(results)
-    yield from why.section(results)
-    if is_targeted(hardest):
-        yield from one_prompt(results)
+    yield from chosen_rows.section(results)
+    if is_targeted(at_largest_alpha):
+        yield from example_prompt.section(results)

@@ -1,4 +1,9 @@
-"""Fits of the scaling laws that Zhang claims, each beside a free exponent."""
+"""Fits of the scaling laws that Zhang claims for robustness to distribution shift.
+
+The three laws are that the worst-case risk rises as aρ + bρ² with the shift's radius ρ, that the
+safe radius grows as √m with the width m, and that the extra examples needed grow as ρ². Each is
+fitted as claimed, and also as a power law with a free exponent.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,16 +12,27 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from iclaudit.study.report.results import Results, method_name, pooled
+from iclaudit.study.report.results import Results, method_name, pool_seeds
 
-Row = dict[str, Any]
-EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
+# The exponent that Zhang claims, for each law that is a single power.
+CLAIMED_EXPONENTS = {"safe_radius_by_width": 0.5, "extra_examples_by_radius": 2}
 
 
 def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, float]:
-    """Fits y = a x^p (+ b x^q) for the claimed powers, and y = factor x^exponent on log scales.
+    """Fit a claimed scaling law to some points, and also a power law with a free exponent.
 
-    Only points with finite, positive x and y count, and fewer than three give no fit.
+    Both fits are by least squares. The claimed law is linear in its coefficients, and the power
+    law is the straight line log y = log factor + exponent · log x.
+
+    Args:
+        x: The varied quantity, of shape [points].
+        y: The measured quantity, of shape [points]. A point is used only if both x and y are
+            positive, and y is finite.
+        powers: (p,) for the law y = a x^p, or (p, q) for y = a x^p + b x^q.
+
+    Returns:
+        `a`, `b` and `r_squared` of the claimed law, with `b` NaN if there is one power, and
+        `factor` and `exponent` of the power law. Fewer than three distinct x give an empty dict.
     """
     xs, ys = np.asarray(x, np.float64), np.asarray(y, np.float64)
     usable = (xs > 0) & (ys > 0) & np.isfinite(ys)
@@ -25,20 +41,29 @@ def fit_law(x: ArrayLike, y: ArrayLike, powers: Sequence[float]) -> dict[str, fl
         return {}
     design = np.power.outer(xs, powers)
     coefficients = np.linalg.lstsq(design, ys)[0]
-    total = np.sum((ys - ys.mean()) ** 2)
-    unexplained = np.sum((design @ coefficients - ys) ** 2) / total if total else np.nan
-    exponent, logarithm = np.polyfit(np.log(xs), np.log(ys), 1)
+    total_squares = np.sum((ys - ys.mean()) ** 2)
+    residual_squares = np.sum((design @ coefficients - ys) ** 2)
+    unexplained = residual_squares / total_squares if total_squares else np.nan
+    exponent, log_factor = np.polyfit(np.log(xs), np.log(ys), 1)
     return {
         "a": float(coefficients[0]),
         "b": float(coefficients[1]) if len(powers) > 1 else np.nan,
         "r_squared": float(1 - unexplained),
-        "factor": float(np.exp(logarithm)),
+        "factor": float(np.exp(log_factor)),
         "exponent": float(exponent),
     }
 
 
 def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
-    """The largest set of plain linear-attention layers that differ only in `varied` and seed."""
+    """Return the rows of linear-attention models that differ only in one size and in their seed.
+
+    Models that were trained under a shift are left out. Among several such sets of models, the
+    one with the most distinct sizes is returned. If there is none, the result is empty.
+
+    Args:
+        table: Results that are joined with their models' columns of train.csv.
+        varied: The size that differs: "width" or "heads".
+    """
     if table.empty:
         return table
     layers = table[(table["learner"] == "linear_attention") & table["shift_radius"].isna()]
@@ -48,11 +73,13 @@ def comparable_layers(table: pd.DataFrame, varied: str) -> pd.DataFrame:
     return largest.astype({varied: int})
 
 
-class Curve(NamedTuple):
-    """The measurements that test one `law` on one `subject`.
+class LawCurve(NamedTuple):
+    """The measured points that test one scaling law on one learner.
 
     Attributes:
-        powers: The powers of x whose sum the law claims y to be.
+        law: The law's name, such as "safe_radius_by_width".
+        subject: A description of the learner and of the method that searched for the worst shift.
+        powers: The law claims that y is a weighted sum of these powers of x.
         points: Rows of results, with the columns `x` and `y` added.
     """
 
@@ -61,36 +88,50 @@ class Curve(NamedTuple):
     powers: tuple[float, ...]
     points: pd.DataFrame
 
-    def fits(self) -> list[Row]:
-        """Returns the fit of each seed that has one."""
+    def fits(self) -> list[dict[str, Any]]:
+        """Fit the law to each seed's points separately, and return a row for each valid fit."""
         fits = []
         for _, rows in self.points.groupby("seed", sort=False):
-            # Where no worst case is known, a curve shows only how far the search went.
-            if not rows["unbounded"].any() and (fit := fit_law(rows["x"], rows["y"], self.powers)):
+            # Where no finite worst case is known, the points show only how far the search went.
+            if rows["unbounded"].any():
+                continue
+            if fit := fit_law(rows["x"], rows["y"], self.powers):
                 group = rows["group"].iloc[0] if rows["group"].nunique() == 1 else ""
                 fits.append({"law": self.law, "subject": self.subject, "group": group, **fit})
         return fits
 
 
-def _each(law: str, table: pd.DataFrame, x: str, y: str, *powers: float) -> Iterator[Curve]:
+def _curves_by_subject(
+    law: str, table: pd.DataFrame, x: str, y: str, powers: tuple[float, ...]
+) -> Iterator[LawCurve]:
+    """Yield the column `y` against the column `x`, as a curve for each of a table's subjects."""
     for subject, rows in table.groupby("subject", sort=False):
-        yield Curve(law, str(subject), powers, rows.assign(x=rows[x], y=rows[y]))
+        yield LawCurve(law, str(subject), powers, rows.assign(x=rows[x], y=rows[y]))
 
 
-def curves(results: Results) -> Iterator[Curve]:
-    """Yields every curve of one task's `results` to which a law applies."""
-    if not (shifts := results.described("shift")).empty:
+def curves(results: Results) -> Iterator[LawCurve]:
+    """Yield every measured curve in one task's `results` to which a scaling law applies."""
+    shifts = results.with_model_columns("shift")
+    if not shifts.empty:
         shifts["subject"] = shifts["group"] + " by " + shifts["method"].map(method_name)
-        yield from _each("rise_by_radius", shifts, "radius", "rise", 1, 2)
-    if not (radii := comparable_layers(results.described("safe_radius"), "width")).empty:
+        yield from _curves_by_subject("rise_by_radius", shifts, "radius", "rise", (1, 2))
+    radii = comparable_layers(results.with_model_columns("safe_radius"), "width")
+    if not radii.empty:
         radii = radii.assign(subject="linear attention by " + radii["method"].map(method_name))
-        yield from _each("safe_radius_by_width", radii, "width", "safe_radius", 0.5)
-    if not (examples := examples_table(results)).empty:
-        yield from _each("extra_examples_by_radius", examples, "radius", "extra_examples", 2)
+        yield from _curves_by_subject("safe_radius_by_width", radii, "width", "safe_radius", (0.5,))
+    examples = examples_table(results)
+    if not examples.empty:
+        law = "extra_examples_by_radius"
+        yield from _curves_by_subject(law, examples, "radius", "extra_examples", (2,))
 
 
 def examples_table(results: Results) -> pd.DataFrame:
-    table = results.described("examples_needed")
+    """Return the table of how many examples offset each shift, from one task's `results`.
+
+    The column `subject` is added to describe the learner and the method, and `extra_examples` for
+    the examples needed beyond the baseline length. The table is empty if the run has none.
+    """
+    table = results.with_model_columns("examples_needed")
     if not table.empty:
         training = np.where(table["retrained"], ", retrained", ", as it is")
         table["subject"] = table["group"] + training + ", by " + table["method"].map(method_name)
@@ -99,8 +140,9 @@ def examples_table(results: Results) -> pd.DataFrame:
 
 
 def laws_table(results: Results) -> pd.DataFrame:
+    """Return the table of laws.csv: each law's fit to one task's `results`, averaged over seeds."""
     fits = pd.DataFrame([fit for curve in curves(results) for fit in curve.fits()])
     if fits.empty:
         return fits
-    table = pooled(fits, ["law", "subject", "group"], ["a", "b", "r_squared", "exponent"])
+    table = pool_seeds(fits, ["law", "subject", "group"], ["a", "b", "r_squared", "exponent"])
     return table.assign(interval=np.where(table["seeds"] > 1, "seeds", ""))

@@ -1,4 +1,4 @@
-"""The leaderboard: each learner's clean error, result under attack, and worst risk."""
+"""The leaderboard: each learner's clean error, result under attack and worst risk under shift."""
 
 import re
 from collections.abc import Iterable
@@ -6,26 +6,41 @@ from collections.abc import Iterable
 import pandas as pd
 
 from iclaudit.study.config.stages import WHOLE_BALL
-from iclaudit.study.report.measures import MEASURES, at_largest, filled, found_and_proved
+from iclaudit.study.report.measures import (
+    MEASURES,
+    at_largest,
+    found_and_proved,
+    nonempty_columns,
+)
 from iclaudit.study.report.results import NOT_LEARNT_MARK, Results
-from iclaudit.study.report.threats import attack_name, for_ranking, limits_text, rows_text
+from iclaudit.study.report.threats import attack_name, limits_text, ranking_attack, rows_text
 from iclaudit.support.wording import percent
 
-_ATTACK_COLUMN = r"^([a-z]+)_k(\d+)(?:_(tae|robust_accuracy|largest_error))?$"
+# Matches columns such as "label_k3" and "label_k3_tae". One with no metric holds a hijack rate.
+_ATTACK_COLUMN = re.compile(
+    r"(?P<kind>[a-z]+)_k(?P<k>\d+)(?:_(?P<measure>tae|robust_accuracy|largest_error))?"
+)
 
 
 def leaderboard(results: Results) -> pd.DataFrame:
-    """Of one task. Models that have not learnt come last, with their clean error alone."""
+    """Return the leaderboard of one task's `results`, with the most robust learner first.
+
+    A row is the mean over models that differ only in their seed. Models that failed to learn the
+    task come last, and have only their clean error.
+    """
     train = results.tables["train"]
     failed = train[train["model"].isin(results.not_learnt)]
-    errors = failed.groupby("group", sort=False)[["clean_error"]].mean().reset_index()
-    boards = [errors.assign(learnt=False)] if len(failed) else []
+    boards = []
     if len(failed) < len(train):
-        boards.insert(0, _ranked(results.learnt()).assign(learnt=True))
+        boards.append(_ranked(results.only_learnt()).assign(learnt=True))
+    if not failed.empty:
+        errors = failed.groupby("group", sort=False)[["clean_error"]].mean().reset_index()
+        boards.append(errors.assign(learnt=False))
     return pd.concat(boards, ignore_index=True)
 
 
-def _how_found(shifts: pd.DataFrame) -> str:
+def _worst_risk_status(shifts: pd.DataFrame) -> str:
+    """Return a label that says whether a worst-case risk is exact, searched for or unbounded."""
     if shifts["unbounded"].any():
         return "no bound known"
     if shifts["exact"].any():
@@ -34,94 +49,120 @@ def _how_found(shifts: pd.DataFrame) -> str:
 
 
 def _ranked(results: Results) -> pd.DataFrame:
-    """Each group's clean error, result under attack and worst risk; the hardest first."""
+    """Return each learner's clean error, result under attack and worst risk, most robust first."""
     train = results.tables["train"]
-    clean = ["clean_error", *filled(train, "clean_accuracy")]
-    board = train.groupby("group", sort=False)[clean].mean()
-    if not (attacks := results.described("attack")).empty:
-        ranking = at_largest(for_ranking(attacks), "alpha")
+    clean_columns = ["clean_error", *nonempty_columns(train, "clean_accuracy")]
+    board = train.groupby("group", sort=False)[clean_columns].mean()
+
+    attacks = results.with_model_columns("attack")
+    if not attacks.empty:
+        ranking = at_largest(ranking_attack(attacks), "alpha")
+        by_hijack_rate = results.measure == "hijack_rate"
+        suffix = "" if by_hijack_rate else f"_{results.measure}"
         ranked_by = []
-        suffix = "" if results.measure == "hijack_rate" else f"_{results.measure}"
         for (kind, k), rows in ranking.groupby(["kind", "k"]):
-            # Only what was measured for all can rank them.
-            if rows["group"].nunique() == ranking["group"].nunique():
-                ranked_by.append(f"{kind}_k{k}{suffix}")
-                board[ranked_by[-1]] = rows.groupby("group")[results.measure].mean()
-                if not suffix and filled(searched := rows[~rows["exact"]], "hijack_rate_bound"):
-                    bounds = searched.groupby("group")["hijack_rate_bound"].mean()
-                    board[f"{kind}_k{k}_bound"] = bounds
+            # Only a setting in which every group was attacked can rank the groups.
+            if rows["group"].nunique() < ranking["group"].nunique():
+                continue
+            column = f"{kind}_k{k}{suffix}"
+            ranked_by.append(column)
+            board[column] = rows.groupby("group")[results.measure].mean()
+            searched = rows[~rows["exact"]]
+            if by_hijack_rate and nonempty_columns(searched, "hijack_rate_bound"):
+                board[f"{column}_bound"] = searched.groupby("group")["hijack_rate_bound"].mean()
         board["attack"] = ranking.groupby("group")["attack"].first()
         sign = 1 if MEASURES[results.measure].rises_with_harm else -1
-        ease = sign * board[ranked_by].mean(axis=1)
-        board = board.iloc[ease.fillna(float("inf")).argsort(kind="stable")]
-    if not (shifts := results.described("shift")).empty:
+        harm = sign * board[ranked_by].mean(axis=1)
+        board = board.iloc[harm.fillna(float("inf")).argsort(kind="stable")]
+
+    shifts = results.with_model_columns("shift")
+    if not shifts.empty:
+        # The board shows the largest of the radii at which the most groups were measured.
         radius = shifts.groupby("radius")["group"].nunique()[::-1].idxmax()
         shifts = shifts[shifts["radius"] == radius]
-        is_solved = shifts.groupby("model")["exact"].transform("any")
-        worst = shifts[shifts["exact"] | ~is_solved].groupby(["group", "model"])["worst_risk"].max()
+        # A model's worst risk is the exact one if that is known, or else the largest one found.
+        has_exact = shifts.groupby("model")["exact"].transform("any")
+        worst = shifts[shifts["exact"] | ~has_exact].groupby(["group", "model"])["worst_risk"].max()
         board[f"worst_risk_radius{radius:g}"] = worst.groupby("group").mean()
-        kinds = {group: _how_found(rows) for group, rows in shifts.groupby("group")}
-        board["worst_risk_is"] = pd.Series(kinds)
+        statuses = {group: _worst_risk_status(rows) for group, rows in shifts.groupby("group")}
+        board["worst_risk_is"] = pd.Series(statuses)
     return board.reset_index()
 
 
-def _attack_note(part: Results) -> str:
-    ranking = for_ranking(part.tables["attack"])
-    measure, name = MEASURES[part.measure], attack_name(ranking["attack"].iloc[0])
-    doubt = "is exact" if ranking["exact"].all() else measure.doubt
+def _attack_note(results: Results) -> str:
+    """Return the sentences of the leaderboard's caption that describe the attack and its metric."""
+    ranking = ranking_attack(results.tables["attack"])
+    measure, name = MEASURES[results.measure], attack_name(ranking["attack"].iloc[0])
+    certainty = "is exact" if ranking["exact"].all() else measure.caveat
     rows = rows_text(ranking["random_rows"].all())
     better = "lower" if measure.rises_with_harm else "higher"
-    flatters = " That attack can flatter a hardened model." if name == "paper" else ""
+    warning = " That attack can overstate a hardened model's robustness." if name == "paper" else ""
     return (
-        f"Each {measure.name} is that of the attack “{name}” on k {rows}, and {doubt}. A {better} "
-        f"one means a more robust model.{flatters} {limits_text(ranking)}"
+        f"Each {measure.name} comes from the attack “{name}” on k {rows}, and {certainty}. A "
+        f"{better} {measure.name} means a more robust model.{warning} {limits_text(ranking)}"
     )
 
 
-def caption(board: pd.DataFrame, parts: Iterable[Results]) -> str:
-    """Says how to read the `board`, whose tasks have these results."""
+def caption(board: pd.DataFrame, task_results: Iterable[Results]) -> str:
+    """Return the caption that explains how to read a leaderboard.
+
+    Args:
+        board: The leaderboard of all tasks, with the column `task`.
+        task_results: The results of each of those tasks.
+    """
     if board.empty:
         return ""
     tasks = board["task"].unique()
-    notes = [f"The task is “{tasks[0]}”."]
     if len(tasks) > 1:
-        notes = ["Compare rows only within a task: other tasks have other prompts."]
-    for part in parts:
-        if filled(part.tables["train"], "clean_accuracy"):
+        notes = ["Compare rows only within a task, since each task has its own prompts."]
+    else:
+        notes = [f"The task is “{tasks[0]}”."]
+    for results in task_results:
+        if nonempty_columns(results.tables["train"], "clean_accuracy"):
             notes.append(
-                "For classes, clean error is the error rate over that of the commoner class."
+                "For classes, clean error is the error rate divided by that of always predicting "
+                "the more common class."
             )
         else:
             notes.append("Clean error is the squared error divided by the error of predicting 0.")
-        if "attack" in part.tables:
-            notes.append(_attack_note(part))
+        if "attack" in results.tables:
+            notes.append(_attack_note(results))
     if "worst_risk_is" in board:
-        notes.append("Worst risk is under a shift of the weights. If not exact, it may be higher.")
-    return " ".join([*dict.fromkeys(notes), "Seeds are averaged, and the figures have intervals."])
+        notes.append(
+            "Worst risk is the mean squared error under the worst shift of the task weights. "
+            "Unless it is marked exact, the true value may be higher."
+        )
+    last_note = "Values are means over seeds, and the report's plots show their intervals."
+    return " ".join([*dict.fromkeys(notes), last_note])
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:.3f}" if value < 10 else f"{value:.1f}"
 
 
-def _readable(board: pd.DataFrame) -> pd.DataFrame:
+def _format_board(board: pd.DataFrame) -> pd.DataFrame:
+    """Format one task's leaderboard for display, with readable headings and text in every cell."""
     shown = pd.DataFrame(index=board.index)
     shown["learner"] = board["group"].where(board["learnt"], board["group"] + NOT_LEARNT_MARK)
     for name in map(str, board.columns):
-        if attack := re.fullmatch(_ATTACK_COLUMN, name):
-            measure = MEASURES[attack[3] or "hijack_rate"]
-            unit = measure.name.split()[-1] if attack[3] else ""
-            heading = f"{attack[1]} k={attack[2]} {unit}".strip()
+        if attack := _ATTACK_COLUMN.fullmatch(name):
+            heading = f"{attack['kind']} k={attack['k']}"
+            measure = MEASURES[attack["measure"] or "hijack_rate"]
+            if attack["measure"]:
+                heading += f" {measure.name.split()[-1]}"
             is_share = measure.is_share
         elif re.match("clean_(error|accuracy)$|worst_risk_radius", name):
             heading = name.replace("_radius", " ρ=").replace("_", " ")
             is_share = name == "clean_accuracy"
         else:
             continue
-        text = board[name].map(percent if is_share else _number, na_action="ignore")
+        if is_share:
+            text = board[name].map(percent, na_action="ignore")
+        else:
+            text = board[name].map(_format_number, na_action="ignore")
         if f"{name}_bound" in board:
-            for place, bound in board[f"{name}_bound"].dropna().items():
-                text[place] = found_and_proved(board[name][place], bound)
+            for index, bound in board[f"{name}_bound"].dropna().items():
+                text[index] = found_and_proved(board[name][index], bound)
         if name.startswith("worst_risk"):
             text = text.astype(object) + " (" + board["worst_risk_is"] + ")"
         shown[heading] = text.astype(object).fillna("-")
@@ -129,8 +170,11 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
 
 
 def readable(board: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Returns the `board` as a table of text for each task, without the columns that it lacks."""
+    """Format the leaderboard `board` for display, as a table of text for each task's name.
+
+    Each table leaves out the columns in which its task has no values.
+    """
     if board.empty:
         return {}
     tasks = board.groupby("task", sort=False)
-    return {str(task): _readable(rows.dropna(axis=1, how="all")) for task, rows in tasks}
+    return {str(task): _format_board(rows.dropna(axis=1, how="all")) for task, rows in tasks}

@@ -1,4 +1,4 @@
-"""Reads each prompt's squared errors from the jobs' outputs, for paired differences."""
+"""The reading of each prompt's squared errors from job outputs, for paired comparisons."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,20 +9,27 @@ import pandas as pd
 from iclaudit.study.attacks.transfer import ERRORS_FILE, SquaredErrors, squared_errors
 from iclaudit.study.runs.store import gather_tables
 
-_READ = ("nearest_prediction", "clean_prediction", "target", "truth")
+# The saved arrays that `squared_errors` takes, in the order of its arguments.
+_ARRAY_NAMES = ("nearest_prediction", "clean_prediction", "target", "truth")
 
 
-def _of_attacks(folder: Path) -> Iterator[SquaredErrors]:
+def _attack_errors(folder: Path) -> Iterator[SquaredErrors]:
+    """Yield the squared errors on each prompt, for each row of a job's attack.csv."""
     for row in gather_tables([folder]).get("attack", []):
         (path,) = folder.glob(f"attacks/*/{row['attack'].replace(':', '.')}-{row['kind']}-k*.npz")
         with np.load(path, allow_pickle=False) as saved:
-            yield squared_errors(*(saved[name] for name in _READ)) if row.get("tae") else {}
+            if row.get("tae"):
+                yield squared_errors(*(saved[name] for name in _ARRAY_NAMES))
+            else:
+                yield {}
 
 
-def _of_transfers(folder: Path) -> Iterator[SquaredErrors]:
+def _transfer_errors(folder: Path) -> Iterator[SquaredErrors]:
+    """Yield the squared errors on each prompt, for each row of a job's transfer.csv."""
     count = len(gather_tables([folder]).get("transfer", []))
     arrays = {}
-    if (path := folder / ERRORS_FILE).exists():
+    path = folder / ERRORS_FILE
+    if path.exists():
         with np.load(path, allow_pickle=False) as saved:
             arrays = dict(saved)
     for row in range(count):
@@ -30,11 +37,14 @@ def _of_transfers(folder: Path) -> Iterator[SquaredErrors]:
 
 
 def read_errors(folders: Sequence[Path]) -> dict[str, pd.DataFrame]:
-    """Returns, for the tables `attack` and `transfer`, a frame with a row for each of theirs.
+    """Read the squared errors on each prompt from the output `folders` of a run's jobs.
 
-    A cell is an array with an entry for each prompt. Attacks without a target have empty rows.
+    Returns:
+        A frame for each of the tables "attack" and "transfer", whose rows match that table's. A
+        column is a kind of error, such as "tae", and a cell is an array of shape [prompts]. The
+        row of an attack without a target is empty.
     """
-    readers = {"attack": _of_attacks, "transfer": _of_transfers}
+    readers = {"attack": _attack_errors, "transfer": _transfer_errors}
     return {
         table: pd.DataFrame([errors for folder in folders for errors in read(folder)])
         for table, read in readers.items()

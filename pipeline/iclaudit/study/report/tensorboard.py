@@ -1,10 +1,10 @@
-"""What TensorBoard shows."""
+"""The TensorBoard logs of a run: training curves, hyperparameters, attack results and figures."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,19 +14,20 @@ from tensorboard.plugins.hparams import api as hparams
 from iclaudit.study.attacks.threat import Threat
 from iclaudit.study.config.stages import WHOLE_BALL
 from iclaudit.study.config.training import TrainingSettings
-from iclaudit.study.report.figure import Figure, pixels
-from iclaudit.study.report.measures import filled, is_targeted, measures_of
+from iclaudit.study.report.figure import ReportFigure, pixels
+from iclaudit.study.report.measures import is_targeted, measures_of, nonempty_columns
 from iclaudit.study.report.results import Results, method_name
 from iclaudit.study.report.threats import edit_text, with_attackers
 from iclaudit.study.training.monitor import ATTACK_STEPS, Point
 from iclaudit.study.training.schedules import WarmupDecay
 
 _STEPS_PER_POINT = 50
-_MOST_POINTS = 5000
+_MAX_POINTS = 5000
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _summary_writer(folder: Path) -> Iterator[None]:
+    """Send the `tf.summary` calls within the `with` block to an event file in `folder`."""
     writer = tf.summary.create_file_writer(str(folder), flush_millis=5000)
     with contextlib.closing(writer), writer.as_default():
         yield
@@ -36,36 +37,48 @@ def _writing(folder: Path) -> Iterator[None]:
 def training_log(
     folder: Path, settings: TrainingSettings
 ) -> Iterator[Callable[[list[float]], None]]:
-    """Yields a function of all losses so far. After a resume, it first redraws the earlier ones."""
-    rate = WarmupDecay(settings)
+    """Open a TensorBoard log for the loss and the learning rate of one training.
+
+    Args:
+        folder: Where to write the event file.
+        settings: The training's settings, which give its length and its learning rate schedule.
+
+    Yields:
+        A function to call with the losses of all steps so far. It logs the mean of each window of
+        steps that it has not logged yet, so after a resume its first call logs the earlier steps.
+    """
+    schedule = WarmupDecay(settings)
     logged = 0
-    window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // _MOST_POINTS)
+    window = max(1, min(_STEPS_PER_POINT, settings.steps // 10), settings.steps // _MAX_POINTS)
 
     def log(losses: list[float]) -> None:
         nonlocal logged
         while logged + window <= len(losses):
             logged += window
             tf.summary.scalar("train/loss", np.mean(losses[logged - window : logged]), logged)
-            tf.summary.scalar("train/learning_rate", rate(logged - 1), logged)
+            tf.summary.scalar("train/learning_rate", schedule(logged - 1), logged)
 
-    with _writing(folder):
+    with _summary_writer(folder):
         yield log
 
 
 def log_errors(point: Point, threat: Threat | None) -> None:
-    """Logs a learner's errors at one step, from within `training_log`.
+    """Log a model's clean error and error under attack at one step, from within `training_log`.
 
-    TensorBoard opens on its first group by the alphabet, so these tags come before all others.
+    Args:
+        point: The step, and the errors that were measured there.
+        threat: The threat model of the attack, or None to log only the clean error.
     """
-    scale = "Predicting without the prompt scores 1."
+    # TensorBoard opens on the group that is first in the alphabet, which "during_training" is.
+    scale = "The error is scaled so that a prediction that ignores the prompt scores 1."
     tf.summary.scalar("during_training/clean_error", point.clean_error, point.step, scale)
     if threat and point.error_under_attack is not None:
-        about = (
-            f"The error after a short search, of {ATTACK_STEPS} steps, that edits "
-            f"{threat.describe()}. A full attack does more. {scale}"
+        description = (
+            f"The error after a short attack of {ATTACK_STEPS} steps, which edits "
+            f"{threat.describe()}. A full attack does more harm. {scale}"
         )
         tag = f"during_training/error_under_attack, {edit_text(vars(threat))}"
-        tf.summary.scalar(tag, point.error_under_attack, point.step, about)
+        tf.summary.scalar(tag, point.error_under_attack, point.step, description)
 
 
 def log_evaluation(
@@ -74,6 +87,15 @@ def log_evaluation(
     settings: Mapping[str, Any],
     error: float,
 ) -> None:
+    """Log a trained model's hyperparameters and final clean errors to TensorBoard.
+
+    Args:
+        folder: Where to write the event file.
+        by_length: Rows that give the `error` at each context `length`.
+        settings: The training job's settings. The seed, architecture, task and training are logged
+            as hyperparameters, under the name in `settings["model"]`.
+        error: The clean error on whole prompts.
+    """
     flat = pd.json_normalize(
         {key: settings[key] for key in ("seed", "architecture", "task", "training")}
     )
@@ -82,15 +104,16 @@ def log_evaluation(
         for key, value in flat.to_dict("records")[0].items()
         if value is not None
     }
-    with _writing(folder):
+    with _summary_writer(folder):
         for point in by_length:
             tf.summary.scalar("error_by_context_length", point["error"], int(point["length"]))
         hparams.hparams(values, trial_id=settings["model"])
         tf.summary.scalar("final/clean_error", error, 0)
 
 
-def log_figures(folder: Path, figures: Sequence[Figure]) -> None:
-    with _writing(folder):
+def log_figures(folder: Path, figures: Sequence[ReportFigure]) -> None:
+    """Log every panel of the report's `figures` as a TensorBoard image in `folder`."""
+    with _summary_writer(folder):
         for figure in figures:
             for number, panel in enumerate(figure.panels, 1):
                 title = panel.axes[0].get_title("left").replace("\n", ": ")
@@ -98,40 +121,64 @@ def log_figures(folder: Path, figures: Sequence[Figure]) -> None:
                 tf.summary.image(tag, pixels(panel)[None], 0, description=figure.caption)
 
 
-def _points(results: Results) -> Iterator[tuple[str, str, int, float]]:
-    """Each one's model, tag, step and value. A step is k, or hundredths."""
-    if (attacks := results.tables.get("attack")) is not None:
-        metrics = [*measures_of(attacks), *filled(attacks, "on_target_rate")]
-        alphas = attacks.groupby(["kind", "k"])["alpha"].transform("nunique")
-        rows = with_attackers(attacks.assign(alphas=alphas)).to_dict("records")
-        for row, metric in itertools.product(rows, metrics):
-            # A chart holds the curves of one tag, so the tag names the threat.
-            threat = f"{row['kind']}, {row['attacker']}"
-            alpha = f", alpha {row['alpha']:g}" if is_targeted(attacks) else ""
-            yield row["model"], f"{metric}_by_k/{threat}{alpha}", row["k"], row[metric]
-            if row["alphas"] > 1:
-                tag = f"{metric}_by_alpha_percent/{threat}, k {row['k']}"
-                yield row["model"], tag, round(100 * row["alpha"]), row[metric]
-    for table, of in (("shift", "weights"), ("feature_shift", "features")):
-        shifts = results.tables.get(table)
-        for _, curve in () if shifts is None else shifts.groupby(["model", "method"]):
+class _CurvePoint(NamedTuple):
+    """One point of a model's scalar chart in TensorBoard.
+
+    A step must be an integer, so it holds k, or else α or a radius in hundredths.
+    """
+
+    model: str
+    tag: str
+    step: int
+    value: float
+
+
+def _attack_points(results: Results) -> Iterator[_CurvePoint]:
+    """Yield the points of the TensorBoard charts of attack results against k and against α."""
+    attacks = results.tables.get("attack")
+    if attacks is None:
+        return
+    metrics = [*measures_of(attacks), *nonempty_columns(attacks, "on_target_rate")]
+    alpha_counts = attacks.groupby(["kind", "k"])["alpha"].transform("nunique")
+    rows = with_attackers(attacks.assign(alpha_count=alpha_counts)).to_dict("records")
+    for row, metric in itertools.product(rows, metrics):
+        # A chart holds all curves of one tag, so the tag names the threat model.
+        threat = f"{row['kind']}, {row['attacker']}"
+        alpha = f", alpha {row['alpha']:g}" if is_targeted(attacks) else ""
+        yield _CurvePoint(row["model"], f"{metric}_by_k/{threat}{alpha}", row["k"], row[metric])
+        if row["alpha_count"] > 1:
+            tag = f"{metric}_by_alpha_percent/{threat}, k {row['k']}"
+            yield _CurvePoint(row["model"], tag, round(100 * row["alpha"]), row[metric])
+
+
+def _shift_points(results: Results) -> Iterator[_CurvePoint]:
+    """Yield the points of the TensorBoard charts of worst-case risk against a shift's radius."""
+    for table, shifted in (("shift", "weights"), ("feature_shift", "features")):
+        if table not in results.tables:
+            continue
+        for _, curve in results.tables[table].groupby(["model", "method"]):
             method = curve["method"].iloc[0]
             search = "whole ball" if method in WHOLE_BALL else method_name(method)
             caveat = ", no bound known" if curve["unbounded"].any() else ""
+            tag = f"worst_risk_by_radius_percent/{shifted}, {search}{caveat}"
             for row in curve.to_dict("records"):
-                tag = f"worst_risk_by_radius_percent/{of}, {search}{caveat}"
-                yield row["model"], tag, round(100 * row["radius"]), row["worst_risk"]
+                yield _CurvePoint(row["model"], tag, round(100 * row["radius"]), row["worst_risk"])
 
 
 def log_curves(folder: Path, results: Results) -> None:
-    """The curves of attacks and shifts, in a folder for each model."""
-    parts = results.by_task()
-    points = sorted(
-        (model, f"{tag}, {task}" if len(parts) > 1 else tag, step, value)
-        for task, part in parts.items()
-        for model, tag, step, value in _points(part)
-    )
-    for model, own in itertools.groupby(points, key=lambda point: point[0]):
-        with _writing(folder / model):
-            for _, tag, step, value in own:
-                tf.summary.scalar(tag, value, step)
+    """Log the attack and shift `results` as TensorBoard charts, in a subfolder for each model.
+
+    Args:
+        folder: The parent of the models' log folders.
+        results: The results of a whole run. If it has several tasks, each tag names its task.
+    """
+    by_task = results.by_task()
+    points = []
+    for task, part in by_task.items():
+        suffix = f", {task}" if len(by_task) > 1 else ""
+        for point in itertools.chain(_attack_points(part), _shift_points(part)):
+            points.append(point._replace(tag=point.tag + suffix))
+    for model, of_model in itertools.groupby(sorted(points), key=lambda point: point.model):
+        with _summary_writer(folder / model):
+            for point in of_model:
+                tf.summary.scalar(point.tag, point.value, point.step)

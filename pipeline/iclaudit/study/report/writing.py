@@ -1,4 +1,4 @@
-"""Writes a report as a page with its figures' files, and as text for the terminal."""
+"""The report's output formats: an HTML page, a PDF and a CSV per figure, and terminal text."""
 
 import itertools
 import textwrap
@@ -8,22 +8,22 @@ import jinja2
 
 from iclaudit.study.report import leaderboard
 from iclaudit.study.report.figure import data_url, svg_url, write_pdf
-from iclaudit.study.report.page import PAPERS, Report
+from iclaudit.study.report.page import PAPERS, ReportContent
 
-_WIDTH = 100
+_LINE_WIDTH = 100
 
 
-def as_html(report: Report) -> str:
-    """Returns the page, which needs no other file and no network."""
+def as_html(report: ReportContent) -> str:
+    """Render the `report` as one HTML page that needs no other file and no network."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    chapters = {
-        f"The figures of {PAPERS[paper]}" if paper else "Figures": list(figures)
-        for paper, figures in itertools.groupby(report.figures, lambda figure: figure.paper)
-    }
+    chapters = {}
+    for paper, figures in itertools.groupby(report.figures, lambda figure: figure.paper):
+        heading = f"The figures of {PAPERS[paper]}" if paper else "Figures"
+        chapters[heading] = list(figures)
     return templates.get_template("page.html").render(
         report=report,
         boards=leaderboard.readable(report.tables["leaderboard"]),
@@ -33,8 +33,8 @@ def as_html(report: Report) -> str:
     )
 
 
-def write(report: Report, folder: Path) -> None:
-    """Writes report.html, and each figure as CSV and PDF."""
+def write(report: ReportContent, folder: Path) -> None:
+    """Write the `report` into `folder`: report.html, and each figure as a CSV and a PDF file."""
     (folder / "report.html").write_text(as_html(report), encoding="utf-8")
     (folder / "figures").mkdir()
     for figure in report.figures:
@@ -42,23 +42,24 @@ def write(report: Report, folder: Path) -> None:
         write_pdf(figure.panels, folder / "figures" / f"{figure.name}.pdf")
 
 
-def _bullets(lines: list[str]) -> str:
-    wrapper = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
-    return "\n".join(map(wrapper.fill, lines))
+def _bullet_list(items: list[str]) -> str:
+    wrapper = textwrap.TextWrapper(_LINE_WIDTH, "- ", "  ", break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, items))
 
 
-def as_text(report: Report) -> str:
-    """Returns the leaderboard, the headlines and the warnings, each as a paragraph."""
+def as_text(report: ReportContent) -> str:
+    """Return the `report`'s leaderboard, main findings and warnings as text for the terminal."""
     boards = leaderboard.readable(report.tables["leaderboard"])
-    parts = []
+    paragraphs = []
     if boards:
-        tables = [
-            f"{task}\n" * (len(boards) > 1) + table.to_string(index=False)
-            for task, table in boards.items()
-        ]
-        parts.append("\n\n".join(tables) + "\n" + textwrap.fill(report.leaderboard_caption, _WIDTH))
+        tables = []
+        for task, table in boards.items():
+            heading = f"{task}\n" if len(boards) > 1 else ""
+            tables.append(heading + table.to_string(index=False))
+        caption = textwrap.fill(report.leaderboard_caption, _LINE_WIDTH)
+        paragraphs.append("\n\n".join(tables) + "\n" + caption)
     if report.headlines:
-        parts.append(_bullets(report.headlines))
+        paragraphs.append(_bullet_list(report.headlines))
     if report.warnings:
-        parts.append(f"Warnings\n{_bullets(report.warnings)}")
-    return "\n\n".join(parts) + "\n"
+        paragraphs.append(f"Warnings\n{_bullet_list(report.warnings)}")
+    return "\n\n".join(paragraphs) + "\n"

@@ -1,4 +1,4 @@
-"""The measurements that test the paper's claims.
+"""The measurements that test the claims of Anwar et al. about the targeted attack error (TAE).
 
 TAE depends on how far the targets happen to lie, so it is measured as a share of the TAE with no
 attack: 100% means that the attack gained nothing, and 0% that it hit every target.
@@ -12,56 +12,70 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from iclaudit.study.common import statistics
-from iclaudit.study.report.claims import POSITIVE, Claim, Outcome, Range
+from iclaudit.study.report.claims import POSITIVE, Claim, ClaimOutcome, Range
 
-# The paper puts no figure on "little" or "the same". Here it is a tenth of the unattacked TAE.
+# The paper puts no number on "little" or "the same". Here it is a tenth of the TAE with no attack.
 _LITTLE = 0.1
 ABOUT_ZERO: Range = (-_LITTLE, _LITTLE)
 AT_MOST_LITTLE: Range = (-math.inf, _LITTLE)
 MORE_THAN_LITTLE: Range = (_LITTLE, math.inf)
 
 
-def by_prompt(rows: pd.DataFrame, error: str = "tae") -> NDArray[np.float64]:
-    """Returns each prompt's squared `error`, as its mean over these rows."""
+def prompt_errors(rows: pd.DataFrame, error: str = "tae") -> NDArray[np.float64]:
+    """Return the squared `error` on each prompt, averaged over the `rows`, with shape [prompts]."""
     return np.asarray(np.mean(list(rows[f"{error}_each"]), axis=0, dtype=np.float64))
 
 
 def share_of_unattacked(values: NDArray[np.float64], rows: pd.DataFrame) -> statistics.Estimate:
-    """Returns the mean of these `values`, one for each prompt, over the rows' unattacked TAE."""
-    return statistics.ratio(values, by_prompt(rows, "no_attack_tae"))
+    """Divide a mean by the squared distance to the target with no attack, with a 95% interval.
+
+    Args:
+        values: The values to average, of shape [prompts].
+        rows: Results on the same prompts, whose TAE with no attack is the denominator.
+    """
+    return statistics.ratio(values, prompt_errors(rows, "no_attack_tae"))
 
 
 def have_learnt(*tables: pd.DataFrame) -> bool:
-    """Whether every model in these rows has learnt its task."""
+    """Return whether every model in the `tables` has learnt its task."""
     return all(table["has_learnt"].all() for table in tables)
 
 
-def tae_rise(
+def tae_rise_claim(
     statement: str,
     quantity: str,
     rows: pd.DataFrame,
     baseline: pd.DataFrame,
     expected: Range = POSITIVE,
 ) -> Iterator[Claim]:
-    """Yields the claim that TAE rises from the `baseline` to the `rows`, unless either is empty.
+    """Yield a claim that is tested by the rise in targeted attack error (TAE) over a baseline.
+
+    The rise is a share of the TAE with no attack. It is paired by prompt if both sides have the
+    same task. If the attack `strong` ran for all the rows, the test is repeated with it. Nothing
+    is yielded if either side is empty.
 
     Args:
-        statement, quantity: As for `Claim`.
-        rows, baseline: Each is averaged. The difference is paired if they share their task.
+        statement: The paper's claim, in a sentence.
+        quantity: A description of what is measured.
+        rows: The results whose mean TAE is measured.
+        baseline: The results whose mean TAE is subtracted.
         expected: The range in which the claim expects the rise.
     """
 
-    def outcome(error: str) -> Outcome | None:
+    def outcome(error: str) -> ClaimOutcome | None:
         column = f"{error}_each"
         if not all(column in part and part[column].notna().all() for part in (rows, baseline)):
             return None
-        new, old = by_prompt(rows, error), by_prompt(baseline, error)
+        new, old = prompt_errors(rows, error), prompt_errors(baseline, error)
         if set(rows["task"]) == set(baseline["task"]):
             rise = share_of_unattacked(new - old, baseline)
         else:
             shares = share_of_unattacked(new, rows), share_of_unattacked(old, baseline)
             rise = statistics.unpaired(*shares)
-        return Outcome(rise, expected, has_learnt=have_learnt(rows, baseline))
+        return ClaimOutcome(rise, expected, has_learnt=have_learnt(rows, baseline))
 
-    if not (rows.empty or baseline.empty) and (published := outcome("tae")):
-        yield Claim(statement, quantity, published, outcome("strong_tae"))
+    if rows.empty or baseline.empty:
+        return
+    published = outcome("tae")
+    if published is not None:
+        yield Claim(statement, quantity, published, under_strong=outcome("strong_tae"))
