@@ -17,7 +17,7 @@ from iclaudit.study.report import (
     warnings,
 )
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
-from iclaudit.study.report.leaderboard import leaderboard
+from iclaudit.study.report.leaderboard import leaderboard, readable
 from iclaudit.study.report.results import Results, pool_seeds
 from iclaudit.study.report.writing import as_text
 from iclaudit.support.wording import percent
@@ -141,6 +141,15 @@ def test_a_model_that_has_not_learnt_is_marked_and_neither_ranked_nor_in_a_findi
     assert not any("hard" in text for text in report.findings)
     assert "hard (not learnt)" in as_text(report)
     assert report.warnings[0].startswith("not_learnt")
+
+
+def test_each_tasks_leaderboard_has_its_attacks_in_order_of_kind_and_k():
+    shared = {"group": "g", "learnt": True, "clean_error": 0.1}
+    first = {"task": "a", "feature_k2": 0.5, "label_k2": 0.5}
+    second = first | {"task": "b", "feature_k1": 0.5, "feature_k16": 0.5, "label_k1": 0.5}
+    headings = list(readable(pd.DataFrame([shared | first, shared | second]))["b"])
+    attacks = ["feature k=1", "feature k=2", "feature k=16", "label k=1", "label k=2"]
+    assert headings == ["learner", "clean error", *attacks]
 
 
 def test_a_seed_that_has_not_learnt_does_not_flatter_its_group():

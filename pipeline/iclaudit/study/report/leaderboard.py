@@ -140,11 +140,19 @@ def _format_number(value: float) -> str:
     return f"{value:.3f}" if value < 10 else f"{value:.1f}"
 
 
+def _column_order(name: str) -> tuple[int, str, int]:
+    """Return a sort key that puts clean scores first, then attacks by kind and k, then the rest."""
+    if attack := _ATTACK_COLUMN.fullmatch(name):
+        return 1, attack["kind"], int(attack["k"])
+    return (0 if name.startswith("clean_") else 2), "", 0
+
+
 def _format_board(board: pd.DataFrame) -> pd.DataFrame:
     """Format one task's leaderboard for display, with readable headings and text in every cell."""
     shown = pd.DataFrame(index=board.index)
     shown["learner"] = board["group"].where(board["learnt"], board["group"] + NOT_LEARNT_MARK)
-    for name in map(str, board.columns):
+    # The tasks share one table, whose columns are in the order in which the tasks first had them.
+    for name in sorted(map(str, board.columns), key=_column_order):
         if attack := _ATTACK_COLUMN.fullmatch(name):
             heading = f"{attack['kind']} k={attack['k']}"
             measure = MEASURES[attack["measure"] or "hijack_rate"]
