@@ -41,6 +41,11 @@ def test_a_verdict_needs_the_whole_interval(interval, expected, verdict):
     assert ClaimOutcome(estimate, expected, has_learnt=False).verdict == "Undecided"
 
 
+def test_a_large_ratio_has_thousands_separators():
+    outcome = ClaimOutcome(statistics.Estimate(787_654, 0, 2_241_000), POSITIVE)
+    assert outcome.measured_text == "788,000 times (0.0% to 2,240,000 times)"
+
+
 def test_the_intervals_of_a_ratio_a_median_and_a_difference_cover_the_truth():
     random, covered = np.random.default_rng(0), []
     for _ in range(400):

@@ -46,7 +46,7 @@ class ClaimOutcome:
     def _format(self, value: float) -> str:
         """Format a number for the report. A share of 1,000% or more is written as "10 times"."""
         rounded = float(f"{value:.3g}")
-        text = f"{rounded:g}"
+        text = f"{rounded:,.0f}" if 1e3 <= abs(rounded) < 1e12 else f"{rounded:g}"
         if self.is_share:
             text = f"{value:.1%}" if abs(value) < 10 else f"{text} times"
         return text.replace("-", "−")
