@@ -8,8 +8,10 @@ import pytest
 from scipy import stats
 
 from iclaudit.study.common.warnings import WARNINGS
+from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.report import (
     distribution_shift,
+    experiment,
     laws,
     page,
     prompt_outcomes,
@@ -150,6 +152,18 @@ def test_each_tasks_leaderboard_has_its_attacks_in_order_of_kind_and_k():
     headings = list(readable(pd.DataFrame([shared | first, shared | second]))["b"])
     attacks = ["feature k=1", "feature k=2", "feature k=16", "label k=1", "label k=2"]
     assert headings == ["learner", "clean error", *attacks]
+
+
+def test_the_experiment_says_once_what_its_tasks_share():
+    tables = made_up_tables()
+    tables["train"]["task"] = ["short", "long", "short"]
+    attacks = tables["attack"].query("model == 'plain' or k == 3")
+    tables["attack"] = attacks.assign(task=attacks.model.map({"plain": "short", "hard": "long"}))
+    tasks = {"short": TaskSettings(length=20), "long": TaskSettings(length=80)}
+    text = " ".join(experiment.paragraphs(Results(tables, {}, tasks=tasks)))
+    shared = ["A label is", "A prompt is hijacked", "Edits are unbounded"]
+    distinct = ["20 labelled rows", "80 labelled rows", "k = 1, 3.", "k = 3."]
+    assert [text.count(words) for words in shared + distinct] == [1] * 7
 
 
 def test_a_seed_that_has_not_learnt_does_not_flatter_its_group():

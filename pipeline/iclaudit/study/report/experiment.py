@@ -52,36 +52,61 @@ _EDITED_PARTS = {
 }
 
 
-def _task_paragraph(name: str, task: TaskSettings) -> str:
-    """Describe a task's prompts, and how their labels are generated."""
-    details = "" if name == task.description else f" ({task.description})"
-    label = _LABEL_TEXTS.get(task.kind, f"whatever the task family {task.kind} generates")
-    return (
-        f"In the task “{name}”{details}, a prompt has {plural(task.length, 'labelled row')} of "
-        f"{plural(task.dimension, 'feature')}, and a query. The model predicts the query's label "
-        f"from those rows alone. A label is {label}."
-    )
+def _task_paragraph(tasks: Mapping[str, TaskSettings]) -> str:
+    """Describe the prompts of the named `tasks`, saying once how each family generates labels."""
+    sizes_by_family: dict[str, list[str]] = {}
+    for name, task in tasks.items():
+        details = "" if name == task.description else f" ({task.description})"
+        sizes_by_family.setdefault(task.kind, []).append(
+            f"{plural(task.length, 'labelled row')} of {plural(task.dimension, 'feature')} in the "
+            f"task “{name}”{details}"
+        )
+    sentences = ["A model predicts the label of a query from the rows of its prompt alone."]
+    for family, sizes in sizes_by_family.items():
+        label = _LABEL_TEXTS.get(family, f"whatever the task family {family} generates")
+        sentences.append(f"A prompt has {'; '.join(sizes)}. A label is {label}.")
+    return " ".join(sentences)
 
 
-def _attack_paragraph(attacks: pd.DataFrame) -> str:
-    """Describe the threat model of the `attacks`: what may be edited, the goal and the limits."""
-    sizes = ", ".join(map(str, sorted(attacks["k"].unique())))
+def _edits_text(attacks: pd.DataFrame) -> str:
+    """Say what the `attacks` may edit, as in "the label of at most k rows, for k = 1, 3"."""
     parts = " or ".join(attacks["kind"].replace(_EDITED_PARTS).unique())
-    count = f"{attacks['prompts'].max():,} " if "prompts" in attacks else ""
-    return (
-        f"Models are attacked on the same {count}fresh prompts. The attacker edits {parts} of at "
-        f"most k rows, for k = {sizes}, and never edits the query. "
-        f"{_GOAL_TEXTS[measures_of(attacks)[0]]} {limits_text(attacks)}"
-    )
+    sizes = ", ".join(map(str, sorted(attacks["k"].unique())))
+    return f"{parts} of at most k rows, for k = {sizes}"
+
+
+def _attack_paragraphs(attacks_by_task: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+    """Yield descriptions of the threat models: what may be edited, the goal and the limits.
+
+    Tasks that have the same goal, limits and number of prompts share one paragraph.
+    """
+    edits_by_rules: dict[tuple[str, str], dict[str, str]] = {}
+    for task, attacks in attacks_by_task.items():
+        count = f"{attacks['prompts'].max():,} " if "prompts" in attacks else ""
+        rules = f"{_GOAL_TEXTS[measures_of(attacks)[0]]} {limits_text(attacks)}"
+        edits_by_rules.setdefault((count, rules), {})[task] = _edits_text(attacks)
+    for (count, rules), edits_by_task in edits_by_rules.items():
+        sentences = [f"All models of a task are attacked on the same {count}fresh prompts."]
+        distinct_edits = set(edits_by_task.values())
+        if len(edits_by_rules) == 1 and len(distinct_edits) == 1:
+            sentences.append(f"The attacker edits {distinct_edits.pop()}.")
+        else:
+            sentences += [
+                f"In the task “{task}”, the attacker edits {edits}."
+                for task, edits in edits_by_task.items()
+            ]
+        yield " ".join([*sentences, "The query is never edited.", rules])
 
 
 def paragraphs(results: Results) -> Iterator[str]:
     """Yield the paragraphs that describe the tasks, attacks and shifts behind a run's `results`."""
-    for name, part in results.by_task().items():
-        if name in results.tasks:
-            yield _task_paragraph(name, results.tasks[name])
-        if "attack" in part.tables:
-            yield _attack_paragraph(part.tables["attack"])
+    by_task = results.by_task()
+    tasks = {name: results.tasks[name] for name in by_task if name in results.tasks}
+    if tasks:
+        yield _task_paragraph(tasks)
+    yield from _attack_paragraphs(
+        {name: part.tables["attack"] for name, part in by_task.items() if "attack" in part.tables}
+    )
     if "attack" in results.tables:
         names = strongest_first(results.tables["attack"]["attack"])
         yield " ".join(

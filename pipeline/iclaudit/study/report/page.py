@@ -205,7 +205,7 @@ def compose(results: Results) -> ReportContent:
         headlines = [*_verdict_counts(figures), *headlines]
     return ReportContent(
         headlines=headlines[:_MAX_HEADLINES],
-        experiment=list(dict.fromkeys(experiment.paragraphs(results))),
+        experiment=list(experiment.paragraphs(results)),
         models=experiment.models_table(results),
         findings=[finding.text for finding in findings],
         warnings=list(warnings.paragraphs(warnings_table, name_tasks=len(by_task) > 1)),
