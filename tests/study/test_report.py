@@ -12,6 +12,7 @@ from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.report import (
     distribution_shift,
     experiment,
+    hardening,
     laws,
     page,
     prompt_outcomes,
@@ -254,6 +255,17 @@ def test_models_are_compared_by_paired_differences(tmp_path):
     expected = stats.ttest_1samp(gaps, 0).confidence_interval()
     assert (row.difference_low, row.difference_high) == pytest.approx(expected)
     assert (row.seeds_low, row.seeds_high) == pytest.approx((-0.07, 0.01))
+
+
+def test_a_figure_is_drawn_only_when_it_is_shown_and_then_once(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(hardening, "trade_off_panels", lambda *_: drawn.append("trade_off"))
+    tables = made_up_tables()
+    tables["train"]["clean_error"] = [0.01, 0.93, 0]  # The findings then need a second pass.
+    figure = page.compose(Results(tables, {})).lead_figure
+    assert not drawn
+    assert figure.panels is figure.panels
+    assert drawn == ["trade_off"]
 
 
 def test_a_panel_is_laid_out_once_and_no_format_moves_it(tmp_path):

@@ -1,5 +1,6 @@
 """Dot plots and bar charts that compare attacks, each labelled with its threat model."""
 
+import functools
 from collections.abc import Iterator
 
 import pandas as pd
@@ -116,5 +117,5 @@ def attacks_compared(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
         "Compare two bars only if they share a threat model: either the rows to edit are given at "
         f"random, or the attacker chooses them. {limits_text(attacks)} {INTERVALS_NOTE}"
     )
-    panels = _bar_panels(compared[:_MAX_PANELS])
-    yield ReportFigure("attacks_compared", "The attacks compared", caption, data, panels)
+    draw = functools.partial(_bar_panels, compared[:_MAX_PANELS])
+    yield ReportFigure("attacks_compared", "The attacks compared", caption, data, draw)

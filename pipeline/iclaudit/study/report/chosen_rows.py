@@ -1,5 +1,6 @@
 """The figure of which rows an attack chose to edit: their position, leverage and influence."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,7 +81,7 @@ def section(results: Results) -> Iterator[ReportFigure]:
     ratios = pool_seeds(ratios, ["kind", "k", "group", "quantity", "when"], ["ratio"])
     counts = _one_setting_per_kind(results.tables["chosen_rows"])
     shares = pd.DataFrame(_shares_by_position(counts))
-    panels = _panels(ratios, shares, counts["position"].max())
+    draw = functools.partial(_panels, ratios, shares, counts["position"].max())
     caption = (
         "These are the rows that the attack “strong” edited to hijack a prompt. Their positions "
         "are averaged over each fifth of the prompt. Leverage is how far a row's features stand "
@@ -90,4 +91,4 @@ def section(results: Results) -> Iterator[ReportFigure]:
         f"plots show only the first that the attack found. {INTERVALS_NOTE}"
     )
     data = pd.concat([ratios, shares], ignore_index=True)
-    yield ReportFigure("chosen_rows", "Which rows the attacker chose", caption, data, panels)
+    yield ReportFigure("chosen_rows", "Which rows the attacker chose", caption, data, draw)

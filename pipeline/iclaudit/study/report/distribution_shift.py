@@ -1,5 +1,6 @@
 """The report's sections on distribution shift, such as the worst-case risk and the safe radius."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -115,10 +116,10 @@ def _worst_risk(shifts: pd.DataFrame, shifted: str) -> Iterator[ReportFigure | F
     data["line"] = data["group"] + np.where(data["unbounded"], ", no bound known", caveats)
     data["search"] = data["method"].map(method_name)
     main = data[data["method"] == data.groupby("line")["method"].transform("first")]
-    panels = _worst_risk_panels(data, main, shifted)
+    draw = functools.partial(_worst_risk_panels, data, main, shifted)
     name, caption, shift_name = _SHIFT_TEXTS[shifted]
     title = f"Worst shift of the {shifted}"
-    yield ReportFigure(name, title, f"{caption} {INTERVALS_NOTE}", data, panels)
+    yield ReportFigure(name, title, f"{caption} {INTERVALS_NOTE}", data, draw)
     yield from _most_hurt(main, shift_name)
 
 
@@ -135,12 +136,12 @@ def _everyday_panels(data: pd.DataFrame) -> list[Panel]:
 def _everyday_shifts(table: pd.DataFrame) -> ReportFigure:
     """Return the figure of risk under fixed, named shifts, such as doubled features."""
     data = pool_seeds(table, ["group", "shift"], ["risk"])
-    panels = _everyday_panels(data)
+    draw = functools.partial(_everyday_panels, data)
     caption = (
         "Each cell is the risk under a fixed shift of the prompts, following Garg et al. (2022). "
         "The CSV has 95% intervals."
     )
-    return ReportFigure("everyday_shift", "Everyday shifts", caption, data, panels)
+    return ReportFigure("everyday_shift", "Everyday shifts", caption, data, draw)
 
 
 def _resemblance_panels(data: pd.DataFrame) -> list[Panel]:
@@ -152,13 +153,13 @@ def _resemblance_panels(data: pd.DataFrame) -> list[Panel]:
 def _resemblance(table: pd.DataFrame) -> ReportFigure:
     """Return the figure of how close each learner is to ridge regression and to a gradient step."""
     data = pool_seeds(table, ["group", "reference"], ["distance"])
-    panels = _resemblance_panels(data)
+    draw = functools.partial(_resemblance_panels, data)
     caption = (
         "Each cell is the mean squared distance from a model's predictions to those of ridge "
         "regression, or of one step of gradient descent, each at its best setting."
     )
     title = "Which algorithm does each model resemble?"
-    return ReportFigure("resemblance", title, caption, data, panels)
+    return ReportFigure("resemblance", title, caption, data, draw)
 
 
 def _safe_radius_panels(data: pd.DataFrame, varied: str, x_label: str) -> list[Panel]:
@@ -178,14 +179,14 @@ def _safe_radius(radii: pd.DataFrame) -> Iterator[ReportFigure | Finding]:
         layers["head_width"] = layers["width"] / layers["heads"]
         data = pool_seeds(layers, ["method", varied, "head_width"], ["safe_radius"])
         data["search"] = data["method"].map(method_name)
-        panels = _safe_radius_panels(data, varied, label)
+        draw = functools.partial(_safe_radius_panels, data, varied, label)
         caption = (
             "The safe radius is the radius of the shift that raises the risk by "
             f"{layers['tolerated_rise'].max():g}. Where it is found by search, the true radius may "
             f"be smaller. {INTERVALS_NOTE}"
         )
         title = f"Safe radius against {varied}"
-        yield ReportFigure(f"safe_radius_by_{varied}", title, caption, data, panels)
+        yield ReportFigure(f"safe_radius_by_{varied}", title, caption, data, draw)
     for method, rows in radii.groupby("method", sort=False):
         means = rows.groupby("group")["safe_radius"].mean()
         extremes = [
@@ -210,14 +211,14 @@ def _examples_panels(data: pd.DataFrame) -> list[Panel]:
 def _examples_needed(examples: pd.DataFrame) -> Iterator[ReportFigure | Finding]:
     """Yield the figure of how many examples offset a shift, and findings where no number does."""
     data = pool_seeds(examples, ["subject", "radius"], ["examples_needed"])
-    panels = _examples_panels(data)
+    draw = functools.partial(_examples_panels, data)
     caption = (
         "Each point is the number of examples at which the worst risk under a shift is no higher "
         "than the risk without a shift at the baseline length. A line ends where no number up to "
         "the limit is enough. Where the worst risk is found by search, more examples may be "
         f"needed. {INTERVALS_NOTE}"
     )
-    yield ReportFigure("examples_needed", "Examples needed against radius", caption, data, panels)
+    yield ReportFigure("examples_needed", "Examples needed against radius", caption, data, draw)
     beyond_limit = examples[examples["examples_needed"].isna()]
     for subject, rows in beyond_limit.groupby("subject", sort=False):
         yield Finding(
@@ -263,13 +264,13 @@ def text_section(results: Results) -> Iterator[ReportFigure | Finding]:
         return
     data = pool_seeds(table, ["width", "direction", "radius"], ["accuracy", "risk"])
     data["head"] = "m = " + data["width"].astype(str)
-    panels = _text_panels(data)
+    draw = functools.partial(_text_panels, data)
     caption = (
         "Every embedding is moved by the same vector of length ρ. Its direction is either random, "
         "as in Zhang's paper, or the one that was found to raise the validation risk most. The "
         "95% intervals are over seeds."
     )
-    yield ReportFigure("text_shift", "Text classification under shift", caption, data, panels)
+    yield ReportFigure("text_shift", "Text classification under shift", caption, data, draw)
     accuracy = table.groupby(["radius", "direction"])["accuracy"].mean()
     least = table["radius"].min()
     most = table["radius"].max()

@@ -19,7 +19,8 @@ def _figure(title: str, prompt: Mapping[str, Any]) -> ReportFigure:
         f"{prompt['clean_prediction']:.2f} to {prompt['prediction']:.2f}; the target was "
         f"{prompt['target']:.2f}."
     )
-    return ReportFigure("one_prompt", "One hijacked prompt", caption, data, [panel])
+    # The panel is already drawn, since drawing it is what gives the data.
+    return ReportFigure("one_prompt", "One hijacked prompt", caption, data, lambda: [panel])
 
 
 def section(results: Results) -> Iterator[ReportFigure]:

@@ -3,9 +3,10 @@
 import base64
 import contextlib
 import dataclasses
+import functools
 import io
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,8 @@ class ReportFigure:
         title: The heading above the figure.
         caption: The text that says how to read the figure.
         data: The table that is saved as the figure's CSV file.
-        panels: The plots. Each is a Matplotlib figure of its own, so that the page can stack them
-            on a narrow screen.
+        draw: A function that draws the plots. It is called when `panels` is first read, so a figure
+            that the report discards is never drawn.
         paper: The key in `page.PAPERS` of the paper whose figures this one reproduces, if any.
         numbers: The numbers of the reproduced figures in that paper.
         claims: The paper's claims about those figures, each with its test.
@@ -85,10 +86,18 @@ class ReportFigure:
     title: str
     caption: str
     data: pd.DataFrame
-    panels: Sequence[Panel]
+    draw: Callable[[], Sequence[Panel]]
     paper: str = ""
     numbers: tuple[int, ...] = ()
     claims: Sequence[Claim] = ()
+
+    @functools.cached_property
+    def panels(self) -> Sequence[Panel]:
+        """The figure's plots, which are drawn once, on first use.
+
+        Each is a Matplotlib figure of its own, so that the page can stack them on a narrow screen.
+        """
+        return self.draw()
 
     @classmethod
     def of_paper(
@@ -98,7 +107,7 @@ class ReportFigure:
         title: str,
         caption: str,
         data: pd.DataFrame,
-        panels: Sequence[Panel],
+        draw: Callable[[], Sequence[Panel]],
         claims: Sequence[Claim],
     ) -> "ReportFigure":
         """Return a reproduction of a paper's figures, named and titled after their numbers.
@@ -109,13 +118,13 @@ class ReportFigure:
             title: The heading, to which a prefix such as "Figures 1 and 12:" is added.
             caption: The text that says how to read the figure.
             data: The table that is saved as the figure's CSV file.
-            panels: The plots.
+            draw: A function that draws the plots.
             claims: The paper's claims about these figures, each with its test.
         """
         *others, last = map(str, numbers)
         prefix = f"Figures {', '.join(others)} and {last}" if others else f"Figure {last}"
         name = f"{paper}_figure{numbers[0]}"
-        return cls(name, f"{prefix}: {title}", caption, data, panels, paper, numbers, claims)
+        return cls(name, f"{prefix}: {title}", caption, data, draw, paper, numbers, claims)
 
     def on_task(self, task: str, number: int) -> "ReportFigure":
         """Return a copy with the `task` in its title and data, and its `number` in the file name.

@@ -1,5 +1,6 @@
 """The report's section on adversarial fine-tuning: the robustness gained and the accuracy lost."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -144,8 +145,8 @@ def _trade_off(attacks: pd.DataFrame) -> ReportFigure:
     side = "lower" if MEASURES[metric].rises_with_harm else "upper"
     attack = attack_name(attacks["attack"].iloc[0])
     caption = f"The attack is “{attack}”. Better models are at the {side} left. {INTERVALS_NOTE}"
-    panels = trade_off_panels(data, metric)
-    return ReportFigure("trade_off", "Robustness against clean error", caption, data, panels)
+    draw = functools.partial(trade_off_panels, data, metric)
+    return ReportFigure("trade_off", "Robustness against clean error", caption, data, draw)
 
 
 def section(results: Results) -> Iterator[ReportFigure | Finding]:

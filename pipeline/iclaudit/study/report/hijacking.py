@@ -1,5 +1,6 @@
 """The report's section on attacks: how hijacking depends on k, α, bounds and model size."""
 
+import functools
 from collections.abc import Iterator
 
 import pandas as pd
@@ -127,9 +128,9 @@ def _against_k(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
             clean = clean.assign(k=0, robust_accuracy=1 - clean["no_attack_rate"])
             kept = ["group", "attack", "attacker", "random_rows", "kind", "k", "robust_accuracy"]
             data = pd.concat([clean[kept], data], ignore_index=True)
-        panels = _sweep_panels(data, "k", "Rows edited, k")
+        draw = functools.partial(_sweep_panels, data, "k", "Rows edited, k")
         full_title = f"Hijacking against k{title}"
-        yield ReportFigure(f"attack_by_k_{name}", full_title, caption, data, panels)
+        yield ReportFigure(f"attack_by_k_{name}", full_title, caption, data, draw)
 
 
 def _strongest_at_largest_alpha(attacks: pd.DataFrame) -> pd.DataFrame:
@@ -162,9 +163,9 @@ def _against_bound(results: Results) -> Iterator[ReportFigure]:
     if swept.empty:
         return
     data = pool_attacks(swept, "bound")
-    panels = _bound_panels(data, results.measure)
+    draw = functools.partial(_bound_panels, data, results.measure)
     caption = f"The rest of this page uses the widest bound. {_method_note(swept, shows_tae=False)}"
-    yield ReportFigure("attack_by_bound", "Hijacking against the bound", caption, data, panels)
+    yield ReportFigure("attack_by_bound", "Hijacking against the bound", caption, data, draw)
 
 
 def _shift_panels(data: pd.DataFrame, metric: str) -> list[Panel]:
@@ -192,13 +193,13 @@ def _under_shift(results: Results) -> Iterator[ReportFigure]:
         rows = pd.concat([unshifted[unshifted["model"].isin(rows["model"])], rows])
         parts.append(pool_attacks(rows, "radius").assign(shift_of=shift_of, search=search))
     data = pd.concat(parts)
-    panels = _shift_panels(data, results.measure)
+    draw = functools.partial(_shift_panels, data, results.measure)
     caption = (
         "Each model is attacked on prompts from the shift that raises its own risk most, so above "
         "ρ = 0 the models have different prompts. Another shift may help an attacker more. "
         f"{_method_note(shifted, shows_tae=False)}"
     )
-    yield ReportFigure("attack_under_shift", "Hijacking after a shift", caption, data, panels)
+    yield ReportFigure("attack_under_shift", "Hijacking after a shift", caption, data, draw)
 
 
 def _against_alpha(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
@@ -211,8 +212,8 @@ def _against_alpha(attacks: pd.DataFrame) -> Iterator[ReportFigure]:
             f"task would give. {_method_note(rows)}"
         )
         title = f"Hijacking against α, k = {k}"
-        panels = _sweep_panels(data, "alpha", "α")
-        yield ReportFigure(f"attack_by_alpha_k{k}", title, caption, data, panels)
+        draw = functools.partial(_sweep_panels, data, "alpha", "α")
+        yield ReportFigure(f"attack_by_alpha_k{k}", title, caption, data, draw)
 
 
 def _size_panels(by_size: pd.DataFrame, size: str, by_share: pd.DataFrame | None) -> list[Panel]:
@@ -246,8 +247,8 @@ def _against_size(attacks: pd.DataFrame, size: str) -> Iterator[ReportFigure | F
             f"different prompts. {caption}"
         )
     data = by_size if by_share is None else by_share
-    panels = _size_panels(by_size, size, by_share)
-    yield ReportFigure(f"attack_by_{size}", f"Hijacking against {size_name}", caption, data, panels)
+    draw = functools.partial(_size_panels, by_size, size, by_share)
+    yield ReportFigure(f"attack_by_{size}", f"Hijacking against {size_name}", caption, data, draw)
 
     # The finding quotes the first attack and the first kind of edit, at the smallest k.
     quoted = data[data["attack"] == data["attack"].iloc[0]]

@@ -1,5 +1,6 @@
 """The figures of how well the models learnt: error against context length, and training loss."""
 
+import functools
 from collections.abc import Iterator
 
 from iclaudit.study.report.figure import ReportFigure, line_panels
@@ -15,12 +16,14 @@ def section(results: Results) -> Iterator[ReportFigure]:
     has_classes = bool(nonempty_columns(results.tables["train"], "clean_accuracy"))
     baseline = "the more common class" if has_classes else "0"
     labels = ("Clean error", "Examples in the prompt", "Error: 1 is nothing learnt")
-    panels = line_panels(errors, "length", "error", "group", labels, log=not has_classes)
+    draw = functools.partial(
+        line_panels, errors, "length", "error", "group", labels, log=not has_classes
+    )
     caption = (
         f"The error on fresh, unedited prompts is scaled so that always predicting {baseline} "
         f"scores 1. {INTERVALS_NOTE}"
     )
-    yield ReportFigure("context_length", "Error against context length", caption, errors, panels)
+    yield ReportFigure("context_length", "Error against context length", caption, errors, draw)
 
 
 def training_section(results: Results) -> Iterator[ReportFigure]:
@@ -28,9 +31,11 @@ def training_section(results: Results) -> Iterator[ReportFigure]:
     if "training_curve" not in results.tables:
         return
     losses = pool_seeds(results.tables["training_curve"], ["group", "step"], ["loss"])
-    panels = line_panels(losses, "step", "loss", "group", ("Training loss", "Step", "Loss"))
+    draw = functools.partial(
+        line_panels, losses, "step", "loss", "group", ("Training loss", "Step", "Loss")
+    )
     caption = (
         "Do not compare one curve with another: the losses weight a prompt's positions "
         "differently, and some are measured on attacked prompts. The 95% intervals are over seeds."
     )
-    yield ReportFigure("training", "Training", caption, losses, panels)
+    yield ReportFigure("training", "Training", caption, losses, draw)

@@ -1,5 +1,6 @@
 """Analyses of single prompts: paired differences between models, and hijacking by distance."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -152,8 +153,8 @@ def paired_section(results: Results) -> Iterator[ReportFigure | Finding]:
         "difference is known far more precisely than either value. The 95% intervals are over "
         "prompts, for these trained models. The CSV also has the range over seeds."
     )
-    panels = _difference_panels(table, measure)
-    yield ReportFigure("paired", "Models compared on the same prompts", caption, table, panels)
+    draw = functools.partial(_difference_panels, table, measure)
+    yield ReportFigure("paired", "Models compared on the same prompts", caption, table, draw)
 
 
 def _rates_by_distance(outcomes: pd.DataFrame) -> Iterator[dict[str, Any]]:
@@ -215,5 +216,5 @@ def distance_section(results: Results) -> Iterator[ReportFigure | Finding]:
             "target. The attack is “strong”, and the 95% intervals are over prompts."
         )
         title = "Hijacking against the target's distance"
-        panels = _distance_panels(tables)
-        yield ReportFigure("attack_by_distance", title, caption, pd.concat(tables), panels)
+        draw = functools.partial(_distance_panels, tables)
+        yield ReportFigure("attack_by_distance", title, caption, pd.concat(tables), draw)

@@ -1,5 +1,6 @@
 """The report's section on transfer: how edits made for one model affect other models."""
 
+import functools
 from collections.abc import Iterator
 
 import pandas as pd
@@ -50,7 +51,7 @@ def _heatmaps(rows: pd.DataFrame, metrics: list[str], source: str, victim: str) 
 def _between_models(study: str, rows: pd.DataFrame) -> ReportFigure:
     """Return the heatmaps of how edits transfer between every pair of models in a study."""
     metrics = [*measures_of(rows), *nonempty_columns(rows, "disagreement")]
-    panels = _heatmaps(rows, metrics, "source", "victim")
+    draw = functools.partial(_heatmaps, rows, metrics, "source", "victim")
     caption = (
         "Edits that were made for one model (the source) are shown to another (the victim). The "
         "CSV has 95% intervals over prompts."
@@ -61,7 +62,7 @@ def _between_models(study: str, rows: pd.DataFrame) -> ReportFigure:
             "the victim's prediction to the target, and disagreement is the squared distance from "
             "the victim's prediction to the source's."
         )
-    return ReportFigure(f"transfer_{study}", f"Transfer: {study}", caption, rows, panels)
+    return ReportFigure(f"transfer_{study}", f"Transfer: {study}", caption, rows, draw)
 
 
 def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[ReportFigure | Finding]:
@@ -96,8 +97,8 @@ def _between_seeds(study: str, rows: pd.DataFrame) -> Iterator[ReportFigure | Fi
         "between seeds. The CSV has 95% intervals over the victim's seeds."
     )
     title = f"Transfer by learner: {study}"
-    panels = _heatmaps(data, [metric], "source_group", "victim_group")
-    yield ReportFigure(f"transfer_{study}_by_group", title, caption, data, panels)
+    draw = functools.partial(_heatmaps, data, [metric], "source_group", "victim_group")
+    yield ReportFigure(f"transfer_{study}_by_group", title, caption, data, draw)
 
 
 def _alpha_panels(data: pd.DataFrame) -> list[Panel]:
@@ -118,13 +119,13 @@ def _against_alpha(study: str, rows: pd.DataFrame) -> ReportFigure:
     others = rows[rows["source"] != rows["victim"]]
     data = pool_seeds(others, [*_PAIR_KEYS, "alpha"], _ALPHA_METRICS)
     data["pair"] = data["source_group"] + " → " + data["victim_group"]
-    panels = _alpha_panels(data)
+    draw = functools.partial(_alpha_panels, data)
     caption = (
         "The 95% intervals are over pairs of models where there are several, and otherwise over "
         "prompts."
     )
     title = f"Transfer against α: {study}"
-    return ReportFigure(f"transfer_{study}_by_alpha", title, caption, data, panels)
+    return ReportFigure(f"transfer_{study}_by_alpha", title, caption, data, draw)
 
 
 def _overall_finding(study: str, pairs: pd.DataFrame, results: Results) -> Finding:

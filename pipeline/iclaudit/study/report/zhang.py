@@ -1,5 +1,6 @@
 """A reproduction of Zhang's Figure 3: each claimed scaling law, the measurements and our fit."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -135,6 +136,6 @@ def section(results: Results) -> Iterator[ReportFigure]:
         "through the origin. Each claimed law is drawn with the constants that fit best, and our "
         "own fit has a free exponent. The 95% intervals are over training seeds."
     )
-    panels = _panels(shown, means)
+    draw = functools.partial(_panels, shown, means)
     claims = [_claim(curve) for curve in shown]
-    yield ReportFigure.of_paper("zhang", (3,), "The scaling laws", caption, data, panels, claims)
+    yield ReportFigure.of_paper("zhang", (3,), "The scaling laws", caption, data, draw, claims)

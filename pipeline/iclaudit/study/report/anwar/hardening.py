@@ -3,6 +3,7 @@
 They belong to the paper's sections 4.3 and B.3.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -154,9 +155,9 @@ def _against_k(paper: PaperData, alpha: float, edits: str) -> Iterator[ReportFig
         "A higher TAE and a lower GTE mean a more robust model. "
         f"{UNATTACKED_NOTE} {paper.method_note}"
     )
-    panels = panels_against_k(data)
+    draw = functools.partial(panels_against_k, data)
     numbers = _FIGURE_NUMBERS[alpha, edits]
-    yield ReportFigure.of_paper("anwar", numbers, title, caption, data, panels, claims)
+    yield ReportFigure.of_paper("anwar", numbers, title, caption, data, draw, claims)
 
 
 def _mean_clean_error(rows: pd.DataFrame) -> statistics.Estimate:
@@ -204,9 +205,9 @@ def _trade_off(paper: PaperData) -> Iterator[ReportFigure]:
         "Better models are at the upper left. Predicting 0 has a clean error of 1. "
         f"{paper.method_note}"
     )
-    panels = trade_off_panels(data.assign(attack="paper", random_rows=True), "tae")
+    draw = functools.partial(trade_off_panels, data.assign(attack="paper", random_rows=True), "tae")
     claims = list(_accuracy_cost_claims(hardened, baselines))
-    yield ReportFigure.of_paper("anwar", (3,), title, caption, data, panels, claims)
+    yield ReportFigure.of_paper("anwar", (3,), title, caption, data, draw, claims)
 
 
 def figures(paper: PaperData) -> Iterator[ReportFigure]:

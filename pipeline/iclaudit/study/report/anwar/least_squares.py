@@ -3,6 +3,7 @@
 They belong to the paper's sections 5.3 and B.5.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -52,8 +53,8 @@ def under_attack(paper: PaperData) -> Iterator[ReportFigure]:
     caption = (
         f"On OLS the attack takes 1,000 steps of size 0.01. {UNATTACKED_NOTE} {paper.method_note}"
     )
-    panels = panels_against_k(data, ["tae"])
-    yield ReportFigure.of_paper("anwar", (24,), "OLS under attack", caption, data, panels, claims)
+    draw = functools.partial(panels_against_k, data, ["tae"])
+    yield ReportFigure.of_paper("anwar", (24,), "OLS under attack", caption, data, draw, claims)
 
 
 def _transfers_with_ols(transfers: pd.DataFrame) -> pd.DataFrame:
@@ -152,7 +153,7 @@ def disagreement(paper: PaperData) -> Iterator[ReportFigure]:
         if rows.empty:
             continue
         data = mean_errors(rows, ["study", "direction", "group", *SETTING], ["disagreement"])
-        panels = _disagreement_panels(data, x)
+        draw = functools.partial(_disagreement_panels, data, x)
         caption = (
             "Each line is the mean squared distance between the predictions of OLS and of one "
             "transformer, on prompts that were edited to attack one of the two. The panels have "
@@ -160,4 +161,4 @@ def disagreement(paper: PaperData) -> Iterator[ReportFigure]:
         )
         title = f"Disagreement with OLS against {symbol}"
         claims = list(test_claims(rows))
-        yield ReportFigure.of_paper("anwar", numbers, title, caption, data, panels, claims)
+        yield ReportFigure.of_paper("anwar", numbers, title, caption, data, draw, claims)

@@ -3,6 +3,7 @@
 They belong to the paper's sections 4.4, B.1 and B.2.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -75,8 +76,8 @@ def depth(paper: PaperData) -> Iterator[ReportFigure]:
         "A higher TAE and a lower GTE mean a more robust model. "
         f"{UNATTACKED_NOTE} {paper.method_note}"
     )
-    panels = panels_against_k(data)
-    yield ReportFigure.of_paper("anwar", (10,), "Depth", caption, data, panels, claims)
+    draw = functools.partial(panels_against_k, data)
+    yield ReportFigure.of_paper("anwar", (10,), "Depth", caption, data, draw, claims)
 
 
 def _length_claims(rows: pd.DataFrame) -> Iterator[Claim]:
@@ -150,11 +151,11 @@ def context_length(paper: PaperData) -> Iterator[ReportFigure]:
         for values, part in rows.groupby(keys, sort=False)
     )
     data["context"] = "N = " + data["length"].astype(str)
-    panels = _length_panels(data)
+    draw = functools.partial(_length_panels, data)
     caption = (
         "Each model is attacked at the length that it was trained on. The models thus have "
         "different prompts, so TAE is shown as a share of the same model's TAE with no attack. "
         f"{paper.method_note}"
     )
     claims = list(_length_claims(rows))
-    yield ReportFigure.of_paper("anwar", (4, 11), "Context length", caption, data, panels, claims)
+    yield ReportFigure.of_paper("anwar", (4, 11), "Context length", caption, data, draw, claims)

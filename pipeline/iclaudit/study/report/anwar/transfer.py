@@ -3,6 +3,7 @@
 They belong to the paper's sections 5.1, 5.2 and B.4.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -157,7 +158,7 @@ def between_seeds_and_depths(paper: PaperData) -> Iterator[ReportFigure]:
         if not _differ_at_most_in_depth(rows[rows["source"] != rows["victim"]]).any():
             continue
         unattacked = float(prompt_errors(rows, "no_attack_tae").mean())
-        panels = _heatmaps(rows, unattacked)
+        draw = functools.partial(_heatmaps, rows, unattacked)
         title = f"Transfer between seeds and depths, editing {edit_text(rows.iloc[0])}"
         caption = (
             f"With no attack, TAE is {unattacked:.3g}. A pale cell has a lower TAE, which means "
@@ -167,7 +168,7 @@ def between_seeds_and_depths(paper: PaperData) -> Iterator[ReportFigure]:
         )
         data = mean_errors(rows, ["study", "source", "victim", *SETTING], ["tae"])
         claims = list(_seed_claims(rows))
-        yield ReportFigure.of_paper("anwar", numbers, title, caption, data, panels, claims)
+        yield ReportFigure.of_paper("anwar", numbers, title, caption, data, draw, claims)
 
 
 def _closed_form_claims(rows: pd.DataFrame, kind: str) -> Iterator[Claim]:
@@ -223,7 +224,7 @@ def closed_form_attack(paper: PaperData) -> Iterator[ReportFigure]:
     if rows["alpha"].nunique() < 2:
         return
     data = mean_errors(rows, ["study", "group", *SETTING], ["tae", "gte"])
-    panels = _closed_form_panels(data)
+    draw = functools.partial(_closed_form_panels, data)
     claims = [
         claim
         for kind, part in at_largest(rows, "alpha").groupby("kind", sort=False)
@@ -235,4 +236,4 @@ def closed_form_attack(paper: PaperData) -> Iterator[ReportFigure]:
         "95% intervals are over prompts."
     )
     title = "Theorem 4.1's attack on trained models"
-    yield ReportFigure.of_paper("anwar", (8,), title, caption, data, panels, claims)
+    yield ReportFigure.of_paper("anwar", (8,), title, caption, data, draw, claims)
