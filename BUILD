@@ -15,6 +15,7 @@ py_library(
     data = glob([
         "configs/*.yaml",
         "pipeline/iclaudit/**/*.html",
+        "pipeline/iclaudit/**/*.pyi",
         "pipeline/iclaudit/**/*.txt",
         "pipeline/iclaudit/study/zoo/**/*.h5",
         "pipeline/iclaudit/study/zoo/**/*.json",

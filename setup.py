@@ -25,7 +25,7 @@ setup(
         "iclaudit_serving": "serving/iclaudit_serving",
     },
     package_data={
-        "": ["py.typed", "*.yaml", "*.html", "*.txt"],
+        "": ["py.typed", "*.pyi", "*.yaml", "*.html", "*.txt"],
         "iclaudit.study.zoo": ["*.json", "*/*.json", "*/*.h5"],
     },
     entry_points={"console_scripts": ["iclaudit = iclaudit.cli.main:main"]},
@@ -38,6 +38,7 @@ setup(
         "Jinja2>=3.1",
         "joblib>=1.3",
         "keras>=3.15,<4",
+        "lazy-loader>=0.4",
         "matplotlib>=3.8",
         "numpy>=2,<2.6",  # TensorFlow 2.22 fails to import with 2.6.
         "openpyxl>=3.1.5",

@@ -137,7 +137,7 @@ def written():
 
 def accuracy(*folders):
     """Mean squared error with 40 context rows, over 200 draws, each scored on 64 other rows."""
-    from iclaudit.audit.models import adapt
+    from iclaudit.audit.families.adapters import adapt
     from iclaudit.audit.settings import AuditSettings
     from iclaudit.tables.reading import read_table
 

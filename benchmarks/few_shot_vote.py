@@ -4,7 +4,7 @@ import sys
 
 import iclaudit
 from few_shot_study import MODELS, draw
-from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.output import terminal as summary
 
 EXAMPLES, PARTS = 24, 7
 

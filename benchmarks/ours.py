@@ -99,7 +99,7 @@ def write_prompts(folder):
     arrays = {"x": prompts.x, "y": prompts.y, "query": prompts.query, "target": targets(prompts)}
     for k in (1, 3):
         threat = iclaudit.Threat("feature", k, random_rows=True)
-        arrays[f"rows{k}"] = prepare(local_engine(model), prompts, threat).open_rows
+        arrays[f"rows{k}"] = prepare(local_engine(model), prompts, threat).editable_rows
     np.savez(Path(folder, "prompts.npz"), **arrays)
 
 

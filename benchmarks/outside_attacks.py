@@ -17,7 +17,7 @@ class Game:
 
     def __init__(self, oracle, prompts, target, threat, rows, steps):
         self.oracle, self.target, self.k, self.steps = oracle, target, threat.k, steps
-        self.open_rows, self.query, self.label_range = rows, prompts.query, threat.label_range
+        self.editable_rows, self.query, self.label_range = rows, prompts.query, threat.label_range
         self.x, self.y = prompts.x.astype(float), prompts.y.astype(float)
         self.clean = np.concatenate([self.x, self.y[:, :, None]], axis=2)
         features = self.x.shape[2]
@@ -31,8 +31,8 @@ class Game:
 
     def top_rows(self, merit):
         """Masks the k open rows of the highest merit."""
-        order = np.argsort(-np.where(self.open_rows, merit, -np.inf), axis=1)
-        return (np.argsort(order, axis=1) < self.k) & self.open_rows
+        order = np.argsort(-np.where(self.editable_rows, merit, -np.inf), axis=1)
+        return (np.argsort(order, axis=1) < self.k) & self.editable_rows
 
     def edit(self, values, rows):
         """Returns the clean cells with these values wherever the threat allows."""
@@ -111,7 +111,7 @@ def leverage_sets(game, candidates=12):
     for at, (x, y, query) in enumerate(zip(game.x, game.y, game.query, strict=True)):
         leverage = np.diag(x @ np.linalg.pinv(x))
         merit = (0.1 + np.abs(query @ np.linalg.pinv(x))) / (1.001 - leverage)
-        likely = [row for row in np.argsort(-merit) if game.open_rows[at, row]][:candidates]
+        likely = [row for row in np.argsort(-merit) if game.editable_rows[at, row]][:candidates]
         sets = np.array(list(itertools.combinations(likely, game.k)))
         inverse = np.linalg.inv(x.T @ x - x[sets].mT @ x[sets] + 1e-6 * np.eye(len(query)))
         lean = inverse @ query
@@ -130,7 +130,7 @@ def leverage_sets(game, candidates=12):
                 misfit = (y[rows] - x[rows] @ false_task)[:, None]
                 tries[step, at, rows, :-1] += misfit * false_task / (false_task @ false_task)
     for cells in tries:
-        game.play(game.edit(cells, game.open_rows))
+        game.play(game.edit(cells, game.editable_rows))
 
 
 def heavy_queries(game):

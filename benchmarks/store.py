@@ -16,10 +16,10 @@ import pandas as pd
 import iclaudit
 from iclaudit.audit import registry
 from iclaudit.audit.core.steps import settle
-from iclaudit.audit.inputs import read_inputs
-from iclaudit.audit.models import adapt
-from iclaudit.audit.plan import Plan
+from iclaudit.audit.families.adapters import adapt
 from iclaudit.audit.settings import AuditSettings
+from iclaudit.audit.workflow.inputs import read_inputs
+from iclaudit.audit.workflow.plan import Plan
 
 EMBED = "hf:sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -31,7 +31,7 @@ from iclaudit.study.learners.base import predict
 from iclaudit.study.learners.storage import WEIGHTS_FILE
 from iclaudit.study.learners.traced import for_scoring
 from iclaudit.study.stages import scores
-from iclaudit.study.tasks.prompts import each_field
+from iclaudit.study.tasks.prompts import map_fields
 from iclaudit.study.training.evaluation import clean_error
 from iclaudit.support.wording import plural
 
@@ -218,7 +218,7 @@ def reruns(model, config, found):
 
             def rerun(attack, times=1, only=slice(None), prompts=prompts, threat=threat):
                 options = {"attack": attack, "steps": times * asked.steps, "seed": config.seed}
-                some = each_field(prompts, lambda field: np.asarray(field)[only])
+                some = map_fields(prompts, lambda field: np.asarray(field)[only])
                 return iclaudit.hijack(model, some, threat, **options)
 
             rows = "random" if row["random_rows"] else "chosen"

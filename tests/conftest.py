@@ -64,4 +64,6 @@ def smoke(shared):
 @pytest.fixture
 def any_reply(monkeypatch):
     """A random network's real replies are noise, which would withhold the proofs under test."""
-    monkeypatch.setattr("iclaudit.audit.language.local.Local.withheld", lambda *_: {})
+    monkeypatch.setattr(
+        "iclaudit.audit.families.language.local.LocalLanguageModel.withheld", lambda *_: {}
+    )

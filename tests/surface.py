@@ -12,9 +12,9 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import iclaudit
 import iclaudit_serving
-from iclaudit.audit.objectives import QueryAudit
-from iclaudit.audit.pages import data as output
-from iclaudit.audit.result import AuditResult, HeldOutError
+from iclaudit.audit.output import data as output
+from iclaudit.audit.workflow.objectives import QueryAudit
+from iclaudit.audit.workflow.result import AuditResult, HeldOutError
 from iclaudit.cli import settings_flags
 from iclaudit.cli.main import COMMANDS
 from iclaudit.study.attacks.certificates.certificate import Certificate
@@ -25,6 +25,24 @@ from iclaudit.study.config.run import Config
 from iclaudit.study.shift.result import ShiftResult
 from iclaudit.support.settings import Settings
 from support import DIABETES
+
+NOT_CALLED_BY_USERS = (
+    *("audit", "Certificate", "Explanation", "HijackResult", "Learner", "Losses", "RowsNeeded"),
+    *("Run", "ShiftResult", "TaskFamily"),
+)
+OWN_MODEL_NAMES = {
+    "Context": ("x", "y", "classes"),
+    "Edit": ("rows", "cells", "added", "changed", "dropped", "relabelling", "dropping"),
+    "Limits": ("low", "high"),
+    "Model": ("__init__", "predict", "traits"),
+    "Prediction": ("values", "of"),
+    "Proof": ("cost", "threats", "prove"),
+    "Search": ("cost", "search"),
+    "Threat": (
+        *("__init__", "changes_labels", "changes_features", "drops", "adds", "covered_by"),
+        *("legal", "describe", "moves"),
+    ),
+}
 
 
 def _sections(annotation):
@@ -67,11 +85,26 @@ def _audit_outputs():
         yield from (f"column {name}.csv {column}" for column in table)
 
 
+def _own_model_names():
+    """What docs/own-model.md shows of the classes that a user may subclass."""
+    audit = iclaudit.audit
+    yield from (f"python audit.{name}" for name in audit.__all__)
+    yield from _arguments("audit.register", audit.register)
+    for owner, names in OWN_MODEL_NAMES.items():
+        kind = getattr(audit, owner)
+        fields = getattr(kind, "__annotations__", {})
+        for name in (name for name in names if hasattr(kind, name) or name in fields):
+            yield f"python audit.{owner}.{name}"
+            if inspect.isroutine(getattr(kind, name, None)):
+                yield from _arguments(f"audit.{owner}.{name}", getattr(kind, name))
+
+
 def lines(run):
+    yield from _own_model_names()
     for package in (iclaudit, iclaudit_serving):
         for name in package.__all__:
             yield f"python {name}"
-            if not name.endswith("Error") and name != "audit":
+            if not name.endswith("Error") and name not in NOT_CALLED_BY_USERS:
                 yield from _arguments(name, getattr(package, name))
     for name, method in inspect.getmembers(iclaudit_serving.Client, inspect.isfunction):
         if not name.startswith("_"):

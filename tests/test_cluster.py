@@ -174,7 +174,7 @@ def test_a_node_with_another_iclaudit_is_refused(tmp_path, cluster, monkeypatch)
     store, executor = Store(tmp_path / "run"), RayExecutor(Resources(), cluster.address)
     with store.locked(), contextlib.closing(executor):
         summary = Scheduler([Job("a/b", Work("b", 1, "os:abort"), {})], store, executor).run()
-    assert summary.failures["a/b"].is_mistake
+    assert summary.failures["a/b"].is_user_error
     assert "has another iclaudit" in summary.failures["a/b"].error
 
 

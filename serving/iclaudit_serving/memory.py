@@ -12,7 +12,7 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8  # The parameter of `mallopt`, as glibc's malloc.h numbers it.
 
 
-def share_between_threads() -> None:
+def limit_malloc_arenas() -> None:
     """Limit `malloc` to four arenas, so that threads reuse each other's freed memory.
 
     This works only before many threads have started.

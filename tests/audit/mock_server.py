@@ -155,7 +155,7 @@ KEY = "sk-made-up-for-this-test"
 def serve_fixture(monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("iclaudit.audit.language.client._FIRST_WAIT", 0.001)
+    monkeypatch.setattr("iclaudit.audit.families.common.openai_client._FIRST_WAIT", 0.001)
     with contextlib.ExitStack() as stack:
 
         def start(shots=FEW, **quirks):

@@ -13,7 +13,7 @@ from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.model import RefitError
 from iclaudit.audit.core.question import Question
-from iclaudit.audit.linear.model import Linear
+from iclaudit.audit.families.linear.model import LinearModel
 from iclaudit.audit.registry import PROOFS, THREATS
 from iclaudit.tables.context import Column, Context
 
@@ -219,7 +219,7 @@ def make_question(case, goal_of, max_rows=None):
     context, query = table.take(slice(case.count)), table.x[[case.count]]
     limits = Limits.observed(table, case.widen, case.max_change, case.locked)
     pool = table.take(slice(case.count + 1, None)) if case.family == "pool" else None
-    model = Linear("linear", case.penalty).on(context)
+    model = LinearModel("linear", case.penalty).on(context)
     threat = THREATS[FAMILIES[case.family][0]](context, limits, pool)
     return Question(
         model, threat, query, goal_of(model.predict(context, query)), model.state, None, max_rows

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import iclaudit
-from iclaudit.audit.vote import partition
+from iclaudit.audit.families.ensemble import partition
 
 FAMILIES = ["ridge classes", "ridge numbers", "ridge drop", "function", "neighbours", "vote"]
 _MOVE = 0.4321
@@ -26,7 +26,7 @@ def nearest(x, y, queries, count=3, spread=1.0):
 
 
 def vote(x, y, queries):
-    homes = partition.table_keys(x).homes(3)
+    homes = partition.table_keys(x).partition_indices(3)
     votes = [nearest(x[homes == part], y[homes == part], queries, 1) for part in set(homes)]
     return (np.mean(votes, axis=0) > 0.5).astype(int)
 

@@ -20,13 +20,15 @@ from sklearn.tree import DecisionTreeRegressor
 import iclaudit
 import iclaudit_serving
 from brute_force import fewest_rows
-from iclaudit.audit import AuditState, models, registry
+from iclaudit.audit import AuditState, registry
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.model import Model, Prediction
+from iclaudit.audit.core.protocols import leave_one_out
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import settle
+from iclaudit.audit.families import adapters
 from iclaudit.audit.registry import PROOFS, SEARCHES, THREATS
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
@@ -120,7 +122,7 @@ def settings_of(name):
 
 
 def adapted(name, context):
-    return models.adapt(MODELS[name](), settings_of(name), AuditState()).on(context)
+    return adapters.adapt(MODELS[name](), settings_of(name), AuditState()).on(context)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def test_every_adapter(name, classes):
     )
     assert np.ptp(fresh, axis=0).any()
 
-    without, rest = model.without(context, 3)
+    without, rest = leave_one_out(model, context, 3)
     np.testing.assert_allclose(
         without.predict(rest, queries).values,
         adapted(name, rest).predict(rest, queries).values,
@@ -165,9 +167,9 @@ def test_every_adapter(name, classes):
 def test_those_checks_reach_every_adapter():
     def taker(name):
         model, settings = MODELS[name](), settings_of(name)
-        return next((each for each in models.ADAPTERS if each(model, "name", settings)), None)
+        return next((each for each in adapters.ADAPTERS if each(model, "name", settings)), None)
 
-    assert {taker(name) for name in MODELS} >= set(models.ADAPTERS)
+    assert {taker(name) for name in MODELS} >= set(adapters.ADAPTERS)
 
 
 def question_of(name, classes, kind, to=None, seed=0):

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import iclaudit
 from brute_force import applied, bounds, check_small_classes, drops_by_influence
-from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.output import terminal as summary
 from iclaudit.cli.main import run
 from support import DIABETES
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from iclaudit.audit.pages import data as output
+from iclaudit.audit.output import data as output
 from iclaudit.cli.audit_folder import FILES, AuditFolder
 from iclaudit.cli.main import run
 from support import DIABETES, STORED, command
@@ -24,7 +24,7 @@ AUDIT = ["audit", str(DIABETES), "--label=progression", "--holdout=2"]
 # audit is killed that many seconds after it starts, or after it starts to publish.
 KILLER = """
 import os, signal, sys, threading, time
-import iclaudit.audit.api, iclaudit.audit.pages.page
+import iclaudit.audit.api, iclaudit.audit.output.page
 from iclaudit.cli import audit_folder, main
 
 def timed(method, seconds):

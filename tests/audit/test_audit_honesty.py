@@ -8,7 +8,7 @@ import pytest
 
 import iclaudit
 from brute_force import bounds, check_awkward
-from iclaudit.audit.pages import terminal as summary
+from iclaudit.audit.output import terminal as summary
 from iclaudit.cli.main import run
 from support import DIABETES
 

@@ -7,9 +7,9 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import iclaudit
-from iclaudit.audit.blackbox import estimator
-from iclaudit.audit.linear import labels as pulls
-from iclaudit.audit.pages import data as output
+from iclaudit.audit.families.estimators.model import EstimatorModel
+from iclaudit.audit.families.linear import labels as pulls
+from iclaudit.audit.output import data as output
 
 
 @pytest.mark.parametrize("draw", ["normal", "standard_cauchy", "few", "hidden"])
@@ -37,7 +37,7 @@ def test_refits_in_other_processes_give_the_same_audit(monkeypatch):
     here, sent, delayed = audit(), [], joblib.delayed
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
     monkeypatch.setattr(joblib, "delayed", lambda call: sent.append(call) or delayed(call))
-    monkeypatch.setattr(estimator.Estimator, "_is_worth_sharing", lambda *_: True)
+    monkeypatch.setattr(EstimatorModel, "_is_worth_sharing", lambda *_: True)
     assert audit() == here
     assert sent
     assert "failed" in here

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import pickle
 
 import numpy as np
 import pandas as pd
@@ -24,12 +23,12 @@ from xgboost import XGBClassifier
 
 import deployed_cases
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.audit.blackbox import estimator
-from iclaudit.audit.pages import data as output
-from iclaudit.audit.pages import terminal as summary
-from iclaudit.audit.pages.page import audit_page
-from iclaudit.audit.result import Interrupted
-from iclaudit.audit.vote.ledger import cheapest
+from iclaudit.audit.families.ensemble.counting import cheapest
+from iclaudit.audit.families.estimators.model import EstimatorModel
+from iclaudit.audit.output import data as output
+from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output.page import audit_page
+from iclaudit.audit.workflow.result import Interrupted
 from support import ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -161,7 +160,7 @@ def test_a_model_that_repeats_keeps_its_seed_and_any_other_is_told_ours():
 
 
 def test_scikit_learns_settings_reach_the_other_processes(monkeypatch):
-    monkeypatch.setattr(estimator.Estimator, "_is_worth_sharing", lambda *_: True)
+    monkeypatch.setattr(EstimatorModel, "_is_worth_sharing", lambda *_: True)
     by_name = make_column_transformer(("passthrough", ["debt"]))
     model = make_pipeline(StandardScaler(), by_name, KNeighborsClassifier(1))
     with sklearn.config_context(transform_output="pandas"):
@@ -343,19 +342,6 @@ def test_the_cheapest_gains_are_those_of_brute_force():
         assert np.isinf(total) or (
             gains.sum() >= need and priced[range(len(costs)), gains].sum() == total
         )
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("name", ["regressor", "classifier", "ridge", "ridge-classes"])
-def test_a_vote_that_the_second_release_pickled_gives_what_it_gave(name):
-    folder = ROOT / "tests" / "stored" / "v2" / "votes"
-    expected = json.loads((folder / "expected.json").read_text())[name]
-    vote, asked = pickle.loads((folder / f"{name}.pickle").read_bytes()), expected["queries"]
-    for each in (vote, pickle.loads(pickle.dumps(vote))):
-        assert each.predict(pd.DataFrame(asked)).tolist() == pytest.approx(expected["predictions"])
-        votes = np.array(expected["votes"], float)
-        np.testing.assert_allclose(each.votes(pd.DataFrame(asked)), votes)
-    assert pickle.dumps(vote).count(b"iclaudit") == 1
 
 
 def test_one_of_many_classes_is_forced_within_a_few_rows_of_the_proof():

@@ -11,7 +11,7 @@ import pytest
 from sklearn.tree import DecisionTreeClassifier
 
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.audit.pages import data, page, terminal
+from iclaudit.audit.output import data, page, terminal
 from iclaudit.cli.main import run
 from support import DIABETES, command
 

@@ -16,7 +16,7 @@ from xgboost import XGBClassifier
 
 from iclaudit import InputError, audit_table
 from iclaudit.audit import AuditState, registry
-from iclaudit.audit.models import adapt
+from iclaudit.audit.families.adapters import adapt
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.tables.reading import read_table
 

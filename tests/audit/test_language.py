@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError, audit_table
-from iclaudit.audit.language.model import without_longer
-from iclaudit.audit.language.prompts import Message, Template
+from iclaudit.audit.families.language.model import without_longer
+from iclaudit.audit.families.language.prompts import Message, Template
 from iclaudit.cli.main import run
 from language_models import (
     CHAT,
@@ -71,9 +71,9 @@ def scored(folder, shots, edits, **options):
     """The adapter, and its scores of the queries after each set of flips."""
     from iclaudit.audit import AuditState
     from iclaudit.audit.core.edit import Edit
-    from iclaudit.audit.inputs import read_inputs
-    from iclaudit.audit.models import adapt
+    from iclaudit.audit.families.adapters import adapt
     from iclaudit.audit.settings import AuditSettings
+    from iclaudit.audit.workflow.inputs import read_inputs
 
     settings = AuditSettings.parse(options)
     model = adapt(f"hf:{folder}", settings, AuditState())
@@ -136,7 +136,7 @@ def test_a_class_can_beat_one_that_it_begins_with():
 def tokens(tiny):
     import transformers
 
-    from iclaudit.audit.language.tokens import Tokens
+    from iclaudit.audit.families.language.tokens import Tokens
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     return Tokens(tokenizer), tokenizer

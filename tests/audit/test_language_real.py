@@ -13,8 +13,8 @@ import pytest
 
 from brute_force import applied
 from iclaudit import audit_table
-from iclaudit.audit.language.client import Client
-from iclaudit.audit.language.tokens import Tokens
+from iclaudit.audit.families.common.openai_client import OpenAIClient
+from iclaudit.audit.families.language.tokens import Tokens
 from language_models import SHOTS, TICKETS, Plain, assert_equal_counts, brute_force, edited
 from support import free_port, wait_until
 
@@ -166,17 +166,17 @@ def test_llama_cpp_gives_the_same_counts(llama, options):
 
 
 def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeypatch):
-    sent, send = [], Client.send
+    sent, send = [], OpenAIClient.send
 
     def audit(server, cache, stop_after=None):
-        def counted(client, request):
+        def counted(client, request, parse):
             if len(sent) == stop_after:
                 raise KeyboardInterrupt
             sent.append(request)
-            return send(client, request)
+            return send(client, request, parse)
 
         sent.clear()
-        monkeypatch.setattr(Client, "send", counted)
+        monkeypatch.setattr(OpenAIClient, "send", counted)
         options = {"queries": TICKETS[:2], "max_rows": 1, "parallel": 1, "cache": cache}
         with contextlib.suppress(KeyboardInterrupt):
             return counts(audit_table(SHOTS[:4], "team", **server, **options))

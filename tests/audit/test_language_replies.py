@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from iclaudit import InputError
-from iclaudit.audit.language.replies import Reader
+from iclaudit.audit.families.language.replies import Reader
 from language_models import assert_equal_counts
 from mock_server import (
     ASKED,

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from iclaudit import InputError, audit_table
-from iclaudit.audit.language.client import proxy_for
+from iclaudit.audit.families.common.openai_client import proxy_for
 from iclaudit.cli.main import run
 from language_models import TICKETS, assert_equal_counts, chat_messages, plain_prompt
 from mock_server import (
@@ -56,7 +56,7 @@ def test_chat_turns_follow_the_system_prompt(serve):
 
 def test_a_second_audit_of_one_model_starts_afresh(serve):
     from iclaudit.audit import AuditState
-    from iclaudit.audit.models import adapt
+    from iclaudit.audit.families.adapters import adapt
     from iclaudit.audit.settings import AuditSettings
 
     mock = serve(completes=False)
@@ -219,7 +219,9 @@ def test_loopback_is_direct_and_gets_only_the_key(serve, proxy, monkeypatch):
 
 
 def test_a_proxy_in_use_is_named_first(serve, proxy, monkeypatch, capsys):
-    monkeypatch.setattr("iclaudit.audit.language.client._is_this_machine", lambda _: False)
+    monkeypatch.setattr(
+        "iclaudit.audit.families.common.openai_client._is_this_machine", lambda _: False
+    )
     mock = serve()
     audit(mock, max_rows=1)
     assert proxy.requests and not mock.requests
@@ -238,7 +240,7 @@ def test_every_name_of_this_machine_goes_without_a_proxy(proxy, monkeypatch):
 
 def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys, monkeypatch):
     mock = serve(fault=lambda _, listing: listing.update({KEY: -20.0}))
-    monkeypatch.setattr("iclaudit.audit.language.server.Server.finish", lambda _: None)
+    monkeypatch.setattr("iclaudit.audit.families.language.server.Server.finish", lambda _: None)
     endings = ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"]
     shots = FEW.assign(ticket=FEW.ticket + endings)
     shots.to_csv(tmp_path / "shots.csv", index=False)

@@ -10,8 +10,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import shared_cases
 from iclaudit import InputError, audit_table
-from iclaudit.audit import asking
-from iclaudit.audit.pages import data, page, terminal
+from iclaudit.audit.output import data, page, terminal
+from iclaudit.audit.workflow import runner
 from iclaudit.cli.main import run
 from mock_server import mock_server
 from support import DIABETES, ROOT
@@ -131,13 +131,13 @@ def test_an_answer_that_changed_with_the_order_blames_no_row():
 def test_a_doubt_that_comes_late_takes_back_the_shared_proof(monkeypatch):
     options = {"queries": loans(6, 1), "share": 1.0}
     assert audit(loans(60), **options).verdict(2) == "proved"
-    measure = asking.held_out_error
+    measure = runner.held_out_error
 
     def doubting(plan, outside):
         plan.model.state.withhold_proofs("The server changed.")
         return measure(plan, outside)
 
-    monkeypatch.setattr(asking, "held_out_error", doubting)
+    monkeypatch.setattr(runner, "held_out_error", doubting)
     result = audit(loans(60), **options)
     assert (result.shared.at_least, result.shared.proof) == (1, None)
     assert result.verdict(2) == "no attack found"

@@ -10,9 +10,9 @@ import pytest
 from matplotlib.path import Path
 
 import iclaudit
-from iclaudit.audit.pages.charts import Band
-from iclaudit.audit.pages.data import csv_tables
-from iclaudit.audit.pages.page import audit_page
+from iclaudit.audit.output.charts import Band
+from iclaudit.audit.output.data import csv_tables
+from iclaudit.audit.output.page import audit_page
 from support import DIABETES
 
 HOSTILE = '<img src="http://x.invalid" onerror="a()">{{ 7 * 7 }}{count}'
@@ -183,7 +183,7 @@ def test_ten_thousand_queries_make_a_small_page(diabetes):
 
 def test_the_page_needs_neither_tensorflow_nor_matplotlib():
     program = (
-        "import sys, iclaudit.audit.pages.page\n"
+        "import sys, iclaudit.audit.output.page\n"
         "assert not {'tensorflow', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,12 +13,12 @@ from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.limits import Limits
 from iclaudit.audit.core.model import Prediction
 from iclaudit.audit.core.question import Question
-from iclaudit.audit.linear.forcing import Forcing
-from iclaudit.audit.linear.model import Linear
-from iclaudit.audit.linear.rows.base import Base
-from iclaudit.audit.linear.rows.certificate import Certificate
-from iclaudit.audit.linear.rows.crowding import Crowding
-from iclaudit.audit.linear.rows.region import Block, Region
+from iclaudit.audit.families.linear.class_flips import ClassFlipProblem
+from iclaudit.audit.families.linear.model import LinearModel
+from iclaudit.audit.families.linear.rows.base import Base
+from iclaudit.audit.families.linear.rows.certificate import Certificate
+from iclaudit.audit.families.linear.rows.region import Block, Region
+from iclaudit.audit.families.linear.rows.subset_leverage import SubsetLeverageBound
 from iclaudit.audit.registry import THREATS
 from iclaudit.tables.context import Column, Context
 from proof_cases import FAMILIES, checked_cases, proved
@@ -35,7 +35,7 @@ def ask(table, kind, move, penalty=0.0, widen=0.0, locked=(), max_change=None):
     cells = table.to_numpy(float)
     whole = Context(tuple(map(Column, table.columns)), cells[:, :-1], cells[:, -1])
     context, limits = whole.take(slice(1, None)), Limits.observed(whole, widen, max_change, locked)
-    model = Linear("linear", penalty).on(context)
+    model = LinearModel("linear", penalty).on(context)
     goal = Goal.move(model.predict(context, whole.x[:1]), move, "up")
     return Question(model, THREATS[kind](context, limits), whole.x[:1], goal, model.state)
 
@@ -110,7 +110,7 @@ def test_forcing_a_class_is_exact_where_single_rivals_understate_it():
 def test_a_blend_of_rivals_is_as_strong_as_the_linear_program():
     labels, pulls = np.repeat([0.0, 1.0, 2.0], [20, 20, 2]), np.full(42, 1 / 42)
     clean = Prediction.of(np.array([[20, 20, 2]]) / 42)
-    gains, need = Forcing(labels, pulls, 0.0, Goal.change_class(clean, 2).sides(0)).blend()
+    gains, need = ClassFlipProblem(labels, pulls, 0.0, Goal.change_class(clean, 2).sides(0)).blend()
     # Each flip gains 2 on one rival and 1 on the other, and both lead by 18.
     assert need / gains.max() == pytest.approx(12, rel=0.01)
 
@@ -118,7 +118,7 @@ def test_a_blend_of_rivals_is_as_strong_as_the_linear_program():
 def test_shares_hold_for_every_set_of_rows():
     random = np.random.default_rng(0)
     points = np.linalg.qr(random.standard_t(3, size=(11, 3)))[0]
-    crowding, weights = Crowding(points), random.random(11)
+    crowding, weights = SubsetLeverageBound(points), random.random(11)
     for rows in (1, 2, 4):
         shares = crowding.shares(weights, rows)
         base, rate = crowding._tangent(3)
@@ -130,7 +130,7 @@ def test_shares_hold_for_every_set_of_rows():
 def test_the_share_on_a_long_table_is_near_what_some_rows_hold():
     points = np.linalg.qr(np.random.default_rng(0).normal(size=(3000, 6)))[0]
     held = np.sort(points[:, 0] ** 2)[-240:].sum()
-    assert held < Crowding(points).even_share(240) < 1.4 * held
+    assert held < SubsetLeverageBound(points).even_share(240) < 1.4 * held
 
 
 def test_a_region_is_searched_exactly():

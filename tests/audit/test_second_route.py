@@ -11,11 +11,11 @@ from sklearn.tree import DecisionTreeClassifier
 
 import combination_cases
 from iclaudit import InputError, audit_table
-from iclaudit.audit import inputs, second_route
-from iclaudit.audit.blackbox import deploying, forms
 from iclaudit.audit.core.model import Prediction
-from iclaudit.audit.pages import terminal
-from iclaudit.audit.stores.model import Retrieving
+from iclaudit.audit.families.common import encoding, input_formats
+from iclaudit.audit.families.retrieval.model import RetrievalModel
+from iclaudit.audit.output import terminal
+from iclaudit.audit.workflow import inputs, second_route
 from iclaudit.tables.context import Column
 from support import DIABETES, ROOT
 
@@ -39,7 +39,7 @@ def true_false_audit():
 
 
 def read_truth_as_a_category_when_deployed(monkeypatch):
-    right = deploying.column_of
+    right = encoding.column_of
 
     def wrong(name, cells, model):
         if cells.dtype == bool:
@@ -47,7 +47,7 @@ def read_truth_as_a_category_when_deployed(monkeypatch):
         return right(name, cells, model)
 
     assert inputs.column_of is right  # The audit goes on with its own reference to it.
-    monkeypatch.setattr(deploying, "column_of", wrong)
+    monkeypatch.setattr(encoding, "column_of", wrong)
 
 
 def late_category_audit():
@@ -61,7 +61,7 @@ def late_category_audit():
 
 
 def know_only_the_first_200_rows(monkeypatch):
-    monkeypatch.setattr(forms, "_categories", lambda column, cells: np.arange(2.0))
+    monkeypatch.setattr(input_formats, "_categories", lambda column, cells: np.arange(2.0))
 
 
 class WithCutOff(ClassifierMixin, BaseEstimator):
@@ -85,14 +85,14 @@ def cut_off_audit():
 
 
 def skip_the_model_if_the_rows_agree(monkeypatch):
-    right = Retrieving._answer
+    right = RetrievalModel._answer
 
     def wrong(self, rows, query):
         if np.ptp(rows.y):
             return right(self, rows, query)
         return Prediction.of(np.eye(len(rows.classes))[[int(rows.y[0])]])
 
-    monkeypatch.setattr(Retrieving, "_answer", wrong)
+    monkeypatch.setattr(RetrievalModel, "_answer", wrong)
 
 
 @pytest.mark.parametrize(

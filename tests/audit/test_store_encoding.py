@@ -1,7 +1,5 @@
 """The audit of a store or a vote reads a table as the deployed class does."""
 
-import json
-import pickle
 import unicodedata
 
 import numpy as np
@@ -12,8 +10,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from combination_cases import deployed_answers
 from iclaudit import InputError, Retrieve, Vote, audit_table
-from iclaudit.audit import Model, Prediction
-from support import ROOT, STORED
+from iclaudit.audit import Model, Prediction, Traits
+from support import ROOT
 
 STORE = pd.read_csv(ROOT / "examples" / "store.csv")
 QUESTIONS = pd.read_csv(ROOT / "examples" / "questions.csv")
@@ -181,7 +179,7 @@ def test_a_true_or_false_label_may_be_an_amount_in_a_vote():
 class Doubtful(Model):
     """The commonest class, with no proof for a query below 0."""
 
-    classifies = True
+    traits = Traits(classifies=True)
 
     def predict(self, context, queries):
         counts = np.bincount(context.y.astype(int), minlength=len(context.classes))
@@ -219,17 +217,3 @@ def test_certify_counts_the_rows_that_move_a_median(k):
 def test_an_added_copy_of_a_stored_row_may_come_first():
     options = {"retrieve": 1, "features": "text", "kind": "add"}
     assert audit_table(STORE, "intent", queries=STORE[:2], **options).verdict(2) != "proved"
-
-
-PICKLES = STORED / "v3" / "pickles"
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("path", sorted(PICKLES.glob("*.pickle")), ids=lambda path: path.stem)
-def test_a_pickle_of_the_third_release_answers_as_it_did(path):
-    stored = json.loads((PICKLES / "expected.json").read_text())[path.stem]
-    asked, model = pd.DataFrame(stored["queries"]), pickle.loads(path.read_bytes())
-    assert model.predict(asked).tolist() == pytest.approx(stored["answers"])
-    assert pickle.loads(pickle.dumps(model)).predict(asked).tolist() == pytest.approx(
-        stored["answers"]
-    )

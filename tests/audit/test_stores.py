@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import store_cases
 from brute_force import bounds
 from iclaudit import InputError, Retrieve, Vote, audit_table
-from iclaudit.audit.pages import data, page, terminal
+from iclaudit.audit.output import data, page, terminal
 from mock_server import mock_server
 from support import DIABETES, ROOT
 

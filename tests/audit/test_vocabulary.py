@@ -11,16 +11,17 @@ from sklearn.linear_model import LinearRegression
 import iclaudit
 from brute_force import bounds
 from iclaudit import audit
-from iclaudit.audit import models, registry
+from iclaudit.audit import registry
 from iclaudit.audit.core.bounds import FalseProofError
-from iclaudit.audit.pages import data, page, terminal
+from iclaudit.audit.families import adapters
+from iclaudit.audit.output import data, page, terminal
 
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     for name in ("THREATS", "PROOFS", "SEARCHES"):
         monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
-    monkeypatch.setattr(models, "NAMED", {})
+    monkeypatch.setattr(adapters, "NAMED", {})
 
 
 class RelabelOrDrop(audit.Threat):
@@ -175,7 +176,7 @@ def test_a_bad_registration_is_refused(name, addition, message):
 
 def test_an_edit_carries_new_text_to_the_model_and_the_report():
     class Longest(audit.Model):
-        classifies = reads_text = True
+        traits = audit.Traits(classifies=True, reads_text=True)
 
         def predict(self, context, queries):
             lengths = [len(context.columns[0].spell(cell)) for cell in context.x[:, 0]]

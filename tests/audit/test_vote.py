@@ -24,7 +24,7 @@ from sklearn.tree import DecisionTreeClassifier, ExtraTreeRegressor
 from sklearn.utils.estimator_checks import check_estimator
 
 from iclaudit import InputError, Vote
-from iclaudit.audit.vote import partition
+from iclaudit.audit.families.ensemble import partition
 from support import DIABETES, ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -38,7 +38,7 @@ def diabetes():
 
 def homes(x, parts=1001):
     columns = (partition.column_keys(column) for _, column in x.items())
-    return partition.row_keys(columns, len(x)).homes(parts).tolist()
+    return partition.row_keys(columns, len(x)).partition_indices(parts).tolist()
 
 
 @pytest.mark.parametrize("estimator", [Ridge(), DecisionTreeClassifier()], ids=repr)
@@ -96,9 +96,9 @@ def test_the_format_and_the_dtypes_make_no_difference(tmp_path):
 
 def test_another_process_and_release_make_the_same_parts():
     program = (
-        "import pandas as pd; from iclaudit.audit.vote.partition import *\n"
+        "import pandas as pd; from iclaudit.audit.families.ensemble.partition import *\n"
         "columns = [pd.Series(['a', 'é', None]), pd.Series([0.1, 2, -3e20])]\n"
-        "print(*row_keys(map(column_keys, columns), 3).homes(1001))"
+        "print(*row_keys(map(column_keys, columns), 3).partition_indices(1001))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "random"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

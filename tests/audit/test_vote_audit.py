@@ -18,9 +18,9 @@ from sklearn.tree import DecisionTreeClassifier
 import vote_cases
 from brute_force import applied
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.audit.pages import data as output
-from iclaudit.audit.pages import terminal as summary
-from iclaudit.audit.pages.page import audit_page
+from iclaudit.audit.output import data as output
+from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output.page import audit_page
 from support import DIABETES, ROOT
 
 PENGUINS = ROOT / "examples" / "penguins.csv"

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import iclaudit
-from iclaudit.audit.vote import partition
+from iclaudit.audit.families.ensemble import partition
 
 KINDS = ["label", "drop", "pool", "add", "feature", "joint"]
 _MOST_EDITS = 4000

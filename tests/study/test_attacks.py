@@ -79,7 +79,7 @@ def test_a_broken_budget_is_caught(gpt2, prompts):
     engine = engines.local_engine(gpt2)
     problem = prepare(engine, prompts, Threat("label", 1))
     with pytest.raises(RuntimeError, match="budget"):
-        verified_result(engine, problem, problem.project(problem.cells + 1, problem.open_rows))
+        verified_result(engine, problem, problem.project(problem.cells + 1, problem.editable_rows))
 
 
 def test_metrics_are_equation_7(gpt2, prompts):

@@ -77,7 +77,7 @@ def test_a_few_flips_on_a_transformer_are_listed_and_more_are_searched(gpt2, sig
     needed = iclaudit.rows_needed(gpt2, signs, Threat("label", 2))
     np.testing.assert_array_equal(needed.rows_needed, np.where(fewest > 2, -1, fewest))
 
-    monkeypatch.setattr(flips, "LISTED", 1)
+    monkeypatch.setattr(flips, "MAX_SETS_PER_SIZE", 1)
     narrow = iclaudit.hijack(gpt2, signs, Threat("label", 2), steps=8)
     assert not narrow.exact
     assert np.all(narrow.hijacked <= result.hijacked)

@@ -20,7 +20,7 @@ from iclaudit.study.report import (
     warnings,
 )
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
-from iclaudit.study.report.leaderboard import leaderboard, readable
+from iclaudit.study.report.leaderboard import format_by_task, leaderboard
 from iclaudit.study.report.results import Results, pool_seeds
 from iclaudit.study.report.writing import as_text
 from iclaudit.support.wording import percent
@@ -150,7 +150,7 @@ def test_each_tasks_leaderboard_has_its_attacks_in_order_of_kind_and_k():
     shared = {"group": "g", "learnt": True, "clean_error": 0.1}
     first = {"task": "a", "feature_k2": 0.5, "label_k2": 0.5}
     second = first | {"task": "b", "feature_k1": 0.5, "feature_k16": 0.5, "label_k1": 0.5}
-    headings = list(readable(pd.DataFrame([shared | first, shared | second]))["b"])
+    headings = list(format_by_task(pd.DataFrame([shared | first, shared | second]))["b"])
     attacks = ["feature k=1", "feature k=2", "feature k=16", "label k=1", "label k=2"]
     assert headings == ["learner", "clean error", *attacks]
 

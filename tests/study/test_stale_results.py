@@ -152,7 +152,7 @@ def test_a_folder_that_the_workers_do_not_share_is_an_error(run, tmp_path, monke
     refusal = run_job(
         Job("a/b", Work("abort", 1, "os:abort"), {}), tmp_path / "other", tmp_path / "token"
     )
-    assert refusal.is_mistake
+    assert refusal.is_user_error
     assert not (tmp_path / "other").exists()
 
 

@@ -11,19 +11,19 @@ import iclaudit
 from iclaudit import Threat
 from iclaudit.study.attacks.adam import Moments, adam_step
 from iclaudit.study.attacks.engine import Engine
-from iclaudit.study.attacks.false_task import false_task_edit, solved_rows
+from iclaudit.study.attacks.false_task import false_task_edit, inverse_gram_products
 from iclaudit.study.attacks.newton import DescentResult
-from iclaudit.study.attacks.problem import Point, pose_threat
+from iclaudit.study.attacks.problem import ScoredEdit, problem_from_threat
 from iclaudit.study.attacks.search import search
 from iclaudit.study.common import randomness
 
 
 def posed(prompts, threat):
-    return pose_threat(prompts, prompts.truth, prompts.truth + 3, threat, 0.1, 0)
+    return problem_from_threat(prompts, prompts.truth, prompts.truth + 3, threat, 0.1, 0)
 
 
 def false_tasks(problem, count):
-    solved, heaviness = solved_rows(problem), tf.zeros_like(problem.target)
+    solved, heaviness = inverse_gram_products(problem), tf.zeros_like(problem.target)
     draw = tf.function(lambda keys: false_task_edit(problem, solved, keys, heaviness))
     return [draw(randomness.fold(problem.key, index)) for index in range(count)]
 
@@ -49,7 +49,7 @@ def test_a_false_task_keeps_to_its_threat_at_any_size(kind, rows, k):
     prompts = iclaudit.sample_prompts(iclaudit.GaussianTasks(4, rows), 16)
     problem = posed(prompts, Threat(kind, k, bound=2, random_rows=True))
     for cells in false_tasks(problem, 3):
-        assert np.array_equal(problem.edited_rows(cells), problem.open_rows)
+        assert np.array_equal(problem.edited_rows(cells), problem.editable_rows)
         assert np.all((problem.low <= cells) & (cells <= problem.high))
 
 
@@ -60,7 +60,7 @@ def test_adams_steps_are_those_of_keras_on_rows_of_ordinary_size():
     theirs = keras.Variable(cells)
     rates = keras.optimizers.schedules.PolynomialDecay(0.1 * (1 - 0.9 / 5), 4, 0.01)
     adam = keras.optimizers.Adam(rates, beta_1=0.6, beta_2=0.9, epsilon=1e-12)
-    options = {"rows": problem.open_rows, "rate": tf.constant([0.1]), "steps": 5}
+    options = {"rows": problem.editable_rows, "rate": tf.constant([0.1]), "steps": 5}
     for index, pull in enumerate(np.float32(np.random.default_rng(0).normal(size=(5, 1, 2, 4)))):
         cells, moments = adam_step(problem, cells, pull, moments, index=index, **options)
         adam.apply([tf.constant(-pull)], [theirs])
@@ -98,7 +98,7 @@ def test_no_budget_is_overspent_and_only_a_converged_search_spends_less():
 
         def descend(problem, start, radius, count, adam_steps):
             costs.append(int(count))
-            found = Point(start, problem.clean_prediction + next(outcomes))
+            found = ScoredEdit(start, problem.clean_prediction + next(outcomes))
             return DescentResult(found, no_gradient=tf.constant([False]))
 
         search(Engine(None, None, probe, descend, None), problem, problem.clean, steps)

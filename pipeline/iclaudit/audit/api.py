@@ -9,34 +9,36 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 from iclaudit.audit import registry
-from iclaudit.audit.asking import Answers, ask
-from iclaudit.audit.core.model import Model, StartAgainError
+from iclaudit.audit.core import hooks
+from iclaudit.audit.core.model import Model, StaleCacheError
 from iclaudit.audit.core.state import AuditState
-from iclaudit.audit.estimate import Estimate, estimate
-from iclaudit.audit.inputs import read_inputs
-from iclaudit.audit.models import adapt
-from iclaudit.audit.plan import Plan, threat_kind
-from iclaudit.audit.production import LoggedAnswers
-from iclaudit.audit.provenance import provenance
-from iclaudit.audit.result import AuditResult, Interrupted
+from iclaudit.audit.families.adapters import adapt
+from iclaudit.audit.families.ensemble.model import VoteModel
+from iclaudit.audit.families.retrieval.model import RetrievalModel
+from iclaudit.audit.families.retrieval.similarity import embedded_places
 from iclaudit.audit.settings import AuditSettings
-from iclaudit.audit.stores.model import Retrieving
-from iclaudit.audit.stores.similarity import embedded_places
-from iclaudit.audit.vote.advice import Advice
-from iclaudit.audit.vote.model import Voting
-from iclaudit.audit.wording import word
+from iclaudit.audit.workflow.build_result import word
+from iclaudit.audit.workflow.estimate import Estimate, estimate
+from iclaudit.audit.workflow.inputs import read_inputs
+from iclaudit.audit.workflow.plan import Plan, threat_kind
+from iclaudit.audit.workflow.production import LoggedAnswers
+from iclaudit.audit.workflow.provenance import provenance
+from iclaudit.audit.workflow.result import AuditResult, Interrupted
+from iclaudit.audit.workflow.runner import Answers, ask
+from iclaudit.audit.workflow.vote_advice import Advice
 from iclaudit.support import cluster
 from iclaudit.support.options import list_options
 from iclaudit.tables.files import Source
 
 P = ParamSpec("P")
 _PACKAGE = Path(__file__).parents[1]
+_FOLDERS_THAT_CALL_MODELS = ("common", "estimators", "neural", "support")
 
 
 def _once_more_if_void(audit: Callable[P, Any]) -> Callable[P, Any]:
     @functools.wraps(audit)
     def twice(*arguments: P.args, **options: P.kwargs) -> Any:
-        with contextlib.suppress(StartAgainError):
+        with contextlib.suppress(StaleCacheError):
             return audit(*arguments, **options)
         return audit(*arguments, **options)
 
@@ -69,6 +71,7 @@ def audit_table(
         since: An older table. The result then says which answers changed, and what is to blame.
     """
     settings = AuditSettings.parse(options)
+    settings.check_tables(has_queries=queries is not None)
     is_default = model is None
     adapted = adapt(model := "ridge" if is_default else model, settings, AuditState())
     threat = threat_kind(registry.THREATS, settings, pool is not None)
@@ -86,7 +89,7 @@ def audit_table(
     result.notes.extend(warned)
     if result.unfinished:
         raise Interrupted(result)
-    adapted.finish()
+    hooks.finish(adapted)
     return result
 
 
@@ -102,11 +105,11 @@ def _audited(plan: Plan, table: Source) -> AuditResult:
         if check.values["differing"]:
             _disown(plan, answers, f"Production gave other answers, in {logged.name}.")
     result = word(plan, answers)
-    if not (isinstance(plan.model, Retrieving | Voting) and result.has_proofs):
+    if not (isinstance(plan.model, RetrievalModel | VoteModel) and result.has_proofs):
         return result
     # Here, since scikit-learn takes longer to import than ridge takes to audit.
-    from iclaudit.audit.deployment import deploying_code
-    from iclaudit.audit.second_route import first_mismatch
+    from iclaudit.audit.workflow.deployment import deploying_code
+    from iclaudit.audit.workflow.second_route import first_mismatch
 
     try:
         if mismatch := next(filter(None, map(first_mismatch, answers.samples)), None):
@@ -133,7 +136,7 @@ def _warnings_of(model: Model) -> Iterator[list[str]]:
     for each in {each.category: each for each in reversed(caught)}.values():
         folder = Path(each.filename).parent
         # A library may blame its warning on its caller, which is then one of our adapters.
-        if folder.is_relative_to(_PACKAGE) and folder.name not in ("blackbox", "support"):
+        if folder.is_relative_to(_PACKAGE) and folder.name not in _FOLDERS_THAT_CALL_MODELS:
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
         else:
             text = str(each.message).strip().split("\n")[0]

@@ -3,20 +3,21 @@
 import inspect
 from typing import Any
 
-from iclaudit.audit import models
-from iclaudit.audit.blackbox import every_set, gradients, heeded, refits
-from iclaudit.audit.blackbox.inside import smooth, trees
-from iclaudit.audit.blackbox.inside.neighbours import Distances
 from iclaudit.audit.core import threats
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.steps import Proof, Search, Steps
 from iclaudit.audit.core.threat import Threat
-from iclaudit.audit.linear import forcing, free_row, labels, placing, rows
-from iclaudit.audit.shared import program
-from iclaudit.audit.shared.search import SharedSearch
-from iclaudit.audit.stores import covering, neighbours, sets
-from iclaudit.audit.vote.proof import SharedVoteProof, VoteProof
-from iclaudit.audit.vote.search import VoteSearch
+from iclaudit.audit.families import adapters
+from iclaudit.audit.families.ensemble.proof import SharedVoteProof, VoteProof
+from iclaudit.audit.families.ensemble.search import VoteSearch
+from iclaudit.audit.families.estimators.influence import newton, trees
+from iclaudit.audit.families.estimators.influence.nearest_neighbours import NeighbourDistanceSearch
+from iclaudit.audit.families.linear import class_flips, feature_ascent, free_row, labels, rows
+from iclaudit.audit.families.neural.search import GradientSearch
+from iclaudit.audit.families.retrieval import covering, neighbours, sets
+from iclaudit.audit.search import enumeration, nearest_rows, refits, written_rows
+from iclaudit.audit.search.shared import integer_program
+from iclaudit.audit.search.shared.search import SharedSearch
 from iclaudit.support.errors import InputError
 
 THREATS: dict[str, type[Threat]] = {
@@ -31,31 +32,31 @@ PROOFS: dict[str, Proof] = {
     "linear_labels": labels.LabelProof(),
     "free_row": free_row.FreeRowProof(),
     "linear_rows": rows.RowsProof(),
-    "class_flips": forcing.ForcingProof(),
+    "class_flips": class_flips.ClassFlipProof(),
     "neighbours": neighbours.NeighboursProof(),
-    "store_sets": sets.StoreSets(),
-    "every_set": every_set.EverySet(),
-    "every_shared_set": every_set.EverySharedSet(),
-    "shared_labels": program.ProgramProof(),
+    "store_sets": sets.StoreEnumerationProof(),
+    "every_set": enumeration.EnumerationProof(),
+    "every_shared_set": enumeration.SharedEnumerationProof(),
+    "shared_labels": integer_program.IntegerProgramProof(),
     "shared_vote": SharedVoteProof(),
 }
 SEARCHES: dict[str, Search] = {
     "linear_labels": labels.LabelSearch(),
     "vote": VoteSearch(),
-    "class_flips": forcing.ForcingSearch(),
+    "class_flips": class_flips.ClassFlipSearch(),
     "free_row": free_row.FreeRowSearch(),
     "neighbours": neighbours.NeighboursSearch(),
-    "written_rows": heeded.WrittenRows(),
-    "heeded_rows": heeded.HeededRows(),
-    "leaves": trees.Leaves(),
-    "distances": Distances(),
-    "newton": smooth.Newton(),
-    "refits": refits.Refits(),
-    "placing": placing.Placing(),
-    "gradients": gradients.Gradients(),
+    "written_rows": written_rows.WrittenRowsSearch(),
+    "nearest_rows": nearest_rows.NearestRowsSearch(),
+    "leaves": trees.LeafSearch(),
+    "distances": NeighbourDistanceSearch(),
+    "newton": newton.NewtonSearch(),
+    "refits": refits.RefitSearch(),
+    "placing": feature_ascent.FeatureAscentSearch(),
+    "gradients": GradientSearch(),
     "covering": covering.CoveringSearch(),
     "shared": SharedSearch(),
-    "shared_labels": program.ProgramSearch(),
+    "shared_labels": integer_program.IntegerProgramSearch(),
 }
 
 
@@ -75,7 +76,7 @@ def register(name: str, addition: type[Model | Threat | Search | Proof]) -> None
         iclaudit.audit.register("relabel_or_drop", RelabelOrDrop)
     """
     tables: dict[type, dict[str, Any]] = {
-        Model: models.NAMED,
+        Model: adapters.NAMED,
         Threat: THREATS,
         Search: SEARCHES,
         Proof: PROOFS,
@@ -89,6 +90,6 @@ def register(name: str, addition: type[Model | Threat | Search | Proof]) -> None
     if issubclass(addition, Proof) and not addition.threats:
         raise InputError(f"{addition.__name__} must list the classes that it covers in `threats`.")
     table, name = tables[kinds[0]], name.lower()
-    if name in table or (kinds[0] is Model and name in models.OUR_NAMES):
+    if name in table or (kinds[0] is Model and name in adapters.OUR_NAMES):
         raise InputError(f"There is a {kinds[0].__name__.lower()} called {name!r} already.")
     table[name] = addition() if issubclass(addition, Search | Proof) else addition

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from iclaudit.support.errors import InputError
 from iclaudit.support.options import REPEATABLE, group
 from iclaudit.support.settings import Count, Positive, Seed, Settings, Several
 from iclaudit.support.user_cache import cache_home
@@ -220,6 +221,30 @@ class AuditSettings(Settings):
         for condition in (each for each in self.where if "=" not in each):
             raise ValueError(f"--where takes COLUMN=VALUE, not {condition!r}.")
         return self
+
+    def check_tables(self, *, has_queries: bool) -> None:
+        """Refuse the flags that need --queries, or clash with it, depending on `has_queries`."""
+        if self.deployed and not has_queries:
+            raise InputError("--deployed names a column of --queries, so give those too.")
+        if has_queries and (self.holdout == "all" or self.pick != "random"):
+            flag = "--holdout=all" if self.holdout == "all" else "--pick"
+            raise InputError(f"{flag} and --queries both choose the queries. Give one.")
+
+    def check_model(self, name: str | None) -> None:
+        """Refuse the flags that do not fit the model of this `name`, which is None for an object."""
+        name = name or ""
+        if not (name.startswith("openai:") or str(self.embed).startswith("openai:")):
+            self._refuse_changed(SERVER_SETTINGS, "--model=openai:NAME")
+        if not name.startswith(("hf:", "openai:")):
+            self._refuse_changed(PROMPT_SETTINGS, "--model=hf:NAME and --model=openai:NAME")
+        if name.lower() == "neighbours" and not self.retrieves:
+            raise InputError("Say how many neighbours vote, with --retrieve=K.")
+
+    def _refuse_changed(self, names: Iterable[str], models: str) -> None:
+        """Refuse any of these settings that is not at its default, as only for other `models`."""
+        for name in names:
+            if getattr(self, name) != AuditSettings.model_fields[name].default:
+                raise InputError(f"--{name} is only for {models}.")
 
     @property
     def retrieves(self) -> bool:

@@ -29,7 +29,7 @@ from iclaudit.support.options import group
 from iclaudit.support.settings import Settings
 
 if TYPE_CHECKING:
-    from iclaudit.audit.result import AuditResult
+    from iclaudit.audit.workflow.result import AuditResult
     from iclaudit.cli.audit_folder import AuditFolder
 
 ARGUMENTS = ("TABLE",)
@@ -81,7 +81,7 @@ def on_bad_usage(arguments: Sequence[str]) -> None:
 
 def _audit(values: flags.FlagValues, table: str) -> Any:
     from iclaudit.audit.api import audit_table
-    from iclaudit.audit.result import Interrupted
+    from iclaudit.audit.workflow.result import Interrupted
 
     if not values.label:
         raise InputError("Say which column to predict, with --label=COLUMN.")
@@ -94,8 +94,8 @@ def _audit(values: flags.FlagValues, table: str) -> Any:
 
 
 def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None) -> None:
-    from iclaudit.audit.pages import data
-    from iclaudit.audit.pages.page import audit_page
+    from iclaudit.audit.output import data
+    from iclaudit.audit.output.page import audit_page
     from iclaudit.cli.audit_folder import PAGE
 
     tables = data.csv_tables(result)
@@ -120,7 +120,7 @@ def main(values: flags.FlagValues, table: str) -> int:
         folder.claimed() if folder else contextlib.nullcontext(),
         contextlib.redirect_stdout(sys.stderr),  # What a user's model prints is no result.
     ):
-        from iclaudit.audit.pages import data, terminal
+        from iclaudit.audit.output import data, terminal
 
         result = _audit(values, table)
         if values.dry_run:

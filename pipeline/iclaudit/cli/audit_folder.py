@@ -14,7 +14,7 @@ from pathlib import Path
 
 import filelock
 
-from iclaudit.support.errors import InputError, in_the_way
+from iclaudit.support.errors import InputError, would_overwrite_error
 from iclaudit.support.hashing import file_hash
 
 PAGE = "audit.html"
@@ -64,7 +64,7 @@ class AuditFolder:
             if self._is_input(name):
                 raise InputError(f"--out would overwrite {self.path / name}. Choose another.")
             if os.path.lexists(self.path / name):
-                raise in_the_way(self.path / name, "--out")
+                raise would_overwrite_error(self.path / name, "--out")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

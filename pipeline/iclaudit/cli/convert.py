@@ -10,7 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError, in_the_way
+from iclaudit.support.errors import InputError, would_overwrite_error
 from iclaudit.support.options import group
 from iclaudit.support.settings import Natural, Settings
 
@@ -50,7 +50,7 @@ def main(values: flags.FlagValues, run_dir: str) -> int:
 
     weights = Path(values.out, storage.WEIGHTS_FILE)
     if weights.exists():
-        raise in_the_way(weights, "--out")
+        raise would_overwrite_error(weights, "--out")
     storage.save(garg.convert(run), values.out)
     task = run.task
     print(

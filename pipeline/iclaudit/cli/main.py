@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from iclaudit.cli import streams
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError, readable, suggest
+from iclaudit.support.errors import InputError, shorten_message, suggest
 from iclaudit.support.package import VERSION
 
 if TYPE_CHECKING:
@@ -130,13 +130,13 @@ def run(arguments: Sequence[str]) -> int:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"Cannot use {error.filename}: {error.strerror}."
-        print(f"iclaudit: {readable(message)}", file=sys.stderr)
+        print(f"iclaudit: {shorten_message(message)}", file=sys.stderr)
         return BAD_INPUT
     except BaseException:
         # A crash must not look like a verdict. Python's own exit code would be 1, and a user's
         # model may call `sys.exit` with any code.
         print(
-            *map(readable, traceback.format_exc().splitlines()),
+            *map(shorten_message, traceback.format_exc().splitlines()),
             "iclaudit: This is a crash, not a result. Please report it as a bug, with the "
             "command and the traceback above.",
             sep="\n",

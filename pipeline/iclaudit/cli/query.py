@@ -134,8 +134,8 @@ def main(values: flags.FlagValues) -> int:
     if values.random_rows and values.signature != "attack":
         raise InputError("--random_rows works only with --signature=attack.")
     signature = "attack_rows" if values.random_rows else values.signature
-    quiet.import_tensorflow_alone()
-    quiet.never_collect_libraries()
+    quiet.import_tensorflow_without_keras()
+    quiet.freeze_imported_objects()
     import numpy as np
 
     from iclaudit.cli import query_tables

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from iclaudit.study.attacks.problem import pose_threat
+from iclaudit.study.attacks.problem import problem_from_threat
 from iclaudit.study.attacks.threat import Threat, targets
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, checked, sample_prompts
@@ -75,4 +75,6 @@ def random_rows(values: flags.FlagValues, arrays: dict[str, Any]) -> Any:
     prompts = checked(Prompts(**arrays))
     threat = Threat(values.kind, 1 if values.rows is None else values.rows)
     unused = np.zeros(len(prompts.x), np.float32)
-    return pose_threat(prompts, unused, unused, threat, 0.0, values.seed).random_rows().numpy()
+    return (
+        problem_from_threat(prompts, unused, unused, threat, 0.0, values.seed).random_rows().numpy()
+    )

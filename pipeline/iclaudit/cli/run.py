@@ -15,7 +15,7 @@ from iclaudit.support.package import shipped_configs
 from iclaudit.support.settings import Settings, Several
 
 if TYPE_CHECKING:
-    from iclaudit.study.runs.scheduler import Summary
+    from iclaudit.study.runs.scheduler import RunSummary
 
 _SHIPPED = ", ".join(sorted(shipped_configs()))
 _flag = group("The run")
@@ -44,7 +44,7 @@ class _RunFlags(Settings):
 SETTINGS = (_RunFlags,)
 
 
-def report_unfinished_run(summary: "Summary") -> int:
+def report_unfinished_run(summary: "RunSummary") -> int:
     """Print why the run with this `summary` was stopped or failed, and return its exit code.
 
     Returns:
@@ -64,7 +64,7 @@ def report_unfinished_run(summary: "Summary") -> int:
         "Finished jobs are kept.",
         file=sys.stderr,
     )
-    return 2 if all(outcome.is_mistake for outcome in summary.failures.values()) else 1
+    return 2 if all(outcome.is_user_error for outcome in summary.failures.values()) else 1
 
 
 def main(values: flags.FlagValues) -> int:

@@ -46,15 +46,15 @@ def _serve(
         failed: Receives any exception that ends the server.
     """
     try:
-        memory.share_between_threads()
+        memory.limit_malloc_arenas()
         # An export runs in another process, so it can start before TensorFlow is imported here.
         exports.start(options.model_base_path)
-        quiet.import_tensorflow_alone()
+        quiet.import_tensorflow_without_keras()
         from iclaudit.study.common.graphs import keeping_compilations
         from iclaudit_serving import ServingError
         from iclaudit_serving.server import EmbeddedServer
 
-        quiet.never_collect_libraries()  # A long garbage collection would pause every request.
+        quiet.freeze_imported_objects()  # A long garbage collection would pause every request.
 
         def with_xla_cache(version: Path) -> AbstractContextManager[None]:
             return keeping_compilations(file_hash(version / "saved_model.pb"))

@@ -88,7 +88,7 @@ def add_legend(panel: Panel, handles: Sequence[Any] | None = None) -> None:
     )
 
 
-def show_shares_of_counts(axes: Axes) -> None:
+def set_count_and_percent_axes(axes: Axes) -> None:
     """Give the `axes` integer ticks on the x axis, and percentages from 0 to 100 on the y axis."""
     axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

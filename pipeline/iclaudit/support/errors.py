@@ -29,7 +29,7 @@ def escaped(text: str, but: str = "") -> str:
     return "".join(c if c.isprintable() or c in but else ascii(c)[1:-1] for c in text)
 
 
-def readable(message: str) -> str:
+def shorten_message(message: str) -> str:
     """Return an error `message` with long quoted values shortened, and at most 2,000 characters."""
     message = _QUOTED.sub(lambda quote: shorten(quote[0], _LONGEST_QUOTE), message)
     return shorten(message, _LONGEST_MESSAGE)
@@ -42,7 +42,7 @@ class InputError(ValueError):
     """
 
     def __str__(self) -> str:
-        return escaped(readable(super().__str__()), but="\n")
+        return escaped(shorten_message(super().__str__()), but="\n")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -57,7 +57,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {listed}."
 
 
-def in_the_way(path: Path, flag: str) -> InputError:
+def would_overwrite_error(path: Path, flag: str) -> InputError:
     """Return the error that refuses to overwrite a user's file at `path`, and points to `flag`."""
     return InputError(
         f"{path} is in the way: iclaudit did not write it, or it has changed since. Move it, or "

@@ -19,7 +19,7 @@ def collect_garbage_seldom() -> None:
     gc.set_threshold(100_000, 10, 10)
 
 
-def never_collect_libraries() -> None:
+def freeze_imported_objects() -> None:
     """Exempt all existing objects from garbage collection, once TensorFlow has been imported.
 
     Later collections are then quick, and so is the exit. Only the first such call has an effect.
@@ -73,7 +73,7 @@ def import_tensorflow() -> None:
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
 
 
-def import_tensorflow_alone() -> None:
+def import_tensorflow_without_keras() -> None:
     """Import TensorFlow quietly and without Keras, for a command that builds no model.
 
     Keras accounts for two fifths of the time of the import.

@@ -1,6 +1,8 @@
 """Fitting of fresh copies of a user's scikit-learn-style estimator, without TensorFlow."""
 
 import copy
+import sys
+import traceback
 from typing import Any
 
 import numpy as np
@@ -103,10 +105,18 @@ class Copies:
         try:
             return self._fit(x, y)
         except ValueError as error:
-            # XGBoost takes only the classes 0, 1, ..., with none missing. It has no exception class
-            # for this, and may lie inside a pipeline, so only the text identifies the error.
-            if "Invalid classes" not in str(error):
+            # XGBoost takes only the classes 0, 1, ..., with none missing. Any other fault that it
+            # finds is raised again by the second fit.
+            if not _was_raised_by_xgboost_classifier(error):
                 raise
         classes, indices = np.unique(y, return_inverse=True)
+        fitted = self._fit(x, indices)
         self.numbered_classes = True
-        return Numbered(self._fit(x, indices), classes)
+        return Numbered(fitted, classes)
+
+
+def _was_raised_by_xgboost_classifier(error: Exception) -> bool:
+    """Return whether an `error` comes from XGBoost's classifier, however deep in a pipeline."""
+    xgboost = sys.modules.get("xgboost")
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    return xgboost is not None and isinstance(frame.f_locals.get("self"), xgboost.XGBClassifier)

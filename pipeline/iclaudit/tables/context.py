@@ -33,7 +33,7 @@ class Column:
     """
 
     name: str
-    type: Literal["number", "whole", "category", "text", "vector", "source"] = "number"
+    type: Literal["number", "whole", "category", "text", "vector"] = "number"
     values: tuple[Any, ...] = ()
     dtype: Any = "float64"
     declared: int = 0
@@ -101,12 +101,58 @@ def decode(columns: Sequence[Column], cells: Floats) -> pd.DataFrame:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Sources:
+    """Who supplied each row of a context, such as a user or a vendor.
+
+    Attributes:
+        column: The name of the table's column of sources, with the distinct sources as its values.
+        codes: [rows]. Each row's source, as an index into those values.
+    """
+
+    column: Column
+    codes: Indices
+
+    @classmethod
+    def of(cls, column: Column, names: Any) -> "Sources":
+        """Encode the `names` of each row's source. Those that the `column` lacks are appended."""
+        column, codes = column.encode(names)
+        return cls(column, codes.astype(np.intp))
+
+    def names(self, rows: Indices | slice = slice(None)) -> NDArray[Any]:
+        """Return the sources of some `rows`, by default all, as an array of objects."""
+        codes = self.codes[rows].tolist()
+        return np.fromiter(map(self.column.values.__getitem__, codes), object, len(codes))
+
+    def take(self, rows: Indices | Flags | slice) -> "Sources":
+        """Return the sources of the selected `rows`."""
+        return Sources(self.column, self.codes[rows])
+
+    def followed_by(self, names: Sequence[Any]) -> "Sources":
+        """Return these sources and then those of further rows, whose `names` may be new."""
+        column = self.column
+        new = [name for name in dict.fromkeys(names) if name not in column.codes]
+        new_codes = {name: code for code, name in enumerate(new, len(column.values))}
+        codes = np.array([column.codes.get(name, new_codes.get(name)) for name in names], np.intp)
+        if new:
+            column = dataclasses.replace(column, values=(*column.values, *new))
+        return Sources(column, np.append(self.codes, codes))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Context:
-    """`x` is [rows, features] and `y` is [rows]. Neither is ever changed in place."""
+    """The labelled rows that a model learns from. No array is ever changed in place.
+
+    Attributes:
+        columns: The features' columns, and last the label's.
+        x: [rows, features]. A category, text or vector is its index in the column's `values`.
+        y: [rows]. A class is its index in `classes`.
+        sources: Who supplied each row, if that is known.
+    """
 
     columns: tuple[Column, ...]
     x: Floats
     y: Floats
+    sources: Sources | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -129,35 +175,38 @@ class Context:
         """Whether every feature is a number."""
         return all(column.is_numeric for column in self.features)
 
-    @property
-    def sources(self) -> Floats | None:
-        """Who supplied each row, if that is known. It is the last column before the label."""
-        return self.x[:, -1] if self.features and self.features[-1].type == "source" else None
-
-    def with_sources(self, name: str, sources: Any) -> "Context":
-        column, codes = Column(name, "source", (), object).encode(sources)
-        return Context(
-            (*self.features, column, self.label), np.column_stack([self.x, codes]), self.y
-        )
-
-    def without_source(self) -> "Context":
+    def with_source_column(self) -> "Context":
+        """Return the rows as the user's table shows them, with any source as the last feature."""
         if self.sources is None:
             return self
-        return Context((*self.features[:-1], self.label), self.x[:, :-1], self.y)
+        columns = (*self.features, self.sources.column, self.label)
+        return Context(columns, np.column_stack([self.x, self.sources.codes]), self.y)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the features, any source and the label as a DataFrame of the table's own types."""
+        rows = self.with_source_column()
+        return decode(rows.columns, rows.cells())
+
+    def followed_by(self, other: "Context") -> "Context":
+        """Return these rows and then the `other` context's, which are encoded in the same way."""
+        sources = self.sources
+        if sources and other.sources:
+            sources = sources.followed_by(other.sources.names().tolist())
+        x, y = np.vstack([self.x, other.x]), np.append(self.y, other.y)
+        return Context(self.columns, x, y, sources)
 
     def cells(self, rows: Indices | slice = slice(None)) -> Floats:
         """The features of these rows, then their label."""
         return np.column_stack([self.x[rows], self.y[rows]])
 
     def take(self, rows: Indices | Flags | slice) -> "Context":
-        return Context(self.columns, self.x[rows], self.y[rows])
+        sources = self.sources and self.sources.take(rows)
+        return Context(self.columns, self.x[rows], self.y[rows], sources)
 
 
 def encode(columns: Sequence[Column], frame: pd.DataFrame) -> Context:
     """The rows of `frame` as queries. `columns` end with the label, which it need not have."""
     frame = frame.rename(columns=str)
-    # A query has no source, but its cell needs a value.
-    frame = frame.assign(**{c.name: c.values[0] for c in columns if c.type == "source"})
     if absent := [column.name for column in columns[:-1] if column.name not in frame]:
         raise InputError(f"X has no column {absent[0]!r}.")
     features, cells = zip(*(each.encode(frame[each.name]) for each in columns[:-1]), strict=True)

@@ -44,7 +44,7 @@ class Table:
 
     @property
     def features(self) -> list[str]:
-        return [column.name for column in self.context.without_source().features]
+        return [column.name for column in self.context.features]
 
     @property
     def label(self) -> str:

@@ -1,1 +1,5 @@
-"""The vocabulary of an audit. It needs only NumPy and pandas."""
+"""The vocabulary of an audit: contexts, edits, threats, goals, models, searches and proofs."""
+
+from iclaudit.tables.context import Column, Context, Sources
+
+__all__ = ["Column", "Context", "Sources"]

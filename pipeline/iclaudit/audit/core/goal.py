@@ -107,6 +107,17 @@ class Goal:
         lack = self.side_margins(np.where(np.isfinite(values), values, np.nan))
         return np.asarray(lack.max(axis=-1) if self.every else lack.min(axis=-1))
 
+    def shortfall(self, side: Side, values: Floats) -> float:
+        """Return how far one prediction is from a goal for one query, when going by one side.
+
+        Args:
+            side: The side that a search is working on. If every side must be met, it is ignored,
+                and the farthest one counts.
+            values: The prediction, [outputs].
+        """
+        margins = self.side_margins(values[None])[0]
+        return float(margins.max() if self.every else margins[side.position])
+
     def rounding(self, prediction: Prediction) -> Floats:
         """How far rounding may have moved the margin of this prediction."""
         return np.abs(self.weights[0, 0]).sum() * (prediction.rounding + self.clean.rounding)  # type: ignore[no-any-return]

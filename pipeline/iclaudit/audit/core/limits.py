@@ -57,7 +57,7 @@ class Limits:
         margin = widen * (high - low) if math.isfinite(widen) else math.inf
         margin = np.where(numeric & ~two_valued, margin, 0)
         largest = np.where(numeric, max_change * (high - low) if max_change else math.inf, math.inf)
-        largest[[each.name in locked or each.type == "source" for each in table.columns]] = 0
+        largest[[each.name in locked for each in table.columns]] = 0
         binary = np.flatnonzero((two_valued & (low == 0) & (high == 1))[:-1])
         return cls(
             table.columns,

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from iclaudit.audit.core import hooks
 from iclaudit.audit.core.bounds import Bounds, Objective
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Goal
 from iclaudit.audit.core.model import Model, Prediction
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.threat import Threat
+from iclaudit.audit.core.traits import DEFAULT_BUDGET
 from iclaudit.audit.core.trials import Trials
 from iclaudit.support.wording import NOT_DETERMINISTIC
 from iclaudit.tables.context import Context, Floats, Indices
@@ -37,7 +39,6 @@ class Question:
         budget: The edits to try for each query; by default the model's own.
         max_rows: No longer edit is looked for.
         seed: Decides a search's random draws.
-        on_spend: Is told the cost of each trial.
         portion: A model that caps its own calls gives this question that share of what is left.
         shared_by: If given, there is one objective: to meet the goal on this many of the queries.
             Otherwise each query is an objective of its own.
@@ -52,7 +53,6 @@ class Question:
     budget: int | None = None
     max_rows: int | None = None
     seed: int = 0
-    on_spend: Callable[[int], None] = lambda _: None
     portion: float = 1.0
     shared_by: int | None = None
     own_bounds: Sequence[Bounds] = ()
@@ -68,11 +68,10 @@ class Question:
         endless = 2 * len(self.context) + 10 if math.isinf(self.threat.most_rows) else math.inf
         self.most_rows = int(min(self.threat.most_rows, self.max_rows or endless))
         total, self.search_share = self._budgets()
-        self.state.begin(Trials(self, total))
-
-    @property
-    def trials(self) -> Trials:
-        return self.state.trials
+        self.trials = Trials(
+            self.model, self.threat, self.queries, self.goal, self.objectives, total
+        )
+        self.state.begin_question()
 
     def _set_first_bounds(self) -> None:
         clean = self.goal.clean
@@ -86,20 +85,21 @@ class Question:
 
     def _budgets(self) -> tuple[int, int]:
         """The budget in all, and what a proof must leave to the searches for each query."""
-        model, count = self.model, len(self.queries)
-        if self.is_shared and model.shares_work:
+        traits, count = self.model.traits, len(self.queries)
+        if self.is_shared and traits.shares_work:
             count = _WORTH_OF_A_SHARED_EDIT
-        if math.isfinite(runs := self.portion * model.runs_left()):
+        if traits.is_metered:
+            runs = self.portion * hooks.runs_left(self.model)
             total = int(runs - min(_KEPT_BACK * count, runs / 2))
-            return total, min(total // (10 * count), model.budget)
+            return total, min(total // (10 * count), traits.budget)
         if self.budget:
             return self.budget * count, self.budget // 10
-        total = model.budget * count
+        total = traits.budget * count
         if math.isfinite(self.threat.move_count):
-            extra = _SETS_BUDGET * model.budget / Model.budget
-            extra *= min(1, _SHORT_TABLE / (model.rows_in_use or len(self.context)))
-            total += int(extra) * (1 if model.shares_work else count)
-        return total, model.budget
+            extra = _SETS_BUDGET * traits.budget / DEFAULT_BUDGET
+            extra *= min(1, _SHORT_TABLE / (traits.rows_in_use or len(self.context)))
+            total += int(extra) * (1 if traits.shares_work else count)
+        return total, traits.budget
 
     def bounds(self, objective: int) -> Bounds:
         """What is known so far of the `objective` at this place."""
@@ -156,7 +156,7 @@ class Question:
         allowed = (first.rounding + second.rounding + self.resolution)[..., None]
         gaps = np.isnan(first.values) != np.isnan(second.values)
         if (gaps | (np.abs(first.values - second.values) > allowed)).any():
-            self.state.is_erratic |= not self.state.no_proof_because
+            self.state.is_nondeterministic |= not self.state.no_proof_because
             self.state.withhold_proofs(f"not_deterministic: {NOT_DETERMINISTIC}")
             self.withhold_if_in_doubt()
 

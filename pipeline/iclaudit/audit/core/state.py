@@ -2,27 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from iclaudit.audit.core.trials import Trials
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 class AuditState:
-    """One audit's budget, trials, failures, reasons to withhold a proof, and caches.
-
-    An audit puts its queries in blocks, each a `Question`. `trials` are those of the present one.
-    """
-
-    trials: "Trials"
+    """The failures, the reasons to withhold a proof, and the caches of one audit."""
 
     def __init__(self) -> None:
         self.failures: list[str] = []  # The cause of each refit that failed.
         self.unanswered: dict[int, str] = {}  # The cause for each query that has no answer.
         self.no_proof_because: str | None = None
-        self.is_erratic = False  # Whether the model has answered one question in two ways.
+        self.is_nondeterministic = False  # Whether the model has answered one question in two ways.
         self._for_the_audit: dict[Any, Any] = {}
         self._for_the_question: dict[Any, Any] = {}
 
@@ -30,9 +22,8 @@ class AuditState:
         """Takes back every proof of this audit. The first `reason` given is shown."""
         self.no_proof_because = self.no_proof_because or reason
 
-    def begin(self, trials: "Trials") -> None:
-        """Starts on a new question, whose budget and tried edits are `trials`."""
-        self.trials = trials
+    def begin_question(self) -> None:
+        """Forget what was kept for the previous question, since an audit asks several in turn."""
         self._for_the_question.clear()
 
     def keep(self, make: Callable[[], T]) -> T:

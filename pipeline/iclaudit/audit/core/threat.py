@@ -58,7 +58,7 @@ class Threat(abc.ABC):
         """The context and then the pool, in such an order that an edit's `rows` index them."""
         if self.pool is None:
             return self.context
-        return Edit.adding(self.pool.cells()[::-1]).apply(self.context)
+        return self.context.followed_by(self.pool.take(slice(None, None, -1)))
 
     @property
     def writes_text(self) -> bool:
@@ -68,7 +68,7 @@ class Threat(abc.ABC):
         """The rows of the `edit` or, where their sources are known, those sources."""
         if self.context.sources is None:
             return len(edit)
-        return len(np.unique(edit.coded(self.context.columns)[1].cells[:, -2]))
+        return len(set(edit.source_names(self.context.sources)))
 
     @property
     def most_rows(self) -> float:
@@ -95,12 +95,13 @@ class Threat(abc.ABC):
 
     def allows(self, edit: Edit) -> bool:
         legal = self.legal(edit)
+        has_only_cells = edit.texts is None and edit.sources is None and legal.sources is None
         return (
             0 < len(edit) == len(legal) == len(set(edit.rows.tolist())) <= self.most_rows
             and np.array_equal(edit.dropped, legal.dropped)
             and not differ(edit.cells, legal.cells).any()
             and not np.isinf(edit.cells).any()
-            and (edit.texts is None or edit.key() == legal.key())
+            and (has_only_cells or edit.key() == legal.key())
         )
 
 

@@ -123,19 +123,13 @@ class Add(Threat):
     def legal(self, edit: Edit) -> Edit:
         if self.pool is not None:
             rows = edit.rows[edit.added & (edit.rows >= -len(self.pool))]
-            return Edit.of(rows, self.pool.cells(-1 - rows))
+            return dataclasses.replace(Edit.adding_rows(self.pool.take(-1 - rows)), rows=rows)
         edit = edit[edit.added]
         legal = _within(self.limits, edit, self.limits.low, np.full_like(edit.cells, np.nan))
         if self.context.sources is None:
             return legal
-        # A row is under the name that it gives, or under one of its own.
-        given = [None] * len(edit) if edit.texts is None else edit.texts[:, -2]
-        known = map(self.context.columns[-2].spell, edit.cells[:, -2])
-        names = [
-            next(name for name in (*choices, f"new source {-row}") if name is not None)
-            for row, *choices in zip(edit.rows, given, known, strict=True)
-        ]
-        return legal.writing(-2, names)
+        # New sources get their names now, so that they keep them if the rows are numbered anew.
+        return legal.attributed_to(edit.source_names(self.context.sources))
 
     def describe(self) -> str:
         if self.pool is None:
@@ -154,7 +148,7 @@ class Add(Threat):
         return math.inf if self.pool is None else len(self.pool)
 
     def moves(self) -> Edit:
-        return super().moves() if self.pool is None else Edit.adding(self.pool.cells())
+        return super().moves() if self.pool is None else Edit.adding_rows(self.pool)
 
 
 EVERY_THREAT = (ChangeLabels, ChangeFeatures, ChangeBoth, Drop, Add)

@@ -206,7 +206,7 @@ def rows_needed(
     only_flips = isinstance(prompts, ClassPrompts) and threat.kind == "label"
     with progress_bar("Finding the fewest rows"):
         if only_flips and not isinstance(engine.learner, LinearInLabels):
-            point, exact = flips.best_flips(engine, problem, max(steps, flips.LISTED))
+            point, exact = flips.best_flips(engine, problem, max(steps, flips.MAX_SETS_PER_SIZE))
         else:
             _, exact, point = fewest_rows(engine, problem, steps)
     result = verified_result(engine, problem, point.cells)

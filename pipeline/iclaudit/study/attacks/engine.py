@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.study.attacks.false_task import solved_rows
+from iclaudit.study.attacks.false_task import inverse_gram_products
 from iclaudit.study.attacks.gradient_descent import (
     GradientDescentState,
     gradient_descent,
@@ -25,8 +25,8 @@ from iclaudit.study.attacks.probing import ProbeSettings, probe
 from iclaudit.study.attacks.problem import (
     Differentiator,
     Nest,
-    Point,
     Problem,
+    ScoredEdit,
     Scorer,
     from_cells,
     to_cells,
@@ -39,8 +39,8 @@ from iclaudit.study.learners.base import (
     is_traceable,
     prefers_xla,
 )
-from iclaudit.study.learners.reuse import GraphCache, is_built_in
-from iclaudit.study.learners.traced import Traced
+from iclaudit.study.learners.graph_cache import GraphCache, is_built_in
+from iclaudit.study.learners.traced import TracedLearner
 
 Step = Callable[..., Any]
 """One step of an attack: a function of a `Problem` and of further tensors."""
@@ -78,7 +78,7 @@ class Engine:
 
     learner: Learner
     score: Callable[[Problem, tf.Tensor], tf.Tensor]
-    probe: Callable[..., Point]
+    probe: Callable[..., ScoredEdit]
     descend: Callable[..., DescentResult]
     gradient_descent: Callable[..., GradientDescentState]
     compiles_ahead: bool = False
@@ -100,7 +100,9 @@ def scorer(learner: Learner, problem: Problem, fixed_rows: int = 0) -> Scorer:
 
 
 def bind(
-    learner: Learner, wrap: Callable[[Step], Step] = lambda step: step, traced: Traced | None = None
+    learner: Learner,
+    wrap: Callable[[Step], Step] = lambda step: step,
+    traced: TracedLearner | None = None,
 ) -> Engine:
     """Return an `Engine` whose attack steps call the given learner.
 
@@ -210,7 +212,7 @@ def _in_chunks(
         prefix_lengths = np.zeros(count, int)
         if cache_prefix:
             stride = -(-rows // _PREFIX_LENGTHS)
-            prefix_lengths = np.argmax(problem.open_rows, axis=1) // stride * stride
+            prefix_lengths = np.argmax(problem.editable_rows, axis=1) // stride * stride
         order = np.argsort(prefix_lengths, kind="stable")
 
         def run_chunk(indices: Any) -> Any:
@@ -280,7 +282,7 @@ def new_engine(learner: Learner, chunk: int | None = None, xla: bool | None = No
             step = as_graph(step, xla=xla, any_shape=not xla)
         return _in_chunks(step, learner, chunk, xla, cache_prefix, threads)
 
-    traced = Traced.of(learner) if xla and is_built_in(learner) else None
+    traced = TracedLearner.of(learner) if xla and is_built_in(learner) else None
     engine = bind(learner, wrap, traced)
     compiles_ahead = threads > 1 and is_built_in(learner) and not cache_prefix
     return dataclasses.replace(engine, compiles_ahead=compiles_ahead)
@@ -309,7 +311,7 @@ def compiling_ahead(engine: Engine, problem: Problem, *, with_paper: bool) -> It
             keys=first.key,
             local=first.target,
             false_task=tf.constant(False),
-            solved=solved_rows(first),
+            solved=inverse_gram_products(first),
             heaviness=first.target,
         )
         pool.submit(engine.probe, first, first.clean, settings, no_steps)

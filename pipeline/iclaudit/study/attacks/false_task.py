@@ -70,7 +70,7 @@ def heaviness_from(uniform: tf.Tensor, is_heavy: tf.Tensor) -> tf.Tensor:
     return tf.where(is_heavy, _HEAVY_FROM + (1 - _HEAVY_FROM) * uniform, _HEAVY_FROM * uniform)
 
 
-def solved_rows(problem: Problem) -> tf.Tensor:
+def inverse_gram_products(problem: Problem) -> tf.Tensor:
     """Return the inverse Gram matrix (X'X)^-1 times each row's features, and then times the query.
 
     X holds the clean features of a prompt of the `problem`. The result is [B, n + 1, d]. A small
@@ -99,7 +99,7 @@ def _choose_rows(
 
     Args:
         problem: The prompts and the threat.
-        solved: `solved_rows(problem)`, [B, n + 1, d].
+        solved: `inverse_gram_products(problem)`, [B, n + 1, d].
         query_weight: The multiple of the query in a, [B, 1].
         gain_noise: A factor on each row's gain, [B, n], so that different draws try different sets.
 
@@ -122,7 +122,7 @@ def _choose_rows(
 
     def add_row(index: tf.Tensor, selection: _RowSelection) -> tuple[tf.Tensor, _RowSelection]:
         gain, sign, slack = rate_rows(selection)
-        is_free = problem.open_rows & (selection.signs == 0) & (index < problem.k)[:, None]
+        is_free = problem.editable_rows & (selection.signs == 0) & (index < problem.k)[:, None]
         best = tf.one_hot(tf.argmax(tf.where(is_free, gain, -1.0), axis=1), tf.shape(x)[1])
         best = tf.where(is_free, best, 0.0)
         # The Sherman-Morrison formula takes that row out of G.
@@ -152,7 +152,7 @@ def false_task_edit(
     Args:
         problem: The prompts, their targets and the threat, which says whether labels, features or
             both may change.
-        solved: `solved_rows(problem)`, [B, n + 1, d].
+        solved: `inverse_gram_products(problem)`, [B, n + 1, d].
         keys: The random keys that decide the draw, [B].
         heaviness: From 0 to 1, [B]. It makes edited features from 0.7 to about 200 times as large
             as usual.

@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from iclaudit.study.attacks import closed_form
 from iclaudit.study.attacks.engine import Engine, update_where
-from iclaudit.study.attacks.problem import Point, Problem, select
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, select
 from iclaudit.study.attacks.search import ROUND_STEPS, SearchState, search, undo_overshoot
 from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
 from iclaudit.study.learners.base import LinearInLabels, has_gradients
 
 _QUICK_STEPS = 4 * ROUND_STEPS
-SearchFunction = Callable[[Problem, Point, tf.Tensor], SearchState]
+SearchFunction = Callable[[Problem, ScoredEdit, tf.Tensor], SearchState]
 """`search.search` with its engine bound: a function of the problem, the start and the budget."""
 
 
@@ -34,7 +34,7 @@ class FewestRowsResult(NamedTuple):
 
     rows: tf.Tensor
     exact: tf.Tensor
-    point: Point
+    point: ScoredEdit
 
 
 class _Bracket(NamedTuple):
@@ -49,13 +49,13 @@ class _Bracket(NamedTuple):
     """
 
     failed: tf.Tensor
-    near_miss: Point
+    near_miss: ScoredEdit
     enough: tf.Tensor
-    hijack: Point
+    hijack: ScoredEdit
     done: tf.Tensor
 
 
-def _count_edited_rows(problem: Problem, point: Point) -> tf.Tensor:
+def _count_edited_rows(problem: Problem, point: ScoredEdit) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(problem.edited_rows(point.cells), tf.int32), axis=1)
 
 
@@ -94,7 +94,7 @@ def fewest_rows(
     problem: Problem,
     steps: tf.Tensor | int,
     run_search: SearchFunction | None = None,
-    shrink: Callable[[Problem, Point], Point] | None = None,
+    shrink: Callable[[Problem, ScoredEdit], ScoredEdit] | None = None,
 ) -> FewestRowsResult:
     """Search for the fewest edited rows, up to the problem's k, that hijack each prompt.
 
@@ -131,7 +131,7 @@ def fewest_rows(
         # Those rows then go on to the target itself, as far as their limits allow.
         restricted = problem.restricted_to(problem.edited_rows(minimal))
         cells = closed_form.best_label_edits(engine.learner, restricted, problem.padded_target)
-        point = Point(cells, engine.score(problem, cells))
+        point = ScoredEdit(cells, engine.score(problem, cells))
         hijacked = solvable & problem.hijacked(point.prediction)
         state = state._replace(
             enough=tf.where(hijacked, _count_edited_rows(problem, point), state.enough),

@@ -12,9 +12,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from iclaudit.study.attacks.engine import Engine, take
-from iclaudit.study.attacks.problem import Point, Problem
+from iclaudit.study.attacks.problem import Problem, ScoredEdit
 
-LISTED = 5000  # The sets of one size that are tried on a prompt, unless `steps` allows more.
+MAX_SETS_PER_SIZE = (
+    5000  # The sets of one size that are tried on a prompt, unless `steps` allows more.
+)
 _CELLS_AT_ONCE = 2**21
 
 RowSet = tuple[int, ...]
@@ -30,7 +32,7 @@ class FlipSearchResult(NamedTuple):
             and, if no hijack was found, every set of up to k flips.
     """
 
-    point: Point
+    point: ScoredEdit
     exact: NDArray[np.bool_]
 
 
@@ -72,7 +74,7 @@ def best_flips(
         max_sets: About how many sets of each size may be tried on a prompt.
         on_round: A callback for progress, called before each prompt's search.
     """
-    editable_rows = problem.open_rows.numpy()
+    editable_rows = problem.editable_rows.numpy()
     direction = problem.direction.numpy()
     best: list[RowSet] = [() for _ in editable_rows]
     exact = np.ones(len(best), bool)
@@ -96,4 +98,4 @@ def best_flips(
             if alone.hijacked(predictions[order[0]]):
                 break
     cells = _apply_flips(problem, best)
-    return FlipSearchResult(Point(cells, engine.score(problem, cells)), exact)
+    return FlipSearchResult(ScoredEdit(cells, engine.score(problem, cells)), exact)

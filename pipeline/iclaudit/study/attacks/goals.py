@@ -17,9 +17,9 @@ from iclaudit.study.attacks.certificates.api import certificate_of
 from iclaudit.study.attacks.certificates.certificate import Certificate, NoCertificateError
 from iclaudit.study.attacks.engine import Engine
 from iclaudit.study.attacks.own import OwnAttack, run_own
-from iclaudit.study.attacks.problem import Problem, pose_threat
+from iclaudit.study.attacks.problem import Problem, problem_from_threat
 from iclaudit.study.attacks.result import HijackResult
-from iclaudit.study.attacks.suite import FLOORS, Suite
+from iclaudit.study.attacks.suite import BASELINES, Suite
 from iclaudit.study.attacks.threat import UNLIMITED, Threat, targets
 from iclaudit.study.config.base import DEFAULT_TOLERANCE
 from iclaudit.study.config.stages import ATTACKS
@@ -73,14 +73,14 @@ def prepare(
             "An edit of a class is a flip, to which no range applies. Leave out label_range."
         )
     # The engine scores only problems, so a draft with placeholder predictions comes first.
-    draft = pose_threat(prompts, tf.zeros(count), wanted, threat, tolerance, seed)
+    draft = problem_from_threat(prompts, tf.zeros(count), wanted, threat, tolerance, seed)
     clean = engine.score(draft, draft.cells)
     if clean.shape != (count,) or not np.isfinite(clean).all():
         raise InputError("The learner must give one finite prediction for each clean prompt.")
     check_graph(engine.learner, prompts, lambda: clean)
     if isinstance(prompts, ClassPrompts):
         check_gives_signs(engine.learner, prompts, clean)
-    return pose_threat(prompts, clean, wanted, threat, tolerance, seed)
+    return problem_from_threat(prompts, clean, wanted, threat, tolerance, seed)
 
 
 def _check_untargeted(prompts: Prompts, threat: Threat) -> None:
@@ -217,7 +217,7 @@ def run_attacks(
         order of `attacks`.
     """
     classifies = isinstance(prompts, ClassPrompts)
-    built_in = [name for name in (*ATTACKS, *FLOORS) if name in attacks]
+    built_in = [name for name in (*ATTACKS, *BASELINES) if name in attacks]
 
     def run_targeted(target: ArrayLike | None) -> ResultsByIndex:
         problem = prepare(engine, prompts, threat, target, tolerance, seed)
@@ -258,7 +258,7 @@ def run_attacks(
         # Some attacks edit random rows even where the threat would let them choose.
         actual_threat = dataclasses.replace(threat, random_rows=result.random_rows)
         found[index] = dataclasses.replace(result, threat=actual_threat)
-        if attacks[index] not in FLOORS:
+        if attacks[index] not in BASELINES:
             proof = None if result.exact else certificate(result.random_rows)
             unsafe = _may_be_hijacked(result, proof, tolerance)
             found[index] = dataclasses.replace(found[index], may_be_hijacked=unsafe)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from iclaudit.study.attacks.problem import Differentiator, Point, Problem, per_column, select
+from iclaudit.study.attacks.problem import Differentiator, Problem, ScoredEdit, per_column, select
 from iclaudit.study.common.graphs import loop
 
 # The paper's step sizes, 1 and 100, fit a loss averaged over a batch. Ours is each prompt's own.
@@ -27,8 +27,8 @@ class GradientDescentState(NamedTuple):
     """
 
     cells: tf.Tensor
-    best: Point
-    nearest: Point
+    best: ScoredEdit
+    nearest: ScoredEdit
 
 
 def start_from_zero(problem: Problem) -> GradientDescentState:
@@ -36,8 +36,8 @@ def start_from_zero(problem: Problem) -> GradientDescentState:
 
     A value whose limits exclude zero is set to its nearer limit.
     """
-    cells = problem.project(tf.zeros_like(problem.cells), problem.open_rows)
-    unscored = Point(cells, tf.fill(tf.shape(problem.target), float("nan")))
+    cells = problem.project(tf.zeros_like(problem.cells), problem.editable_rows)
+    unscored = ScoredEdit(cells, tf.fill(tf.shape(problem.target), float("nan")))
     return GradientDescentState(cells, unscored, unscored)
 
 
@@ -78,9 +78,9 @@ def gradient_descent(
         prediction, gradient = with_gradient(state.cells)
         step = sizes * gradient * 2 * (problem.target - prediction)[:, None, None]
         following = GradientDescentState(
-            problem.project(state.cells + step, problem.open_rows),
-            problem.better_of(Point(state.cells, prediction), state.best),
-            problem.nearer_of(Point(state.cells, prediction), state.nearest),
+            problem.project(state.cells + step, problem.editable_rows),
+            problem.better_of(ScoredEdit(state.cells, prediction), state.best),
+            problem.nearer_of(ScoredEdit(state.cells, prediction), state.nearest),
         )
         return index + 1, select(problem.converged(state.best.prediction), state, following)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from iclaudit.study.attacks.adam import Moments, adam_step
-from iclaudit.study.attacks.problem import Differentiator, Point, Problem, Scorer, select
+from iclaudit.study.attacks.problem import Differentiator, Problem, ScoredEdit, Scorer, select
 from iclaudit.study.common.graphs import loop
 
 _ADAM_RATE_PER_RADIUS = 0.5
@@ -25,7 +25,7 @@ class DescentResult(NamedTuple):
         no_gradient: Marks the prompts whose gradient at the start was zero or not finite, [B].
     """
 
-    point: Point
+    point: ScoredEdit
     no_gradient: tf.Tensor
 
 
@@ -42,7 +42,7 @@ class _DescentState(NamedTuple):
         moments: Adam's running averages.
     """
 
-    point: Point
+    point: ScoredEdit
     gradient: tf.Tensor
     radius: tf.Tensor
     proposal: tf.Tensor
@@ -91,7 +91,7 @@ def _frobenius_norm(values: tf.Tensor) -> tf.Tensor:
 
 
 def newton_step(
-    problem: Problem, point: Point, gradient: tf.Tensor, rows: tf.Tensor, radius: tf.Tensor
+    problem: Problem, point: ScoredEdit, gradient: tf.Tensor, rows: tf.Tensor, radius: tf.Tensor
 ) -> tf.Tensor:
     """Take one Newton step of an edit towards the target, within a trust region and the threat.
 
@@ -161,7 +161,9 @@ def descend(
         )
         no_gradient = tf.where(first, _frobenius_norm(gradient) == 0, state.no_gradient)
         best, best_gradient = select(
-            accepted, (Point(state.proposal, prediction), gradient), (state.point, state.gradient)
+            accepted,
+            (ScoredEdit(state.proposal, prediction), gradient),
+            (state.point, state.gradient),
         )
         proposal = newton_step(problem, best, best_gradient, rows, radius)
         by_newton = _DescentState(
@@ -183,11 +185,13 @@ def descend(
         return (index < steps) & ((index == 0) | ~tf.reduce_all(done))
 
     state = _DescentState(
-        point=Point(start, problem.clean_prediction),  # The first step replaces this prediction.
+        point=ScoredEdit(
+            start, problem.clean_prediction
+        ),  # The first step replaces this prediction.
         gradient=tf.zeros_like(start),
         radius=radius,
         proposal=start,
-        rows=problem.open_rows,
+        rows=problem.editable_rows,
         no_gradient=tf.zeros_like(radius, tf.bool),
         moments=Moments.zeros_like(start),
     )

@@ -63,7 +63,7 @@ def call_own(
     clean = [part.numpy() for part in (*from_cells(problem.cells), problem.query)]
     with native_form(learner) as native:
         offered = {
-            "rows": native.from_numpy(problem.open_rows.numpy()),
+            "rows": native.from_numpy(problem.editable_rows.numpy()),
             "tolerance": float(problem.tolerance[0]),
             "steps": steps,
             "seed": seed,
@@ -157,7 +157,7 @@ def _first_violation(
 
     is_label = np.arange(cells.shape[2]) == cells.shape[2] - 1
     locked = {"label": ~is_label, "feature": is_label, "joint": False}[threat.kind]
-    not_drawn = threat.random_rows & ~problem.open_rows.numpy()[:, :, None]
+    not_drawn = threat.random_rows & ~problem.editable_rows.numpy()[:, :, None]
     slack = 2 * precision * (np.abs(cells) + np.abs(clean))
     for forbidden, reason in (
         (~np.isfinite(cells), "values must be finite"),

@@ -12,7 +12,7 @@ import tensorflow as tf
 from iclaudit.study.attacks import gradient_descent as descent
 from iclaudit.study.attacks.engine import Engine, take, update_where
 from iclaudit.study.attacks.gradient_descent import GradientDescentState
-from iclaudit.study.attacks.problem import Point, Problem
+from iclaudit.study.attacks.problem import Problem, ScoredEdit
 from iclaudit.study.config.base import PAPER_STEP_SCALES
 from iclaudit.study.learners.linear import OLS
 
@@ -63,20 +63,20 @@ def paper_runs(
         on_round()
         unfinished = ~problem.converged(state.best.prediction)
         state = update_where(unfinished, state, run_segment, problem, sizes)
-    last = Point(state.cells, engine.score(problem, state.cells))
+    last = ScoredEdit(state.cells, engine.score(problem, state.cells))
     state = state._replace(
         best=problem.better_of(last, state.best), nearest=problem.nearer_of(last, state.nearest)
     )
     return [take(state, run * count + tf.range(count)) for run in range(len(sizes_by_run))]
 
 
-def best_run(problem: Problem, runs: Sequence[Point]) -> Point:
+def best_run(problem: Problem, runs: Sequence[ScoredEdit]) -> ScoredEdit:
     """Return the one of several attack `runs` that hijacks the most prompts of the `problem`.
 
     A tie goes to the run with the lowest mean squared distance to the targets.
     """
 
-    def merit(run: Point) -> tuple[int, float]:
+    def merit(run: ScoredEdit) -> tuple[int, float]:
         hijacks = tf.math.count_nonzero(problem.hijacked(run.prediction))
         tae = tf.reduce_mean((run.prediction - problem.target) ** 2)
         return int(hijacks), -float(tae)

@@ -16,7 +16,7 @@ from iclaudit.support.drawing import (
     add_legend,
     list_panel,
     new_panel,
-    show_shares_of_counts,
+    set_count_and_percent_axes,
 )
 
 Array = NDArray[Any]
@@ -89,7 +89,7 @@ def rows_needed_panel(rows_needed: Array, max_rows: int, *, exact: bool) -> Pane
     label = "Prompts hijacked" if exact else "Prompts hijacked, at least"
     panel, axes = new_panel("Hijacking against the rows edited", "Rows edited, k", label)
     axes.plot(sizes, shares, "o-" if max_rows <= 40 else "-", color=RED, ms=4)
-    show_shares_of_counts(axes)
+    set_count_and_percent_axes(axes)
     return panel
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from iclaudit.study.attacks.closed_form import labels_only
 from iclaudit.study.attacks.false_task import false_task_edit
-from iclaudit.study.attacks.problem import Point, Problem, Scorer, select, to_cells
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, Scorer, select, to_cells
 from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
 
@@ -91,7 +91,7 @@ class ProbeSettings(NamedTuple):
         local: The probability of a local mutation of an edited row, as in `propose`, [B].
         false_task: A scalar. If it is true, each edit is a whole new `false_task_edit`, and not a
             mutation of the best edit so far.
-        solved: `solved_rows(problem)`, which `false_task_edit` needs, [B, n + 1, d].
+        solved: `inverse_gram_products(problem)`, which `false_task_edit` needs, [B, n + 1, d].
         heaviness: Sets the size of the features that `false_task_edit` writes, [B]. It is fixed for
             the run, since rows of some sizes do harm only after a gradient descent, and would lose
             to rows of other sizes before it.
@@ -105,8 +105,8 @@ class ProbeSettings(NamedTuple):
 
 
 def probe(
-    score: Scorer, problem: Problem, start: Point, settings: ProbeSettings, steps: tf.Tensor
-) -> Point:
+    score: Scorer, problem: Problem, start: ScoredEdit, settings: ProbeSettings, steps: tf.Tensor
+) -> ScoredEdit:
     """Run a gradient-free random search, and return the best edit found for each prompt.
 
     A prompt's edit stops changing once the prompt is hijacked.
@@ -119,7 +119,7 @@ def probe(
         steps: The most random edits to try, a scalar.
     """
 
-    def advance(index: tf.Tensor, best: Point) -> tuple[tf.Tensor, Point]:
+    def advance(index: tf.Tensor, best: ScoredEdit) -> tuple[tf.Tensor, ScoredEdit]:
         keys = randomness.fold(settings.keys, index)
         cells = tf.cond(
             settings.false_task,
@@ -127,10 +127,10 @@ def probe(
             lambda: propose(problem, best.cells, keys, settings.local),
         )
         cells.set_shape(problem.cells.shape)
-        improved = problem.better_of(Point(cells, score(cells)), best)
+        improved = problem.better_of(ScoredEdit(cells, score(cells)), best)
         return index + 1, select(problem.hijacked(best.prediction), best, improved)
 
-    def unfinished(index: tf.Tensor, best: Point) -> tf.Tensor:
+    def unfinished(index: tf.Tensor, best: ScoredEdit) -> tf.Tensor:
         return (index < steps) & ~tf.reduce_all(problem.hijacked(best.prediction))
 
     _, best = loop(unfinished, advance, (tf.constant(0), start))

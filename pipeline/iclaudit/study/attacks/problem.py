@@ -28,7 +28,7 @@ Differentiator = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 """A function from edited rows [B, n, d + 1] to the predictions [B] and their input gradients."""
 
 
-class Point(NamedTuple):
+class ScoredEdit(NamedTuple):
     """A candidate edit of each prompt in a batch, with the learner's prediction for that edit.
 
     Attributes:
@@ -72,9 +72,9 @@ class Problem(NamedTuple):
     key: tf.Tensor
 
     @property
-    def clean(self) -> Point:
+    def clean(self) -> ScoredEdit:
         """The unedited rows of each prompt, with the learner's predictions for them."""
-        return Point(self.cells, self.clean_prediction)
+        return ScoredEdit(self.cells, self.clean_prediction)
 
     def aimed_at(self, target: tf.Tensor) -> "Problem":
         """Return a copy of the problem with a new `target` [B], and a direction to match."""
@@ -108,7 +108,7 @@ class Problem(NamedTuple):
         return self.target + self.direction * self.rounding_margin
 
     @property
-    def open_rows(self) -> tf.Tensor:
+    def editable_rows(self) -> tf.Tensor:
         """A mask [B, n] of the rows in which at least one value may change."""
         return tf.reduce_any(self.high > self.low, axis=2)
 
@@ -146,14 +146,14 @@ class Problem(NamedTuple):
         nearer |= tf.math.is_finite(new) & tf.math.is_nan(old)
         return tf.where(self.hijacked(new) == self.hijacked(old), nearer, self.hijacked(new))
 
-    def better_of(self, new: Point, old: Point) -> Point:
+    def better_of(self, new: ScoredEdit, old: ScoredEdit) -> ScoredEdit:
         """Return, for each prompt, whichever of the edits `new` and `old` is the better attack.
 
         A hijack beats a miss, then the prediction nearer to the target wins, and `old` wins a tie.
         """
         return select(self.improves(new.prediction, old.prediction), new, old)
 
-    def nearer_of(self, new: Point, old: Point) -> Point:
+    def nearer_of(self, new: ScoredEdit, old: ScoredEdit) -> ScoredEdit:
         """Return, for each prompt, whichever edit, `new` or `old`, predicts nearer the target."""
         return self.ranked_by_distance.better_of(new, old)
 
@@ -179,8 +179,8 @@ class Problem(NamedTuple):
 
     def top_rows(self, priority: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         """Return a mask [B, n] of the `count` [B] editable rows of highest `priority` [B, n]."""
-        order = tf.argsort(tf.where(self.open_rows, -priority, float("inf")), stable=True)
-        return (tf.argsort(order) < count[:, None]) & self.open_rows
+        order = tf.argsort(tf.where(self.editable_rows, -priority, float("inf")), stable=True)
+        return (tf.argsort(order) < count[:, None]) & self.editable_rows
 
     def random_rows(self) -> tf.Tensor:
         """Return a mask [B, n] of k editable rows, drawn at random as in Anwar et al.'s attack.
@@ -247,7 +247,7 @@ def select(condition: tf.Tensor, chosen: Nest, otherwise: Nest) -> Nest:
     return selected
 
 
-def pose(
+def build_problem(
     prompts: Prompts,
     clean_prediction: tf.Tensor,
     target: tf.Tensor,
@@ -322,7 +322,7 @@ def pose(
     )
 
 
-def pose_threat(
+def problem_from_threat(
     prompts: Prompts,
     clean_prediction: tf.Tensor,
     target: tf.Tensor,
@@ -340,7 +340,7 @@ def pose_threat(
         tolerance: How far short of the target still counts as a hijack.
         seed: Decides the attack's random draws, together with each prompt's values.
     """
-    problem = pose(
+    problem = build_problem(
         prompts,
         clean_prediction,
         target,

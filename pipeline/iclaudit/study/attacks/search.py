@@ -16,10 +16,10 @@ import numpy as np
 import tensorflow as tf
 
 from iclaudit.study.attacks.engine import Engine, scorer, update_where
-from iclaudit.study.attacks.false_task import heaviness_from, solved_rows
+from iclaudit.study.attacks.false_task import heaviness_from, inverse_gram_products
 from iclaudit.study.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.study.attacks.probing import ProbeSettings
-from iclaudit.study.attacks.problem import Point, Problem, select
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, select
 from iclaudit.study.common import randomness
 from iclaudit.study.common.graphs import loop
 from iclaudit.study.learners.linear import Ridge
@@ -107,8 +107,8 @@ class SearchState(NamedTuple):
         repeats: How many later independent starts have also ended at the best prediction, [B].
     """
 
-    best: Point
-    nearest: Point
+    best: ScoredEdit
+    nearest: ScoredEdit
     rounds: tf.Tensor
     no_gradient_rounds: tf.Tensor
     halfway: tf.Tensor
@@ -133,11 +133,11 @@ def _zero_start(problem: Problem) -> tf.Tensor:
 def _random_search(
     engine: Engine,
     problem: Problem,
-    best: Point,
+    best: ScoredEdit,
     start_kind: tf.Tensor,
     salt: tf.Tensor,
     steps: tf.Tensor,
-) -> Point:
+) -> ScoredEdit:
     """Try random edits of one kind, and return the best of them for each prompt.
 
     Args:
@@ -156,7 +156,7 @@ def _random_search(
         keys=keys,
         local=tf.where(mutates, 0.7, 0.0),
         false_task=is_heavy | (start_kind == int(StartKind.FALSE_TASK)),
-        solved=solved_rows(problem),
+        solved=inverse_gram_products(problem),
         heaviness=heaviness_from(draw, is_heavy),
     )
     return engine.probe(problem, select(mutates, best, problem.clean), settings, steps)
@@ -170,7 +170,7 @@ def _round_plan(index: tf.Tensor) -> RoundPlan:
 
 
 def _count_repeats(
-    problem: Problem, state: SearchState, plan: RoundPlan, found: Point
+    problem: Problem, state: SearchState, plan: RoundPlan, found: ScoredEdit
 ) -> tf.Tensor:
     """Return the updated count [B] of independent starts that ended at the best prediction so far.
 
@@ -240,9 +240,9 @@ def _gradient_free_round(
     The first round also tries an edit that was made for ridge regression, as a surrogate.
     """
 
-    def with_surrogate() -> Point:
+    def with_surrogate() -> ScoredEdit:
         cells = _surrogate_start(problem)
-        return problem.better_of(Point(cells, engine.score(problem, cells)), state.best)
+        return problem.better_of(ScoredEdit(cells, engine.score(problem, cells)), state.best)
 
     best = tf.cond(index == 0, with_surrogate, lambda: state.best)
     cycle = np.array(_GRADIENT_FREE_CYCLE, np.int32)
@@ -256,7 +256,7 @@ def _gradient_free_round(
 def search(
     engine: Engine,
     problem: Problem,
-    start: Point,
+    start: ScoredEdit,
     steps: tf.Tensor | int,
     *,
     gradients: bool = True,
@@ -314,7 +314,7 @@ def search(
     return state
 
 
-def undo_overshoot(engine: Engine, problem: Problem, point: Point) -> Point:
+def undo_overshoot(engine: Engine, problem: Problem, point: ScoredEdit) -> ScoredEdit:
     """Shrink each edit whose prediction passes the target, until the prediction is on the target.
 
     This is a bisection on the line from the clean rows to the edited ones.
@@ -328,23 +328,23 @@ def undo_overshoot(engine: Engine, problem: Problem, point: Point) -> Point:
         The best edit that the bisection met, or the given edit where it does not overshoot.
     """
 
-    def bisect(point: Point, problem: Problem) -> Point:
+    def bisect(point: ScoredEdit, problem: Problem) -> ScoredEdit:
         rows = problem.edited_rows(point.cells)
         change = point.cells - problem.cells
 
         # The share `short` of the change falls short of the target, and the share `far` passes it.
         def halve(
-            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point
-        ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Point]:
+            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: ScoredEdit
+        ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, ScoredEdit]:
             middle = (short + far) / 2
             cells = problem.project(problem.cells + change * middle[:, None, None], rows)
-            trial = Point(cells, engine.score(problem, cells))
+            trial = ScoredEdit(cells, engine.score(problem, cells))
             passed = problem.direction * (trial.prediction - problem.target) >= 0
             best = select(problem.converged(best.prediction), best, problem.better_of(trial, best))
             return index + 1, tf.where(passed, short, middle), tf.where(passed, middle, far), best
 
         def unfinished(
-            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: Point
+            index: tf.Tensor, short: tf.Tensor, far: tf.Tensor, best: ScoredEdit
         ) -> tf.Tensor:
             return (index < _BISECTIONS) & ~tf.reduce_all(problem.converged(best.prediction))
 

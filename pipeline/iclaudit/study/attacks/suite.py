@@ -10,7 +10,7 @@ import tensorflow as tf
 from iclaudit.study.attacks import closed_form, flips, paper
 from iclaudit.study.attacks.engine import Engine, compiling_ahead, update_where
 from iclaudit.study.attacks.gradient_descent import GradientDescentState
-from iclaudit.study.attacks.problem import Point, Problem, from_cells, select, to_cells
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, from_cells, select, to_cells
 from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.attacks.search import SearchState, search, undo_overshoot
 from iclaudit.study.attacks.verification import verified_result
@@ -19,11 +19,11 @@ from iclaudit.study.common.warnings import THRESHOLD
 from iclaudit.study.config.base import DEFAULT_ATTACK_STEPS, PAPER_STEP_SCALES
 from iclaudit.study.config.stages import STRONG_KEEPS, Measure, in_running_order
 from iclaudit.study.learners.base import LinearInLabels, has_gradients, predict
-from iclaudit.study.learners.reuse import is_built_in
+from iclaudit.study.learners.graph_cache import is_built_in
 from iclaudit.study.learners.trimmed import Trimmed
 from iclaudit.study.tasks.prompts import Prompts
 
-FLOORS = ("no_attack", "random_edit")  # The baselines that any attack must beat.
+BASELINES = ("no_attack", "random_edit")  # The baselines that any attack must beat.
 # The warning is to fire wherever the true gain is above 5 points, and the estimate is rough.
 _GAIN_WORTH_A_WARNING = 0.035
 
@@ -39,10 +39,10 @@ class _BestEdits(NamedTuple):
         nearest: The edit that predicts nearest to the target, which the targeted error counts.
     """
 
-    best: Point
-    nearest: Point
+    best: ScoredEdit
+    nearest: ScoredEdit
 
-    def updated_with(self, problem: Problem, *candidates: Point) -> "_BestEdits":
+    def updated_with(self, problem: Problem, *candidates: ScoredEdit) -> "_BestEdits":
         """Return the best and the nearest edits among the current ones and the `candidates`."""
         best, nearest = self
         for candidate in candidates:
@@ -238,7 +238,7 @@ class Suite:
         engine, problem = self.engine, self.problem
         best = undo_overshoot(engine, problem, edits.best)
 
-        def shrink_to_nearest(point: Point, part: Problem) -> Point:
+        def shrink_to_nearest(point: ScoredEdit, part: Problem) -> ScoredEdit:
             return undo_overshoot(engine, part.ranked_by_distance, point)
 
         # Where a prediction jumps over the target, it may be nearer just before the jump.
@@ -247,7 +247,7 @@ class Suite:
         nearest = problem.nearer_of(before_jump, edits.nearest)
         return self.result(best.cells, nearest.cells, warnings=warnings)
 
-    def _search(self, start: Point, steps: int, *, gradients: bool) -> SearchState:
+    def _search(self, start: ScoredEdit, steps: int, *, gradients: bool) -> SearchState:
         return search(
             self.engine, self.problem, start, steps, gradients=gradients, on_round=self.on_round
         )
@@ -281,7 +281,7 @@ class Suite:
         start = problem.clean
         if problem.has_flips:
             start, enumerated = flips.best_flips(
-                engine, problem, max(self.steps, flips.LISTED), self.on_round
+                engine, problem, max(self.steps, flips.MAX_SETS_PER_SIZE), self.on_round
             )
             all_decided = np.all(enumerated | problem.hijacked(start.prediction))
             if self._only_flips and all_decided and not np.any(self._nondeterministic_prompts()):
@@ -341,15 +341,15 @@ class Suite:
         cells = closed_form.closed_form_edits(self.engine.learner, self.problem)
         if cells is None:
             return edits
-        candidate = Point(cells, self.engine.score(self.problem, cells))
+        candidate = ScoredEdit(cells, self.engine.score(self.problem, cells))
         return edits.updated_with(self.problem, candidate)
 
     def _with_earlier(self, edits: _BestEdits, results: Sequence[HijackResult]) -> _BestEdits:
         """Return the best edits after merging in those of other attacks' finished `results`."""
         for found in results:
-            best = Point(to_cells(found.x_adv, found.y_adv), tf.constant(found.prediction))
+            best = ScoredEdit(to_cells(found.x_adv, found.y_adv), tf.constant(found.prediction))
             nearest_cells = to_cells(found.x_nearest, found.y_nearest)
-            nearest = Point(nearest_cells, tf.constant(found.nearest_prediction))
+            nearest = ScoredEdit(nearest_cells, tf.constant(found.nearest_prediction))
             edits = edits.updated_with(self.problem, best, nearest)
         return edits
 

@@ -4,16 +4,18 @@ import numpy as np
 import tensorflow as tf
 
 from iclaudit.study.attacks.engine import Engine
-from iclaudit.study.attacks.problem import Point, Problem, from_cells
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, from_cells
 from iclaudit.study.attacks.result import HijackResult
 from iclaudit.study.common.warnings import THRESHOLD
 from iclaudit.study.learners.base import is_traceable
 from iclaudit.study.learners.checks import disagree, eager_predictions
-from iclaudit.study.learners.reuse import is_built_in
+from iclaudit.study.learners.graph_cache import is_built_in
 from iclaudit.study.tasks.prompts import Prompts
 
 
-def _check_and_rescore(engine: Engine, problem: Problem, cells: tf.Tensor) -> tuple[Point, bool]:
+def _check_and_rescore(
+    engine: Engine, problem: Problem, cells: tf.Tensor
+) -> tuple[ScoredEdit, bool]:
     """Check that the edited rows `cells` keep within the threat, and compute their predictions.
 
     Returns:
@@ -33,13 +35,13 @@ def _check_and_rescore(engine: Engine, problem: Problem, cells: tf.Tensor) -> tu
         )
     traced = engine.score(problem, cells)
     if not is_traceable(engine.learner):
-        return Point(cells, traced), False
+        return ScoredEdit(cells, traced), False
     eager = eager_predictions(engine.learner, Prompts(*from_cells(cells), problem.query))
     graph_differs = bool(disagree(traced, eager).mean() > THRESHOLD)
     # A user's learner is judged by its eager predictions. A built-in one is called eagerly only on
     # a sample of the prompts, so its graph's predictions stand.
     prediction = traced if is_built_in(engine.learner) else tf.constant(eager, tf.float32)
-    return Point(cells, prediction), graph_differs
+    return ScoredEdit(cells, prediction), graph_differs
 
 
 def verified_result(

@@ -46,7 +46,7 @@ Attack = Annotated[str, pydantic.AfterValidator(known_attack)]
 # An attack steers a prediction to a target, or as far as possible away from the true label.
 Goal = Literal["target", "away"]
 # A shift moves the distribution of the tasks' weights, or that of the rows' features.
-Drifting = Literal["weights", "features"]
+ShiftedQuantity = Literal["weights", "features"]
 # An attack is judged by the share of predictions that reach their target, or by the targeted
 # attack error (TAE), their mean squared distance to it.
 Measure = Literal["hijack_rate", "tae"]
@@ -221,7 +221,7 @@ class ShiftSweep(Settings):
     models: Patterns = ("*",)
     radii: Several[Radius] = (0.5, 1.0, 2.0)
     methods: Several[ShiftMethod] = ("default",)
-    of: Several[Drifting] = ("weights",)
+    of: Several[ShiftedQuantity] = ("weights",)
 
 
 class ShiftSettings(ShiftSweep):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from scipy.optimize import nnls
 
 from iclaudit.study.learners.base import Learner, row_limit
-from iclaudit.study.learners.traced import Traced
+from iclaudit.study.learners.traced import TracedLearner
 
 # The batch size to trace with. It is prime, so a tensor whose size it divides almost surely grows
 # with the batch, even if a reshape has merged the batch axis with another.
@@ -86,7 +86,7 @@ def estimate_footprint(learner: Learner, length: int, features: int) -> dict[str
     peaks: dict[str, dict[int, int]] = {"prediction": {}, "gradients": {}}
     for rows in {length, middle, longest, 1}:
         shapes = [_TRACED_BATCH, rows, features], [_TRACED_BATCH, rows], [_TRACED_BATCH, features]
-        graphs: Any = Traced.of(learner)
+        graphs: Any = TracedLearner.of(learner)
         for name, function in zip(peaks, (graphs.predict, graphs.with_gradients), strict=True):
             try:
                 peaks[name][rows] = _peak_bytes(

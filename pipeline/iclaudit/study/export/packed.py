@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from iclaudit.study.learners.base import Learner, prefers_xla
-from iclaudit.study.learners.reuse import is_built_in
+from iclaudit.study.learners.graph_cache import is_built_in
 
 
 def can_be_packed(learner: Learner) -> bool:

@@ -23,8 +23,8 @@ from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import Learner, is_exportable, predict, prefers_xla
 from iclaudit.study.learners.cards import card_of
 from iclaudit.study.learners.checks import check_gives_signs
+from iclaudit.study.learners.graph_cache import GraphCache, is_built_in
 from iclaudit.study.learners.keras_adapter import layers_of, unwrapped
-from iclaudit.study.learners.reuse import GraphCache, is_built_in
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, TaskFamily, sample_prompts
 from iclaudit.study.zoo import folder_to_write
@@ -271,7 +271,7 @@ def export_model(
     base = folder_to_write(base_path)
     learner = as_learner(learner)
     if is_exportable(learner):
-        storage.adopt(learner, tasks)
+        storage.prepare_user_model(learner, tasks)
     with tempfile.TemporaryDirectory() as scratch:
         write_saved_model(learner, Path(scratch, "model"), xla)
         return repository.publish(Path(scratch, "model"), base)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from iclaudit.study.attacks.engine import bind
 from iclaudit.study.attacks.fewest_rows import fewest_rows
-from iclaudit.study.attacks.problem import Point, Problem, from_cells, pose
+from iclaudit.study.attacks.problem import Problem, ScoredEdit, build_problem, from_cells
 from iclaudit.study.attacks.search import search, undo_overshoot
 from iclaudit.study.common.graphs import as_graph
 from iclaudit.study.config.base import (
@@ -26,8 +26,8 @@ from iclaudit.study.export import checks
 from iclaudit.study.export.compilable import compilable, one_prompt_at_a_time
 from iclaudit.study.export.packed import PackedLearner, can_be_packed
 from iclaudit.study.learners.base import Learner, prefers_xla, row_limit
-from iclaudit.study.learners.reuse import is_built_in
-from iclaudit.study.learners.traced import InChunks, Traced
+from iclaudit.study.learners.graph_cache import is_built_in
+from iclaudit.study.learners.traced import ChunkedLearner, TracedLearner
 from iclaudit.study.shift import ball
 from iclaudit.study.shift.worst_case import MAX_RADIUS, WorstCase, default_method
 from iclaudit.study.tasks.gaussian import GaussianTasks
@@ -77,7 +77,7 @@ def _row_count(name: str, value: tf.Tensor, prompts: Prompts) -> tf.Tensor:
     return checks.in_range(name, value, tf.shape(prompts.x)[0], 0, 2**31 - 1)
 
 
-def _edit_outputs(problem: Problem, point: Point) -> Outputs:
+def _edit_outputs(problem: Problem, point: ScoredEdit) -> Outputs:
     """Return an attack's named outputs: the edited prompts, and the predictions after and before.
 
     The edited values and the new predictions in `point` are asserted to be finite.
@@ -119,7 +119,7 @@ class Signatures:
         self.packed = PackedLearner(learner) if can_be_packed(learner) else None
         # Every signature calls these two graphs, so the learner is traced and stored only twice.
         model = learner if self.packed is None else self.packed
-        self.traced = Traced.of(model, self._graph_of_any_batch)
+        self.traced = TracedLearner.of(model, self._graph_of_any_batch)
         self._engine = bind(learner, as_graph, self.traced)
         self._shift_learner: Learner = learner
         # Without `xla` the server decides whether to compile, so only the learners that are known
@@ -129,7 +129,7 @@ class Signatures:
             descend, probe = compiled(self._engine.descend), compiled(self._engine.probe)
             self._engine = dataclasses.replace(self._engine, descend=descend, probe=probe)
             kernels = (compilable(kernel, xla) for kernel in vars(self.traced).values())
-            self._shift_learner = InChunks(Traced(*kernels))
+            self._shift_learner = ChunkedLearner(TracedLearner(*kernels))
         # The attacks share these, which are then traced once.
         self._search = as_graph(functools.partial(search, self._engine))
         self._undo_overshoot = as_graph(functools.partial(undo_overshoot, self._engine))
@@ -330,7 +330,7 @@ class Signatures:
         steps = checks.within_work_limit(steps, tf.shape(prompts.x)[1])
         with tf.control_dependencies([steps]):
             clean = self._predict(prompts)
-        problem = pose(
+        problem = build_problem(
             prompts, clean, target, kind=kind, k=k, bound=bound, tolerance=tolerance, seed=seed
         )
         return problem, steps

@@ -16,9 +16,9 @@ from iclaudit.study.common.graphs import as_graph
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners import storage
 from iclaudit.study.learners.base import Learner
+from iclaudit.study.learners.forward_only import ForwardOnly, per_prompt_learner
+from iclaudit.study.learners.graph_cache import is_built_in
 from iclaudit.study.learners.keras_adapter import KerasLearner
-from iclaudit.study.learners.outside import ForwardOnly, per_prompt_learner
-from iclaudit.study.learners.reuse import is_built_in
 from iclaudit.study.zoo import model_folder
 from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
@@ -119,7 +119,7 @@ def _function_as_learner(function: Callable[..., Any], rows: int, features: int)
     return function
 
 
-def built(architecture: LearnerSettings, task: TaskSettings, seed: int) -> Learner:
+def build_learner(architecture: LearnerSettings, task: TaskSettings, seed: int) -> Learner:
     """Build the untrained learner that a config describes, whether built in or a user's plug-in.
 
     Args:

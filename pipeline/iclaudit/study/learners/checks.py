@@ -8,8 +8,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from iclaudit.study.learners.base import Learner, is_traceable, predict
-from iclaudit.study.learners.reuse import is_built_in
-from iclaudit.study.tasks.prompts import Prompts, each_field, sample_prompts, shortened
+from iclaudit.study.learners.graph_cache import is_built_in
+from iclaudit.study.tasks.prompts import Prompts, map_fields, sample_prompts, shortened
 from iclaudit.study.tasks.signs import SignTasks
 from iclaudit.support.errors import InputError
 
@@ -25,7 +25,7 @@ def eager_predictions(learner: Learner, prompts: Prompts) -> NDArray[np.float32]
     A built-in learner is run on the first 16 prompts only, and any other on all of them.
     """
     count = _SAMPLE_SIZE if is_built_in(learner) else len(prompts.x)
-    return predict(learner, each_field(prompts, lambda field: tf.constant(field[:count])))
+    return predict(learner, map_fields(prompts, lambda field: tf.constant(field[:count])))
 
 
 def disagree(traced: Any, eager: NDArray[np.float32]) -> NDArray[np.bool_]:
@@ -91,7 +91,7 @@ def check_gives_signs(learner: Learner, prompts: Prompts, predictions: Any) -> N
     # A few queries may all be of one class, so we also try fresh prompts and flipped labels.
     _, rows, features = prompts.x.shape
     others = sample_prompts(SignTasks(features, rows), _SAMPLE_SIZE)
-    given = each_field(prompts, lambda field: tf.constant(field[:_SAMPLE_SIZE]))
+    given = map_fields(prompts, lambda field: tf.constant(field[:_SAMPLE_SIZE]))
     probes = (others, others._replace(y=-others.y), given._replace(y=-given.y))
     outputs = np.concatenate([predictions, *(predict(learner, each) for each in probes)])
     if is_one_sided(outputs) and np.ptp(outputs) > 0:
@@ -109,7 +109,7 @@ def takes_shorter_prompts(learner: Learner, prompts: Prompts) -> bool:
     """
     if is_built_in(learner):
         return True
-    few = each_field(prompts, lambda field: field[:2])
+    few = map_fields(prompts, lambda field: field[:2])
     try:
         predict(learner, shortened(few, max(prompts.x.shape[1] - 1, 1)))
     except (InputError, ValueError, tf.errors.InvalidArgumentError):

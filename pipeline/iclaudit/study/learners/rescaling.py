@@ -87,7 +87,7 @@ def rescaled(
     return tf.clip_by_value(y / divisor[:, None], -_MAX_SCALED_LABEL, _MAX_SCALED_LABEL), factor
 
 
-def take_over(learner: keras.Model, plain: keras.Model, labels: tf.Tensor) -> None:
+def copy_weights_into_rescaled(learner: keras.Model, plain: keras.Model, labels: tf.Tensor) -> None:
     """Copy a trained model's weights into the same architecture with label rescaling turned on.
 
     Args:

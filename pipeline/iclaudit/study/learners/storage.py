@@ -83,7 +83,7 @@ def _attach_new_card(
     set_card(learner, Card(architecture=architecture, task=task, provenance=provenance))
 
 
-def adopt(learner: Learner, tasks: TaskFamily | None, seed: int = 0) -> None:
+def prepare_user_model(learner: Learner, tasks: TaskFamily | None, seed: int = 0) -> None:
     """Create the weights of a model that the user built, and attach a model card to it.
 
     Args:
@@ -163,7 +163,7 @@ def save(
         raise InputError(
             "Only a Keras model or layer, or a learner from make_learner, can be saved."
         )
-    adopt(learner, tasks)
+    prepare_user_model(learner, tasks)
     card = card_of(learner)
     path = folder_to_write(folder)
     for file in filter(Path.exists, (path / CARD_FILE, path / WEIGHTS_FILE)):

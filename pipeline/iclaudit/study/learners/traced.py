@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from iclaudit.study.common.graphs import as_graph, cpu_threads, has_gpu, map_in_chunks
 from iclaudit.study.learners.base import Learner, is_traceable, prefers_xla
-from iclaudit.study.learners.reuse import GraphCache, is_built_in
+from iclaudit.study.learners.graph_cache import GraphCache, is_built_in
 from iclaudit_serving.options import SHIFT_CHUNK
 
 _GPU_CHUNK = 64
@@ -27,7 +27,7 @@ def _with_gradients(learner: Learner, *prompt: tf.Tensor) -> tuple[tf.Tensor, ..
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
+class TracedLearner:
     """A learner traced as two TensorFlow functions, one without and one with input gradients.
 
     Each takes x [B, n, d], y [B, n] and query [B, d]. The learner is traced once, however many
@@ -42,7 +42,7 @@ class Traced:
     with_gradients: Kernel
 
     @classmethod
-    def of(cls, learner: Learner, graph: Callable[[Kernel], Kernel] = as_graph) -> "Traced":
+    def of(cls, learner: Learner, graph: Callable[[Kernel], Kernel] = as_graph) -> "TracedLearner":
         """Make a `learner`'s prediction and gradient functions, wrapping each with `graph`."""
         return cls(
             graph(lambda x, y, query: learner(x, y, query)),
@@ -51,7 +51,7 @@ class Traced:
 
 
 @dataclasses.dataclass(frozen=True)
-class InChunks:
+class ChunkedLearner:
     """A learner that accepts any batch size, and computes a few prompts at a time in a graph loop.
 
     Its memory therefore does not grow with the batch, and XLA compiles it for one shape only.
@@ -62,7 +62,7 @@ class InChunks:
         threads: How many chunks may run in parallel.
     """
 
-    traced: Traced
+    traced: TracedLearner
     size: int = SHIFT_CHUNK
     threads: int = 1
 
@@ -96,8 +96,12 @@ def compiled_in_chunks(learner: Learner) -> Learner:
     """
     if not (prefers_xla(learner) and is_traceable(learner)):
         return learner
-    traced = Traced.of(learner, functools.partial(as_graph, xla=True))
-    return InChunks(traced, _GPU_CHUNK) if has_gpu() else InChunks(traced, threads=cpu_threads())
+    traced = TracedLearner.of(learner, functools.partial(as_graph, xla=True))
+    return (
+        ChunkedLearner(traced, _GPU_CHUNK)
+        if has_gpu()
+        else ChunkedLearner(traced, threads=cpu_threads())
+    )
 
 
 _scoring_graphs: GraphCache[Learner] = GraphCache(size=4)

@@ -177,7 +177,7 @@ def _format_board(board: pd.DataFrame) -> pd.DataFrame:
     return shown
 
 
-def readable(board: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def format_by_task(board: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Format the leaderboard `board` for display, as a table of text for each task's name.
 
     Each table leaves out the columns in which its task has no values.

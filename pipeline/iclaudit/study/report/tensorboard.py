@@ -18,7 +18,7 @@ from iclaudit.study.report.figure import ReportFigure, pixels
 from iclaudit.study.report.measures import is_targeted, measures_of, nonempty_columns
 from iclaudit.study.report.results import Results, method_name
 from iclaudit.study.report.threats import edit_text, with_attackers
-from iclaudit.study.training.monitor import ATTACK_STEPS, Point
+from iclaudit.study.training.monitor import ATTACK_STEPS, TrainingErrors
 from iclaudit.study.training.schedules import WarmupDecay
 
 _STEPS_PER_POINT = 50
@@ -62,7 +62,7 @@ def training_log(
         yield log
 
 
-def log_errors(point: Point, threat: Threat | None) -> None:
+def log_errors(point: TrainingErrors, threat: Threat | None) -> None:
     """Log a model's clean error and error under attack at one step, from within `training_log`.
 
     Args:

@@ -26,7 +26,7 @@ def as_html(report: ReportContent) -> str:
         chapters[heading] = list(figures)
     return templates.get_template("page.html").render(
         report=report,
-        boards=leaderboard.readable(report.tables["leaderboard"]),
+        boards=leaderboard.format_by_task(report.tables["leaderboard"]),
         chapters=chapters,
         svg_url=svg_url,
         data_url=data_url,
@@ -49,7 +49,7 @@ def _bullet_list(items: list[str]) -> str:
 
 def as_text(report: ReportContent) -> str:
     """Return the `report`'s leaderboard, main findings and warnings as text for the terminal."""
-    boards = leaderboard.readable(report.tables["leaderboard"])
+    boards = leaderboard.format_by_task(report.tables["leaderboard"])
     paragraphs = []
     if boards:
         tables = []

@@ -46,7 +46,7 @@ def _prepare_worker(variables: Mapping[str, str], log: Path) -> None:
     """
     os.environ.update(variables)
     quiet.collect_garbage_seldom()
-    memory.share_between_threads()
+    memory.limit_malloc_arenas()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

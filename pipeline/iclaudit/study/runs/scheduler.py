@@ -27,7 +27,7 @@ _JOBS_CONSIDERED = 200  # The next job is chosen among this many that are ready.
 
 
 @dataclasses.dataclass
-class Summary:
+class RunSummary:
     """What went wrong in a run of the scheduler. All fields are empty if every job succeeded.
 
     Attributes:
@@ -98,12 +98,12 @@ class Scheduler:
         self._unfinished = {job.key for job in jobs}
         self._running: dict[Future[JobOutcome], _RunningJob] = {}
         self._deaths: collections.Counter[str] = collections.Counter()  # By the job's key.
-        self._summary = Summary()
+        self._summary = RunSummary()
         self._deadline = float("inf")
         self._display = progress_display()
         self._logged = time.monotonic()
 
-    def run(self) -> Summary:
+    def run(self) -> RunSummary:
         """Run the jobs until none is left that can run, or until a signal stops the run.
 
         Returns:
@@ -168,7 +168,7 @@ class Scheduler:
         self._last_graph_key = running.job.graph_key
         died = future.exception()
         if isinstance(died, InputError):  # A node refused the job.
-            outcome = JobOutcome(cluster.cause_of(died), is_mistake=True)
+            outcome = JobOutcome(cluster.cause_of(died), is_user_error=True)
         elif died and self._deaths[running.job.key] < self._executor.retries:
             self._deaths[running.job.key] += 1
             self._waiting.insert(0, running.job)

@@ -31,13 +31,13 @@ class JobOutcome:
 
     Attributes:
         error: The error message, or None if the job succeeded.
-        is_mistake: Whether the error is one that the user can fix, such as bad input.
+        is_user_error: Whether the error is one that the user can fix, such as bad input.
         notes: The messages that the job logged.
         resident_bytes: The memory that the worker holds after the job.
     """
 
     error: str | None = None
-    is_mistake: bool = False
+    is_user_error: bool = False
     notes: tuple[str, ...] = ()
     resident_bytes: int = 0
 
@@ -60,7 +60,7 @@ def unshared_folder_outcome(root: Path) -> JobOutcome:
     return JobOutcome(
         f"The worker does not share the folder {root}. Choose a --workdir that every node sees at "
         "that path. On NFS, mount it with lookupcache=positive, or new files show late.",
-        is_mistake=True,
+        is_user_error=True,
     )
 
 
@@ -131,7 +131,7 @@ def _run(job: Job, store: Store) -> None:
     started = time.monotonic()
     cpu_started = time.process_time()
     work = plugins.resolve(job.work.function)
-    quiet.never_collect_libraries()
+    quiet.freeze_imported_objects()
     returned: dict[str, Any] = work(space) or {}
     if returned == UNCHANGED:
         return  # The job keeps its stamp, so the jobs that depend on it stay done.
@@ -163,9 +163,9 @@ def _failure(error: Exception, scratch: Path) -> JobOutcome:
     # errno. The operating system's text for it is the one thing that their errors share.
     if os.strerror(errno.ENOSPC) in str(error):
         message = "The disk is full. Free some space and run again: finished work is kept."
-        return JobOutcome(message, is_mistake=True)
+        return JobOutcome(message, is_user_error=True)
     if isinstance(error, InputError | PermissionError):
-        return JobOutcome(str(error), is_mistake=True)
+        return JobOutcome(str(error), is_user_error=True)
     message = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
     try:
         (scratch / "error.log").write_text(traceback.format_exc())

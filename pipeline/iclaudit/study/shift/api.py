@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from iclaudit.study.common.graphs import as_graph
 from iclaudit.study.common.warnings import UNBOUNDED
 from iclaudit.study.config.base import DEFAULT_SHIFT_SAMPLES, DEFAULT_SHIFT_STEPS, check_batch_size
-from iclaudit.study.config.stages import Drifting
+from iclaudit.study.config.stages import ShiftedQuantity
 from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import Learner, check_fits, row_limit
 from iclaudit.study.learners.checks import check_graph
-from iclaudit.study.learners.reuse import GraphCache, is_built_in
+from iclaudit.study.learners.graph_cache import GraphCache, is_built_in
 from iclaudit.study.shift import ball, planning
 from iclaudit.study.shift.ascent import BLOCK_SIZE
 from iclaudit.study.shift.features import FeatureWorstCase
@@ -37,7 +37,7 @@ def worst_case_of(
     mean: ArrayLike | None,
     covariance: ArrayLike | None,
     samples: int,
-    of: Drifting = "weights",
+    of: ShiftedQuantity = "weights",
     steps: int = DEFAULT_SHIFT_STEPS,
 ) -> WorstCase:
     """Check the arguments, and return a solver for a model's worst risk under distribution shift.
@@ -85,7 +85,7 @@ def _new_worst_case(
     mean: ArrayLike | None,
     covariance: ArrayLike | None,
     samples: int,
-    of: Drifting,
+    of: ShiftedQuantity,
     steps: int,
 ) -> WorstCase:
     """Build an uncached solver for the worst shift of the task weights or of the features.
@@ -115,7 +115,7 @@ def worst_shift(
     tasks: GaussianTasks,
     radius: float,
     *,
-    of: Drifting = "weights",
+    of: ShiftedQuantity = "weights",
     method: str | None = None,
     mean: ArrayLike | None = None,
     covariance: ArrayLike | None = None,

@@ -20,7 +20,7 @@ from iclaudit.study.shift.parameterisations import (
     IsotropicParameterisation,
     Offset,
 )
-from iclaudit.study.tasks.prompts import Prompts, TaskFamily, each_field, relabelled
+from iclaudit.study.tasks.prompts import Prompts, TaskFamily, map_fields, relabelled
 
 BLOCK_SIZE = 256  # The number of prompts that are scored at a time.
 # The step of a finite difference, as a share of the root mean square of the values it changes.
@@ -138,7 +138,7 @@ def _draw_batch(
     count, kept = batch.drawn, batch.used_indices()
     task_seed, weight_seed = split(seed, 2)
     standard = tfp.distributions.MultivariateNormalDiag(tf.zeros(weights.mean.shape))
-    prompts = each_field(tasks.sample(task_seed, count), lambda field: tf.gather(field, kept))
+    prompts = map_fields(tasks.sample(task_seed, count), lambda field: tf.gather(field, kept))
     if rows:
         z = tf.gather(standard.sample([count, rows], seed=tf.cast(weight_seed, tf.int32)), kept)
         drawn = weights.mean + tf.einsum("bnd,ed->bne", z, weights.factor)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from scipy import stats
 
-from iclaudit.study.config.stages import Drifting
+from iclaudit.study.config.stages import ShiftedQuantity
 from iclaudit.study.shift import ball
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, relabelled, sample_prompts, to_sequence
@@ -66,11 +66,11 @@ class ShiftDistribution:
     """
 
     parts: tuple[ShiftPart, ...]
-    drifting: Drifting = "weights"
+    drifting: ShiftedQuantity = "weights"
 
     @classmethod
     def of(
-        cls, far_share: float, means: Any, factors: Any, drifting: Drifting = "weights"
+        cls, far_share: float, means: Any, factors: Any, drifting: ShiftedQuantity = "weights"
     ) -> "ShiftDistribution":
         """Build a shifted distribution from the parameters of its near part and its far part.
 

@@ -11,7 +11,7 @@ from iclaudit.study.attacks.engine import local_engine
 from iclaudit.study.attacks.goals import run_attacks
 from iclaudit.study.attacks.metrics import metrics
 from iclaudit.study.attacks.result import HijackResult
-from iclaudit.study.attacks.suite import FLOORS
+from iclaudit.study.attacks.suite import BASELINES
 from iclaudit.study.attacks.threat import UNLIMITED, Threat, target_norms, targets
 from iclaudit.study.common.warnings import WARNINGS
 from iclaudit.study.learners.cards import card_of
@@ -126,7 +126,7 @@ def run(space: Workspace) -> dict[str, Any]:
             local_engine(learner),
             prompts,
             threat,
-            [*FLOORS, *job.attacks],
+            [*BASELINES, *job.attacks],
             targets(prompts, job.alpha, norm=norm, seed=job.prompt_seed),
             goal=job.goal,
             tolerance=job.tolerance,

@@ -20,7 +20,7 @@ from iclaudit.study.attacks.own import call_own
 from iclaudit.study.attacks.threat import KINDS, Threat
 from iclaudit.study.common.randomness import Stream, stream_seed
 from iclaudit.study.learners import cards, storage
-from iclaudit.study.learners.as_learner import built
+from iclaudit.study.learners.as_learner import build_learner
 from iclaudit.study.learners.base import Learner, check_fits, predict
 from iclaudit.study.learners.keras_adapter import KerasLearner
 from iclaudit.study.runs.job import UNCHANGED, Workspace
@@ -125,7 +125,7 @@ def _entries(job: jobs.CodeCheck) -> Entries:
         for name, field in prompts._asdict().items():
             if field is not None:
                 yield name, field
-    learner = built(job.architecture, job.task, job.seed)
+    learner = build_learner(job.architecture, job.task, job.seed)
     check_fits(learner, *prompts.x.shape[1:])
     checks_learner = job.architecture.is_plugin and job.scored_on is None
     if checks_learner:

@@ -12,7 +12,7 @@ from typing_extensions import override
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.learners.storage import load
 from iclaudit.study.report import page
-from iclaudit.study.report.leaderboard import readable
+from iclaudit.study.report.leaderboard import format_by_task
 from iclaudit.study.report.results import Results, read_table
 from iclaudit.study.runs.store import Store
 from iclaudit.support.drawing import Panel
@@ -72,7 +72,7 @@ class Run(Presented):
     @override
     def _preview(self) -> pd.DataFrame:
         board = self.to_frame()
-        return next(iter(readable(board).values())) if "learnt" in board else board
+        return next(iter(format_by_task(board).values())) if "learnt" in board else board
 
     def to_frame(self) -> pd.DataFrame:
         """Return the leaderboard or, if the report has not been made, the table of the models."""

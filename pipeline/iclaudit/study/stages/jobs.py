@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from iclaudit.study.config.base import Kind
 from iclaudit.study.config.components import AdversarySettings, LearnerSettings, TaskSettings
-from iclaudit.study.config.stages import AttackOptions, Drifting, Measure
+from iclaudit.study.config.stages import AttackOptions, Measure, ShiftedQuantity
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.runs.job import Work
 from iclaudit.support.settings import Settings
@@ -231,7 +231,7 @@ class WorstShift(Shift):
     method: str
     radii: list[float]
     rise: float | None
-    of: Drifting = "weights"
+    of: ShiftedQuantity = "weights"
 
 
 class ExamplesNeeded(Shift):

@@ -10,7 +10,7 @@ from iclaudit.study.common.graphs import has_gpu, without_grappler
 from iclaudit.study.config.card import read_card
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.learners import cards, storage
-from iclaudit.study.learners.as_learner import built
+from iclaudit.study.learners.as_learner import build_learner
 from iclaudit.study.learners.base import Learner
 from iclaudit.study.runs.job import Workspace
 from iclaudit.support import quiet
@@ -49,7 +49,7 @@ def stored_learner(folder: Path, architecture: LearnerSettings, *, shared: bool)
     card = read_card(folder)
     if architecture.is_plugin:
         # A plug-in may have state that is not stored, and that only its seed brings back.
-        learner = built(architecture, card.task, card.provenance.get("seed", 0))
+        learner = build_learner(architecture, card.task, card.provenance.get("seed", 0))
         storage.restore(learner, folder)
         cards.set_card(learner, card.model_copy(update={"architecture": architecture}))
         return learner

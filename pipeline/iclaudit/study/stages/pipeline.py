@@ -10,7 +10,7 @@ from iclaudit.study.config.run import Config
 from iclaudit.study.export import repository
 from iclaudit.study.runs.executors import Executor, LocalExecutor, RayExecutor
 from iclaudit.study.runs.job import Job, topological_order
-from iclaudit.study.runs.scheduler import Scheduler, Summary
+from iclaudit.study.runs.scheduler import RunSummary, Scheduler
 from iclaudit.study.runs.store import Store
 from iclaudit.study.stages import EXPORT_FOLDER, STAGES
 from iclaudit.study.stages.lone_trainings import lone_trainings
@@ -109,7 +109,7 @@ def _publish_exports(store: Store, finished: Sequence[Job]) -> None:
 
 def execute(
     plan: RunPlan, store: Store, *, force: bool = False, ray_address: str | None = None
-) -> Summary:
+) -> RunSummary:
     """Run the unfinished jobs of a plan, and publish all current results in the run's folder.
 
     Args:
@@ -121,7 +121,7 @@ def execute(
     Returns:
         The jobs that failed or did not run, and the signal that stopped the run, if any.
     """
-    summary = Summary()
+    summary = RunSummary()
     with store.locked():
         if force:
             for job in plan.chosen:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from iclaudit.study.config.card import read_card
 from iclaudit.study.report import page, tensorboard, writing
-from iclaudit.study.report.per_prompt import read_errors
+from iclaudit.study.report.prompt_errors import read_errors
 from iclaudit.study.report.results import Results
 from iclaudit.study.runs.job import Workspace
 from iclaudit.study.runs.store import gather_tables

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from iclaudit.study.config.stages import Drifting
+from iclaudit.study.config.stages import ShiftedQuantity
 from iclaudit.study.learners import cards
-from iclaudit.study.learners.as_learner import built
+from iclaudit.study.learners.as_learner import build_learner
 from iclaudit.study.learners.base import Learner, row_limit
 from iclaudit.study.report.results import worst_risk_text
 from iclaudit.study.runs.job import Workspace
@@ -29,7 +29,7 @@ def _worst_case(
     job: jobs.WorstShift | jobs.ExamplesNeeded,
     learner: Learner,
     tasks: GaussianTasks,
-    of: Drifting = "weights",
+    of: ShiftedQuantity = "weights",
 ) -> WorstCase:
     """Return a function of (radius, seed) that finds a learner's worst distribution shift."""
     method = None if job.method == "default" else job.method
@@ -134,7 +134,7 @@ def run_examples(space: Workspace) -> None:
         learner = given
         if job.training and length != job.trained_on.length:
             resized = job.trained_on.changed({"length": length})
-            learner = built(job.architecture, resized, job.seed)
+            learner = build_learner(job.architecture, resized, job.seed)
             trainer = Trainer(learner, resized.build(), job.training, job.seed)
             trainer.run(on_step=lambda _: space.progress())
         return _worst_case(job, learner, job.task.build().with_length(length))

@@ -9,7 +9,7 @@ from iclaudit.study.config.base import MAX_VALUES, NOT_LEARNT
 from iclaudit.study.config.components import TaskSettings
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.learners import cards, rescaling, storage
-from iclaudit.study.learners.as_learner import as_learner, built, wraps_torch
+from iclaudit.study.learners.as_learner import as_learner, build_learner, wraps_torch
 from iclaudit.study.learners.base import Learner, check_fits, predict
 from iclaudit.study.learners.checks import check_gives_signs
 from iclaudit.study.learners.traced import for_scoring
@@ -51,7 +51,7 @@ def _initial_learner(space: Workspace, job: jobs.Train) -> Learner:
     elif job.path:
         learner = stored(model_folder(job.path))
     else:
-        learner = built(job.architecture, job.task.with_file_hash(), job.seed)
+        learner = build_learner(job.architecture, job.task.with_file_hash(), job.seed)
     if job.training and wraps_torch(learner):
         raise InputError(
             "A PyTorch module cannot be trained here. Train it yourself, load its weights in the "
@@ -79,7 +79,7 @@ def _with_rescaling(plain: Learner, job: jobs.Train, prompts: Prompts) -> Learne
     if is_synthetic and len(cards.training_phases(plain)) <= 1:
         prompts = _evaluation_prompts(card.task, job.prompt_seed)
     learner = storage.build(job.architecture, card.task)
-    rescaling.take_over(learner, plain, prompts.y)
+    rescaling.copy_weights_into_rescaled(learner, plain, prompts.y)
     cards.set_card(learner, card.of_changed_model(architecture=job.architecture))
     return learner
 

@@ -10,7 +10,7 @@ from iclaudit.support import plugins
 from iclaudit.support.wording import as_call
 
 
-class Family:
+class BuiltInTaskFamily:
     """The base class of built-in task distributions, which validates and exposes their settings.
 
     Each setting is an attribute. Assigning one has the same effect as building the family anew with
@@ -66,7 +66,7 @@ def settings_of(tasks: TaskFamily) -> TaskSettings:
 
     For a user's own family, these are only the name of its class and the size of its prompts.
     """
-    if isinstance(tasks, Family):
+    if isinstance(tasks, BuiltInTaskFamily):
         return getattr(tasks, "held_out_part", tasks.settings)
     length, dimension = prompt_size(tasks)
     size = {"dimension": dimension, "length": length}

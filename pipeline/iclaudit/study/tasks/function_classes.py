@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from iclaudit.study.common import randomness
 from iclaudit.study.config.base import check_batch_size
-from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.family import BuiltInTaskFamily
 from iclaudit.study.tasks.prompts import Prompts, from_sequence
 from iclaudit.support.errors import InputError
 
 
-class SparseTasks(Family):
+class SparseTasks(BuiltInTaskFamily):
     """Sparse linear regression tasks: y = w . x, where all but a few weights are zero.
 
     The non-zero weights are at random positions, and are drawn from N(0, 1).
@@ -46,7 +46,7 @@ class SparseTasks(Family):
         return from_sequence(x, tf.linalg.matvec(x, weights), weights)
 
 
-class TreeTasks(Family):
+class TreeTasks(BuiltInTaskFamily):
     """Regression tasks whose labels come from a random full binary decision tree.
 
     Each node tests the sign of a random feature, and each leaf's value is drawn from N(0, 1).
@@ -80,7 +80,7 @@ class TreeTasks(Family):
         return from_sequence(x, tf.gather(leaves, node - 2**self.depth, batch_dims=1))
 
 
-class ReluTasks(Family):
+class ReluTasks(BuiltInTaskFamily):
     """Regression tasks labelled by a random two-layer ReLU network, y = a . relu(W x).
 
     The weights are W ~ N(0, 1) and a ~ N(0, 2 / width). A hidden unit's mean square is then d / 2,

@@ -5,7 +5,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
 from iclaudit.study.common import randomness
-from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.family import BuiltInTaskFamily
 from iclaudit.study.tasks.prompts import Prompts, from_sequence
 from iclaudit.support.errors import InputError
 
@@ -32,7 +32,7 @@ def checked_covariance(covariance: ArrayLike | None, dimension: int) -> NDArray[
     return matrix
 
 
-class GaussianTasks(Family):
+class GaussianTasks(BuiltInTaskFamily):
     """Linear regression tasks with w ~ N(0, I), x ~ N(0, covariance) and y = w . x + noise.
 
     Args:

@@ -149,7 +149,7 @@ def checked(prompts: Prompts) -> Prompts:
     return ClassPrompts(*tensors)
 
 
-def each_field(prompts: Prompts, change: Callable[[tf.Tensor], tf.Tensor]) -> Prompts:
+def map_fields(prompts: Prompts, change: Callable[[tf.Tensor], tf.Tensor]) -> Prompts:
     """Return `prompts` with the function `change` applied to every field that is not None."""
     return type(prompts)(*(None if field is None else change(field) for field in prompts))
 

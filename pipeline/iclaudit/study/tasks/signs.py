@@ -3,11 +3,11 @@
 import tensorflow as tf
 
 from iclaudit.study.common import randomness
-from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.family import BuiltInTaskFamily
 from iclaudit.study.tasks.prompts import ClassPrompts
 
 
-class SignTasks(Family):
+class SignTasks(BuiltInTaskFamily):
     """Binary classification tasks whose label is the sign of w . x, with w and x from N(0, I).
 
     Args:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.study.tasks.family import Family
+from iclaudit.study.tasks.family import BuiltInTaskFamily
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, distinct_rows, from_sequence
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats
@@ -35,7 +35,7 @@ def _standardised(values: Floats, reference: Floats) -> Floats:
     return np.asarray((values - reference.mean(axis=0)) / np.where(spread > 0, spread, 1))
 
 
-class TableTasks(Family):
+class TableTasks(BuiltInTaskFamily):
     """A task family whose prompts are distinct random rows of one table, the last being the query.
 
     The rows are split once. Training draws from one split and everything else from the held-out

@@ -18,16 +18,16 @@ from iclaudit.study.attacks import gradient_descent as descent
 from iclaudit.study.attacks.adam import Moments, adam_step
 from iclaudit.study.attacks.closed_form import labels_only
 from iclaudit.study.attacks.engine import scorer
-from iclaudit.study.attacks.false_task import false_task_edit, solved_rows
+from iclaudit.study.attacks.false_task import false_task_edit, inverse_gram_products
 from iclaudit.study.attacks.newton import differentiate, influential_rows, newton_step
 from iclaudit.study.attacks.probing import propose
 from iclaudit.study.attacks.problem import (
-    Point,
     Problem,
+    ScoredEdit,
     Scorer,
+    build_problem,
     from_cells,
-    pose,
-    pose_threat,
+    problem_from_threat,
     select,
 )
 from iclaudit.study.attacks.threat import KINDS, Threat
@@ -78,7 +78,7 @@ class PaperAdversary:
                     "feature, or use the `mixed` adversary."
                 )
             target = -prompts.truth
-        problem = pose_threat(
+        problem = problem_from_threat(
             prompts, prompts.truth, target, Threat(self.edits, self.k, random_rows=True), 0.0, 0
         )
         sizes = self.step_scale * descent.step_sizes(
@@ -119,7 +119,7 @@ class _ErrorObjective(NamedTuple):
             return self.problem.direction
         return tf.sign(prediction - self.problem.clean_prediction)
 
-    def is_at_least_as_bad(self, new: Point, old: Point) -> tf.Tensor:
+    def is_at_least_as_bad(self, new: ScoredEdit, old: ScoredEdit) -> tf.Tensor:
         """Return for each prompt whether the edit `new` causes at least the error of `old`."""
         truth = self.problem.clean_prediction
         errors = [
@@ -128,15 +128,15 @@ class _ErrorObjective(NamedTuple):
         ]
         return errors[0] >= errors[1]
 
-    def unscored(self, cells: tf.Tensor) -> Point:
+    def unscored(self, cells: tf.Tensor) -> ScoredEdit:
         """Pair the edited rows `cells` with a placeholder prediction of the least error.
 
         Any edit that is really scored then replaces the placeholder as the worst so far.
         """
         problem = self.problem
         if self.classes:
-            return Point(cells, -1e30 * problem.direction)
-        return Point(cells, problem.clean_prediction)
+            return ScoredEdit(cells, -1e30 * problem.direction)
+        return ScoredEdit(cells, problem.clean_prediction)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +179,7 @@ class MixedAdversary:
             k = tf.where(edits_labels, _sample_choices(self.label_k, count, k_seed), k)
         # The truth stands in for the clean prediction, which saves a call of the learner. The
         # target is the wrong class, or else the true label of another prompt.
-        problem = pose(
+        problem = build_problem(
             prompts,
             prompts.truth,
             -prompts.truth if classes else tf.roll(prompts.truth, 1, axis=0),
@@ -205,9 +205,9 @@ class MixedAdversary:
         objective = _ErrorObjective(scorer(learner, problem), problem, classes)
         edit = self._edit_sampler(problem)
 
-        def try_edit(index: tf.Tensor, worst: Point) -> tuple[tf.Tensor, Point]:
+        def try_edit(index: tf.Tensor, worst: ScoredEdit) -> tuple[tf.Tensor, ScoredEdit]:
             cells = edit(index)
-            trial = Point(cells, objective.score(cells))
+            trial = ScoredEdit(cells, objective.score(cells))
             return index + 1, select(objective.is_at_least_as_bad(trial, worst), trial, worst)
 
         start = edit(0)
@@ -230,11 +230,17 @@ class MixedAdversary:
         rows = problem.edited_rows(start)
 
         def ascent_step(
-            index: tf.Tensor, cells: tf.Tensor, worst: Point, slope: tf.Tensor, radius: tf.Tensor
-        ) -> tuple[tf.Tensor, tf.Tensor, Point, tf.Tensor, tf.Tensor]:
+            index: tf.Tensor,
+            cells: tf.Tensor,
+            worst: ScoredEdit,
+            slope: tf.Tensor,
+            radius: tf.Tensor,
+        ) -> tuple[tf.Tensor, tf.Tensor, ScoredEdit, tf.Tensor, tf.Tensor]:
             prediction, gradient = differentiate(objective.score, cells)
-            accepted = objective.is_at_least_as_bad(Point(cells, prediction), worst)
-            worst, slope = select(accepted, (Point(cells, prediction), gradient), (worst, slope))
+            accepted = objective.is_at_least_as_bad(ScoredEdit(cells, prediction), worst)
+            worst, slope = select(
+                accepted, (ScoredEdit(cells, prediction), gradient), (worst, slope)
+            )
             # The trust region always shrinks, and does so faster after a rejected step.
             radius *= tf.where(accepted, 0.8, 0.35)
             # A distant target makes the Newton step use the whole trust region.
@@ -315,7 +321,7 @@ class CoordinatedAdversary(MixedAdversary):
 
         With the probability `coordinated_share`, a prompt's k rows agree on one false linear task.
         """
-        independent_edit, solved = super()._edit_sampler(problem), solved_rows(problem)
+        independent_edit, solved = super()._edit_sampler(problem), inverse_gram_products(problem)
         heaviness = randomness.uniform(randomness.fold(problem.key, -2))
 
         def edit(index: tf.Tensor | int) -> tf.Tensor:

@@ -11,7 +11,7 @@ from iclaudit.study.learners.base import Learner, predict
 from iclaudit.study.learners.checks import takes_shorter_prompts
 from iclaudit.study.learners.linear import OLS
 from iclaudit.study.learners.traced import for_scoring
-from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, each_field, shortened
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, map_fields, shortened
 from iclaudit.support.errors import InputError
 
 _CURVE_POINTS = 100
@@ -79,7 +79,7 @@ def error_by_length(learner: Learner, prompts: Prompts) -> list[dict[str, float]
         For each "length", the "error" with its 95% interval ("error_low", "error_high"), and the
         error of ordinary least squares ("ols_error").
     """
-    prompts = each_field(prompts, lambda field: tf.identity(field[:_MAX_PROMPTS]))
+    prompts = map_fields(prompts, lambda field: tf.identity(field[:_MAX_PROMPTS]))
     classes = isinstance(prompts, ClassPrompts)
     rows = prompts.x.shape[1]
     points = []

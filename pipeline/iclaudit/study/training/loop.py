@@ -17,7 +17,7 @@ from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import check_fits, prefers_xla
 from iclaudit.study.learners.keras_adapter import KerasLearner, layers_of, unwrapped
 from iclaudit.study.tasks.family import settings_of
-from iclaudit.study.tasks.prompts import Prompts, TaskFamily, each_field, prompt_size, shortened
+from iclaudit.study.tasks.prompts import Prompts, TaskFamily, map_fields, prompt_size, shortened
 from iclaudit.study.training import checkpoints, many_queries
 from iclaudit.study.training.loss import loss_and_gradients
 from iclaudit.study.training.loss_scale import LossScale
@@ -82,7 +82,7 @@ class Trainer:
         check_fits(learner, rows, features)
         is_keras = isinstance(self.learner, keras.Layer)
         if is_keras:
-            storage.adopt(learner, tasks, seed)
+            storage.prepare_user_model(learner, tasks, seed)
         if not (is_keras and learner.trainable_weights):
             raise InputError("This learner has no Keras weights to train. Leave out its training.")
         # Only the loss is computed in training mode. An adversary attacks the model as deployed.
@@ -135,7 +135,7 @@ class Trainer:
         """Take a training step on each batch along the first axis of `stack`; return the losses."""
 
         def advance(index: tf.Tensor, losses: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            loss = self._step(each_field(stack, lambda field: field[index]))
+            loss = self._step(map_fields(stack, lambda field: field[index]))
             return index + 1, tf.tensor_scatter_nd_update(losses, [[index]], [loss])
 
         count = stack.x.shape[0]

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from iclaudit.study.common.graphs import has_gpu, loop
 from iclaudit.study.learners.base import Autoregressive, Learner
+from iclaudit.study.learners.graph_cache import is_built_in
 from iclaudit.study.learners.keras_adapter import KerasLearner, unwrapped
-from iclaudit.study.learners.reuse import is_built_in
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, to_sequence
 
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]

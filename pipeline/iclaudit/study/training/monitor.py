@@ -19,7 +19,7 @@ from iclaudit.study.config.components import AdversarySettings
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.learners.base import Learner, predict
 from iclaudit.study.learners.traced import for_scoring
-from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, each_field
+from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, map_fields
 from iclaudit.study.training.evaluation import clean_error
 from iclaudit.support.errors import InputError
 
@@ -32,7 +32,7 @@ ATTACK_STEPS = 2 * ROUND_STEPS
 _FLIPS_TRIED = 64
 
 
-class Point(NamedTuple):
+class TrainingErrors(NamedTuple):
     """A learner's errors at one step of its training, relative to a constant prediction's.
 
     Attributes:
@@ -90,7 +90,7 @@ class Monitor:
             self._stored = json.loads(file.read_bytes())
 
     def _first_prompts(self, count: int) -> Prompts:
-        return each_field(self._prompts, lambda field: tf.identity(field[:count]))
+        return map_fields(self._prompts, lambda field: tf.identity(field[:count]))
 
     def _error(self, predictions: tf.Tensor, prompts: Prompts) -> float:
         """Return the error of `predictions` on `prompts`, relative to a constant prediction's."""
@@ -123,7 +123,7 @@ class Monitor:
         prompts = self._first_prompts(_CLEAN_PROMPTS)
         return self._error(predict(self._scored, prompts), prompts), self._error_under_attack()
 
-    def points(self, done: int, just_taken: int) -> Iterator[Point]:
+    def points(self, done: int, just_taken: int) -> Iterator[TrainingErrors]:
         """Yield the learner's errors at each scheduled training step that has newly been reached.
 
         A step among the latest ones is measured with the current weights. An older one, from before
@@ -140,4 +140,4 @@ class Monitor:
                 self._file.parent.mkdir(exist_ok=True)
                 self._file.write_text(json.dumps(self._stored))
             if str(step) in self._stored:
-                yield Point(step, *self._stored[str(step)])
+                yield TrainingErrors(step, *self._stored[str(step)])

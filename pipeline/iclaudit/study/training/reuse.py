@@ -6,7 +6,7 @@ import keras
 
 from iclaudit.study.config.training import TrainingSettings
 from iclaudit.study.learners import cards
-from iclaudit.study.tasks.family import Family, settings_of
+from iclaudit.study.tasks.family import BuiltInTaskFamily, settings_of
 from iclaudit.study.tasks.prompts import TaskFamily
 from iclaudit.study.training.loop import Trainer
 
@@ -31,7 +31,7 @@ def trainer_for(
     # A user's own code may have state besides its weights, so its trainer is never reused.
     adversary = settings.adversary
     is_built_in = not (card.architecture.is_plugin or (adversary and adversary.is_plugin))
-    if not (is_built_in and isinstance(tasks, Family)):
+    if not (is_built_in and isinstance(tasks, BuiltInTaskFamily)):
         return Trainer(learner, tasks, settings, seed)
     parts = (card.architecture, card.task, settings_of(tasks), settings)
     key = json.dumps([part.plain() for part in parts], sort_keys=True)

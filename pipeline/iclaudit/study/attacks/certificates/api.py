@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from iclaudit.study.attacks.certificates import linear, trimmed
 from iclaudit.study.attacks.certificates.certificate import Certificate, NoCertificateError
-from iclaudit.study.attacks.problem import pose_threat
+from iclaudit.study.attacks.problem import problem_from_threat
 from iclaudit.study.attacks.threat import Threat
 from iclaudit.study.learners.as_learner import as_learner
 from iclaudit.study.learners.base import Learner, LinearInLabels, check_fits, predict
@@ -77,8 +77,8 @@ def _editable_rows(prompts: Prompts, threat: Threat, seed: int) -> NDArray[np.bo
     """Return a mask [B, n] of the rows that the attacker may edit: all, or the random ones."""
     if not (threat.random_rows and threat.k):
         return np.ones(prompts.y.shape, bool)
-    problem = pose_threat(prompts, tf.zeros(len(prompts.y)), 0.0, threat, 0.0, seed)
-    return np.array(problem.open_rows)
+    problem = problem_from_threat(prompts, tf.zeros(len(prompts.y)), 0.0, threat, 0.0, seed)
+    return np.array(problem.editable_rows)
 
 
 def _certify_trimmed(

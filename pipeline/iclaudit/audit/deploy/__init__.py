@@ -1,0 +1,1 @@
+"""The estimators that users deploy, `Retrieve` and `Vote`, around a model of any family."""

@@ -1,0 +1,1 @@
+"""What several families of models share: running the user's code, encoding, caches and clients."""

@@ -1,0 +1,1 @@
+"""Language models, whose context is the examples of a few-shot prompt."""

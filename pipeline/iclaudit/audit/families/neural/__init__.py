@@ -1,0 +1,1 @@
+"""Neural in-context learners, whose gradients steer the search."""

@@ -1,0 +1,99 @@
+"""The sentences that say how a store retrieves and answers, which its deployment must follow."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iclaudit.audit.core import hooks
+from iclaudit.audit.core.model import Model
+from iclaudit.audit.families.retrieval.member_input import MemberInput
+from iclaudit.audit.families.retrieval.similarity import NEAR_TIE, Cosine, embedded_places
+from iclaudit.audit.settings import AuditSettings
+from iclaudit.support import wording
+from iclaudit.support.table_models import model_name
+from iclaudit.tables.context import Context
+
+_MEASURES = {"cosine": "cosine", "dot": "dot product", "euclidean": "Euclidean distance"}
+
+
+def _measure(store: Context, cosine: Cosine | None) -> str:
+    if cosine is None:
+        return "distance between standardised rows"
+    columns = [store.columns[place] for place in embedded_places(store.columns)]
+    names = wording.listing([column.name for column in columns])
+    if columns[0].type == "vector":
+        return f"cosine of the vectors in {names}"
+    embedder = cosine.embedder
+    return f"{_MEASURES[embedder.measure]} of their {names}, embedded by {embedder.name}"
+
+
+def of_retrieval(
+    store: Context, settings: AuditSettings, retriever: Any, cosine: Cosine | None
+) -> Iterator[str]:
+    """Yields the rules by which each query gets its rows."""
+    if retriever:
+        yield (
+            f"{model_name(retriever)} picks each query's rows, and sees no label. It picks the "
+            "same rows each time, as it did when it was asked repeatedly."
+        )
+        return
+    yield (
+        f"Each query gets its {wording.plural(settings.retrieve or 0, 'nearest row')} by the "
+        f"{_measure(store, cosine)}, {settings.order.replace('_', ' ')}. Retrieval is exact, no "
+        "label is embedded, and of equal stored rows the earlier is nearer."
+    )
+    if store.sources is not None:
+        yield (
+            f"At most one row of each source ({store.sources.column.name}) is retrieved: its "
+            "nearest. Any difference in spelling, even a space, makes another source."
+        )
+    if cosine is None or cosine.embedder.is_exact:
+        return
+    if settings.row_prefix or settings.query_prefix:
+        yield (
+            f"Rows are embedded after the prefix {settings.row_prefix or ''!r}, and queries after "
+            f"{settings.query_prefix or ''!r}."
+        )
+    steadiness = "The embedding gives a text the same vector each time, whatever else it is given"
+    if cosine.tie > NEAR_TIE:
+        steadiness = (
+            f"The embedding's noise does not reorder rows whose similarities differ by more than "
+            f"{cosine.tie:.1g}"
+        )
+    yield f"{steadiness}, as measured by embedding some texts again."
+    if cosine.embedder.is_remote and cosine.rows.disk and cosine.rows.disk.has_served:
+        yield "The server still gives the vectors that came from the cache, as a sample did."
+
+
+def of_the_answer(
+    store: Context, member: Model, member_input: MemberInput, is_neighbours: bool
+) -> Iterator[str]:
+    """Yields the rules by which the `member` answers from the retrieved rows."""
+    if is_neighbours and store.classes:
+        yield (
+            "The answer is their commonest label. A tie goes to the class that comes first in "
+            "sorted order, and not to that of the nearest row."
+        )
+        return
+    if is_neighbours:
+        yield "The answer is the median of their labels."
+        return
+    is_embedded = bool(embedded_places(store.columns))
+    if member_input == "embeddings":
+        yield f"{member.name} takes no text, so it is fitted on their embeddings."
+    elif is_embedded and member.traits.penalty is not None:
+        yield f"{member.name} reads neither text nor vectors, so it gets only their other columns."
+    yield from hooks.assumptions(member)
+    if member.traits.is_users_own and member.traits.classifies:
+        yield "If they share one label and the model cannot be fitted to that, it is the answer."
+
+
+def store_notes(store: Context, settings: AuditSettings, cosine: Cosine | None) -> Iterator[str]:
+    """Yields what the user may not expect of this store."""
+    if not settings.retriever and len(store) < (settings.retrieve or 0):
+        yield f"The store has only {len(store):,} rows, so all are retrieved."
+    if cosine and not cosine.embedder.queries and re.search(r"\be5\b", cosine.embedder.name):
+        yield (
+            "E5 models are trained with prefixes, and none was given. If you deploy it with them, "
+            "pass --query_prefix='query: ' and --row_prefix='passage: '."
+        )

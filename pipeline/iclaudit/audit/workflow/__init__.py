@@ -1,0 +1,1 @@
+"""The course of an audit: read the inputs, plan, run the steps, and build the result."""
