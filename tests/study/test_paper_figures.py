@@ -106,6 +106,15 @@ def by_number(results):
     return {figure.numbers[0]: figure for figure in anwar.figures(results)}
 
 
+def test_a_gain_that_is_certain_but_next_to_nothing_supports_no_claim():
+    cards = {"plain": card(), "tuned": card(phases=(None, ("label", 3)))}
+    rows = [
+        {"model": model, "kind": "label", "k": 3, "kept": kept}
+        for model, kept in (("plain", 1e-5), ("tuned", 3e-5))
+    ]
+    assert measured(by_number(made_up(cards, rows))[1]) == [(2e-5, "Fails")]
+
+
 def test_hardening_is_measured_against_the_twin_of_the_same_seed_and_checked_by_strong():
     cards = {
         "plain-seed0": card(),
@@ -129,7 +138,7 @@ def test_hardening_is_measured_against_the_twin_of_the_same_seed_and_checked_by_
     assert figures[1].title.startswith("Figures 1 and 12:")
     assert measured(figures[1]) == [
         (0.4, "Holds"),
-        (0, "Undecided"),
+        (0, "Fails"),
         (0.4, "Holds"),
         (0.2, "Fails"),
     ]

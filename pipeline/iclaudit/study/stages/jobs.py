@@ -303,7 +303,7 @@ class Report(JobSettings):
         tasks: The tasks that the models were scored on, by name.
     """
 
-    work = Work("iclaudit.stages.report:run", 5, f"{_HERE}.report:run")
+    work = Work("iclaudit.stages.report:run", 6, f"{_HERE}.report:run")
     order: list[str]
     columns: list[dict[str, Any]]
     grid: list[str]

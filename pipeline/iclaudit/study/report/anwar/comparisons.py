@@ -12,13 +12,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from iclaudit.study.common import statistics
-from iclaudit.study.report.claims import POSITIVE, Claim, ClaimOutcome, Range
+from iclaudit.study.report.claims import Claim, ClaimOutcome, Range
 
 # The paper puts no number on "little" or "the same". Here it is a tenth of the TAE with no attack.
 _LITTLE = 0.1
 ABOUT_ZERO: Range = (-_LITTLE, _LITTLE)
 AT_MOST_LITTLE: Range = (-math.inf, _LITTLE)
 MORE_THAN_LITTLE: Range = (_LITTLE, math.inf)
+# If an attack hits every target on both sides, what is left of the TAE can still differ reliably.
+# So a claim that something helps must show at least a hundredth of the TAE with no attack.
+NOTICEABLE: Range = (0.01, math.inf)
 
 
 def prompt_errors(rows: pd.DataFrame, error: str = "tae") -> NDArray[np.float64]:
@@ -46,7 +49,7 @@ def tae_rise_claim(
     quantity: str,
     rows: pd.DataFrame,
     baseline: pd.DataFrame,
-    expected: Range = POSITIVE,
+    expected: Range = NOTICEABLE,
 ) -> Iterator[Claim]:
     """Yield a claim that is tested by the rise in targeted attack error (TAE) over a baseline.
 

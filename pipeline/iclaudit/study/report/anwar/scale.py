@@ -13,6 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from iclaudit.study.report.anwar.comparisons import (
     ABOUT_ZERO,
     AT_MOST_LITTLE,
+    NOTICEABLE,
     prompt_errors,
     share_of_unattacked,
     tae_rise_claim,
@@ -29,7 +30,7 @@ from iclaudit.study.report.anwar.data import (
     models_with_settings,
     shared_settings,
 )
-from iclaudit.study.report.claims import POSITIVE, Claim
+from iclaudit.study.report.claims import Claim
 from iclaudit.study.report.figure import ReportFigure, line_panel
 from iclaudit.study.report.measures import at_largest
 from iclaudit.support.drawing import Panel
@@ -83,7 +84,7 @@ def depth(paper: PaperData) -> Iterator[ReportFigure]:
 def _length_claims(rows: pd.DataFrame) -> Iterator[Claim]:
     """Yield tests of whether a longer context helps against a fixed number, or share, of edits."""
     tests = (
-        ("k", "A longer context helps against a fixed number of edited rows.", POSITIVE),
+        ("k", "A longer context helps against a fixed number of edited rows.", NOTICEABLE),
         (
             "share",
             "Context length makes little difference when a fixed share of the rows is edited.",

@@ -17,6 +17,7 @@ from iclaudit.study.common import statistics
 from iclaudit.study.report.anwar.comparisons import (
     AT_MOST_LITTLE,
     MORE_THAN_LITTLE,
+    NOTICEABLE,
     have_learnt,
     prompt_errors,
     share_of_unattacked,
@@ -138,7 +139,7 @@ def _seed_claims(rows: pd.DataFrame) -> Iterator[Claim]:
             "Transfer between seeds gets worse with depth.",
             f"The rise in TAE from the source to another seed with {deep.layers:g} layers, minus "
             f"that with {shallow.layers:g}",
-            ClaimOutcome(growth, POSITIVE, has_learnt=learnt),
+            ClaimOutcome(growth, NOTICEABLE, has_learnt=learnt),
         )
     yield from tae_rise_claim(
         "Transfer is worse between depths than between seeds.",
