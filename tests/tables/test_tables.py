@@ -1,3 +1,5 @@
+"""Tests that each file format and notation is read correctly, or refused with a clear error."""
+
 import gzip
 
 import numpy as np
@@ -9,6 +11,7 @@ from iclaudit.tables import limits
 from iclaudit.tables.reading import read_queries, read_table
 
 CLEAN = "size,age,price\n1.5,30,1200.25\n2.25,41,980.5\n0.125,25,1500\n"
+# Other ways to save the same table, each of which must be read exactly as CLEAN is.
 FORMS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -40,6 +43,8 @@ FORMS = {
 
 @pytest.fixture
 def saved(tmp_path):
+    """Return a function that writes text or bytes to a temporary file, and returns its path."""
+
     def save(text, name="table.csv"):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         return tmp_path / name
@@ -48,6 +53,7 @@ def saved(tmp_path):
 
 
 def assert_clean(table):
+    """Check that a `table` has exactly the features, labels and row numbers of the CSV `CLEAN`."""
     assert table.features == ["size", "age"]
     np.testing.assert_array_equal(table.x, [[1.5, 30], [2.25, 41], [0.125, 25]])
     np.testing.assert_array_equal(table.y, [1200.25, 980.5, 1500])
@@ -92,7 +98,7 @@ def test_workbooks_parquet_and_frames_read_as_the_clean_file(saved, tmp_path):
         ("size,price\n", "no data rows"),
     ],
 )
-def test_what_is_unclear_is_refused_by_name(saved, text, message):
+def test_a_bad_or_ambiguous_file_is_refused_with_the_cause(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_table(saved(text), "price")
 
@@ -118,7 +124,7 @@ def test_points_group_thousands_only_where_that_is_said_or_shown(saved):
     assert list(read_table(saved(text.replace("5;", "0.5;")), "price").y) == [980, 1.25]
 
 
-def test_nothing_is_left_out_in_silence(saved):
+def test_each_column_or_row_that_is_left_out_gets_a_note(saved):
     path = saved("who,a,same,twin,price\nx,1,7,1,5\ny,,7,,6\nz,3,7,3,8\n")
     table = read_table(path, "price", drop_missing=True)
     assert (table.features, list(table.rows)) == (["a"], [1, 3])
@@ -148,7 +154,7 @@ def test_a_table_past_the_limit_is_refused(saved, monkeypatch):
         read_table(saved(CLEAN), "price")
 
 
-def test_a_packed_file_is_read_up_to_its_unpacked_size(saved, monkeypatch):
+def test_a_gzipped_file_is_read_and_its_unpacked_size_is_limited(saved, monkeypatch):
     packed = gzip.compress((CLEAN + "\n" * 2000).encode())
     assert_clean(read_table(path := saved(packed, "table.csv.gz"), "price"))
     with pytest.raises(InputError, match="Cannot read"):
@@ -167,7 +173,7 @@ def test_json_lines_read_as_the_clean_file(saved):
     for text, message in [
         (lines.replace('"age":41,', ""), "data row 2, column 'age': the value is missing"),
         (lines + "{oops\n", "line 4: .* one object a line"),
-        ('[{"price": 1}, 2]', "entry 2: this is no object"),
+        ('[{"price": 1}, 2]', "entry 2: this is not a JSON object"),
         ('[\n{"price": 1},\n{oops}]', "line 3: .* a list of objects"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -176,6 +182,7 @@ def test_json_lines_read_as_the_clean_file(saved):
 
 @pytest.fixture
 def workbook(saved, tmp_path):
+    """Return a workbook's path, whose data sheet follows a hidden, a cover and a summary sheet."""
     frame = pd.read_csv(saved(CLEAN))
     with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
         (frame * 2).to_excel(book, sheet_name="Old", index=False)
@@ -200,11 +207,12 @@ def test_a_sheet_can_be_named(workbook, saved):
     assert_clean(read_queries(saved(CLEAN), table, sheet="old"))
     with pytest.raises(InputError, match=r"no sheet 'Flat'\. Did you mean 'Flats'"):
         read_table(workbook, "price", sheet="Flat")
-    with pytest.raises(InputError, match="no workbook"):
+    with pytest.raises(InputError, match="not a workbook"):
         read_table(saved(CLEAN), "price", sheet="Flats")
 
 
 def with_column(name, cells):
+    """Return the CSV text `CLEAN` with a further column, which has this `name` and `cells`."""
     rows = zip(CLEAN.splitlines(), [name, *cells], strict=True)
     return "".join(f'{row},"{cell}"\n' for row, cell in rows)
 
@@ -237,7 +245,7 @@ def test_numbers_that_only_resemble_dates_are_kept(saved):
 @pytest.mark.parametrize(
     ("form", "note"), [("saved index", "Column 1 has no name"), ("units", "holds units")]
 )
-def test_what_surrounds_the_data_gets_a_note(saved, form, note):
+def test_a_saved_index_or_a_row_of_units_gets_a_note(saved, form, note):
     assert note in read_table(saved(FORMS[form]), "price").notes[0]
 
 
@@ -311,7 +319,7 @@ def test_stray_quotation_marks_join_no_rows(saved, texts):
     assert table.context.features[0].values == tuple(texts)
 
 
-def test_a_stray_quotation_mark_in_a_csv_is_refused_and_sound_ones_enclose(saved):
+def test_an_unclosed_quotation_mark_is_refused_and_valid_quoting_is_read(saved):
     with pytest.raises(InputError, match="line 3: a cell starts with a quotation mark"):
         read_table(saved('text,mood\nFine,a\n"Superb" it is,b\n'), "mood", verbatim=True)
     frame = pd.DataFrame({"text": ['Two\n"lines"', "a\tb"], "mood": ["a", "b"]})
@@ -327,7 +335,7 @@ def test_a_merged_cell_stands_in_each_row_that_it_covers(tmp_path):
     assert list(read_table(path, "price", ["town"]).x[:, 0]) == [0, 0, 0, 1, 1]
 
 
-def test_a_named_index_is_a_column_of_its_file_and_no_feature_to_pandas(saved, tmp_path):
+def test_a_named_index_is_a_feature_only_in_parquet_for_a_built_in_model(saved, tmp_path):
     frame = pd.read_csv(saved(CLEAN)).set_index("size")
     frame.to_parquet(path := tmp_path / "indexed.parquet")
     assert_clean(table := read_table(path, "price"))
@@ -342,7 +350,7 @@ def test_an_exact_name_wins(saved):
     path = saved(CLEAN.replace("size,age", "p95,P95"))
     table = read_table(path, "price", ["P95", "p95"])
     assert table.x[0].tolist() == [30, 1.5]
-    with pytest.raises(InputError, match="none 'p95'"):
+    with pytest.raises(InputError, match="none called 'p95'"):
         read_queries(saved("P95,b\n1,2\n", "q.csv"), table)
     with pytest.raises(InputError, match="could be any of 'Age', 'AGE'"):
         read_table(saved(CLEAN.replace("size,age", "Age,AGE")), "price", ["age"])

@@ -1,4 +1,4 @@
-"""Classes, categories, free text and ids."""
+"""Tests of how a table's classes, categories, free text and ids are read."""
 
 import json
 
@@ -21,6 +21,8 @@ LOANS = """ref,town,zip,income,kids,remark,paid
 
 @pytest.fixture
 def saved(tmp_path):
+    """Return a function that writes text to a temporary file, and returns its path."""
+
     def save(text, name="loans.csv"):
         (tmp_path / name).write_bytes(text.encode())
         return tmp_path / name
@@ -29,8 +31,9 @@ def saved(tmp_path):
 
 
 def cells(table, name):
-    at = [column.name for column in table.context.columns].index(name)
-    return [table.context.columns[at].spell(cell) for cell in table.context.cells()[:, at]]
+    """Return the decoded values of the column `name` in a `table`."""
+    index = [column.name for column in table.context.columns].index(name)
+    return [table.context.columns[index].spell(cell) for cell in table.context.cells()[:, index]]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def test_a_label_of_numbers_holds_no_classes_unless_asked(saved):
     assert read_table(saved(LOANS), "kids").context.classes == ()
 
 
-def test_a_marker_is_no_third_class(saved):
+def test_a_missing_marker_is_not_a_third_class(saved):
     path = saved("a,y\n1.5,0\n2.5,1\n4.5,?\n9.5,1\n")
     with pytest.raises(InputError, match=r"data row 3.*--missing='\?'"):
         read_table(path, "y", classify=True)
@@ -140,7 +143,7 @@ def test_queries_and_pools_use_the_tables_values(saved):
     queries = read_queries(path, table)
     assert queries.context.features[0].values == ("Köln", "Leeds", "None", "Oslo")
     assert (cells(queries, "town"), cells(queries, "paid")) == (["Leeds", "Oslo"], ["no", None])
-    with pytest.raises(InputError, match=r"data row 2.*'late' is no class"):
+    with pytest.raises(InputError, match=r"data row 2.*'late' is not a class"):
         read_queries(path, table, labelled=True)
     with pytest.raises(InputError, match="no column 'paid'"):
         read_queries(saved("income,town\n40,Leeds\n", "pool.csv"), table, labelled=True)

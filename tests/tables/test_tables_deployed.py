@@ -1,4 +1,4 @@
-"""The table that is audited is the one that is deployed: no guess changes it in silence."""
+"""Tests that a model is audited on the table that it gets in production, or the user is told."""
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ SAVERS = {
 
 @pytest.fixture
 def saved(tmp_path):
+    """Return a function that saves text or a DataFrame to a temporary file, and gives its path."""
+
     def save(table, name="t.csv"):
         if isinstance(table, str):
             (tmp_path / name).write_text(table)
@@ -42,12 +44,13 @@ def takes_anything(context):
 
 
 def two_groups(first, second, others=6):
-    """The first group's mean is 60, and the second's 20."""
+    """Return six rows with the code `first` and a mean cost of 60, then `others` that cost 20."""
     costs = [58, 59, 60, 60, 61, 62] + [20] * others
     return pd.DataFrame({"code": [first] * 6 + [second] * others, "cost": costs})
 
 
-def answer(table, query, model="ols", **options):
+def predict(table, query, model="ols", **options):
+    """Audit a `table`, and return the first query's prediction and the audit's notes as text."""
     result = audit_table(table, "cost", model=model, queries=query, budget=1, **options)
     return result.queries[0].prediction, " ".join(result.notes)
 
@@ -58,7 +61,7 @@ def test_codes_that_are_one_number_are_two_values(saved, name, codes):
     path = saved(two_groups(*codes), name)
     for code, mean in zip(codes, (60, 20), strict=True):
         query = saved(pd.DataFrame({"code": [code]}), "query_" + name)
-        assert answer(path, query, categories="code")[0] == pytest.approx(mean)
+        assert predict(path, query, categories="code")[0] == pytest.approx(mean)
     table = read_table(path, "code", classify=True)
     assert set(table.context.classes) == set(codes)
     np.testing.assert_array_equal(read_queries(path, table, labelled=True).y, table.y)
@@ -71,14 +74,14 @@ def test_codes_that_are_read_as_numbers_get_a_note(saved, name):
     assert "'0117' were read as numbers" in table.notes[0]
 
 
-def test_a_code_in_a_later_table_is_no_number_of_the_first(saved):
+def test_a_querys_code_with_a_leading_zero_does_not_match_a_number(saved):
     path = saved(two_groups(117, 250))
     later = saved("code,cost\n0117,1\n117,2\n", "later.csv")
     queries = read_queries(later, read_table(path, "cost", categories=["code"]))
     assert queries.context.features[0].values == ("117", "250", "0117")
     assert list(queries.x[:, 0]) == [2, 0]
     classes = read_table(path, "code", classify=True)
-    with pytest.raises(InputError, match="'0117' is no class"):
+    with pytest.raises(InputError, match="'0117' is not a class"):
         read_queries(later, classes, labelled=True)
     resaved = saved("code,cost\n250.0,1\n117,2\n", "resaved.csv")
     assert list(read_queries(resaved, classes, labelled=True).y) == [1, 0]
@@ -89,14 +92,14 @@ def test_two_common_spellings_are_refused_until_the_user_decides(saved, other):
     path = saved(two_groups("TS", other))
     query = pd.DataFrame({"code": ["TS"]})
     with pytest.raises(InputError, match="--spellings=keep"):
-        answer(path, query, features="code")
-    assert answer(path, query, features="code", spellings="keep")[0] == pytest.approx(60)
-    assert answer(path, query, features="code", spellings="merge")[0] == pytest.approx(40)
+        predict(path, query, features="code")
+    assert predict(path, query, features="code", spellings="keep")[0] == pytest.approx(60)
+    assert predict(path, query, features="code", spellings="merge")[0] == pytest.approx(40)
 
 
-@pytest.mark.parametrize("slip", ["Köln ", "Ko\u0308ln"])
-def test_one_spelling_that_looks_like_the_other_is_a_slip(slip):
-    table = read_table(pd.DataFrame({"a": ["Köln", slip, "Ayr"], "y": [1, 5, 2]}), "y", ["a"])
+@pytest.mark.parametrize("typo", ["Köln ", "Ko\u0308ln"])
+def test_a_spelling_that_looks_identical_is_merged_as_a_typo(typo):
+    table = read_table(pd.DataFrame({"a": ["Köln", typo, "Ayr"], "y": [1, 5, 2]}), "y", ["a"])
     assert table.context.features[0].values == ("Ayr", "Köln")
     assert "read as one value" in table.notes[0]
 
@@ -108,26 +111,26 @@ def one_hot_regression():
     return make_pipeline(columns, LinearRegression())
 
 
-def test_a_rare_slip_is_merged_for_our_models_alone(saved):
+def test_a_rare_typo_is_merged_only_for_built_in_models(saved):
     path = saved(two_groups("TS", "ts ", others=1))
     query = pd.DataFrame({"code": ["TS"]})
-    ours, note = answer(path, query, features="code")
+    ours, note = predict(path, query, features="code")
     assert ours == pytest.approx(380 / 7)
     assert "read as one value" in note
-    theirs, note = answer(path, query, one_hot_regression())
+    theirs, note = predict(path, query, one_hot_regression())
     assert theirs == pytest.approx(60)
     assert "kept apart" in note
     with pytest.raises(InputError, match="--spellings"):
         read_table(path, "code", verbatim=True)
 
 
-def test_a_querys_spelling_is_matched_for_our_models_alone(saved):
+def test_a_querys_spelling_is_matched_only_for_built_in_models(saved):
     path = saved(two_groups("Leeds", "York"))
     query = pd.DataFrame({"code": ["leeds "]})
-    ours, note = answer(path, query, features="code")
+    ours, note = predict(path, query, features="code")
     assert ours == pytest.approx(60)
     assert "'leeds ' was read as the table's 'Leeds'" in note
-    theirs, note = answer(path, query, one_hot_regression())
+    theirs, note = predict(path, query, one_hot_regression())
     assert theirs == pytest.approx(40)
     assert "kept apart" in note
 
@@ -173,7 +176,7 @@ def test_what_a_users_model_cannot_take_is_left_out_and_named(saved):
 
 def test_a_column_that_the_queries_lack_is_not_deployed(saved):
     frame = two_groups("a", "b").assign(year=2024, ref=[f"A{at}" for at in range(12)])
-    prediction, note = answer(saved(frame), frame[["code"]], one_hot_regression())
+    prediction, note = predict(saved(frame), frame[["code"]], one_hot_regression())
     assert prediction == pytest.approx(60)
     assert "'year' is constant, and was left out" in note
 
@@ -181,7 +184,7 @@ def test_a_column_that_the_queries_lack_is_not_deployed(saved):
 def test_a_pipeline_that_picks_by_position_gets_the_files_positions(saved):
     frame = pd.DataFrame({"year": 2024, "area": [3, 1, 4, 9], "floor": [2, 7, 1, 8]})
     model = make_pipeline(make_column_transformer(("passthrough", [1])), LinearRegression())
-    assert answer(saved(frame.assign(cost=10 * frame.area)), frame, model)[0] == pytest.approx(30)
+    assert predict(saved(frame.assign(cost=10 * frame.area)), frame, model)[0] == pytest.approx(30)
 
 
 def test_named_text_reaches_a_users_model_as_typed(saved):
@@ -195,7 +198,7 @@ def test_named_text_reaches_a_users_model_as_typed(saved):
     pd.testing.assert_series_equal(features_of(unnamed).text, pd.read_csv(path).text)
     words = make_column_transformer((TfidfVectorizer(), "text"))
     model = make_pipeline(words, LogisticRegression())
-    assert answer(path, pd.DataFrame({"text": ["dull"]}), model, features="text")[0] == "bad"
+    assert predict(path, pd.DataFrame({"text": ["dull"]}), model, features="text")[0] == "bad"
 
 
 def test_a_table_knows_its_nameless_columns_and_its_dropped_rows(saved):
@@ -226,7 +229,7 @@ def test_classes_that_no_row_shows_can_be_named(saved, labels, given, classes):
 def test_a_query_without_a_usable_label_leaves_the_labels_type_alone():
     frame = pd.DataFrame({"x": [1.5, 2, 7, 9], "cost": [0, 0, 1, 1]})
     query = pd.DataFrame({"x": [8], "cost": ["unknown"]})
-    assert answer(frame, query, LogisticRegression())[0] == 1
+    assert predict(frame, query, LogisticRegression())[0] == 1
 
 
 def test_classes_must_cover_the_rows_and_come_from_the_queries_otherwise():

@@ -1,4 +1,4 @@
-"""A row of totals is found by its numbers, and an honest table is left alone."""
+"""Tests that a row of totals is detected from its numbers, and that an ordinary row is not."""
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,10 @@ def flats(count=24):
 
 
 def summary(frame, caption="Yhteensä", how="sum"):
+    """Return one row that aggregates a `frame`, by default under the Finnish word for "total".
+
+    The reader does not know that caption, so it must recognise the row by its numbers.
+    """
     return frame.select_dtypes("number").agg([how]).round(2).assign(town=caption)
 
 
@@ -35,7 +39,8 @@ TOTAL = summary(FLATS)
 GROUPS = FLATS[:7], FLATS[7:15], FLATS[15:]
 SUBTOTALS = stacked(*(part for group in GROUPS for part in (group, summary(group))))
 RATED = FLATS.assign(rate=FLATS.rent / FLATS.area, number=range(1, 25))
-SUMMED = {
+# Each table comes with a pattern for the number of the row that the error must name.
+WITH_TOTALS = {
     "last": (stacked(FLATS, TOTAL), 25),
     "first": (stacked(TOTAL, FLATS), 1),
     "sorted in": (stacked(FLATS[:9], TOTAL, FLATS[9:]), 10),
@@ -54,14 +59,14 @@ SUMMED = {
 }
 
 
-@pytest.mark.parametrize("form", SUMMED)
+@pytest.mark.parametrize("form", WITH_TOTALS)
 def test_a_row_of_totals_is_refused(form):
-    frame, row = SUMMED[form]
+    frame, row = WITH_TOTALS[form]
     with pytest.raises(InputError, match=f"data row {row}: this is a row of totals"):
         read_table(frame, "rent", drop_missing=True)
 
 
-def test_it_is_refused_whichever_columns_are_used(tmp_path):
+def test_a_row_of_totals_is_refused_whichever_columns_are_used(tmp_path):
     stacked(FLATS, TOTAL).to_csv(tmp_path / "t.csv", index=False, sep=";", decimal=",")
     with pytest.raises(InputError, match=r"data row 25: .* the sum of the other rows"):
         read_table(tmp_path / "t.csv", "rent", ["rooms"])
@@ -85,13 +90,14 @@ def test_a_row_that_may_be_chance_is_kept_with_a_note():
 
 
 def imputed():
+    """Return the table of flats, with two cells of its last row replaced by the column means."""
     frame = FLATS.astype({"rooms": float})
     frame.loc[23, ["area", "rooms"]] = frame[["area", "rooms"]][:23].mean()
     return frame
 
 
 STEPS, DOUBLED = np.arange(1, 13), 2 ** np.arange(24)
-HONEST = {
+WITHOUT_TOTALS = {
     "one average flat": FLATS.assign(state=["good"] * 12 + ["poor"] * 11 + ["average"]),
     "many average flats": FLATS.assign(state=["good", "poor", "average"] * 8),
     "total damage": FLATS.assign(damage=["none"] * 23 + ["total"]),
@@ -111,9 +117,9 @@ HONEST = {
 }
 
 
-@pytest.mark.parametrize("form", HONEST)
-def test_an_honest_table_is_read_whole(form):
-    assert len(read_table(HONEST[form], "rent").rows) == len(HONEST[form])
+@pytest.mark.parametrize("form", WITHOUT_TOTALS)
+def test_a_table_without_totals_is_read_whole(form):
+    assert len(read_table(WITHOUT_TOTALS[form], "rent").rows) == len(WITHOUT_TOTALS[form])
 
 
 def random_table(rng, rows):
@@ -133,6 +139,7 @@ def random_table(rng, rows):
 
 
 def is_refused(frame):
+    """Return whether reading a `frame` fails because it has a row of totals or means."""
     try:
         read_table(frame, "derived", ["0", "1"])
     except InputError as error:
@@ -153,7 +160,7 @@ def test_random_tables_are_refused_only_with_their_totals(count):
 
 @pytest.mark.parametrize("rows", [8, 12])
 def test_standardised_columns_do_not_pass_for_sums(rows):
-    """They have many digits, but only as many values as the rounded ones that they came from."""
+    """Check that standardised columns, with many digits but few distinct values, are accepted."""
     for seed in range(150):
         x = np.random.default_rng(seed).normal(size=(rows, 2)).round(2)
         table = pd.DataFrame((x - x.mean(axis=0)) / x.std(axis=0), columns=["a", "b"])

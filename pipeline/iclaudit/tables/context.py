@@ -1,7 +1,7 @@
-"""A context: rows with named, typed columns, of which the last is the label.
+"""The labelled rows that a model learns from (a `Context`), and the types of their columns.
 
-Every cell is a float64, so that one code path serves all types. A category, a text or a vector is
-held as its position in the column's `values`, and a missing value as NaN.
+Every cell is stored as a float64, so that one code path serves all types. A category, a text or a
+vector is stored as its code, which is its index in the column's `values`. A missing value is NaN.
 """
 
 import dataclasses
@@ -23,13 +23,25 @@ Flags = NDArray[np.bool_]
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """A column's name and type.
+    """A table column's name and type, with the mapping between its values and their float codes.
+
+    A `Context` stores every cell as a float. A number is stored as itself, any other value as its
+    index in `values`, and a missing value as NaN. The column holds no rows of its own.
 
     Attributes:
-        values: Unless it holds numbers, its distinct cells, as the table spells them.
-        dtype: The type that a model gets it in.
-        declared: For a category of a deployed model, how many of the first `values` were declared
-            when it was fitted. Any later ones came with queries.
+        name: The column's name in the table's header.
+        type: What the column holds. "number" is any real number, and "whole" only integers or
+            booleans. "category" is one of a set of values, as a class label is. "text" is free text
+            or a date, and "vector" is a list of numbers, such as an embedding.
+        values: The distinct values, as the table spells them. It is empty for a numeric column.
+        dtype: The NumPy or pandas dtype in which a model receives the decoded column.
+        declared: For a category of a fitted `Retrieve` or `Vote`, how many of the first `values`
+            were known when it was fitted. Any later ones came with queries. Otherwise it is 0.
+
+    Example:
+        town = Column("town", "category", ("Leeds", "York"), "str")
+        town.decode(np.array([1.0, 0.0]))  # ["York", "Leeds"]
+        town, cells = town.encode(["York", "Hull"])  # [1.0, 2.0], and "Hull" joins town.values.
     """
 
     name: str
@@ -40,33 +52,46 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
+        """Whether the column's cells are numbers, and not indices into `values`."""
         return self.type in ("number", "whole")
 
     @functools.cached_property
     def codes(self) -> dict[Any, int]:
+        """A mapping from each of the column's distinct values to its index in `values`."""
         return {value: code for code, value in enumerate(self.values)}
 
     @functools.cached_property
     def _typed_values(self) -> Any:
+        """The distinct values as a pandas array of the column's dtype, to be indexed by code."""
         if self.type == "vector":
             return pd.Series([vector.array for vector in self.values], dtype=object).array
         return pd.array(self.values, self.dtype)
 
     def decode(self, cells: Floats) -> Any:
-        """The cells as an array of the column's own dtype, or of one that can hold them."""
+        """Convert float-encoded cells back to the values that the user's table would hold.
+
+        Args:
+            cells: [rows]. Numbers, or indices into `values`, with NaN for a missing value.
+
+        Returns:
+            A NumPy or pandas array of the column's dtype. Numbers that an integer or boolean dtype
+            cannot hold, such as 0.5 or NaN, make the whole array stay float64.
+        """
         if not self.is_numeric:
-            positions = np.nan_to_num(cells, nan=-1).astype(np.intp)
-            if self.type == "text" and 0 < 8 * len(positions) < len(self.values):
-                # A search makes a column for each text that it writes, and decodes only a few.
-                texts = [self.values[at] if at >= 0 else None for at in positions.tolist()]
+            codes = np.nan_to_num(cells, nan=-1).astype(np.intp)
+            if self.type == "text" and 0 < 8 * len(codes) < len(self.values):
+                # A search makes a new column for each text that it writes, and decodes only a few
+                # cells of it, so converting all the values would be wasted.
+                texts = [self.values[code] if code >= 0 else None for code in codes.tolist()]
                 return pd.array(texts, self.dtype)
-            return self._typed_values.take(positions, allow_fill=True)
+            return self._typed_values.take(codes, allow_fill=True)
         with np.errstate(invalid="ignore"):
-            typed = cells.astype(self.dtype)
-        return typed if typed.dtype.kind == "f" or (typed == cells).all() else cells
+            converted = cells.astype(self.dtype)
+        is_lossless = converted.dtype.kind == "f" or (converted == cells).all()
+        return converted if is_lossless else cells
 
     def spell(self, cell: float) -> Any:
-        """One cell as a plain value; None if it is missing."""
+        """Decode one float-encoded `cell` to a Python value, or to None if it is missing."""
         if np.isnan(cell):
             return None
         if not self.is_numeric:
@@ -74,7 +99,19 @@ class Column:
         return bool(cell) if self.dtype == "bool" else float(cell)
 
     def encode(self, values: Any) -> tuple["Column", Floats]:
-        """Undoes `decode`. Values that are new follow the known ones, in the column returned."""
+        """Convert a column of raw values to floats, which is the inverse of `decode`.
+
+        Args:
+            values: [rows]. A list, array or Series of values, as a user's table holds them.
+
+        Returns:
+            The column that decodes the result, and the encoded cells, [rows]. The column is a copy
+            of this one if there are unseen values, which it lists after the known ones.
+
+        Raises:
+            InputError: If a value is not a number in a numeric column, or is not a valid vector in
+                a column of vectors.
+        """
         series = pd.Series(values)
         if self.is_numeric:
             try:
@@ -83,29 +120,37 @@ class Column:
                 raise InputError(f"The column {self.name!r} must hold numbers: {error}") from None
         if self.type == "vector":
             series = read_vectors(series, self.name, self.values)
-        places, distinct = pd.factorize(series.astype(object))
-        new = [value for value in distinct.tolist() if value not in self.codes]
-        added = {value: code for code, value in enumerate(new, len(self.values))}
-        codes = [self.codes.get(value, added.get(value)) for value in distinct.tolist()]
+        indices, distinct = pd.factorize(series.astype(object))
+        unseen = [value for value in distinct.tolist() if value not in self.codes]
+        unseen_codes = {value: code for code, value in enumerate(unseen, len(self.values))}
+        codes = [self.codes.get(value, unseen_codes.get(value)) for value in distinct.tolist()]
         column = self
-        if new:
+        if unseen:
             dtype = self.dtype if self.dtype == "str" else object
-            column = dataclasses.replace(self, values=(*self.values, *new), dtype=dtype)
-        return column, np.array([*codes, np.nan], np.float64)[places]
+            column = dataclasses.replace(self, values=(*self.values, *unseen), dtype=dtype)
+        # `factorize` gives a missing value the index -1, which selects the NaN at the end.
+        return column, np.array([*codes, np.nan], np.float64)[indices]
 
 
 def decode(columns: Sequence[Column], cells: Floats) -> pd.DataFrame:
+    """Convert a float-encoded matrix back to a DataFrame with the table's own values and dtypes.
+
+    Args:
+        columns: The name, type and values of each column of the matrix.
+        cells: [rows, columns]. Numbers, or indices into each column's `values`.
+    """
     if all(column.dtype == "float64" and column.is_numeric for column in columns):
         return pd.DataFrame(cells, columns=[column.name for column in columns])
-    return pd.DataFrame({c.name: c.decode(part) for c, part in zip(columns, cells.T, strict=True)})
+    pairs = zip(columns, cells.T, strict=True)
+    return pd.DataFrame({column.name: column.decode(encoded) for column, encoded in pairs})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sources:
-    """Who supplied each row of a context, such as a user or a vendor.
+    """The record of who supplied each row of a context, such as a user or a vendor.
 
     Attributes:
-        column: The name of the table's column of sources, with the distinct sources as its values.
+        column: The table's column of sources, whose `values` are the names of the distinct sources.
         codes: [rows]. Each row's source, as an index into those values.
     """
 
@@ -114,21 +159,27 @@ class Sources:
 
     @classmethod
     def of(cls, column: Column, names: Any) -> "Sources":
-        """Encode the `names` of each row's source. Those that the `column` lacks are appended."""
+        """Build the record of who supplied each row from the suppliers' names.
+
+        Args:
+            column: A column that lists the known sources. The result has a copy of it, with any
+                new names appended.
+            names: [rows]. The name of each row's source.
+        """
         column, codes = column.encode(names)
         return cls(column, codes.astype(np.intp))
 
     def names(self, rows: Indices | slice = slice(None)) -> NDArray[Any]:
-        """Return the sources of some `rows`, by default all, as an array of objects."""
+        """Return who supplied each of the `rows`, by default all, as an object array of names."""
         codes = self.codes[rows].tolist()
         return np.fromiter(map(self.column.values.__getitem__, codes), object, len(codes))
 
     def take(self, rows: Indices | Flags | slice) -> "Sources":
-        """Return the sources of the selected `rows`."""
+        """Return the sources of only the `rows` that some indices, a mask or a slice select."""
         return Sources(self.column, self.codes[rows])
 
     def followed_by(self, names: Sequence[Any]) -> "Sources":
-        """Return these sources and then those of further rows, whose `names` may be new."""
+        """Return a copy with one row appended for each source in `names`, which may be new."""
         column = self.column
         new = [name for name in dict.fromkeys(names) if name not in column.codes]
         new_codes = {name: code for code, name in enumerate(new, len(column.values))}
@@ -140,13 +191,22 @@ class Sources:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
-    """The labelled rows that a model learns from. No array is ever changed in place.
+    """The labelled rows that a model learns from: its training set, or its in-context examples.
+
+    Every cell is encoded as a float64, with NaN for a missing value, and `to_frame` decodes them.
+    `len(context)` is the number of rows. Contexts share their arrays, so never change one in place.
 
     Attributes:
-        columns: The features' columns, and last the label's.
+        columns: The name and type of each feature, and last those of the label.
         x: [rows, features]. A category, text or vector is its index in the column's `values`.
-        y: [rows]. A class is its index in `classes`.
+        y: [rows]. The labels. A class is its index in `classes`.
         sources: Who supplied each row, if that is known.
+
+    Example:
+        town = Column("town", "category", ("Leeds", "York"), "str")
+        x = np.array([[48.5, 0], [71.0, 1]])
+        context = Context((Column("area"), town, Column("rent")), x, np.array([790.0, 1120.0]))
+        context.take(context.y > 1000).to_frame()  # One row: 71.0, "York", 1120.0.
     """
 
     columns: tuple[Column, ...]
@@ -159,24 +219,26 @@ class Context:
 
     @property
     def features(self) -> tuple[Column, ...]:
+        """The name and type of each feature column, in the order of the columns of `x`."""
         return self.columns[:-1]
 
     @property
     def label(self) -> Column:
+        """The name and type of the label column, whose cells are `y`."""
         return self.columns[-1]
 
     @property
     def classes(self) -> tuple[Any, ...]:
-        """Empty if the label is a number."""
+        """The label's classes, in the order of their indices, or an empty tuple for regression."""
         return self.label.values
 
     @property
     def has_only_numbers(self) -> bool:
-        """Whether every feature is a number."""
+        """Whether every feature is numeric, so that none is a category, a text or a vector."""
         return all(column.is_numeric for column in self.features)
 
     def with_source_column(self) -> "Context":
-        """Return the rows as the user's table shows them, with any source as the last feature."""
+        """Return the context with each row's source, if known, moved into a last feature column."""
         if self.sources is None:
             return self
         columns = (*self.features, self.sources.column, self.label)
@@ -188,26 +250,40 @@ class Context:
         return decode(rows.columns, rows.cells())
 
     def followed_by(self, other: "Context") -> "Context":
-        """Return these rows and then the `other` context's, which are encoded in the same way."""
+        """Return this context with the rows of `other` appended, which must share its encoding."""
         sources = self.sources
-        if sources and other.sources:
+        if sources is not None and other.sources is not None:
             sources = sources.followed_by(other.sources.names().tolist())
         x, y = np.vstack([self.x, other.x]), np.append(self.y, other.y)
         return Context(self.columns, x, y, sources)
 
     def cells(self, rows: Indices | slice = slice(None)) -> Floats:
-        """The features of these rows, then their label."""
+        """Return the encoded features and then the label of some `rows`, [rows, features + 1]."""
         return np.column_stack([self.x[rows], self.y[rows]])
 
     def take(self, rows: Indices | Flags | slice) -> "Context":
-        sources = self.sources and self.sources.take(rows)
+        """Return a context of only the `rows` that some indices, a mask or a slice select."""
+        sources = None if self.sources is None else self.sources.take(rows)
         return Context(self.columns, self.x[rows], self.y[rows], sources)
 
 
 def encode(columns: Sequence[Column], frame: pd.DataFrame) -> Context:
-    """The rows of `frame` as queries. `columns` end with the label, which it need not have."""
+    """Encode the features of a DataFrame as a context of unlabelled rows, such as queries.
+
+    Args:
+        columns: The feature columns, and last the label's.
+        frame: The rows, with a column of each feature's name. Any other column is ignored.
+
+    Returns:
+        A context whose labels are all NaN. Its columns list any unseen values after the known ones.
+
+    Raises:
+        InputError: If the frame lacks a feature, or a value does not fit its column's type.
+    """
     frame = frame.rename(columns=str)
-    if absent := [column.name for column in columns[:-1] if column.name not in frame]:
+    absent = [column.name for column in columns[:-1] if column.name not in frame]
+    if absent:
         raise InputError(f"X has no column {absent[0]!r}.")
-    features, cells = zip(*(each.encode(frame[each.name]) for each in columns[:-1]), strict=True)
+    encoded = [column.encode(frame[column.name]) for column in columns[:-1]]
+    features, cells = zip(*encoded, strict=True)
     return Context((*features, columns[-1]), np.column_stack(cells), np.full(len(frame), np.nan))

@@ -1,4 +1,4 @@
-"""How large a table may be, and the errors of a file that cannot be read."""
+"""The size limits of a user's table, and the error messages for a file that cannot be read."""
 
 import contextlib
 import csv
@@ -19,16 +19,26 @@ MAX_ROWS = 2_000_000
 MAX_COLUMNS = 2_000
 MAX_CELLS = 100_000_000
 MAX_CLASSES = 1_000
-MAX_BYTES = 2 * 2**30  # Of a file, and of what a .gz file unpacks to.
-MAX_WORKBOOK_BYTES = 500 * 2**20  # Unzipped.
+# The size of a file, and of what a .gz file unpacks to.
+MAX_BYTES = 2 * 2**30
+# The size of a workbook after unzipping.
+MAX_WORKBOOK_BYTES = 500 * 2**20
+# The magnitude of a number in a feature or a label.
 MAX_VALUE = 1e100
-# Parquet, workbooks and DataFrames store a repeated text once, so their size does not bound this.
+# The total length of all texts that are longer than `LONG_TEXT_LENGTH` characters. Parquet files,
+# workbooks and DataFrames store a repeated text once, so their own size does not bound this.
 MAX_LONG_TEXT = 128 * 2**20
-LONG = 100  # Characters.
+LONG_TEXT_LENGTH = 100
 
 
 def check_size(source: object, rows: int, columns: int) -> None:
-    """Refuses the table `source` if its `rows` and `columns` are too many."""
+    """Raise an `InputError` if a table has more rows, columns or cells than the limits allow.
+
+    Args:
+        source: The table's path or name, for the error message.
+        rows: The number of its rows.
+        columns: The number of its columns.
+    """
     for what, count, limit in (
         ("rows", rows, MAX_ROWS),
         ("columns", columns, MAX_COLUMNS),
@@ -43,8 +53,19 @@ def check_size(source: object, rows: int, columns: int) -> None:
 def long_text_to_skip(
     source: object, lengths: Mapping[Any, Any], is_unused: Callable[[Any], bool]
 ) -> list[Any]:
-    """The unused columns to skip, if the table has too much long text. `lengths` are its cells'."""
-    sizes = {name: int(each[each > LONG].sum()) for name, each in lengths.items()}
+    """Return the unused columns to leave unread, so that a table's long texts fit in the limit.
+
+    The list is empty if the whole table fits.
+
+    Args:
+        source: The table's path or name, for the error message.
+        lengths: An array of the lengths of its cells, for each text column's name.
+        is_unused: A function that tells from a column's name that it will not be used.
+
+    Raises:
+        InputError: If the columns that are used have too much long text by themselves.
+    """
+    sizes = {name: int(each[each > LONG_TEXT_LENGTH].sum()) for name, each in lengths.items()}
     if sum(sizes.values()) <= MAX_LONG_TEXT:
         return []
     used = {name: size for name, size in sizes.items() if not is_unused(name)}
@@ -58,13 +79,17 @@ def long_text_to_skip(
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a library raises about the file into an `InputError`."""
+def guarded_read(path: Path) -> Iterator[None]:
+    """Check that a file exists and is not too large, and turn parsing errors into `InputError`s.
+
+    Within the `with` block, the `csv` module accepts cells of any length, and warnings are hidden,
+    except that a pandas `ParserWarning`, which can mean lost cells, is an error.
+    """
     if not path.is_file():
-        raise InputError(f"{path} is not a file.")
+        raise InputError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than 2 GiB, which is the limit. Use a part of it.")
-    usual_cell_limit = csv.field_size_limit(MAX_BYTES - 1)
+    previous_cell_limit = csv.field_size_limit(MAX_BYTES - 1)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -92,4 +117,4 @@ def reading(path: Path) -> Iterator[None]:
     ) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
     finally:
-        csv.field_size_limit(usual_cell_limit)
+        csv.field_size_limit(previous_cell_limit)

@@ -1,4 +1,7 @@
-"""From a table's cells to a context. What is left out is reported; what is unclear is refused."""
+"""The entry points that read a user's labelled table, and then queries that share its columns.
+
+Whatever is left out gets a note for the user, and whatever is ambiguous raises an `InputError`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -10,59 +13,116 @@ from iclaudit.support.errors import InputError
 from iclaudit.tables.categories import read_like, read_text
 from iclaudit.tables.context import Context
 from iclaudit.tables.features import (
-    Wishes,
-    is_category,
-    is_more_than_numbers,
+    ColumnOptions,
+    choose_retrieval_keys,
+    is_non_numeric_in_pandas,
+    looks_like_category,
     read_features,
     read_label,
-    texts_to_retrieve_by,
 )
-from iclaudit.tables.files import Options, Source
+from iclaudit.tables.files import ReadOptions, Source
 from iclaudit.tables.grid import Grid
 from iclaudit.tables.labels import read_pool_labels, read_query_labels, with_given_classes
 from iclaudit.tables.names import find_column, name_key
-from iclaudit.tables.table import Table, table_from
+from iclaudit.tables.table import Table, build_table
 from iclaudit.tables.totals import check_totals
 
 
-def _candidates(
-    grid: Grid, features: Sequence[str], categories: Sequence[str], others: dict[str, str]
+def _candidate_features(
+    grid: Grid, features: Sequence[str], categories: Sequence[str], roles: dict[str, str]
 ) -> list[str]:
-    """The columns that may be features. `others` have the roles that it gives them."""
-    names = list(dict.fromkeys([*map(grid.find, features), *categories]))
-    for name in names:
-        if name in others:
-            raise InputError(f"{name!r} cannot be both {others[name]} and a feature.")
-    return names if features else [name for name in grid.columns if name not in others]
+    """Return the names of the columns that may be features: those named, or else all unclaimed.
+
+    Args:
+        grid: The table.
+        features: The names in --features, as the user typed them.
+        categories: The exact names of the columns in --categories.
+        roles: The role, such as "the label", of each column that cannot be a feature.
+
+    Raises:
+        InputError: If a column that the user named as a feature has another role.
+    """
+    named = list(dict.fromkeys([*map(grid.find, features), *categories]))
+    for name in named:
+        if name in roles:
+            raise InputError(
+                f"The column {name!r} cannot be both {roles[name]} and a feature. Name it in only "
+                "one flag."
+            )
+    if features:
+        return named
+    return [name for name in grid.columns if name not in roles]
 
 
-def _roles(grid: Grid, label: str) -> dict[str, str]:
-    """The columns that are no features, and what each is."""
-    exclude = grid.options.exclude
-    known = [*grid.header, *grid.index]
-    # An index that pandas saved may be excluded whether or not this file has one.
-    keys = set(map(name_key, known))
-    names = [n for n in exclude if name_key(n) in keys or not name_key(n).startswith("unnamed: ")]
-    roles = {find_column(name, known, grid.title): "excluded" for name in names}
+def _non_feature_roles(grid: Grid, label: str) -> dict[str, str]:
+    """Map each column that cannot be a feature to its role: "excluded", "the id" or "the label"."""
+    known = [*grid.header, *grid.index_names]
+    known_keys = set(map(name_key, known))
+    # An index that pandas saved as "Unnamed: 0" may be excluded whether or not this file has one.
+    excluded = [
+        name
+        for name in grid.options.exclude
+        if name_key(name) in known_keys or not name_key(name).startswith("unnamed: ")
+    ]
+    roles = {find_column(name, known, grid.title): "excluded" for name in excluded}
     if grid.options.id is not None:
         roles[grid.find(grid.options.id)] = "the id"
     if label in roles:
-        raise InputError(f"{label!r} cannot be both the label and {roles[label]}.")
+        raise InputError(
+            f"The column {label!r} cannot be both the label and {roles[label]}. Name it in only "
+            "one flag."
+        )
     return roles | {label: "the label"}
 
 
-def _offers(grid: Grid, wishes: Wishes) -> Iterator[Wishes]:
-    """What to try a user's model on: all that pandas gives it, and then only the likely part."""
-    typed = [
+def _options_to_try(grid: Grid, options: ColumnOptions) -> Iterator[ColumnOptions]:
+    """Yield the choices of non-numeric columns to try on a user's own model, the largest first.
+
+    The first choice passes on every non-numeric column that pandas would give the model. The second
+    passes on only the categories and the columns that the user named. An empty or repeated choice
+    is skipped.
+    """
+    non_numeric = tuple(
         name
-        for name in wishes.deployed
-        if name not in wishes.categories
-        and is_more_than_numbers(grid, name)
+        for name in options.deployed
+        if name not in options.categories
+        and is_non_numeric_in_pandas(grid, name)
+        # With --drop_missing, an empty column would leave no rows.
         and not (grid.options.drop_missing and grid.columns[name].kind == "empty")
-    ]
-    likely = [name for name in typed if name in wishes.named or is_category(grid.columns[name])]
-    for names in filter(None, dict.fromkeys([tuple(typed), tuple(likely)])):
-        yield dataclasses.replace(wishes, as_typed=names)
+    )
+    likely_usable = tuple(
+        name
+        for name in non_numeric
+        if name in options.named or looks_like_category(grid.columns[name])
+    )
+    if non_numeric:
+        yield dataclasses.replace(options, passed_through=non_numeric)
+    if likely_usable and likely_usable != non_numeric:
+        yield dataclasses.replace(options, passed_through=likely_usable)
+
+
+def _deployed_columns(
+    names: Sequence[str], later: Sequence[Source], options: ReadOptions
+) -> list[str]:
+    """Return the columns that the model gets unchanged in production, so the audit must keep them.
+
+    A built-in model has none. For any other, they are the candidates that every later table has.
+
+    Args:
+        names: The columns that may be features.
+        later: The tables that will be read next, which are the queries and the pool.
+        options: The settings for reading the main table.
+    """
+    if not options.keeps_cells or not names:
+        return []
+    verbatim = ReadOptions(
+        sheet=options.sheet, verbatim=True, sheet_required=False, has_vectors=options.has_vectors
+    )
+    deployed = list(names)
+    for source in later:
+        other = Grid(source, names, verbatim)
+        deployed = [name for name in deployed if other.has(name)]
+    return deployed
 
 
 def read_table(
@@ -76,120 +136,164 @@ def read_table(
     keeps_text: str | None = None,
     takes: Callable[[Context], bool] | None = None,
     later: Sequence[Source] = (),
-    **how: Any,
+    **read_options: Any,
 ) -> Table:
-    """Reads labelled rows from a file or a DataFrame. `how` has any of the `Options`.
+    """Read labelled rows from a file or a DataFrame, and choose and encode their features.
 
     Args:
-        keeps_text: The model's tag. Where rows are retrieved, free text is kept for any model.
-        takes: For a user's own model, which gets the table as pandas reads it: whether it runs on
-            a context. Text, dates and empty columns that it fails on are read as for our models.
-        later: The queries and the pool. A column that one lacks is none that a model is deployed
-            on, so it is read as for our models.
+        source: The path of the file, or the DataFrame.
+        label: The name of the label column. Names match whatever their case and spacing.
+        features: The names of the feature columns. By default, every usable column is a feature.
+        categories: The columns to read as categories, or ["all"]. With None, text columns are
+            categories if the label holds classes, and are otherwise left out.
+        classify: Whether the label holds classes even if its cells are numbers.
+        classes: All the label's classes, including any that no row has.
+        keeps_text: For a model that retrieves rows by similarity, which string columns stay free
+            text: "prose" or "all strings", as in `Traits.text_columns`.
+        takes: For a user's own model, a function that tells whether the model runs on a context.
+            Such a model gets the table as pandas reads it. Text, dates and empty columns that it
+            fails on are read as for a built-in model.
+        later: The queries and the pool. A column that one of them lacks cannot be an input of the
+            model in production, so it is read as for a built-in model.
+        **read_options: Fields of `ReadOptions`, such as `decimal` or `drop_missing`.
+
+    Raises:
+        InputError: If the table cannot be read, is ambiguous, or has no usable feature.
     """
-    text = how.get("verbatim", False)
-    classify = classify or text or bool(classes)
-    all_text = [name_key(name) for name in categories or ()] == ["all"]
-    named = [] if all_text else list(categories or ())
-    spelled = [*named, label] if classify else named
-    options = Options(
-        **how,
-        spelled=spelled,
+    verbatim = read_options.get("verbatim", False)
+    classify = classify or verbatim or bool(classes)
+    category_names = [] if categories is None else list(categories)
+    all_categories = [name_key(name) for name in category_names] == ["all"]
+    if all_categories:
+        category_names = []
+    options = ReadOptions(
+        **read_options,
+        string_columns=[*category_names, label] if classify else category_names,
         is_users_own=bool(takes),
         has_vectors=bool(keeps_text),
         only_named=bool(features),
     )
     grid = Grid(source, [label, *features], options)
     label = grid.find(label)
-    named = [grid.find(name) for name in named]
-    roles = _roles(grid, label)
-    names = _candidates(grid, features, named, roles)
-    would_be = names if features else [name for name in grid.header if name not in roles]
-    if not text:
+    category_names = [grid.find(name) for name in category_names]
+    roles = _non_feature_roles(grid, label)
+    names = _candidate_features(grid, features, category_names, roles)
+    # Unlike `names`, these include the unnamed columns, which pandas would give a model too.
+    all_inputs = names if features else [name for name in grid.header if name not in roles]
+    if not verbatim:
         check_totals(grid)
-    labels = read_label(grid, label, classify)
-    notes = grid.notes
+    label_column, y = read_label(grid, label, classify)
+    notes_so_far = grid.notes
 
-    def table_of(wishes: Wishes) -> Table:
-        grid.notes = list(notes)
-        read = [read_text(grid, n) for n in names] if text else read_features(grid, names, wishes)
-        if not read:
+    def table_with(column_options: ColumnOptions) -> Table:
+        """Build the table for one choice of feature columns, dropping an earlier choice's notes."""
+        grid.notes = list(notes_so_far)
+        if verbatim:
+            encoded = [read_text(grid, name) for name in names]
+        else:
+            encoded = read_features(grid, names, column_options)
+        if not encoded:
             reasons = " ".join(grid.notes)
             raise InputError(f"{grid.title} has no column to use as a feature. {reasons}")
-        table = table_from(grid, [*read, labels], labelled=True, settle=True)
+        table = build_table(grid, [*encoded, (label_column, y)], labelled=True, fit_types=True)
         used = set(table.features)
-        left_out = {name: at for at, name in enumerate(would_be) if name not in used}
+        left_out = {name: index for index, name in enumerate(all_inputs) if name not in used}
         table = dataclasses.replace(table, left_out=left_out)
         return with_given_classes(table, classes, options) if classes else table
 
-    deployed = names if options.keeps_cells else []
-    as_written = Options(
-        sheet=options.sheet, verbatim=True, sheet_required=False, has_vectors=options.has_vectors
+    column_options = ColumnOptions(
+        named=names if features else category_names,
+        categories=category_names,
+        all_categories=all_categories,
+        text_as_categories=all_categories or (categories is None and not label_column.is_numeric),
+        deployed=_deployed_columns(names, later, options),
     )
-    for each in later if deployed else ():
-        other = Grid(each, names, as_written)
-        deployed = [name for name in deployed if other.has(name)]
-    use_text = all_text or (categories is None and not labels[0].is_numeric)
-    wishes = Wishes(names if features else named, named, all_text, use_text, deployed)
-    grid.prose = [n for n in deployed if takes and n in wishes.named and grid.columns[n].is_prose]
-    if keeps_text and not text:
-        free = [name for name in names if name not in named]
-        free = [name for name in free if grid.columns[name].are_vectors or not all_text]
-        texts = texts_to_retrieve_by(grid, free, wishes.named, keeps_text == "all strings")
-        wishes = dataclasses.replace(wishes, texts=texts)
-        grid.prose = [*grid.prose, *texts]
-    for offer in _offers(grid, wishes) if takes else ():
-        table = table_of(offer)
-        if takes and takes(table.context):
-            return table
-    return table_of(wishes)
+    if takes:
+        grid.free_text_columns = [
+            name
+            for name in column_options.deployed
+            if name in column_options.named and grid.columns[name].is_prose
+        ]
+    if keeps_text and not verbatim:
+        candidates = [name for name in names if name not in category_names]
+        if all_categories:
+            candidates = [name for name in candidates if grid.columns[name].are_vectors]
+        all_strings = keeps_text == "all strings"
+        keys = choose_retrieval_keys(grid, candidates, column_options.named, all_strings)
+        column_options = dataclasses.replace(column_options, retrieval_keys=keys)
+        grid.free_text_columns = [*grid.free_text_columns, *keys]
+    if takes:
+        for attempt in _options_to_try(grid, column_options):
+            table = table_with(attempt)
+            if takes(table.context):
+                return table
+    return table_with(column_options)
 
 
-def _feature_in(grid: Grid, name: str) -> str:
-    """Finds one of the table's features among the columns of the queries or the pool."""
+def _find_feature(grid: Grid, name: str) -> str:
+    """Return the exact name of a feature's column in a table of queries, or suggest --exclude."""
     try:
         return grid.find(name)
     except InputError as error:
-        if grid.has(name):
+        if grid.has(name):  # Several columns match, and the error already says what to do.
             raise
-        raise InputError(f"{error} If it is no feature, pass --exclude={name!r}.") from None
+        raise InputError(f"{error} If it is not a feature, pass --exclude={name!r}.") from None
 
 
 def read_queries(
-    source: Source, like: Table, *, labelled: bool = False, add_classes: bool = False, **how: Any
+    source: Source,
+    like: Table,
+    *,
+    labelled: bool = False,
+    add_classes: bool = False,
+    **read_options: Any,
 ) -> Table:
-    """Reads queries or a pool. `how` has any of the `Options`.
+    """Read queries, or the pool of rows that an attacker may add, with an earlier table's encoding.
 
     Args:
-        like: The table whose columns to read, in any order. New categories, texts and classes
-            follow the known ones in each column's `values`.
-        labelled: Whether each row needs a label.
-        add_classes: Whether a label that the table lacks is a further class.
+        source: The path of the file, or the DataFrame.
+        like: The earlier table, whose feature columns the source must have, in any order. New
+            categories, texts and classes follow the known ones in each column's `values`.
+        labelled: Whether every row needs a valid label. If not, an unusable label becomes NaN.
+        add_classes: Whether a label that the earlier table lacks is appended as a new class. This
+            applies only without `labelled`.
+        **read_options: Fields of `ReadOptions`, such as `decimal` or `drop_missing`.
+
+    Raises:
+        InputError: If the table cannot be read, lacks a column, or has a cell that does not fit.
     """
     columns = like.context.features
-    spelled = [column.name for column in like.context.columns if not column.is_numeric]
-    has_vectors = any(column.type == "vector" for column in columns)
-    options = Options(
-        **how, spelled=spelled, sheet_required=False, only_named=True, has_vectors=has_vectors
+    options = ReadOptions(
+        **read_options,
+        string_columns=[column.name for column in like.context.columns if not column.is_numeric],
+        sheet_required=False,
+        only_named=True,
+        has_vectors=any(column.type == "vector" for column in columns),
     )
     grid = Grid(source, like.features, options)
-    names = [_feature_in(grid, column.name) for column in columns]
+    names = [_find_feature(grid, column.name) for column in columns]
     for column, name in zip(columns, names, strict=True):
+        # If the earlier table has both "p95" and "P95", neither may stand in for the other.
         if name != column.name and name in (*like.features, like.label):
-            raise InputError(f"{grid.title} has a column {name!r}, but none {column.name!r}.")
-    grid.prose = [grid.find(name) for name in like.prose]
+            raise InputError(
+                f"{grid.title} has a column {name!r}, but none called {column.name!r}. These are "
+                "two different columns of the main table, so add the missing one."
+            )
+    grid.free_text_columns = [grid.find(name) for name in like.free_text_columns]
     if not options.verbatim:
-        check_totals(grid, allow_means=not labelled)  # The average row is a fair question to ask.
-    read = [
-        (column, grid.numbers(name))
-        if column.is_numeric
-        else read_like(grid, name, column, merge=options.merges_variants)
-        for name, column in zip(names, columns, strict=True)
-    ]
-    labels = (like.context.label, np.full(len(grid), np.nan))
+        # The mean of the rows is a reasonable query, though not a reasonable labelled row.
+        check_totals(grid, allow_means=not labelled)
+    encoded = []
+    for name, column in zip(names, columns, strict=True):
+        if column.is_numeric:
+            encoded.append((column, grid.numbers(name)))
+        else:
+            encoded.append(read_like(grid, name, column, merge=options.merges_variants))
     if labelled:
         labels = read_pool_labels(grid, grid.find(like.label), like.context.label)
     elif grid.has(like.label) and grid.find(like.label) not in names:
         labels = read_query_labels(grid, grid.find(like.label), like.context.label, add_classes)
-    table = table_from(grid, [*read, labels], labelled=labelled)
-    return dataclasses.replace(table, prose=like.prose)
+    else:
+        labels = (like.context.label, np.full(len(grid), np.nan))
+    table = build_table(grid, [*encoded, labels], labelled=labelled)
+    return dataclasses.replace(table, free_text_columns=like.free_text_columns)

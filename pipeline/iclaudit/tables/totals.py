@@ -1,77 +1,125 @@
-"""Refuses rows of totals, subtotals and means, which would stretch every limit of an audit."""
+"""The detection of a table's rows of totals, subtotals and means, which are not data.
+
+Such a row would widen the columns' ranges and the audit's default move, and so make a model look
+more robust than it is. A total is recognised by a caption, or by agreeing with the sum of other
+rows to more digits than chance would give. The thresholds below are heuristics.
+"""
 
 import collections
 
 import numpy as np
 
 from iclaudit.support.errors import InputError
-from iclaudit.tables import limits, spellings
+from iclaudit.tables import limits, patterns
 from iclaudit.tables.cells import matches
 from iclaudit.tables.context import Flags, Floats, Indices
 from iclaudit.tables.grid import Grid
 
-_TOWERS = 2.0  # A sum that is no larger than twice its largest term is often chance.
-_DWARFS = 1.5
-# To so many digits, over all columns, the sum of a table is not met by chance.
-_SURE_DIGITS = 3.0
-# A group, or a table of a few rows, needs more.
-_SURE_DIGITS_OF_A_GROUP = 7.0
+# A value that equals a sum, but is at most this many times its largest term, is often chance.
+_CLEAR_SUM_RATIO = 2.0
+# A captioned last row is a total if most of it is this many times larger than any other row.
+_STALE_TOTAL_RATIO = 1.5
+# A row that matches the sum of all others to this many digits, added over columns, is refused.
+_REFUSED_DIGITS = 3.0
+# A subtotal, or the total of a table of at most `_FEW_ROWS` rows, needs more digits.
+_REFUSED_DIGITS_OF_A_GROUP = 7.0
 _FEW_ROWS = 5
+# With this many digits, the row is kept, but the user gets a note.
 _NOTED_DIGITS = 1.5
-_SUMMARY_ROWS = 5  # Minimum, maximum, total and so on may stand together.
-_MOST_CANDIDATES = 20
-_MOST_DECIMALS = 6
+# Up to this many summary rows, such as a minimum, a maximum and a total, may stand together.
+_MAX_SUMMARY_ROWS = 5
+_MAX_CANDIDATES = 20
+_MAX_DECIMALS = 6
 
 
-def _captioned(grid: Grid, words: str) -> Indices:
-    """The rows with such a word in a cell of its own kind: a repeated one is a category."""
-    found = np.zeros(len(grid), bool)
+def _captioned_rows(grid: Grid, caption: str) -> Indices:
+    """Return the indices of the last few rows with a cell that contains a word such as "Total".
+
+    Args:
+        grid: The table.
+        caption: A regular expression for the word. A cell that recurs in its column is ignored,
+            since it is a category.
+    """
+    pattern = rf"(?:.*\s)?(?:{caption})(?:[\s:].*)?"
+    is_captioned = np.zeros(len(grid), bool)
     for cells in grid.columns.values():
-        text = cells.non_numbers[matches(cells.non_numbers, rf"(?:.*\s)?(?:{words})(?:[\s:].*)?")]
-        found[text.drop_duplicates(keep=False).index] = True
-    return np.flatnonzero(found)[-_MOST_CANDIDATES:]
+        text = cells.non_numbers[matches(cells.non_numbers, pattern)]
+        is_captioned[text.drop_duplicates(keep=False).index] = True
+    return np.flatnonzero(is_captioned)[-_MAX_CANDIDATES:]
 
 
-def _step(values: Floats) -> Floats:
-    """The last decimal place in which each value is written: 0.01 for 3.25, and 1 for 1200."""
-    step = np.full(values.shape, 0.1**_MOST_DECIMALS)
-    for decimals in reversed(range(_MOST_DECIMALS)):
-        step[np.abs(values - values.round(decimals)) <= 1e-12 * np.abs(values)] = 0.1**decimals
-    return step
+def _precision(values: Floats) -> Floats:
+    """Return the unit of the last decimal place of each of `values`: 0.01 for 3.25, 1 for 1200."""
+    precision = np.full(values.shape, 0.1**_MAX_DECIMALS)
+    for decimals in reversed(range(_MAX_DECIMALS)):
+        is_round = np.abs(values - values.round(decimals)) <= 1e-12 * np.abs(values)
+        precision[is_round] = 0.1**decimals
+    return precision
 
 
-def _sum_digits(values: Floats, running: Floats, row: int, run: range) -> Floats:
-    """For each column, to how many digits `row` is the sum of the other rows in `run`, or 0."""
-    own = values[row]
-    gap = np.abs(running[run.stop] - running[run.start] - own - (own if row in run else 0))
-    # The sum may have been rounded, and so may each term after they were added.
-    agrees = gap <= _step(own) / 2 + _step(values[run[:100]]).min(axis=0) * np.sqrt(len(run))
+def _matching_digits(values: Floats, prefix_sums: Floats, row: int, terms: range) -> Floats:
+    """Score, for each column, to how many digits one row equals the sum of a range of other rows.
+
+    A value v with a last decimal place p, which misses the sum by an error e, pins the sum down to
+    an interval of width p + 2e. That is about log10(1 + |v| / (p + 2e)) significant digits. They
+    count in full if |v| is over twice the largest term, half if it merely exceeds that term, and
+    not at all otherwise.
+
+    Args:
+        values: [rows, columns]. The table's numbers.
+        prefix_sums: [rows + 1, columns]. Entry i is the sum of the first i rows.
+        row: The index of the suspected total.
+        terms: The rows to add up, from which `row` itself is left out.
+
+    Returns:
+        The scores, [columns], which are 0 where rounding cannot explain the error.
+    """
+    total = values[row]
+    own_term = total if row in terms else 0
+    error = np.abs(prefix_sums[terms.stop] - prefix_sums[terms.start] - total - own_term)
+    # The total may have been rounded, by up to half its last place. So may each of the n terms
+    # after they were added, and independent rounding errors grow as the square root of n.
+    term_precision = _precision(values[terms[:100]]).min(axis=0)
+    agrees = error <= _precision(total) / 2 + term_precision * np.sqrt(len(terms))
     if not agrees.any():
-        return np.zeros(len(own))
-    sizes = np.abs(values[run.start : run.stop])
-    largest = (np.delete(sizes, row, axis=0) if row in run else sizes).max(axis=0)
-    weight = np.select([np.abs(own) > _TOWERS * largest, np.abs(own) > largest], [1.0, 0.5])
-    return np.asarray(agrees * weight * np.log10(1 + np.abs(own) / (_step(own) + 2 * gap)))
+        return np.zeros(len(total))
+    term_sizes = np.abs(values[terms.start : terms.stop])
+    if row in terms:
+        # Only the range of all rows contains `row`, so the index needs no offset.
+        term_sizes = np.delete(term_sizes, row, axis=0)
+    largest = term_sizes.max(axis=0)
+    size = np.abs(total)
+    weight = np.select([size > _CLEAR_SUM_RATIO * largest, size > largest], [1.0, 0.5])
+    return np.asarray(agrees * weight * np.log10(1 + size / (_precision(total) + 2 * error)))
 
 
-def _commonest(rows: Indices) -> list[int]:
-    return [row for row, _ in collections.Counter(rows.tolist()).most_common(_MOST_CANDIDATES)]
+def _most_frequent(rows: Indices) -> list[int]:
+    """Return the few row indices that occur most often in `rows`, the most frequent first."""
+    return [row for row, _ in collections.Counter(rows.tolist()).most_common(_MAX_CANDIDATES)]
 
 
-def _towering(values: Floats) -> Indices:
-    """The rows that tower over all those above them, once for each column in which they do."""
+def _rows_far_above_earlier(values: Floats) -> Indices:
+    """Return the row index of each cell that is over twice as large as all above it in its column.
+
+    Args:
+        values: [rows, columns]. Magnitudes are compared, and the first two rows are never returned.
+    """
     sizes = np.abs(values)
-    return np.nonzero(sizes[2:] > _TOWERS * np.maximum.accumulate(sizes)[1:-1])[0] + 2
+    return np.nonzero(sizes[2:] > _CLEAR_SUM_RATIO * np.maximum.accumulate(sizes)[1:-1])[0] + 2
 
 
-def _runs(row: int, count: int) -> list[range]:
-    """What `row` might add up: all rows, those above it, or those below it."""
-    above = [range(row - between) for between in range(_SUMMARY_ROWS)]
-    below = [range(row + 1 + between, count) for between in range(_SUMMARY_ROWS)]
-    return [range(count), *(run for run in above + below if len(run) >= 2)]
+def _term_ranges(row: int, row_count: int) -> list[range]:
+    """Return the ranges of rows of which `row` might be the total: all, those above, or below.
+
+    The ranges above and below may skip a few rows next to `row`, which could be other summaries.
+    """
+    above = [range(row - skipped) for skipped in range(_MAX_SUMMARY_ROWS)]
+    below = [range(row + 1 + skipped, row_count) for skipped in range(_MAX_SUMMARY_ROWS)]
+    return [range(row_count), *(terms for terms in above + below if len(terms) >= 2)]
 
 
-def _refuse(grid: Grid, row: int, what: str) -> InputError:
+def _summary_row_error(grid: Grid, row: int, what: str) -> InputError:
+    """Return the error that tells the user to remove a `row` of `what`, such as "means"."""
     return InputError(
         f"{grid.title}, data row {row + 1}: this is a row of {what}. Remove it, and any others "
         "like it."
@@ -79,48 +127,74 @@ def _refuse(grid: Grid, row: int, what: str) -> InputError:
 
 
 def _check_sums(grid: Grid, values: Floats) -> None:
-    captioned = _captioned(grid, spellings.TOTAL)
+    """Raise an `InputError` if a row of a table is the sum of others, or add a note if it may be.
+
+    Only rows with a caption such as "Total", or with outstandingly large values, are tested.
+
+    Args:
+        grid: The table, which collects the notes.
+        values: [rows, columns]. Its numbers, with 0 for a cell that is not a number.
+    """
+    captioned = _captioned_rows(grid, patterns.TOTAL_CAPTION)
     last = len(values) - 1
-    running = np.vstack([np.zeros(values.shape[1]), values.cumsum(axis=0)])
-    largest = np.abs(values).argmax(axis=0)
-    candidates = np.concatenate([largest, _towering(values), last - _towering(values[::-1])])
-    for row in [*captioned, *_commonest(candidates)]:
-        for run in _runs(row, len(values)):
-            digits = _sum_digits(values, running, row, run)
+    prefix_sums = np.vstack([np.zeros(values.shape[1]), values.cumsum(axis=0)])
+    large_rows = np.concatenate(
+        [
+            np.abs(values).argmax(axis=0),
+            _rows_far_above_earlier(values),
+            last - _rows_far_above_earlier(values[::-1]),
+        ]
+    )
+    for row in [*captioned, *_most_frequent(large_rows)]:
+        for terms in _term_ranges(row, len(values)):
+            digits = _matching_digits(values, prefix_sums, row, terms)
+            # At least half of the row's non-zero numbers must be sums.
             if not digits.any() or 2 * np.count_nonzero(digits) < np.count_nonzero(values[row]):
                 continue
-            terms = "the other rows" if row in run else f"rows {run.start + 1} to {run.stop}"
-            is_table = row in run and len(run) > _FEW_ROWS
-            needed = _SURE_DIGITS if is_table else _SURE_DIGITS_OF_A_GROUP
+            sums_all = row in terms
+            summed = "the other rows" if sums_all else f"rows {terms.start + 1} to {terms.stop}"
+            is_grand_total = sums_all and len(terms) > _FEW_ROWS
+            needed = _REFUSED_DIGITS if is_grand_total else _REFUSED_DIGITS_OF_A_GROUP
             if row in captioned or digits.sum() >= needed:
-                raise _refuse(grid, row, f"totals, the sum of {terms}")
-            if row in run and digits.sum() >= _NOTED_DIGITS:
+                raise _summary_row_error(grid, row, f"totals, the sum of {summed}")
+            if sums_all and digits.sum() >= _NOTED_DIGITS:
                 grid.notes.append(
-                    f"{grid.title}: data row {row + 1} is the sum of {terms}. It was kept; "
-                    "remove it if it is no data."
+                    f"{grid.title}: data row {row + 1} is the sum of {summed}. It was kept, since "
+                    "that may be chance. Remove it if it is a row of totals."
                 )
-    # A total is out of date once rows were deleted.
-    dwarfs = np.abs(values[-1]) > _DWARFS * np.abs(values[:-1]).max(axis=0)
-    if last in captioned and 2 * dwarfs.sum() > np.count_nonzero(values[-1]):
-        raise _refuse(grid, last, "totals")
+    # A total no longer matches once rows were deleted, but it still has its caption and its size.
+    is_far_larger = np.abs(values[-1]) > _STALE_TOTAL_RATIO * np.abs(values[:-1]).max(axis=0)
+    if last in captioned and 2 * is_far_larger.sum() > np.count_nonzero(values[-1]):
+        raise _summary_row_error(grid, last, "totals")
 
 
-def _is_mean(numbers: Floats, row: int) -> bool:
+def _is_mean_row(numbers: Floats, row: int) -> bool:
+    """Return whether most `numbers` in a `row` are the rounded column means of the other rows."""
     others = np.ma.masked_invalid(np.delete(numbers, row, axis=0))
-    agrees: Flags = np.abs(numbers[row] - others.mean(axis=0)) <= _step(numbers[row]) / 2
+    agrees: Flags = np.abs(numbers[row] - others.mean(axis=0)) <= _precision(numbers[row]) / 2
     return bool(2 * agrees.sum() > np.isfinite(numbers[row]).sum())
 
 
 def check_totals(grid: Grid, *, allow_means: bool = False) -> None:
-    """Refuses a row that sums up others, in any of the columns of `grid`, used or not."""
-    kinds = ("numbers", "truth", "mixed")
+    """Check that no row of a table is a total, a subtotal or a mean of other rows.
+
+    Args:
+        grid: The table. All its columns of numbers are checked, whether or not they are features.
+        allow_means: Whether a row of means is accepted.
+
+    Raises:
+        InputError: If there is such a row.
+    """
+    kinds = ("numbers", "booleans", "mixed")
     columns = [cells.numbers for cells in grid.columns.values() if cells.kind in kinds]
-    columns = [each for each in columns if not (np.abs(each) > limits.MAX_VALUE).any()]
+    columns = [column for column in columns if not (np.abs(column) > limits.MAX_VALUE).any()]
     if not columns or len(grid) < 3:
         return
     numbers = np.column_stack(columns)
     _check_sums(grid, np.nan_to_num(numbers))
-    # Only under a caption, since gaps that were filled with means look the same.
-    for row in () if allow_means else _captioned(grid, spellings.MEAN):
-        if _is_mean(numbers, row):
-            raise _refuse(grid, row, "means")
+    if allow_means:
+        return
+    # A row of means needs a caption, since missing values imputed with means look the same.
+    for row in _captioned_rows(grid, patterns.MEAN_CAPTION):
+        if _is_mean_row(numbers, row):
+            raise _summary_row_error(grid, row, "means")

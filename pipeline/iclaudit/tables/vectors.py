@@ -1,4 +1,4 @@
-"""Cells that hold a whole vector, such as a stored embedding."""
+"""The parsing of table cells that each hold a whole vector, such as a stored embedding."""
 
 import dataclasses
 import numbers
@@ -13,24 +13,30 @@ from numpy.typing import NDArray
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError, shorten
 
-# A CSV file holds a list as [0.1, 0.2], and an array as [0.1 0.2].
-_WRITTEN = re.compile(r"\s*\[\s*[-+]?\.?\d[-+\d.eE,\s]*\]\s*")
-_CELLS_TO_JUDGE_BY = 1001
+# A CSV file holds a list as [0.1, 0.2], and a NumPy array as [0.1 0.2].
+_VECTOR_TEXT = re.compile(r"\s*\[\s*[-+]?\.?\d[-+\d.eE,\s]*\]\s*")
+_MAX_SAMPLE_SIZE = 1001
 
 
 @dataclasses.dataclass(frozen=True)
 class Vector:
-    """A vector that can be hashed and compared. `packed` holds its numbers in float64."""
+    """An immutable vector of numbers that can be hashed and compared, unlike a NumPy array.
+
+    Attributes:
+        packed: The bytes of the numbers, in float64.
+    """
 
     packed: bytes
 
     @classmethod
     def of(cls, values: Any) -> "Vector":
-        """Makes one from a list or an array of numbers."""
+        """Create a hashable vector from a list or an array of numeric `values`."""
+        # Adding 0.0 turns -0.0 into 0.0, so that equal vectors have equal bytes.
         return cls((np.asarray(values, np.float64) + 0.0).tobytes())
 
     @property
     def array(self) -> NDArray[np.float64]:
+        """The vector's numbers as a read-only NumPy array."""
         return np.frombuffer(self.packed)
 
     def __str__(self) -> str:
@@ -38,8 +44,9 @@ class Vector:
 
 
 def _looks_like_a_vector(cell: Any) -> bool:
+    """Return whether a `cell` seems to be a flat list of numbers, or text such as "[0.1, 0.2]"."""
     if isinstance(cell, str):
-        return _WRITTEN.fullmatch(cell) is not None
+        return _VECTOR_TEXT.fullmatch(cell) is not None
     if isinstance(cell, np.ndarray) and cell.ndim != 1:
         return False
     if isinstance(cell, list | tuple | np.ndarray):
@@ -48,15 +55,16 @@ def _looks_like_a_vector(cell: Any) -> bool:
 
 
 def holds_vectors(cells: pd.Series) -> bool:
-    """Returns whether most of a column's cells are lists of numbers."""
+    """Return whether most of a column's `cells`, judged by a sample, are lists of numbers."""
     if cells.dtype.kind != "O" or isinstance(cells.dtype, pd.CategoricalDtype):
         return False
-    sample = cells.iloc[:: 1 + len(cells) // _CELLS_TO_JUDGE_BY].dropna()
+    stride = 1 + len(cells) // _MAX_SAMPLE_SIZE
+    sample = cells.iloc[::stride].dropna()
     return 2 * sum(map(_looks_like_a_vector, sample)) > len(sample)
 
 
-def _vector_in(cell: Any) -> Vector | None:
-    """Returns None if the cell is no vector."""
+def _parse_vector(cell: Any) -> Vector | None:
+    """Convert a `cell` to a `Vector`, or return None if it is not a list of numbers."""
     if isinstance(cell, Vector):
         return cell
     if not _looks_like_a_vector(cell):
@@ -70,12 +78,15 @@ def _vector_in(cell: Any) -> Vector | None:
 
 
 def read_vectors(cells: Iterable[Any], name: str, like: Iterable[Vector] = ()) -> pd.Series:
-    """Reads each cell as a `Vector`, or as None if it is missing.
+    """Parse each cell of a column as a `Vector`, or as None if it is missing.
 
     Args:
         cells: Lists or arrays of numbers, or text that spells them.
-        name: The column's name, for a message.
-        like: Vectors that were read before, whose length these must have.
+        name: The column's name, for the error message.
+        like: Vectors that were read before, whose length the new ones must have.
+
+    Raises:
+        InputError: If a cell is not a vector, has another length, is all zeros, or is not finite.
     """
     first = next(iter(like), None)
     vectors: list[Vector | None] = []
@@ -83,14 +94,24 @@ def read_vectors(cells: Iterable[Any], name: str, like: Iterable[Vector] = ()) -
         if pd.api.types.is_scalar(cell) and pd.isna(cell):
             vectors.append(None)
             continue
-        place = f"Column {name!r}, row {row}"
-        if (vector := _vector_in(cell)) is None:
-            raise InputError(f"{place}: {shorten(str(cell))!r} is no list of numbers.")
-        first = first or vector
+        location = f"Column {name!r}, row {row}"
+        vector = _parse_vector(cell)
+        if vector is None:
+            raise InputError(
+                f"{location}: the cell {shorten(str(cell))!r} holds no list of numbers. Write each "
+                "vector as in [0.1, 0.2]."
+            )
+        if first is None:
+            first = vector
         if len(vector.packed) != len(first.packed):
-            lengths = f"{len(vector.array):,} numbers, and the first has {len(first.array):,}"
-            raise InputError(f"{place}: the vector has {lengths}.")
+            raise InputError(
+                f"{location}: the vector has {len(vector.array):,} numbers, and the first has "
+                f"{len(first.array):,}. All vectors in the column must have the same length."
+            )
         if not 0 < np.abs(vector.array).max() < 1e100:
-            raise InputError(f"{place}: the vector is all zeros, or is not finite.")
+            raise InputError(
+                f"{location}: the vector is all zeros, or is not finite. Correct it, or remove the "
+                "row."
+            )
         vectors.append(vector)
     return pd.Series(vectors, dtype=object)
