@@ -1,4 +1,4 @@
-"""`Vote` as an estimator."""
+"""Tests of `Vote` as a scikit-learn estimator, and of the hash that partitions its rows."""
 
 import io
 import os
@@ -36,7 +36,8 @@ def diabetes():
     return table.drop(columns="progression"), table.progression
 
 
-def homes(x, parts=1001):
+def parts_of(x, parts=1001):
+    """Return the index of the part that each row of the DataFrame `x` hashes to."""
     columns = (partition.column_keys(column) for _, column in x.items())
     return partition.row_keys(columns, len(x)).partition_indices(parts).tolist()
 
@@ -47,9 +48,9 @@ def test_scikit_learns_estimator_checks(estimator):
     assert sum(result["status"] == "passed" for result in results) > 45
 
 
-def test_it_is_the_median_of_models_fitted_on_parts_that_share_out_the_rows(diabetes):
+def test_the_prediction_is_the_median_of_models_fitted_on_disjoint_parts(diabetes):
     x, y = diabetes
-    part = np.array(homes(x, 6))
+    part = np.array(parts_of(x, 6))
     votes = [Ridge().fit(x[part == p], y[part == p]).predict(x) for p in range(6)]
     np.testing.assert_allclose(Vote(Ridge(), 6).fit(x, y).predict(x), np.median(votes, axis=0))
     assert np.bincount(part).min() > 50
@@ -57,21 +58,21 @@ def test_it_is_the_median_of_models_fitted_on_parts_that_share_out_the_rows(diab
 
 def test_the_order_of_the_rows_makes_no_difference(diabetes):
     x, y = diabetes
-    # The same features under other labels, and features that differ only beyond float32.
+    # Add rows with the same features but other labels, and rows that differ only beyond float32.
     x = pd.concat([x, x[:100], x[:100] + 1e-12], ignore_index=True)
     y = pd.concat([y, y[:100] + 1, y[:100]], ignore_index=True)
 
-    class InOrder(Ridge):
+    class OrderSensitiveRidge(Ridge):
         def fit(self, x, y):
             return super().fit(x, y, sample_weight=np.arange(1, len(y) + 1))
 
     order = np.random.default_rng(0).permutation(len(x))
-    for estimator in (InOrder(), ExtraTreeRegressor(max_depth=3)):
+    for estimator in (OrderSensitiveRidge(), ExtraTreeRegressor(max_depth=3)):
         first = Vote(estimator, 5).fit(x, y).predict(x)
         assert (Vote(estimator, 5).fit(x.iloc[order], y[order]).predict(x) == first).all()
 
 
-def test_the_format_and_the_dtypes_make_no_difference(tmp_path):
+def test_the_partition_does_not_depend_on_the_file_format_or_the_dtypes(tmp_path):
     x = pd.read_csv(PENGUINS)[:60].assign(
         share=np.random.default_rng(0).random(60) - 0.5, heavy=lambda t: t.body_mass_g > 4000
     )
@@ -89,12 +90,14 @@ def test_the_format_and_the_dtypes_make_no_difference(tmp_path):
         pd.DataFrame(x.to_numpy()),
     ]
     for form in forms:
-        assert homes(form) == homes(x)
-    assert homes(pd.DataFrame({"a": [-0.0, -np.nan]})) == homes(pd.DataFrame({"a": [0, None]}))
-    assert len(set(homes(pd.DataFrame({"time": 1_700_000_000 + np.arange(50)})))) > 45
+        assert parts_of(form) == parts_of(x)
+    assert parts_of(pd.DataFrame({"a": [-0.0, -np.nan]})) == parts_of(
+        pd.DataFrame({"a": [0, None]})
+    )
+    assert len(set(parts_of(pd.DataFrame({"time": 1_700_000_000 + np.arange(50)})))) > 45
 
 
-def test_another_process_and_release_make_the_same_parts():
+def test_the_partition_is_the_same_in_every_process_and_release():
     program = (
         "import pandas as pd; from iclaudit.audit.families.ensemble.partition import *\n"
         "columns = [pd.Series(['a', 'é', None]), pd.Series([0.1, 2, -3e20])]\n"
@@ -105,7 +108,7 @@ def test_another_process_and_release_make_the_same_parts():
     assert printed.split() == ["620", "278", "420"]
 
 
-def test_empty_parts_are_silent_one_class_votes_for_itself_and_ties_go_to_the_first():
+def test_empty_parts_abstain_one_class_parts_vote_for_it_and_ties_go_to_the_first_class():
     x = pd.DataFrame({"a": [1.0, 2.0]})
     for labels in (["yes", "no"], ["no", "yes"]):
         vote = Vote(LogisticRegression(), 9).fit(x, labels)
@@ -116,7 +119,7 @@ def test_empty_parts_are_silent_one_class_votes_for_itself_and_ties_go_to_the_fi
 
 def test_a_part_that_fails_casts_no_vote_and_is_reported(diabetes):
     x, y = diabetes
-    sizes = np.bincount(homes(x, 40), minlength=40)
+    sizes = np.bincount(parts_of(x, 40), minlength=40)
     with pytest.warns(FitFailedWarning, match=f"{(sizes < 10).sum()} of 40 parts"):
         vote = Vote(KMeans(10, n_init=1, max_iter=1), 40).fit(x, y)
     assert (np.isnan(vote.votes(x[:1])[:, 0]) == (sizes < 10)).all()
@@ -138,14 +141,14 @@ def test_a_prediction_does_not_depend_on_the_other_queries(diabetes):
     )
 
 
-def test_it_takes_texts_and_can_be_tuned_and_stored():
+def test_a_vote_takes_texts_and_can_be_tuned_and_pickled():
     texts = [f"{word} {number}" for number in range(30) for word in ("good", "bad")]
     vote = Vote(make_pipeline(CountVectorizer(), MultinomialNB()))
     tuned = GridSearchCV(vote, {"parts": [3, 5]}, cv=2).fit(texts, [True, False] * 30)
     assert pickle.loads(pickle.dumps(tuned)).predict(["so bad", "good"]).tolist() == [False, True]
 
 
-def test_a_model_by_name_is_scaled_by_each_part(diabetes):
+def test_a_model_given_by_name_scales_its_features_within_each_part(diabetes):
     x, y = diabetes
     by_hand = Vote(make_pipeline(StandardScaler(), Ridge(3)), 7).fit(x, y)
     named = clone(Vote("ridge", 7, options={"penalty": 3})).fit(x, y)
@@ -153,6 +156,6 @@ def test_a_model_by_name_is_scaled_by_each_part(diabetes):
 
 
 @pytest.mark.parametrize("parts", [0, 2.5, True, "auto", 1002])
-def test_bad_parts_are_refused(diabetes, parts):
+def test_an_invalid_number_of_parts_is_refused(diabetes, parts):
     with pytest.raises(InputError, match="whole number from 1 to 1,001"):
         Vote(Ridge(), parts).fit(*diabetes)

@@ -1,6 +1,7 @@
-"""Attacks a vote part by part, and then turns the cheapest parts that are enough.
+"""A poisoning attack on a partition ensemble, which flips the cheapest members that are enough.
 
-Each part is a small question of its own for the search by refits, so no other part is refitted.
+Each member is attacked as a small model of its own by the general searches, so that trying an edit
+refits no other member. The terms "signed vote", "side" and "gain" are defined in `counting`.
 """
 
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from typing_extensions import override
 
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.goal import Goal, Side
@@ -19,171 +21,253 @@ from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.steps import Search
 from iclaudit.audit.core.threat import label_extremes
 from iclaudit.audit.core.trials import Allowance
-from iclaudit.audit.families.ensemble.counting import GAINS, cheapest, leaning
-from iclaudit.audit.families.ensemble.ledger import ledger_of
+from iclaudit.audit.families.ensemble.counting import GAINS, cheapest, signed_votes
 from iclaudit.audit.families.ensemble.member import Poll
 from iclaudit.audit.families.ensemble.model import VoteModel
-from iclaudit.audit.families.ensemble.parts import Part
+from iclaudit.audit.families.ensemble.part_costs import part_costs_of
+from iclaudit.audit.families.ensemble.part_threat import PartThreat
 from iclaudit.audit.search.nearest_rows import NearestRowsSearch
 from iclaudit.audit.search.refits import RefitSearch
 from iclaudit.audit.search.surrogate import likeliest_sides
 from iclaudit.audit.search.written_rows import WrittenRowsSearch
 from iclaudit.tables.context import Floats
 
-_LEAST_FOR_A_PART = 6
-_PATIENCE = 30  # Enough to try every ranking of the search by refits.
+_MIN_BUDGET_PER_PART = 6
+# Until some attack works, a part gets this many tries, which cover each ranking of `RefitSearch`.
+_PATIENCE = 30
 
 
-class _Turn(NamedTuple):
-    """An edit of one part, and that part's vote after it."""
+class _Flip(NamedTuple):
+    """An edit of one part that changes its member's vote, and the new prediction, [outputs]."""
 
     edit: Edit
     vote: Floats
 
 
-class _Campaign:
-    """The attack on one side of one query."""
+class _CheapestFlipsAttack:
+    """A search for the cheapest set of members to poison, so that an ensemble meets one goal.
+
+    It keeps the shortest known edit that raises each member's signed vote by 1, and by 2. It
+    attacks one member after another, and each time chooses the cheapest edits that win together.
+
+    Args:
+        question: The ensemble, the threat and the budget.
+        query: The index of the query whose prediction is attacked.
+        side: The direction, or the pair of classes, to go for.
+    """
 
     def __init__(self, question: Question, query: int, side: Side) -> None:
         self._question = question
         self._query = query
         self._side = side
-        self._ledger = ledger = ledger_of(question)
+        self._costs = costs = part_costs_of(question)
         self._goal = question.goal[[query]]
-        self._clean = ledger.clean.values[:, query]
-        leans = leaning(self._goal, self._clean[:, None])[:, 0]
-        self._leans = leans[:, side.position]
-        self.lack = int(ledger.lack(leans, query)[side.position])
-        hoped, least = (each[:, side.position] for each in ledger.least_rows(query))
-        # The proof gives a close call to the attacker for nothing, but a search must still win it.
-        is_close = (hoped > self._leans)[:, None] & (self._leans[:, None] + GAINS <= 1)
-        self._least = np.where(is_close, 1.0, least)
-        self._costs = np.full((len(leans), len(GAINS)), math.inf)
-        self._turns: dict[tuple[int, int], _Turn] = {}
-        for part, (edits, after) in zip(ledger.parts, ledger.tried, strict=True):
-            self._offer(part, edits, after.values[:, query])
+        self._clean_votes = costs.clean.values[:, query]
+        signs = signed_votes(self._goal, self._clean_votes[:, None])[:, 0]
+        self._signs = signs[:, side.position]
+        self._shortfall = int(costs.shortfall(signs, query)[side.position])
+        worst_case_signs, proved_rows = costs.lower_bounds(query)
+        # The proof concedes a near tie to the attacker for nothing, but a search must still win it.
+        is_conceded = worst_case_signs[:, side.position] > self._signs
+        is_near_tie = is_conceded[:, None] & (self._signs[:, None] + GAINS <= 1)
+        # Both are [parts, gains]: the rows that a gain needs at least, and those of the best edit.
+        self._least_rows = np.where(is_near_tie, 1.0, proved_rows[:, side.position])
+        self._found_rows = np.full((len(signs), len(GAINS)), math.inf)
+        self._flips: dict[tuple[int, int], _Flip] = {}  # By the part's index and the gain.
+        for part, (edits, votes) in zip(costs.parts, costs.tried, strict=True):
+            self._record(part, edits, votes.values[:, query])
             if part.drops and len(part.context):
-                self._offer(part, [part.moves()], np.full_like(self._clean[:1], np.nan))
+                # A member that loses all its rows abstains, which takes no refit to know.
+                self._record(part, [part.moves()], np.full_like(self._clean_votes[:1], np.nan))
 
-    def _offer(self, part: Part, edits: list[Edit], after: Floats) -> None:
-        """Keeps the first of these edits that gains 1, and 2, unless a shorter one is known."""
-        leans = leaning(self._goal, after[:, None])[:, 0, self._side.position]
+    def _record(self, part: PartThreat, edits: list[Edit], votes: Floats) -> None:
+        """Remember the shortest edits so far that raise one member's signed vote by 1, and by 2.
+
+        Args:
+            part: The member's part.
+            edits: Edits of that part, the shortest first.
+            votes: [edits, outputs]. The member's prediction after each edit.
+        """
+        signs = signed_votes(self._goal, votes[:, None])[:, 0, self._side.position]
         for gain in GAINS.tolist():
-            for entry in np.flatnonzero(leans - self._leans[part.number] >= gain)[:1]:
-                if len(edits[entry]) < self._costs[part.number, gain - 1]:
-                    self._costs[part.number, gain - 1] = len(edits[entry])
-                    self._turns[part.number, gain] = _Turn(edits[entry], after[entry])
+            successes = np.flatnonzero(signs - self._signs[part.index] >= gain)
+            if not len(successes):
+                continue
+            first = successes[0]
+            if len(edits[first]) < self._found_rows[part.index, gain - 1]:
+                self._found_rows[part.index, gain - 1] = len(edits[first])
+                self._flips[part.index, gain] = _Flip(edits[first], votes[first])
 
-    def _wins(self, turns: dict[int, _Turn]) -> bool:
-        values = self._clean.copy()
-        for number, turn in turns.items():
-            values[number] = turn.vote
-        everyone = np.ones(len(values), bool)
-        poll = Poll(*Prediction.of(values[:, None]), everyone, self._ledger.clean.of_classes)
+    def _meets_goal(self, flips: dict[int, _Flip]) -> bool:
+        """Return whether the ensemble meets the goal after these `flips`, given by part."""
+        values = self._clean_votes.copy()
+        for index, flip in flips.items():
+            values[index] = flip.vote
+        all_asked = np.ones(len(values), bool)
+        poll = Poll(*Prediction.of(values[:, None]), all_asked, self._costs.clean.of_classes)
         return bool(self._goal.is_met(poll.result(shares=self._goal.is_on_a_score))[0])
 
-    def _plan(self) -> dict[int, _Turn]:
-        """The cheapest turns that win. A tied median or a third class may ask for more gain."""
-        for need in range(max(self.lack, 1), 2 * len(self._clean) + 1):
-            total, gains = cheapest(self._costs, need)
+    def _cheapest_plan(self) -> dict[int, _Flip]:
+        """Return the cheapest known edits that together meet the goal, by part, or {} if none do.
+
+        Covering the shortfall of votes may not be enough, because of a tied median or a third
+        class. So the total gain is raised one step at a time until the goal is met.
+        """
+        for need in range(max(self._shortfall, 1), 2 * len(self._clean_votes) + 1):
+            total, gains = cheapest(self._found_rows, need)
             if math.isinf(total):
                 break
-            turns = {p: self._turns[p, gain] for p, gain in enumerate(gains.tolist()) if gain}
-            if self._wins(turns):
-                # With more gain than was lacking, some turn may be spare. The dearest go first.
-                for number in sorted(turns, key=lambda number: -len(turns[number].edit)):
-                    rest = {other: turn for other, turn in turns.items() if other != number}
-                    turns = rest if need > self.lack and rest and self._wins(rest) else turns
-                return turns
+            flips = {
+                index: self._flips[index, gain] for index, gain in enumerate(gains.tolist()) if gain
+            }
+            if self._meets_goal(flips):
+                return self._pruned(flips) if need > self._shortfall else flips
         return {}
 
-    def _turn(self, part: Part, most: int, budget: int, patience: int) -> None:
-        """Tries `budget` edits, or up to `patience` while none has worked."""
-        question = self._question
-        goal = self._goal
-        voter = self._ledger.model.voter
-        asked = question.queries[[self._query]]
-        clean = Prediction(*(each[part.number, [self._query]] for each in self._ledger.clean[:2]))
+    def _pruned(self, flips: dict[int, _Flip]) -> dict[int, _Flip]:
+        """Return the `flips` less those that the goal does not need, dropping the longest first."""
+        longest_first = sorted(flips, key=lambda index: -len(flips[index].edit))
+        for index in longest_first:
+            rest = {other: flip for other, flip in flips.items() if other != index}
+            if rest and self._meets_goal(rest):
+                flips = rest
+        return flips
+
+    def _attack_abstaining_member(self, part: PartThreat) -> None:
+        """Try to win an abstaining member's vote by adding the query itself to its `part`.
+
+        The new row has the label that is best for the attacker. Where labels are unbounded, it lies
+        twice as far out as the target.
+        """
+        goal, side = self._goal, self._side
+        query = self._question.queries[[self._query]]
+        _, label = label_extremes(side, part.limits, np.full(1, np.nan))
+        target = goal.clean.values[0, 0] + side.weights[0] * side.need
+        label = np.where(np.isinf(label), 2 * target - goal.origin[0, 0], label)
+        edit = part.legal(Edit.adding(np.column_stack([query, label])))
+        votes = self._question.trials.probe([edit], query, (self._costs.model.voter, part.context))
+        self._record(part, [edit], votes.values[0])
+
+    def _member_goal(self, clean: Prediction) -> Goal:
+        """Return the goal that one member votes for the attacker, given its `clean` prediction."""
+        if self._question.context.classes:
+            return Goal.change_class(clean, int(self._side.weights.argmax()))
+        goal, sides = self._goal, [self._side.position]
+        return Goal(clean, goal.origin, goal.weights[:, sides], goal.level, goal.strict[:, sides])
+
+    def _attack_member(self, part: PartThreat, most_rows: int, budget: int, patience: int) -> None:
+        """Search for a short edit of one part that wins its member's vote, and record any found.
+
+        Args:
+            part: The member's part.
+            most_rows: The longest edit that would be of use.
+            budget: The number of tries after which the search stops, if some edit has worked.
+            patience: The number of tries after which it stops in any case.
+        """
+        question, poll = self._question, self._costs.clean
+        own_vote = part.index, [self._query]
+        clean = Prediction(poll.values[own_vote], poll.rounding[own_vote])
         if np.isnan(clean.values).any():
-            if part.adds and part.places_rows:  # One row may be all that a silent part needs.
-                label = label_extremes(self._side, part.limits, np.full(1, np.nan))[1]
-                target = goal.clean.values[0, 0] + self._side.weights[0] * self._side.need
-                label = np.where(np.isinf(label), 2 * target - goal.origin[0, 0], label)
-                edit = part.legal(Edit.adding(np.column_stack([asked, label])))
-                votes = question.trials.probe([edit], asked, (voter, part.context))
-                self._offer(part, [edit], votes.values[0])
+            if part.adds and part.places_rows:
+                self._attack_abstaining_member(part)
             return
-        if question.context.classes:
-            own = Goal.change_class(clean, int(self._side.weights.argmax()))
-        else:
-            at = [self._side.position]
-            own = Goal(clean, goal.origin, goal.weights[:, at], goal.level, goal.strict[:, at])
-        most = int(min(most, 2 * len(part.context) + 10, part.most_rows - part.drops))
-        if not most:
+        goal = self._member_goal(clean)
+        # Dropping every row of the part has been recorded already.
+        legal_rows = part.most_rows - 1 if part.drops else part.most_rows
+        most_rows = int(min(most_rows, 2 * len(part.context) + 10, legal_rows))
+        if not most_rows:
             return
+        member, query = self._costs.model.voter, question.queries[[self._query]]
+        subproblem = Question(
+            member, part, query, goal, AuditState(), patience, most_rows, question.seed
+        )
 
-        def spend(cost: int) -> None:
+        def charge_and_stop_early(cost: int) -> None:
             question.trials.spend(cost)
-            if in_part.trials.hits[0] and 0 < in_part.trials.left <= patience - budget:
-                in_part.trials.stop()
+            if subproblem.trials.hits[0] and 0 < subproblem.trials.left <= patience - budget:
+                subproblem.trials.stop()
 
-        in_part = Question(voter, part, asked, own, AuditState(), patience, most, question.seed)
-        in_part.trials.on_spend = spend
+        subproblem.trials.on_spend = charge_and_stop_early
         for search in (WrittenRowsSearch(), NearestRowsSearch(), RefitSearch()):
-            if search.applies(in_part) and len(in_part.unsettled()):
-                for _, edit in search.search(in_part):
-                    vote = in_part.trials.run([edit], np.array([0])).values[0]
-                    self._offer(part, [edit], vote)
-                    in_part.most_rows = min(in_part.most_rows, len(edit) - 1)
+            if search.applies(subproblem) and len(subproblem.unsettled()):
+                for _, edit in search.search(subproblem):
+                    vote = subproblem.trials.run([edit], np.array([0])).values[0]
+                    self._record(part, [edit], vote)
+                    subproblem.most_rows = min(subproblem.most_rows, len(edit) - 1)
 
-    def run(self, most: int, allowance: Allowance) -> Edit | None:
-        """Looks for an edit of at most `most` rows."""
-        threat = self._question.threat
-        parts = self._ledger.parts
-        nearness = np.nan_to_num(self._clean @ self._side.weights, nan=math.inf)
-        waiting = [p for p in np.lexsort((-nearness, self._leans)).tolist() if self._leans[p] < 1]
-        for_each = max(_LEAST_FOR_A_PART, allowance.left // (len(waiting) + 2))
-        plan = self._plan()
+    def _attack_order(self) -> list[int]:
+        """Return the indices of the members that do not yet vote for the attacker, best first.
+
+        Those that vote against come first, since they gain most. Among equals, the one whose
+        prediction is nearest to the goal comes first.
+        """
+        nearness = np.nan_to_num(self._clean_votes @ self._side.weights, nan=math.inf)
+        order = np.lexsort((-nearness, self._signs)).tolist()
+        return [index for index in order if self._signs[index] < 1]
+
+    def run(self, most_rows: int, allowance: Allowance) -> Edit | None:
+        """Attack the members in turn, and return the shortest winning edit found, or None.
+
+        Args:
+            most_rows: The longest edit that is of use. The search stops once none that short can
+                be expected, so the result may be longer.
+            allowance: The budget for this query.
+        """
+        waiting = self._attack_order()
+        budget = max(_MIN_BUDGET_PER_PART, allowance.left // (len(waiting) + 2))
+        plan = self._cheapest_plan()
         while waiting and allowance.left > 0:
-            hoped = self._costs.copy()
-            hoped[waiting] = self._least[waiting]
-            sizes = [len(turn.edit) for turn in plan.values()]
-            to_beat = min(most + 1, sum(sizes) or math.inf)
-            # Parts that were attacked already are taken to cost what was found.
-            if cheapest(hoped, self.lack)[0] >= to_beat and not self._goal.every:
+            # At best, the waiting members cost their lower bounds, and the others what was found.
+            best_case = self._found_rows.copy()
+            best_case[waiting] = self._least_rows[waiting]
+            sizes = [len(flip.edit) for flip in plan.values()]
+            to_beat = min(most_rows + 1, sum(sizes) or math.inf)
+            if cheapest(best_case, self._shortfall)[0] >= to_beat and not self._goal.every:
                 break
-            number = waiting.pop(0)
-            whole_turn = int(-self._leans[number])  # The place in GAINS that makes it lean +1.
-            longest = min(max(sizes, default=most + 1), self._costs[number, whole_turn]) - 1
-            if longest >= self._least[number, whole_turn]:
-                patience = for_each if plan else max(for_each, min(_PATIENCE, allowance.left))
-                self._turn(parts[number], int(longest), for_each, patience)
-                plan = self._plan()
-        if not plan:
-            return None
-        edit = functools.reduce(operator.add, (parts[p].lift(t.edit) for p, t in plan.items()))
-        is_free = threat.adds and threat.places_rows
-        return edit.renumbered() if is_free else edit
+            index = waiting.pop(0)
+            full_gain = int(-self._signs[index])  # The index in GAINS that brings its vote to +1.
+            # An edit is sought only if it is shorter than the plan's longest and this part's best.
+            longest_in_plan = max(sizes, default=most_rows + 1)
+            longest = min(longest_in_plan, self._found_rows[index, full_gain]) - 1
+            if longest >= self._least_rows[index, full_gain]:
+                patience = budget if plan else max(budget, min(_PATIENCE, allowance.left))
+                self._attack_member(self._costs.parts[index], int(longest), budget, patience)
+                plan = self._cheapest_plan()
+        return self._combined_edit(plan) if plan else None
+
+    def _combined_edit(self, plan: dict[int, _Flip]) -> Edit:
+        """Return the edits that a `plan` makes in single parts as one edit of the whole table."""
+        parts, threat = self._costs.parts, self._question.threat
+        edits = (parts[index].to_whole_table(flip.edit) for index, flip in plan.items())
+        edit = functools.reduce(operator.add, edits)
+        if threat.adds and threat.places_rows:
+            # Each part numbered its new rows from -1 down, so the numbers clash.
+            return edit.renumbered()
+        return edit
 
 
 class VoteSearch(Search):
+    """The attack on a partition ensemble: poison members one by one, and combine the cheapest."""
+
     cost = 1
 
+    @override
     def applies(self, question: Question) -> bool:
         return isinstance(question.model, VoteModel)
 
+    @override
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:
         trials = question.trials
         for query, allowance in trials.divide(question.unsettled()):
-            most = question.rows_to_try(query)
+            most_rows = question.rows_to_try(query)
             found: list[Edit] = []
             for side in likeliest_sides(question, query):
-                if most < question.bounds(query).at_least:
+                if most_rows < question.bounds(query).at_least:
                     break
-                edit = _Campaign(question, query, side).run(most, allowance)
-                if edit is not None and len(edit) <= most and question.threat.allows(edit):
-                    most = len(edit) - 1
+                edit = _CheapestFlipsAttack(question, query, side).run(most_rows, allowance)
+                if edit is not None and len(edit) <= most_rows and question.threat.allows(edit):
+                    most_rows = len(edit) - 1
                     found.insert(0, edit)
             yield from ((query, edit) for edit in found)
-        # Later searches refit many parts for each edit, so the rest is worth less to them.
-        trials.shrink(ledger_of(question).model.parts)
+        # Later searches refit many members for each edit, so the remaining budget buys fewer edits.
+        trials.shrink(part_costs_of(question).model.parts)
