@@ -1,4 +1,4 @@
-"""The vocabulary of an audit: contexts, edits, threats, goals, models, searches and proofs."""
+"""The basic types of an audit: contexts, edits, threats, goals, models, searches and proofs."""
 
 from iclaudit.tables.context import Column, Context, Sources
 

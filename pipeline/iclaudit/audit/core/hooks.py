@@ -36,6 +36,7 @@ class Hook(Generic[P, T]):
         self._default = default
 
     def __call__(self, model: Model, *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Call the `model`'s own method, or else a wrapped model's, or else the default."""
         method = self._method_of(model)
         if method is None:
             return self._default(model, *arguments, **keywords)
@@ -188,8 +189,8 @@ def own_text(context: Context, query: Floats, column: int) -> Any:
         query: [features].
         column: The index of the column.
     """
-    own = context.columns[column].spell(query[column])
-    return own if isinstance(own, Vector) else str(own)
+    value = context.columns[column].spell(query[column])
+    return value if isinstance(value, Vector) else str(value)
 
 
 # What the model costs.

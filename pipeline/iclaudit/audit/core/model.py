@@ -144,9 +144,9 @@ class Model(abc.ABC):
 
     def for_one_call(self) -> Self:
         """Return a copy for one call of a deployed model, whose caches are dropped with it."""
-        own = copy.copy(self)
-        own.state = self.state.for_one_call()
-        return own
+        clone = copy.copy(self)
+        clone.state = self.state.for_one_call()
+        return clone
 
 
 class Wrapper(Model):
@@ -169,10 +169,10 @@ class Wrapper(Model):
 
     @override
     def for_one_call(self) -> Self:
-        own = copy.copy(self)
-        own.member = self.member.for_one_call()
-        own.state = own.member.state
-        return own
+        clone = copy.copy(self)
+        clone.member = self.member.for_one_call()
+        clone.state = clone.member.state
+        return clone
 
 
 def nan_on_failure(

@@ -27,7 +27,8 @@ class WeighsLabels(Protocol):
             queries: [queries, features].
 
         Returns:
-            The weights, [queries, rows], and a bound on their rounding error, [queries].
+            The weights, [queries, rows], and a bound on their rounding error, [queries]. If every
+            bound is 0, the outputs must be whole numbers, as counts of votes are.
         """
 
 

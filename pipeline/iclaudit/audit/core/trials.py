@@ -27,7 +27,7 @@ class _Outcome(NamedTuple):
 
 
 class Trials:
-    """Runs the model on edits within a budget, and remembers the edits that met an objective.
+    """A runner of the model on edits, with a budget, a cache, and a record of what succeeded.
 
     An edit costs 1 of the budget, or 1 for each query if the model shares no work between queries.
 
@@ -131,7 +131,8 @@ class Trials:
             A prediction of the shape [edits, queries, outputs].
         """
         distinct = {edit.key(): edit for edit in edits}.values()
-        if new := [edit for edit in distinct if not self.knows(edit, queries)]:
+        new = [edit for edit in distinct if not self.knows(edit, queries)]
+        if new:
             asked = self._queries[queries]
             self.record(new, queries, self._model.predict_edits(self._context, new, asked))
         values, rounding = Prediction.stack([self._outcomes[e.key()].prediction for e in edits])
@@ -189,19 +190,19 @@ class Trials:
         """Update `hits` and `nearest_miss` for each objective whose queries were all predicted."""
         goal = self._goal[queries]
         margins, rounding = goal.margin(scored.values), goal.rounding(scored)
-        columns = np.full(len(self._queries), -1)
-        columns[queries] = np.arange(len(queries))
+        column_of = np.full(len(self._queries), -1)
+        column_of[queries] = np.arange(len(queries))
         touched = [0] if len(self._objectives) == 1 else queries.tolist()
         for index in touched:
             objective = self._objectives[index]
-            own = columns[objective.queries]
-            if own.min() < 0:
+            columns = column_of[objective.queries]
+            if columns.min() < 0:
                 continue
-            met = objective.margin(margins[:, own] + rounding[:, own]) <= 0
+            met = objective.margin(margins[:, columns] + rounding[:, columns]) <= 0
             for entry in np.flatnonzero(met):
                 if len(edits[entry]) < self.fewest(index) and self._threat.allows(edits[entry]):
-                    self.hits[index].append((edits[entry], scored.values[entry, own]))
-            misses = np.where(met, np.inf, objective.margin(margins[:, own]))
+                    self.hits[index].append((edits[entry], scored.values[entry, columns]))
+            misses = np.where(met, np.inf, objective.margin(margins[:, columns]))
             if misses.min() < self.nearest_miss.get(index, (np.inf,))[0]:
                 self.nearest_miss[index] = misses.min(), edits[misses.argmin()]
 
