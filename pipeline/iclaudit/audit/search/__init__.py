@@ -1,1 +1,1 @@
-"""The searches and proofs that work on any model, and the routines that the families' own share."""
+"""The poisoning searches and proofs that work on any model, and routines for building others."""

@@ -1,4 +1,4 @@
-"""Finds the shortest prefix of a ranked list that works, by galloping and then bisection."""
+"""The search for the shortest prefix of a ranked list that works, by galloping and bisection."""
 
 import math
 
@@ -9,7 +9,7 @@ _LEAST_STEP = 0.2
 
 
 class PrefixBisection:
-    """Proposes prefix lengths to try, until the shortest that works is known.
+    """A source of prefix lengths to try, until the shortest that works is known.
 
     Lengths grow geometrically until one works, and then the gap to the longest failure is bisected.
     The caller runs the trials, so the same routine serves plain loops and generators.

@@ -1,4 +1,4 @@
-"""Tries edits on one query at a time, for models that share little work between queries."""
+"""Trials of edits on one query at a time, for models that share little work between queries."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,11 @@ from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.trials import Allowance
 from iclaudit.audit.search.prefixes import PrefixBisection
 
-_MOST_SIDES = 2
+_MAX_SIDES = 2
 
 
 class QueryTrials:
-    """Tries edits on one query, within that query's allowance of the budget.
+    """A runner of edits on one query, within that query's allowance of the budget.
 
     An edit that works is recorded in the question's trials, from which the search proposes it.
 
@@ -37,7 +37,7 @@ class QueryTrials:
     def sides(self) -> list[Side]:
         """Return the nearest sides of the query's goal, or the farthest if all must be met."""
         sides = sorted(self.question.goal.sides(self.query), key=lambda side: side.need)
-        return sides[-1:] if self.question.goal.every else sides[:_MOST_SIDES]
+        return sides[-1:] if self.question.goal.every else sides[:_MAX_SIDES]
 
     def margin(self, edit: Edit) -> float:
         """Run the legal edit nearest to `edit`, and return its margin: at most 0 on success."""

@@ -1,1 +1,1 @@
-"""One edit against many queries."""
+"""The searches and proofs for a single edit that changes the predictions of many queries."""
