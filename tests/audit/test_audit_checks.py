@@ -1,4 +1,4 @@
-"""Common checks: one table that every adapter passes, and one for every search and proof."""
+"""Common checks that every model adapter must pass, and those for every search and proof."""
 
 import atexit
 import functools
@@ -37,6 +37,7 @@ from support import DIABETES, STORED
 
 
 def smoother(x, y, queries):
+    """Predict each query as a mean of the labels, weighted by a Gaussian kernel."""
     weights = np.exp(-((queries[:, None] - x) ** 2).sum(axis=2))
     return weights @ y / weights.sum(axis=1)
 
@@ -77,7 +78,7 @@ def tiny_language_model():
 
 @pytest.fixture(autouse=True)
 def served_model(monkeypatch):
-    """The server's own tests run the real client."""
+    """Replace the serving client with a stub, since the server's own tests run the real one."""
     client = types.SimpleNamespace(predict=lambda x, y, queries: smoother(x[0], y[0], queries))
     monkeypatch.setitem(vars(iclaudit_serving), "Client", lambda *_: client)
 
@@ -105,7 +106,7 @@ MODELS = {
 
 
 def contexts(classes, seed=0):
-    """A context of seven rows, its queries, and a pool."""
+    """Return a context of seven rows, two queries and a pool. With 0 `classes`, y is a number."""
     random = np.random.default_rng(seed)
     x = random.normal(size=(14, 2)).round(2)
     y = (x @ [1.0, -0.5] + 0.3 * random.normal(size=14)).round(2)
@@ -122,6 +123,7 @@ def settings_of(name):
 
 
 def adapted(name, context):
+    """Return the model of this `name` as an audit sees it, prepared for the `context`."""
     return adapters.adapt(MODELS[name](), settings_of(name), AuditState()).on(context)
 
 
@@ -130,7 +132,7 @@ def adapted(name, context):
     [(name, 0) for name in MODELS if name not in ("classifier", "votes", "language")]
     + [(name, 3) for name in MODELS if name not in ("function", "own")],
 )
-def test_every_adapter(name, classes):
+def test_every_adapter_is_repeatable_and_its_shortcuts_match_fresh_fits(name, classes):
     context, queries, pool = contexts(classes)
     before = context.cells(), queries.copy()
     model = adapted(name, context)
@@ -164,36 +166,48 @@ def test_every_adapter(name, classes):
     np.testing.assert_array_equal(queries, before[1])
 
 
-def test_those_checks_reach_every_adapter():
-    def taker(name):
+def test_the_listed_models_cover_every_adapter():
+    def adapter_of(name):
         model, settings = MODELS[name](), settings_of(name)
         return next((each for each in adapters.ADAPTERS if each(model, "name", settings)), None)
 
-    assert {taker(name) for name in MODELS} >= set(adapters.ADAPTERS)
+    assert {adapter_of(name) for name in MODELS} >= set(adapters.ADAPTERS)
 
 
 def question_of(name, classes, kind, to=None, seed=0):
+    """Return a small poisoning problem.
+
+    Args:
+        name: The model's key in `MODELS`.
+        classes: The number of classes, or 0 for a regression.
+        kind: A threat's name, optionally followed by " pool", " unlimited" or " shared".
+        to: The class that the attacker wants, if the attack is targeted.
+        seed: The seed of the table.
+    """
     context, queries, pool = contexts(classes, seed)
     kind, _, variant = kind.partition(" ")
-    pooled, widen = variant == "pool", math.inf if variant == "unlimited" else 0
+    pooled = variant == "pool"
+    widen = math.inf if variant == "unlimited" else 0
     threat = THREATS[kind](context, Limits.observed(context, widen), pool if pooled else None)
     model = adapted(name, context)
     clean = model.predict(context, queries)
     move = (0.05 if pooled else 0.6) * context.y.std()
     goal = Goal.change_class(clean, to) if classes else Goal.move(clean, move)
-    asked = model, threat, queries, goal, model.state, 150 if name == "ridge" else 60
+    budget = 150 if name == "ridge" else 60
+    arguments = model, threat, queries, goal, model.state, budget
     if variant != "shared":
-        return Question(*asked)
-    return Question(*asked, shared_by=2, own_bounds=own_bounds(name, classes, kind))
+        return Question(*arguments)
+    return Question(*arguments, shared_by=2, own_bounds=single_query_bounds(name, classes, kind))
 
 
 @functools.cache
-def own_bounds(*asked):
-    settle(question := question_of(*asked), registry.steps())
+def single_query_bounds(*case):
+    question = question_of(*case)
+    settle(question, registry.steps())
     return bounds_of(question)
 
 
-def fits(step, question):
+def is_applicable(step, question):
     return step.is_for_shared == question.is_shared and step.applies(question)
 
 
@@ -207,7 +221,10 @@ def bounds_of(question):
 
 
 def brute_force(question):
-    """Exact where the moves can be listed. Otherwise, the best of many random edits."""
+    """Return for each objective the fewest rows, up to three, with which a random edit meets it.
+
+    This is an upper bound, which no proof may exceed. Listed moves are used if there are any.
+    """
     context, threat, random = question.context, question.threat, np.random.default_rng(0)
     moves = threat.moves()
 
@@ -219,7 +236,8 @@ def brute_force(question):
                 rows = -1 - np.arange(size) if threat.adds else random.permutation(7)[:size]
                 wanted = random.normal(size=(size, 3)) * random.choice([1, 100])
                 edit = threat.legal(Edit.of(rows, wanted))
-            yield from [edit] * threat.allows(edit)
+            if threat.allows(edit):
+                yield edit
 
     def succeeds(edit):
         after = question.model.attempt(edit.apply(context), question.queries)
@@ -249,9 +267,10 @@ QUESTIONS = [
 
 
 @functools.cache
-def proposed(name, asked):
-    question, search = question_of(*asked), SEARCHES[name]
-    if not fits(search, question):
+def proposed(name, case):
+    """Run one search by itself, and return its question and edits. None means it does not apply."""
+    question, search = question_of(*case), SEARCHES[name]
+    if not is_applicable(search, question):
         return question, None
     edits = []
     for query, edit in search.search(question):
@@ -260,56 +279,57 @@ def proposed(name, asked):
     return question, edits
 
 
-@pytest.mark.parametrize("asked", QUESTIONS, ids=str)
-def test_every_search_and_proof(asked):
+@pytest.mark.parametrize("case", QUESTIONS, ids=str)
+def test_searches_give_real_attacks_and_no_proof_exceeds_them(case):
     found = math.inf
     for name in SEARCHES:
-        question, edits = proposed(name, asked)
+        question, edits = proposed(name, case)
         assert all(question.threat.allows(edit) for _, edit in edits or [])
-        if edits and asked[0] != "keras":  # That one compiles anew each time.
-            again = proposed.__wrapped__(name, asked)[1]
+        if edits and case[0] != "keras":  # A Keras model compiles anew each time.
+            again = proposed.__wrapped__(name, case)[1]
             assert [(q, e.key()) for q, e in again] == [(q, e.key()) for q, e in edits]
         for query, each in enumerate(bounds_of(question)):
             if each.edit is not None:
-                fresh = adapted(asked[0], question.context)
+                fresh = adapted(case[0], question.context)
                 after = fresh.predict(each.edit.apply(question.context), question.queries)
                 assert objectives_met(question, after.values)[query]
         found = np.minimum(found, [each.at_most for each in bounds_of(question)])
-    truth = np.minimum(found, brute_force(question))
-    assert np.isfinite(truth).any()
+    upper_bounds = np.minimum(found, brute_force(question))
+    assert np.isfinite(upper_bounds).any()
     for name, proof in PROOFS.items():
-        if fits(proof, question := question_of(*asked)):
+        question = question_of(*case)
+        if is_applicable(proof, question):
             proof.run(question, name)
-        assert all([each.at_least for each in bounds_of(question)] <= truth)
+        assert all([each.at_least for each in bounds_of(question)] <= upper_bounds)
 
 
 @pytest.mark.parametrize("name", SEARCHES)
 def test_each_search_succeeds_on_its_own_somewhere(name):
-    questions = (proposed(name, asked)[0] for asked in QUESTIONS)
+    questions = (proposed(name, case)[0] for case in QUESTIONS)
     assert any(each.search == name for question in questions for each in bounds_of(question))
 
 
 @pytest.mark.parametrize("name", PROOFS)
-def test_each_proof_is_asked_somewhere(name):
-    questions = (question_of(*asked) for asked in QUESTIONS)
+def test_each_proof_applies_to_some_question(name):
+    questions = (question_of(*case) for case in QUESTIONS)
     proof = PROOFS[name]
-    assert any(type(each.threat) in proof.threats and fits(proof, each) for each in questions)
+    assert any(
+        type(each.threat) in proof.threats and is_applicable(proof, each) for each in questions
+    )
 
 
 @pytest.mark.parametrize("bound", [1.0, 3.0])
-def test_both_back_ends_need_the_same_rows(bound):
-    """A constant feature gives the graph's OLS the intercept that the audit's has."""
+def test_an_audit_and_a_study_attack_need_the_same_rows(bound):
+    """A constant feature gives the study's OLS the intercept that the audit's has."""
     tasks = iclaudit.GaussianTasks(3, 12, noise_variance=0.3)
     x, y, query = (np.array(part) for part in iclaudit.sample_prompts(tasks, 12)[:3])
     x[..., 0] = query[:, 0] = 1
     y = y.clip(-bound, bound)
     y[:, :2] = -bound, bound
-    ols, threat = (
-        iclaudit.make_learner("ols", tasks),
-        iclaudit.Threat("label", 12, label_range=(-bound, bound)),
-    )
+    ols = iclaudit.make_learner("ols", tasks)
+    threat = iclaudit.Threat("label", 12, label_range=(-bound, bound))
     target = ols(x, y, query).numpy() + 0.7 * bound
-    graph = iclaudit.rows_needed(ols, iclaudit.Prompts(x, y, query), threat, target, tolerance=1e-4)
+    study = iclaudit.rows_needed(ols, iclaudit.Prompts(x, y, query), threat, target, tolerance=1e-4)
     audits = [
         iclaudit.audit_table(
             pd.DataFrame({"a": each[:, 1], "b": each[:, 2], "y": labels}),
@@ -321,11 +341,11 @@ def test_both_back_ends_need_the_same_rows(bound):
         ).queries[0]
         for each, labels, point in zip(x, y, query, strict=True)
     ]
-    assert [each.at_most or -1 for each in audits] == graph.rows_needed.tolist()
-    assert len(set(graph.rows_needed)) > 2
+    assert [each.at_most or -1 for each in audits] == study.rows_needed.tolist()
+    assert len(set(study.rows_needed)) > 2
 
 
-def test_a_search_is_not_believed():
+def test_an_ineffective_or_illegal_edit_gives_no_upper_bound():
     question = question_of("function", 0, "label")
     context, row = question.context, np.array([0])
     question.verify(0, Edit.relabelling(context, row, context.y[row] * 0.999), "idle")
