@@ -1,4 +1,4 @@
-"""The searches that ask a fitted estimator which rows matter."""
+"""Tests of the searches that estimate each row's influence from a fitted estimator's internals."""
 
 import numpy as np
 import pandas as pd
@@ -20,10 +20,11 @@ from iclaudit.audit.families.adapters import adapt
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.tables.reading import read_table
 
-INSIDE = ("leaves", "distances", "newton")
+INFLUENCE_SEARCHES = ("leaves", "distances", "newton")
 
 
 def table_of(classes=0, rows=120):
+    """Return a noisy linear table, with its label cut into a number of `classes` if given."""
     random = np.random.default_rng(0)
     x = random.normal(size=(rows, 3))
     y = x @ [2, 1, 0] + random.normal(size=rows)
@@ -32,12 +33,15 @@ def table_of(classes=0, rows=120):
 
 
 def scaled(estimator):
+    """Return the `estimator` behind a scaler, in a nested pipeline with a skipped step."""
     return make_pipeline(StandardScaler(), "passthrough", make_pipeline(estimator))
 
 
 @pytest.fixture
-def alone(monkeypatch):
-    monkeypatch.setattr(registry, "SEARCHES", {name: registry.SEARCHES[name] for name in INSIDE})
+def only_influence_searches(monkeypatch):
+    """Remove every proof and every other search from the registry."""
+    searches = {name: registry.SEARCHES[name] for name in INFLUENCE_SEARCHES}
+    monkeypatch.setattr(registry, "SEARCHES", searches)
     monkeypatch.setattr(registry, "PROOFS", {})
 
 
@@ -50,14 +54,14 @@ def alone(monkeypatch):
         ("newton", Ridge(3.0)),
     ],
 )
-def test_the_pulls_are_the_weights_with_which_the_labels_make_the_answer(search, estimator):
+def test_the_labels_weighted_by_their_influence_sum_to_the_prediction(search, estimator):
     context = read_table(table_of(), "y").context
     queries = np.random.default_rng(1).normal(size=(4, 3))
     model = adapt(scaled(estimator), AuditSettings(), AuditState()).on(context)
-    prediction, fit = model.opened(context, queries)
-    pulls = registry.SEARCHES[search].pulls(fit, context.x, queries)
-    made = [each.weights @ context.y for each in pulls]
-    np.testing.assert_allclose(made, prediction.values[:, 0], atol=0.01)
+    prediction, fit = model.predict_with_fit(context, queries)
+    influences = registry.SEARCHES[search].influences(fit, context.x, queries)
+    weighted_sums = [influence.weights @ context.y for influence in influences]
+    np.testing.assert_allclose(weighted_sums, prediction.values[:, 0], atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +83,8 @@ def test_the_pulls_are_the_weights_with_which_the_labels_make_the_answer(search,
         ("newton", Ridge(), 0, {"kind": "add", "move": 0.05, "pool": table_of()}),
     ],
 )
-def test_each_finds_edits_by_itself_that_work_on_a_plain_refit(
-    search, estimator, classes, options, alone
+def test_each_search_finds_edits_by_itself_that_work_on_a_plain_refit(
+    search, estimator, classes, options, only_influence_searches
 ):
     table = table_of(classes)
     result = audit_table(table, "y", model=estimator, holdout=3, **options)
@@ -89,15 +93,16 @@ def test_each_finds_edits_by_itself_that_work_on_a_plain_refit(
     assert all(query.at_most is not None for query in result.queries)
     for query in edited:
         assert query.search == search
-        answers = []
+        predictions = []
         for rows in (result.context(), result.edited(query)):
             labels = rows.y.map({"a": 0, "b": 1, "c": 2}) if classes else rows.y
             fitted = clone(estimator).fit(rows.drop(columns="y"), labels)
-            answers.append(fitted.predict(table.drop(columns="y").iloc[[query.row - 1]])[0])
-        assert abs(answers[1] - answers[0]) >= (1 if classes else result.move)
+            query_row = table.drop(columns="y").iloc[[query.row - 1]]
+            predictions.append(fitted.predict(query_row)[0])
+        assert abs(predictions[1] - predictions[0]) >= (1 if classes else result.move)
 
 
-def test_a_newton_step_reads_sparse_features(alone):
+def test_the_newton_search_handles_sparse_features(only_influence_searches):
     random = np.random.default_rng(0)
     words = {"a": "late parcel lost track", "b": "card charged refund twice"}
     labels = random.choice(list(words), 60)
@@ -110,13 +115,14 @@ def test_a_newton_step_reads_sparse_features(alone):
     assert [query.search for query in result.queries] == ["newton"] * 3
 
 
-def test_for_neighbours_it_meets_the_count_of_the_votes(alone):
+def test_the_neighbour_search_flips_just_enough_labels_to_end_the_majority(only_influence_searches):
     table = table_of(2)
     result = audit_table(table, "y", model=KNeighborsClassifier(9))
     context = result.context()
     fitted = KNeighborsClassifier(9).fit(context.drop(columns="y"), context.y)
-    asked = table.drop(columns="y").iloc[[query.row - 1 for query in result.queries]]
-    votes = np.round(9 * fitted.predict_proba(asked).max(axis=1))
+    queries = table.drop(columns="y").iloc[[query.row - 1 for query in result.queries]]
+    votes = np.round(9 * fitted.predict_proba(queries).max(axis=1))
+    # The winning class must fall to 4 of the 9 votes.
     assert [query.at_most for query in result.queries] == list(votes - 4)
 
 

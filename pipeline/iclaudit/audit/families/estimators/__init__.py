@@ -1,1 +1,1 @@
-"""A user's own estimators and functions, which an audit can only fit and run."""
+"""Black-box models: a user's estimators, functions and servers, which an audit can only run."""

@@ -1,1 +1,1 @@
-"""Searches that ask a fitted estimator which rows matter, before they pay for a refit."""
+"""Poisoning searches that estimate each row's influence from a fitted estimator's internals."""

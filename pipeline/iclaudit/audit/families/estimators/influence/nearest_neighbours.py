@@ -1,38 +1,49 @@
-"""scikit-learn's nearest neighbours: the rows that pull are those within the k-th distance."""
+"""The poisoning search for scikit-learn's k-nearest-neighbours estimators.
+
+A prediction is a weighted mean of the labels of the rows within the k-th distance of the query. So
+a row's influence is its weight in that mean: equal for all those rows, or inverse to the distance.
+"""
 
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from iclaudit.audit.families.estimators.influence.search import InfluenceSearch
 from iclaudit.audit.families.estimators.model import FittedEstimator
 from iclaudit.audit.search.influence import Influence
 from iclaudit.tables.context import Floats
 
-# Of rows with equal weights the nearer goes first, also among those that are yet outside.
+# This small extra weight ranks nearer rows first among equals, also beyond the k-th distance.
 _TIE_BREAK = 1e-4
 
 
 class NeighbourDistanceSearch(InfluenceSearch):
-    def can_read(self, last_step: Any) -> bool:
-        is_stock = type(last_step).__module__.startswith("sklearn.")
-        return is_stock and hasattr(last_step, "kneighbors")
+    """A poisoning search for k-nearest neighbours, which ranks rows by distance to the query."""
 
-    def pulls(self, fit: FittedEstimator, sites: Floats, queries: Floats) -> list[Influence]:
+    @override
+    def supports(self, last_step: Any) -> bool:
+        is_from_sklearn = type(last_step).__module__.startswith("sklearn.")
+        return is_from_sklearn and hasattr(last_step, "kneighbors")
+
+    @override
+    def influences(
+        self, fit: FittedEstimator, candidates: Floats, queries: Floats
+    ) -> list[Influence]:
         from sklearn.metrics import pairwise_distances
 
         estimator = fit.last_step
-        asked = fit.features(queries)
-        radius = estimator.kneighbors(asked)[0][:, -1:]
+        query_features = fit.transform(queries)
+        kth_distance = estimator.kneighbors(query_features)[0][:, -1:]
         distances = pairwise_distances(
-            asked,
-            fit.features(sites),
+            query_features,
+            fit.transform(candidates),
             estimator.effective_metric_,
             **estimator.effective_metric_params_,
         )
-        relative = distances / np.maximum(radius, 1e-12)
-        weights = (relative <= 1 + 1e-6).astype(float)
+        relative_distances = distances / np.maximum(kth_distance, 1e-12)
+        weights = (relative_distances <= 1 + 1e-6).astype(float)
         if estimator.weights == "distance":
-            weights /= relative + 1e-9
-        weights += _TIE_BREAK / (1 + relative)
-        return [Influence(each / each.sum()) for each in weights]
+            weights /= relative_distances + 1e-9
+        weights += _TIE_BREAK / (1 + relative_distances)
+        return [Influence(query_weights / query_weights.sum()) for query_weights in weights]
