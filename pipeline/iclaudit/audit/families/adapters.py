@@ -1,4 +1,4 @@
-"""Turns whatever the user gives as the model into a `Model` of the right family."""
+"""The conversion of whatever the user gives as the model into a `Model` of the right family."""
 
 import copy
 import os
@@ -18,12 +18,15 @@ from iclaudit.support import plugins
 from iclaudit.support.errors import InputError
 from iclaudit.support.table_models import model_name
 
-NAMED: dict[str, type[Model]] = {}  # The models that users have registered.
+NAMED: dict[str, type[Model]] = {}  # The models that users have registered, by name.
 OUR_NAMES = ("ridge", "ols", "neighbours")
 
 
 def _adapt_subclass(model: Any, name: str, settings: AuditSettings) -> Model | None:
-    """Return a fresh copy of a user's own `Model`, given as an object or by its registered name."""
+    """Return a fresh copy of a user's own `Model`, given as an object or by its registered name.
+
+    The result is None for any other kind of model.
+    """
     if isinstance(model, str) and model.lower() in NAMED:
         model = NAMED[model.lower()](name)
     if not isinstance(model, Model):
@@ -33,7 +36,10 @@ def _adapt_subclass(model: Any, name: str, settings: AuditSettings) -> Model | N
 
 
 def _adapt_learner(model: Any, name: str, settings: AuditSettings) -> Model | None:
-    """Adapt an in-context learner. The studies' ridge and OLS become ours, which have proofs."""
+    """Wrap an in-context learner as a `Model`, or return None for any other kind of model.
+
+    A ridge or OLS learner from a study becomes the audit's own linear model, which has proofs.
+    """
     card = neural.card_of(model)
     if card is None or card.architecture.kind not in ("ols", "ridge"):
         return neural.adapt(model, name, settings)
@@ -43,7 +49,7 @@ def _adapt_learner(model: Any, name: str, settings: AuditSettings) -> Model | No
     return linear.LinearModel(name, penalty)
 
 
-# Each returns None for a model that is not of its family. The first to take a model has it.
+# Each adapter returns None for a model that is not of its family. The first that accepts it wins.
 ADAPTERS: list[Callable[[Any, str, AuditSettings], Model | None]] = [
     language.adapt,
     _adapt_subclass,
@@ -73,14 +79,16 @@ def adapt(model: Any, settings: AuditSettings, state: AuditState, *, alone: bool
     is_wrapped = alone or settings.retrieves or settings.vote
     if settings.ray_address and (is_wrapped or not isinstance(adapted, estimators.EstimatorModel)):
         raise InputError(
-            "--ray_address is for one estimator with `fit` and `predict`, such as a forest. "
-            "Our own ridge and OLS, learners, prompts, votes and stores run on this machine."
+            "--ray_address applies only to one estimator with `fit` and `predict`, such as a "
+            "forest. The built-in ridge and OLS, learners, language models, votes and retrieval "
+            "run on this machine, so leave the flag out."
         )
     if alone or not settings.retrieves:
         return adapted
     if adapted.traits.takes_sources:
         raise InputError(
-            "Retrieval goes innermost, as in Vote(Retrieve(model, k)). Leave out --retrieve."
+            "--retrieve cannot be applied to a model that already votes or retrieves. Retrieval "
+            "goes innermost, as in Vote(Retrieve(model, k)). Leave out --retrieve."
         )
     return retrieval.RetrievalModel(adapted, settings)
 
@@ -88,21 +96,28 @@ def adapt(model: Any, settings: AuditSettings, state: AuditState, *, alone: bool
 def _adapt(
     model: Any, settings: AuditSettings, state: AuditState, name: str | None = None
 ) -> Model:
-    """Offer the `model` to each family, and import it first if it is named as module:name."""
+    """Return the `Model` from the first family that accepts what the user gave as the `model`.
+
+    A string that no family accepts is imported as module:name, and the result is tried in turn.
+    """
     is_text = isinstance(model, str | os.PathLike)
     if is_text:
         model = os.fspath(model)
         name = name or model
     name = name or model_name(getattr(model, "wrapped", model))
-    if hasattr(model, "audited_as") and isinstance(own := model.audited_as(settings, state), Model):
-        return own
+    if hasattr(model, "audited_as"):  # A `Vote` or a `Retrieve` supplies its own `Model`.
+        own_model = model.audited_as(settings, state)
+        if isinstance(own_model, Model):
+            return own_model
     settings.check_model(model if is_text else None)
     for adapter in ADAPTERS:
-        if (adapted := adapter(model, name, settings)) is not None:
+        adapted = adapter(model, name, settings)
+        if adapted is not None:
             adapted.state = state
             return adapted
     if is_text:
         return _adapt(plugins.resolve_model(model), settings, state, name)
     raise InputError(
-        f"The model {name} is neither a function (x, y, queries) nor has it `fit` and `predict`."
+        f"The model {name} is neither a function (x, y, queries) nor an estimator with `fit` and "
+        "`predict`. Give one of those as --model."
     )

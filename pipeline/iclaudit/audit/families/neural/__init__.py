@@ -1,1 +1,1 @@
-"""Neural in-context learners, whose gradients steer the search."""
+"""The audit of neural in-context learners, with a poisoning search that follows their gradients."""
