@@ -1,4 +1,4 @@
-"""A `Vote` or a `Retrieve` that any release pickled opens, and predicts as it did."""
+"""Tests that a `Vote` or a `Retrieve` pickled by any release still loads and predicts the same."""
 
 import importlib
 import json
@@ -21,22 +21,25 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 )
 def test_a_stored_pickle_predicts_as_it_did_and_can_be_pickled_again(path):
     stored = json.loads(path.with_name("expected.json").read_text())[path.stem]
-    asked, model = pd.DataFrame(stored["queries"]), pickle.loads(path.read_bytes())
-    again = pickle.dumps(model)
-    for each in (model, pickle.loads(again)):
-        assert each.predict(asked).tolist() == pytest.approx(stored["answers"])
-    assert not re.search(rb"iclaudit\.audit\.(blackbox|linear|stores|vote)", again)
+    queries = pd.DataFrame(stored["queries"])
+    model = pickle.loads(path.read_bytes())
+    repickled = pickle.dumps(model)
+    for each in (model, pickle.loads(repickled)):
+        assert each.predict(queries).tolist() == pytest.approx(stored["answers"])
+    assert not re.search(rb"iclaudit\.audit\.(blackbox|linear|stores|vote)", repickled)
 
 
 @pytest.mark.parametrize("name", ["regressor", "classifier", "ridge", "ridge-classes"])
-def test_a_vote_that_the_second_release_pickled_gives_what_it_gave(name):
+def test_a_vote_that_the_second_release_pickled_keeps_its_predictions_and_votes(name):
     folder = STORED / "v2" / "votes"
     expected = json.loads((folder / "expected.json").read_text())[name]
-    vote, asked = pickle.loads((folder / f"{name}.pickle").read_bytes()), expected["queries"]
+    vote = pickle.loads((folder / f"{name}.pickle").read_bytes())
+    queries = pd.DataFrame(expected["queries"])
     for each in (vote, pickle.loads(pickle.dumps(vote))):
-        assert each.predict(pd.DataFrame(asked)).tolist() == pytest.approx(expected["predictions"])
+        assert each.predict(queries).tolist() == pytest.approx(expected["predictions"])
         votes = np.array(expected["votes"], float)
-        np.testing.assert_allclose(each.votes(pd.DataFrame(asked)), votes)
+        np.testing.assert_allclose(each.votes(queries), votes)
+    # The public class is the only name of ours in a new pickle.
     assert pickle.dumps(vote).count(b"iclaudit") == 1
 
 
@@ -53,7 +56,7 @@ def test_a_vote_of_regressors_on_classes_pickles_no_internal_class_and_refits_al
 
 
 @pytest.mark.parametrize("module", ["iclaudit.core.nonsense", "iclaudit.audit.stores.sets"])
-def test_only_the_modules_that_a_release_pickled_are_made_up(module):
+def test_the_import_hook_supplies_only_the_names_that_a_release_pickled(module):
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module(module)
     assert not hasattr(importlib.import_module("iclaudit.core.context"), "Nonsense")

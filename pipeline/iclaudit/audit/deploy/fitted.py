@@ -1,4 +1,4 @@
-"""Turns an audited model into the fitted estimator that its owner would deploy."""
+"""The conversion of an audited model into the fitted estimator that its owner would deploy."""
 
 from typing import Any
 
@@ -28,10 +28,11 @@ def fitted_estimator(model: Model, context: Context) -> Any:
 
 def _fitted_vote(model: VoteModel, context: Context) -> Any:
     """Return the `Vote` that an audited ensemble stands for, fitted on the `context`."""
-    if plain := model.voter.estimator:
+    plain = model.voter.estimator
+    if plain is not None:
         table = plain.deployed_format(context.features, context.x)
         vote = model.fit_vote(Vote, context, table)
         return ConvertingEstimator.around(vote, plain.deployed_format, context.features)
-    # It is fitted with the audit's own member, which has its weights and vectors loaded already.
+    # The vote is fitted with the audit's own member, whose weights and vectors are loaded already.
     vote = model.fit_vote(Vote, context, model.voter.table(context, context.x))
     return vote.set_params(**Vote.unfitted(model).get_params(deep=False))

@@ -1,4 +1,4 @@
-"""Lets `pickle` find the names that earlier releases' pickles hold, in modules that are gone.
+"""An import hook that lets pickles from earlier releases find classes whose modules are gone.
 
 `pickle.load` imports a module by the name that was stored, and offers the library no hook but the
 import system. So a finder supplies exactly the modules and names that are listed here.
@@ -12,7 +12,7 @@ import sys
 import types
 from typing import Any
 
-# These load as bare records, from which `old_pickles` takes what it needs.
+# These classes load as bare records, from which `old_pickles` takes what it needs.
 _RETIRED = {
     # From release f259143.
     "iclaudit.adapters.function": ("Function",),
@@ -43,7 +43,8 @@ _RETIRED = {
     "iclaudit.audit.stores.vectors": ("Vectors",),
     "iclaudit.audit.vote.model": ("_Kept", "_Record", "_Records"),
 }
-# These live on, with the same attributes: the old module, the new one, and each new name.
+# These classes still exist with the same attributes. Each old module maps to the current module,
+# and to the current name of each class.
 _MOVED = {
     "iclaudit.defences.estimator": ("iclaudit", {"Vote": "Vote"}),
     "iclaudit.audit.blackbox.fitted": (
@@ -63,10 +64,10 @@ _MOVED = {
 }
 
 
-class Record:
-    """The stand-in for an object of a retired class, which keeps only its attributes."""
+class RetiredObject:
+    """The stand-in for an unpickled object whose class is gone. It keeps only the attributes."""
 
-    def __new__(cls, *fields: Any) -> "Record":
+    def __new__(cls, *fields: Any) -> "RetiredObject":
         """Create an empty record, and ignore the `fields` that a named tuple is restored from."""
         return super().__new__(cls)
 
@@ -74,28 +75,33 @@ class Record:
         """Ignore an item of a retired dictionary. All of those were caches."""
 
 
-def _old_name(module: str, name: str) -> Any:
-    """Return what stands today for a `name` in a retired `module`."""
+def _resolve_old_name(module: str, name: str) -> Any:
+    """Return the current class, or a stand-in, for a `name` in an earlier release's `module`."""
     if name in _RETIRED.get(module, ()):
-        return type(name, (Record,), {"__module__": module})
+        return type(name, (RetiredObject,), {"__module__": module})
     new_module, new_names = _MOVED.get(module, ("", {}))
     if name in new_names:
         return getattr(importlib.import_module(new_module), new_names[name])
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An import hook that supplies the retired modules, and the packages that held them."""
+class _OldModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An import hook that supplies earlier releases' modules, and the packages that held them."""
 
     def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        """Return a spec if `name` is a listed old module or one of its packages, or else None."""
         if any(f"{module}.".startswith(f"{name}.") for module in (*_RETIRED, *_MOVED)):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
-        vars(module)["__getattr__"] = functools.partial(_old_name, module.__name__)
+        """Make an empty `module` resolve its old class names when they are looked up."""
+        vars(module)["__getattr__"] = functools.partial(_resolve_old_name, module.__name__)
 
 
 def install() -> None:
-    """Add the import hook last, so that it is asked only for modules that do not exist."""
-    sys.meta_path.append(_Finder())
+    """Install the import hook that lets pickles from earlier releases load.
+
+    The hook goes last, so that it is asked only for modules that do not exist.
+    """
+    sys.meta_path.append(_OldModuleFinder())

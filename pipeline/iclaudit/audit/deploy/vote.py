@@ -39,7 +39,11 @@ class Vote(BaseVote):
 
     @classmethod
     def unfitted(cls, audited: VoteModel) -> "Vote":
-        """Return the `audited` ensemble as its owner would construct it."""
+        """Return the unfitted `Vote` that a user would construct to deploy an audited ensemble.
+
+        Args:
+            audited: The audit's internal model of the ensemble.
+        """
         member = audited.member
         if audited.voter.estimator:
             return cls(audited.voter.estimator.estimator, audited.parts)
@@ -51,7 +55,7 @@ class Vote(BaseVote):
         return cls(given, audited.parts, options=dict(options) or None)
 
     def audited_as(self, settings: AuditSettings, state: AuditState) -> Model | None:
-        """Return the model that an audit of this object proves things about.
+        """Return the internal `Model` that an audit runs in place of this estimator.
 
         Args:
             settings: The audit's settings.
@@ -62,28 +66,32 @@ class Vote(BaseVote):
         """
         if type(self) is not Vote:
             return None
-        own = self._settings(settings)
+        member_settings = self._settings(settings)
         return VoteModel(
-            adapt(self.estimator, own, state),
+            adapt(self.estimator, member_settings, state),
             self._checked_parts(),
             in_context=not self._refits_an_estimator(),
-            classifies=own.asks_for_classes,
+            classifies=member_settings.asks_for_classes,
         )
 
     @override
     def _refits_an_estimator(self) -> bool:
-        # Our retrieval is run as a model, so that the audit can see its rows and near ties.
+        # A `Retrieve` is run as a model, so that the audit can see its rows and near ties.
         return type(self.estimator) is not Retrieve and super()._refits_an_estimator()
 
     @override
     def _model(self) -> Model:
-        if isinstance(self.estimator, Model):  # An audit's own, which keeps that audit's state.
+        if isinstance(self.estimator, Model):  # It is an audit's, and keeps that audit's state.
             return self.estimator
         # Cached replies are for a stopped audit, and may be stale.
         settings = AuditSettings.parse({**(self.options or {}), "cache": "none"})
         return adapt(self.estimator, settings, AuditState())
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the parameters and the fitted members, or else the training table, for pickling.
+
+        In-context members are stored as their table, and are fitted again on loading.
+        """
         state = super().__getstate__()
         origin = getattr(self.estimator, "origin", None)
         if isinstance(self.estimator, Model) and origin and is_estimator(origin.given):

@@ -1,1 +1,1 @@
-"""What several families of models share: running the user's code, encoding, caches and clients."""
+"""Code that several families of models share: input and output handling, caches and clients."""

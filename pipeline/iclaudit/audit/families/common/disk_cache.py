@@ -13,30 +13,46 @@ from iclaudit.support.errors import InputError
 
 
 def digest(*parts: Any) -> str:
+    """Return a cache key: the SHA-256 hash of the `parts`, written as JSON, in hexadecimal."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 class CacheFile:
-    """One SQLite file in the folder of --cache. Without a folder it keeps nothing.
+    """A cache of one SQLite table, in a file in the --cache folder. With none, nothing is stored.
 
     If the default folder is full, read-only or damaged, the audit goes on without it.
 
     Args:
-        settings: They name the folder.
+        settings: The audit's settings, which name the folder.
         name: The file's name.
-        table: Its one table, as after CREATE TABLE.
+        table: The table's name and columns, as SQL's CREATE TABLE takes them.
     """
 
     def __init__(self, settings: AuditSettings, name: str, table: str) -> None:
-        self._path = settings.cache_folder and settings.cache_folder / name
-        self._is_named = settings.cache is not None
+        folder = settings.cache_folder
+        self._path = None if folder is None else folder / name
+        self._is_users_folder = settings.cache is not None
         self._table = table
 
     def run(self, statement: str, *values: Sequence[Any]) -> list[Any]:
-        """Runs the statement once for each of `values`, in one transaction of this thread's."""
-        if not (path := self._path):
+        """Execute an SQL statement once for each set of parameters, in a single transaction.
+
+        Each call opens its own connection, so any thread may call it.
+
+        Args:
+            statement: The SQL, with placeholders.
+            *values: The parameters of each execution.
+
+        Returns:
+            The rows of all the executions, or none if the cache is off or has failed.
+
+        Raises:
+            InputError: If the cache fails in a folder that the user chose.
+        """
+        path = self._path
+        if path is None:
             return []
-        with contextlib.suppress(OSError):  # Connecting says what is wrong.
+        with contextlib.suppress(OSError):  # If this fails, so does connecting, which reports it.
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with contextlib.closing(sqlite3.connect(path, timeout=60)) as database, database:
@@ -46,12 +62,14 @@ class CacheFile:
                 return [row for each in values for row in database.execute(statement, each)]
         except (sqlite3.Error, ValueError, TypeError) as error:
             problem = f"The cache {path} cannot be used: {error}."
-        if self._is_named:
-            raise InputError(f"{problem} Delete it, or give another folder or none as --cache.")
+        if self._is_users_folder:
+            raise InputError(
+                f"{problem} Delete it, or give another folder as --cache, or --cache=none."
+            )
         print(f"{problem} The audit goes on without it.", file=sys.stderr)
         self.close()
         return []
 
     def close(self) -> None:
-        """Makes it keep nothing more."""
+        """Turn the cache off, so that later statements read and store nothing."""
         self._path = None

@@ -1,4 +1,7 @@
-"""How a `Vote` or a `Retrieve` reads its X and y, and so how an audit of either reads its table."""
+"""The encoding of the `X` and `y` that a `Vote` or a `Retrieve` is given, as a `Context`.
+
+An audit of either estimator encodes its table with the same code, so that both see the same rows.
+"""
 
 import dataclasses
 from typing import Any
@@ -14,7 +17,7 @@ from iclaudit.tables.vectors import holds_vectors, read_vectors
 
 
 def as_frame(x: Any) -> pd.DataFrame:
-    """Returns X as a DataFrame. One column of texts may come as a list."""
+    """Return an estimator's input `x` as a DataFrame. A flat list becomes one column, "text"."""
     x = x if isinstance(x, pd.DataFrame | np.ndarray) else np.asarray(x, object)
     if not len(x):
         raise InputError("X has no rows.")
@@ -22,9 +25,17 @@ def as_frame(x: Any) -> pd.DataFrame:
 
 
 def coded_labels(y: Any, classifies: bool | None, *, keeps_unused: bool) -> tuple[Any, Floats]:
-    """The classes, or None for numbers; and each label as a number or a place among them.
+    """Validate an estimator's labels, and encode them as numbers or as class indices.
 
-    If `classifies` is None, the type of `y` decides.
+    Args:
+        y: The labels, [rows].
+        classifies: Whether the labels are classes. With None, they are if `y` is categorical or
+            does not hold numbers.
+        keeps_unused: Whether a categorical's categories count as classes even if no row has them.
+            With False, uncategorised labels must also pass scikit-learn's check for classes.
+
+    Returns:
+        The sorted classes, or None for a regression; and the encoded labels, [rows].
     """
     from sklearn.utils import check_array, validation
     from sklearn.utils.multiclass import check_classification_targets
@@ -48,18 +59,24 @@ def coded_labels(y: Any, classifies: bool | None, *, keeps_unused: bool) -> tupl
 
 
 def decides_columns(model: Model) -> bool:
-    """Whether our code encodes the columns for this model. A user's own code does that itself."""
+    """Return whether iclaudit, rather than the user's own code, encodes the `model`'s columns."""
     return model.traits.retrieves or not model.traits.is_users_own
 
 
 def _dtype_of(values: tuple[Any, ...]) -> Any:
+    """Return the pandas dtype for a column of these `values`: "str" if all are text, or object."""
     return "str" if all(isinstance(value, str) for value in values) else object
 
 
 def _refuse_a_word_among_numbers(name: str, cells: pd.Series) -> None:
-    """One word makes pandas read all the column as text, and so would change every distance."""
+    """Raise an `InputError` if most of a text column's `cells` are numbers, but some are not.
+
+    One stray word makes pandas read the whole column as text, which would change every distance.
+    """
     is_number = ~np.isnan(Cells(cells).numbers)
-    if len(cells) < 2 * is_number.sum() < 2 * cells.count():
+    is_mostly_numbers = 2 * is_number.sum() > len(cells)
+    has_words = is_number.sum() < cells.count()
+    if is_mostly_numbers and has_words:
         word = cells[~is_number].dropna().iloc[0]
         raise InputError(
             f"The column {name!r} holds numbers, and also {word!r}. Correct that, or give the "
@@ -68,7 +85,14 @@ def _refuse_a_word_among_numbers(name: str, cells: pd.Series) -> None:
 
 
 def column_of(name: str, cells: pd.Series, model: Model) -> Column:
-    """Decides, from its dtype, whether a column holds numbers, categories, text or vectors."""
+    """Return the `Column` for a DataFrame's column: of numbers, categories, text or vectors.
+
+    Args:
+        name: The column's name.
+        cells: Its values, whose dtype decides the type.
+        model: The model, whose traits say whether strings are text or categories, and whether
+            vectors are recognised.
+    """
     if cells.dtype.kind in "biuf":
         is_whole = cells.dtype.kind != "f" or not (cells.dropna() % 1).any()
         dtype = "float64" if cells.hasnans else getattr(cells.dtype, "numpy_dtype", cells.dtype)
@@ -78,9 +102,8 @@ def column_of(name: str, cells: pd.Series, model: Model) -> Column:
         return Column(name, "vector", tuple(vectors), object)
     is_categorical = isinstance(cells.dtype, pd.CategoricalDtype)
     try:
-        known = tuple(
-            (cells.cat.categories if is_categorical else cells).dropna().unique().tolist()
-        )
+        values = cells.cat.categories if is_categorical else cells
+        known = tuple(values.dropna().unique().tolist())
     except TypeError as error:
         raise InputError(f"The column {name!r} must hold numbers or text: {error}") from None
     if model.traits.reads_text:
@@ -93,27 +116,46 @@ def column_of(name: str, cells: pd.Series, model: Model) -> Column:
 
 
 def queries_of(columns: tuple[Column, ...], frame: pd.DataFrame, model: Model) -> Context:
-    """Encodes the rows of X. A DataFrame with our columns' names may have them in any order."""
+    """Encode the rows of a DataFrame as queries for a fitted model, in a context without labels.
+
+    Args:
+        columns: The columns that the model was fitted on, with the label last.
+        frame: The rows. Its columns are matched by name, or by position if it has the right number
+            of columns and none of the names.
+        model: The model, which may not accept missing values.
+    """
     names = [column.name for column in columns[:-1]]
     if len(frame.columns) == len(names) and not set(names) & set(map(str, frame.columns)):
         frame = frame.set_axis(names, axis=1)
     rows = encode(columns, frame)
     if np.isnan(rows.x).any() and not model.traits.takes_missing:
-        raise InputError(f"X has missing values, which {model.name} does not take.")
+        raise InputError(
+            f"X has missing values, which {model.name} does not take. Fill them in, or drop those "
+            "rows."
+        )
     return rows
 
 
 def context_of(
     frame: pd.DataFrame, label: str, y: Floats, classes: Any, model: Model, source: Any
 ) -> Context:
-    """Encodes what `fit` was given. `classes` and `y` are those of `coded_labels`."""
+    """Encode the training data that an estimator's `fit` was given as a `Context`.
+
+    Args:
+        frame: The features, [rows, features].
+        label: The name of the label's column.
+        y: The labels, [rows], as `coded_labels` encodes them.
+        classes: The sorted classes, or None for a regression.
+        model: The model, whose traits decide each column's type.
+        source: Who supplied each row, or None. It is kept only if the model uses sources.
+    """
     features = [column_of(str(name), cells, model) for name, cells in frame.items()]
-    last = Column(label)
+    label_column = Column(label)
     if classes is not None:
         values = tuple(classes.tolist())
         dtype = _dtype_of(values) if classes.dtype.kind in "OU" else classes.dtype
-        last = Column(label, "category", values, dtype)
-    context = dataclasses.replace(queries_of((*features, last), frame, model), y=y)
+        label_column = Column(label, "category", values, dtype)
+    context = dataclasses.replace(queries_of((*features, label_column), frame, model), y=y)
     if source is None or not model.traits.takes_sources:
         return context
     sources = Sources.of(Column("source", "category", (), object), checked_sources(source))
@@ -121,7 +163,8 @@ def context_of(
 
 
 def checked_sources(source: Any) -> Any:
-    """Returns the sources as an array, and refuses a row without one."""
-    if pd.isna(names := np.asarray(source, object)).any() or names.ndim != 1:
+    """Return each row's `source` in an array, or raise an `InputError` if any is missing."""
+    names = np.asarray(source, object)
+    if pd.isna(names).any() or names.ndim != 1:
         raise InputError("`source` must name one source for each row.")
     return names

@@ -1,4 +1,4 @@
-"""Guards for loading a Hugging Face model: no chatter on the terminal, and no pickles."""
+"""Context managers for loading a Hugging Face model without log messages and without pickles."""
 
 import contextlib
 import os
@@ -12,8 +12,9 @@ import transformers
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
+    """Temporarily silence transformers' warnings, and its progress bars outside a terminal."""
     logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level, had_progress_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if not os.isatty(2):
         logging.disable_progress_bar()
@@ -21,13 +22,17 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(level)
-        if bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
 
 
 @contextlib.contextmanager
 def without_pickles() -> Iterator[None]:
-    """A config, an index of shards or an adapter can each name one, despite `use_safetensors`."""
+    """Make `torch.load` raise an error inside a `with` block, so that no pickle can run code.
+
+    `use_safetensors` is not enough, since a config, an index of shards or an adapter can each name
+    a pickle.
+    """
 
     def refuse(file: Any, *_: Any, **__: Any) -> Any:
         raise ValueError(
@@ -35,8 +40,9 @@ def without_pickles() -> Iterator[None]:
             "model yourself and save it again with save_pretrained."
         )
 
-    # There is no public switch for this. sentence-transformers falls back to `torch.load` for a
-    # module without safetensors, and transformers follows any file name that a config gives.
+    # The patch must stay, since neither library has a public switch for this. sentence-transformers
+    # falls back to `torch.load` for a module without safetensors, and transformers follows any file
+    # name that a config gives.
     unpickle = torch.load
     torch.load = refuse
     try:

@@ -1,4 +1,4 @@
-"""How an ensemble gets at the scikit-learn estimator inside an audited model."""
+"""The interface by which an ensemble obtains the estimator inside an audited model."""
 
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -28,4 +28,4 @@ class RefitsEstimator(Protocol):
     """A model that predicts by fitting a copy of a scikit-learn estimator to its context."""
 
     def plain_estimator(self, context: Context) -> PlainEstimator | None:
-        """Return the estimator, or None if one copy cannot be fitted to the `context`'s labels."""
+        """Return the unfitted estimator, or None if one copy cannot fit the `context`'s labels."""
