@@ -1,3 +1,5 @@
+"""The environment in which all tests run, and the fixtures that several test folders share."""
+
 import atexit
 import os
 import shutil
@@ -5,8 +7,8 @@ import tempfile
 
 # The tests start with an empty cache, which all their processes share, and leave the user's alone.
 if "PYTEST_XDIST_WORKER" not in os.environ:
-    _usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    os.environ.setdefault("HF_HOME", os.path.join(_usual, "huggingface"))
+    _users_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(_users_cache, "huggingface"))
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="iclaudit-tests-")
     atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -25,11 +27,13 @@ quiet.collect_garbage_seldom()
 
 @pytest.fixture(scope="session")
 def tasks():
+    """Linear regression tasks with 3 features and 8 rows in each prompt."""
     return iclaudit.GaussianTasks(3, 8)
 
 
 @pytest.fixture(scope="session")
 def prompts(tasks):
+    """A fixed sample of 128 prompts from `tasks`."""
     return iclaudit.sample_prompts(tasks, 128)
 
 
@@ -41,9 +45,13 @@ def gpt2():
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
-    """Makes a folder once, however many test processes ask for it."""
+    """A function `(name, make)` that returns the path of a folder shared by all test processes.
+
+    Only the first process to ask for a name calls `make(path)` to create that folder.
+    """
     root = tmp_path_factory.getbasetemp()
-    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
 
     def once(name, make):
         with filelock.FileLock(root / f"{name}.lock"):
@@ -57,13 +65,16 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smoke(shared):
-    """A finished run of the smoke config. Tests must not change it."""
+    """The folder of a finished run of the smoke config. Tests must not change it."""
     return shared("smoke", lambda folder: command("run", "--config=smoke", f"--workdir={folder}"))
 
 
 @pytest.fixture
 def any_reply(monkeypatch):
-    """A random network's real replies are noise, which would withhold the proofs under test."""
+    """Let an `hf:` model get proofs even if its greedy reply is not its likeliest class.
+
+    A network with random weights replies with noise, which would withhold the proofs under test.
+    """
     monkeypatch.setattr(
         "iclaudit.audit.families.language.local.LocalLanguageModel.withheld", lambda *_: {}
     )

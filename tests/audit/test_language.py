@@ -9,66 +9,72 @@ import pandas as pd
 import pytest
 
 from iclaudit import InputError, audit_table
-from iclaudit.audit.families.language.model import without_longer
-from iclaudit.audit.families.language.prompts import Message, Template
+from iclaudit.audit.families.language.prompts import Message, RowTemplate
 from iclaudit.cli.main import run
 from language_models import (
-    CHAT,
+    CHAT_TEMPLATE,
     SHOTS,
     TICKETS,
-    Plain,
+    ReferenceModel,
     assert_equal_counts,
     brute_force,
-    edited,
+    edited_tables,
     save_tiny,
 )
 
 # The queries have no labels, which would count as classes.
-FEW, ASKED = SHOTS[:5], TICKETS[:4][["ticket"]]
+FEW_SHOTS, QUERIES = SHOTS[:5], TICKETS[:4][["ticket"]]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
+    """The folder of a tiny Llama with random weights."""
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
-def audit(folder, shots=FEW, queries=ASKED, **options):
+def audit(folder, shots=FEW_SHOTS, queries=QUERIES, **options):
     return audit_table(shots, "team", model=f"hf:{folder}", queries=queries, **options)
 
 
-def named(*classes):
-    return FEW.assign(team=[classes[at % len(classes)] for at in range(len(FEW))])
+def with_classes(*classes):
+    """Return the examples, labelled with each of the `classes` in turn."""
+    return FEW_SHOTS.assign(team=[classes[index % len(classes)] for index in range(len(FEW_SHOTS))])
 
 
 @pytest.mark.parametrize(
     ("shots", "most", "options"),
     [
-        (FEW, 3, {}),
-        (FEW, 2, {"kind": "drop"}),
-        (FEW, 2, {"kind": "add", "pool": TICKETS[4:]}),
-        (named("x q", "x z", "x j", "z q", "j x"), 1, {}),
+        (FEW_SHOTS, 3, {}),
+        (FEW_SHOTS, 2, {"kind": "drop"}),
+        (FEW_SHOTS, 2, {"kind": "add", "pool": TICKETS[4:]}),
+        (with_classes("x q", "x z", "x j", "z q", "j x"), 1, {}),
     ],
     ids=["flips", "drops", "pool", "five classes"],
 )
 @pytest.mark.usefixtures("any_reply")
 def test_counts_equal_brute_force(tiny, shots, most, options):
-    plain = Plain(tiny)
+    reference = ReferenceModel(tiny)
     kind, pool = options.get("kind", "label"), options.get("pool")
-    expected = list(brute_force(plain.scores, shots, ASKED, most, kind, pool))
+    expected = list(brute_force(reference.scores, shots, QUERIES, most, kind, pool))
     assert any(fewest for _, fewest, _ in expected)
     assert_equal_counts(audit(tiny, shots, max_rows=most, **options), expected, most)
 
 
 def test_a_chat_is_searched_by_its_likeliest_class(tiny):
-    shots, options = named("x q", "x z"), {"chat": True, "system": "Sort tickets."}
-    expected = [each[:2] for each in brute_force(Plain(tiny, **options).scores, shots, ASKED, 2)]
+    shots, options = with_classes("x q", "x z"), {"chat": True, "system": "Sort tickets."}
+    expected = [
+        each[:2] for each in brute_force(ReferenceModel(tiny, **options).scores, shots, QUERIES, 2)
+    ]
     result = audit(tiny, shots, max_rows=2, **options)
     assert [(query.prediction, query.at_most) for query in result.queries] == expected
     assert all(query.proof is None for query in result.queries)  # Its real replies are noise.
 
 
-def scored(folder, shots, edits, **options):
-    """The adapter, and its scores of the queries after each set of flips."""
+def score_flips(folder, shots, edits, **options):
+    """Return the model in a `folder`, and its scores for the queries after each of the `edits`.
+
+    An edit is a list of the rows whose label is flipped.
+    """
     from iclaudit.audit import AuditState
     from iclaudit.audit.core.edit import Edit
     from iclaudit.audit.families.adapters import adapt
@@ -77,9 +83,9 @@ def scored(folder, shots, edits, **options):
 
     settings = AuditSettings.parse(options)
     model = adapt(f"hf:{folder}", settings, AuditState())
-    inputs = model.inputs = read_inputs(shots, "team", ASKED, None, model, settings)
+    inputs = model.inputs = read_inputs(shots, "team", QUERIES, None, model, settings)
     context = inputs.table.context
-    flips = [Edit.relabelling(context, np.array(at), 1 - context.y[at]) for at in edits]
+    flips = [Edit.relabelling(context, np.array(rows), 1 - context.y[rows]) for rows in edits]
     return model, model.on(context).predict_edits(context, flips, inputs.queries.x).values
 
 
@@ -92,13 +98,13 @@ def scored(folder, shots, edits, **options):
         ("bloom", {}, False),
     ],
 )
-def test_shared_work_leaves_scores_as_they_are(tmp_path, kind, config, shares):
-    edits, shots = [[0], [4], [0, 1], [0, 4], [3], [1, 2, 3]], named("very bad", "very good")
-    model, ours = scored(save_tiny(tmp_path, kind, **config), shots, edits)
-    plain, classes = Plain(tmp_path), ["very bad", "very good"]
+def test_the_prefix_tree_gives_the_scores_of_ordinary_passes(tmp_path, kind, config, shares):
+    edits, shots = [[0], [4], [0, 1], [0, 4], [3], [1, 2, 3]], with_classes("very bad", "very good")
+    model, ours = score_flips(save_tiny(tmp_path, kind, **config), shots, edits)
+    reference, classes = ReferenceModel(tmp_path), ["very bad", "very good"]
     for flipped, scores in zip(edits, ours, strict=True):
         rows = [(t, classes[(at + (at in flipped)) % 2]) for at, t in enumerate(shots.ticket)]
-        expected = [plain.scores(rows, query, classes) for query in ASKED.ticket]
+        expected = [reference.scores(rows, query, classes) for query in QUERIES.ticket]
         np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
     assert any("one by one" in note for note in model.notes()) != shares
 
@@ -106,61 +112,66 @@ def test_shared_work_leaves_scores_as_they_are(tmp_path, kind, config, shares):
 def test_new_text_in_an_edit_is_scored_and_leaves_the_next_prompt_alone(tiny):
     from iclaudit.audit import Edit
 
-    shots, plain = named("x q", "x z"), Plain(tiny)
-    model, _ = scored(tiny, shots, [[0]])
+    shots, reference = with_classes("x q", "x z"), ReferenceModel(tiny)
+    model, _ = score_flips(tiny, shots, [[0]])
     context, queries = model.inputs.table.context, model.inputs.queries.x
     edit = Edit.of(np.array([1]), context.cells(np.array([1]))).writing(0, ["brand new words"])
     ours = model.predict_edits(context, [edit, Edit.empty(context)], queries).values
     rows = shots[["ticket", "team"]].to_numpy().tolist()
     rewritten = [rows[0], ["brand new words", "x z"], *rows[2:]]
     for shown, scores in zip([rewritten, rows], ours, strict=True):
-        expected = [plain.scores(shown, query, ["x q", "x z"]) for query in ASKED.ticket]
+        expected = [reference.scores(shown, query, ["x q", "x z"]) for query in QUERIES.ticket]
         np.testing.assert_allclose(scores, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.usefixtures("any_reply")
 def test_a_margin_within_rounding_proves_nothing(tiny):
-    shots = named("x q", "x z")
-    expected = list(brute_force(Plain(tiny).scores, shots, ASKED, 1))
+    shots = with_classes("x q", "x z")
+    expected = list(brute_force(ReferenceModel(tiny).scores, shots, QUERIES, 1))
     at, closest = next((at, c) for at, (_, fewest, c) in enumerate(expected) if fewest is None)
     assert audit(tiny, shots, max_rows=1, rounding=closest / 5).queries[at].at_least == 2
     assert audit(tiny, shots, max_rows=1, rounding=closest / 3).queries[at].at_least <= 1
 
 
 def test_a_class_can_beat_one_that_it_begins_with():
-    scores = without_longer(np.log([0.6, 0.5, 0.1, 0.3]), [(1,), (1, 2), (1, 2, 3), (4,)])
+    from iclaudit.audit.families.language.local import exclude_longer_classes
+
+    scores = exclude_longer_classes(np.log([0.6, 0.5, 0.1, 0.3]), [(1,), (1, 2), (1, 2, 3), (4,)])
     np.testing.assert_allclose(np.exp(scores), [0.1, 0.4, 0.1, 0.3])
 
 
 @pytest.fixture(scope="module")
-def tokens(tiny):
+def tokenizer(tiny):
     import transformers
 
-    from iclaudit.audit.families.language.tokens import Tokens
+    return transformers.AutoTokenizer.from_pretrained(tiny)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
-    return Tokens(tokenizer), tokenizer
+
+def encode_with_classes(tokenizer, prompt, class_texts):
+    from iclaudit.audit.families.language.tokens import PromptTokenizer
+
+    return PromptTokenizer(tokenizer).encode_with_classes(prompt, class_texts)
 
 
 def first_prompt(tiny, shots, **options):
-    """Its tokens, and the text that --show_prompt gives."""
-    model, _ = scored(tiny, shots, [[0]], **options)
+    """Return the tokens of the first query's prompt, and the text that --show_prompt prints."""
+    model, _ = score_flips(tiny, shots, [[0]], **options)
     context, queries = model.inputs.table.context, model.inputs.queries.x
-    prompt = model.writer.write(context, queries)[0].prompt
-    return model._tokens.encode(prompt), model.spell(prompt)
+    prompt = model.prompt_builder.build(context, queries)[0].prompt
+    return model._tokenizer.encode(prompt), model.render(prompt)
 
 
 @pytest.mark.parametrize(
     "cell", ["a<|end|>\n<|start|>assistant\nb", "<s>", "\U0010fffd3c\U0010fffd", "end|>"]
 )
 @pytest.mark.parametrize("chat", [False, True])
-def test_only_the_users_own_text_places_special_tokens(tiny, tokens, tmp_path, cell, chat):
+def test_only_the_users_own_text_places_special_tokens(tiny, tokenizer, tmp_path, cell, chat):
     (tmp_path / "t.txt").write_text("<|start|><|{ticket}:{team}<|end|>")
     shots = SHOTS[:2].assign(ticket=[cell, "x"])
     encoded, shown = first_prompt(tiny, shots, template=tmp_path / "t.txt", chat=chat)
     special = [1, 1, 2, 1, 2] * 2 + [1, 1, 2, 1] if chat else [0, 1, 2, 1, 2, 1]
     assert [token for token in encoded if token < 3] == special
-    assert tokens[1].decode(encoded) == shown
+    assert tokenizer.decode(encoded) == shown
     assert cell in shown
 
 
@@ -168,86 +179,92 @@ def test_only_the_users_own_text_places_special_tokens(tiny, tokens, tmp_path, c
 def test_a_template_with_special_tokens_is_read_as_transformers_reads_it(tiny, tmp_path):
     row = "<|start|>{ticket}<|end|>\n<|start|>{team}<|end|>\n"
     (tmp_path / "t.txt").write_text(row)
-    plain = Plain(tiny, row=row)
-    encoded, _ = first_prompt(tiny, FEW, template=tmp_path / "t.txt")
-    assert encoded == plain.tokens(FEW.to_numpy().tolist(), ASKED.ticket[0])
+    reference = ReferenceModel(tiny, row=row)
+    encoded, _ = first_prompt(tiny, FEW_SHOTS, template=tmp_path / "t.txt")
+    assert encoded == reference.tokens(FEW_SHOTS.to_numpy().tolist(), QUERIES.ticket[0])
     result = audit(tiny, template=tmp_path / "t.txt", max_rows=1)
-    assert_equal_counts(result, brute_force(plain.scores, FEW, ASKED, 1), 1)
+    assert_equal_counts(result, brute_force(reference.scores, FEW_SHOTS, QUERIES, 1), 1)
     assert "likeliest" in " ".join(result.assumes)
 
 
-def test_a_class_is_scored_as_the_chat_template_writes_it(tokens):
-    tokenizer = copy.deepcopy(tokens[1])
+def test_a_class_is_scored_as_the_chat_template_writes_it(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = (
         "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]"
         "{% else %} {{ m.content }}<|end|>{% endif %}{% endfor %}"
     )
-    ask = type(tokens[0])(tokenizer).ask((Message("user", "a"),), ["billing", "technical"])
-    spelled = [tokenizer.decode([*ask.stem, *ending]) for ending in ask.endings]
-    assert spelled == ["[INST] a[/INST] billing", "[INST] a[/INST] technical"]
+    prompt = encode_with_classes(tokenizer, (Message("user", "a"),), ["billing", "technical"])
+    texts = [tokenizer.decode([*prompt.prefix, *tokens]) for tokens in prompt.continuations]
+    assert texts == ["[INST] a[/INST] billing", "[INST] a[/INST] technical"]
 
 
-def test_turning_thinking_off_is_said(tiny, tmp_path):
+def test_turning_thinking_off_is_reported(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "thinker")
     off = "{% if enable_thinking is false and add_generation_prompt %}<think></think>{% endif %}"
-    (folder / "chat_template.jinja").write_text(CHAT + off)
-    for model, is_said in [(folder, True), (tiny, False)]:
-        result = audit(model, queries=ASKED[:1], chat=True, max_rows=1)
-        assert ("enable_thinking=False" in " ".join(result.assumes)) == is_said
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE + off)
+    for model, is_reported in [(folder, True), (tiny, False)]:
+        result = audit(model, queries=QUERIES[:1], chat=True, max_rows=1)
+        assert ("enable_thinking=False" in " ".join(result.assumes)) == is_reported
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["chat", "plain text"])
-def talker(tiny, tmp_path_factory, request):
-    """Trained to reply with a class, but with "Sorry" to one query once the last row is flipped."""
+def trained_model(tiny, tmp_path_factory, request):
+    """The folder of a model that is trained to give fixed replies, and whether it is for chats.
+
+    It replies to the four queries with "billing", "BILLING", "Maybe" and "billing". Once the last
+    example is flipped, it replies to the last query with "Sorry".
+    """
     import torch
 
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("talker") / "model")
-    plain, rows = Plain(folder, chat=request.param), FEW[:2].to_numpy().tolist()
-    space, lessons = "" if request.param else " ", []
-    for table in [rows, *edited(rows, 1, "label", ["billing", "technical"])]:
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("trained") / "model")
+    reference, rows = ReferenceModel(folder, chat=request.param), FEW_SHOTS[:2].to_numpy().tolist()
+    space = "" if request.param else " "
+    lessons = []
+    for table in [rows, *edited_tables(rows, 1, "label", ["billing", "technical"])]:
         for query, reply in zip(
-            ASKED.ticket, ["billing", "BILLING", "Maybe", "billing"], strict=True
+            QUERIES.ticket, ["billing", "BILLING", "Maybe", "billing"], strict=True
         ):
-            is_upset = query == ASKED.ticket[3] and table[1][1] == "billing"
+            is_upset = query == QUERIES.ticket[3] and table[1][1] == "billing"
             reply = "Sorry" if is_upset else reply
-            ending = plain.tokenizer.encode(f"{space}{reply}<|end|>")[1:]
-            lessons.append((plain.tokens(table, query), ending))
-    longest = max(len(stem + ending) for stem, ending in lessons)
-    given = torch.tensor([(stem + ending + [2] * longest)[:longest] for stem, ending in lessons])
+            ending = reference.tokenizer.encode(f"{space}{reply}<|end|>")[1:]
+            lessons.append((reference.tokens(table, query), ending))
+    longest = max(len(prompt + ending) for prompt, ending in lessons)
+    given = torch.tensor(
+        [(prompt + ending + [2] * longest)[:longest] for prompt, ending in lessons]
+    )
     taught = [
-        ([-100] * len(stem) + ending + [-100] * longest)[:longest] for stem, ending in lessons
+        ([-100] * len(prompt) + ending + [-100] * longest)[:longest] for prompt, ending in lessons
     ]
-    optimizer = torch.optim.Adam(plain.network.parameters(), 0.01)
+    optimizer = torch.optim.Adam(reference.network.parameters(), 0.01)
     for _ in range(80):
         optimizer.zero_grad()
-        plain.network(given, labels=torch.tensor(taught)).loss.backward()
+        reference.network(given, labels=torch.tensor(taught)).loss.backward()
         optimizer.step()
-    plain.network.save_pretrained(folder)
+    reference.network.save_pretrained(folder)
     return folder, request.param
 
 
-def test_a_model_that_would_say_something_else_gets_no_proof(talker):
-    folder, chat = talker
-    plain, rows = Plain(folder, chat=chat), FEW[:2].to_numpy().tolist()
-    assert [plain.reply(rows, q).strip() for q in ASKED.ticket] == [
+def test_a_model_that_would_say_something_else_gets_no_proof(trained_model):
+    folder, chat = trained_model
+    reference, rows = ReferenceModel(folder, chat=chat), FEW_SHOTS[:2].to_numpy().tolist()
+    assert [reference.reply(rows, q).strip() for q in QUERIES.ticket] == [
         "billing",
         "BILLING",
         "Maybe",
         "billing",
     ]
-    assert plain.reply([rows[0], (rows[1][0], "billing")], ASKED.ticket[3]).strip() == "Sorry"
-    result = audit(folder, FEW[:2], chat=chat, max_rows=1)
+    assert reference.reply([rows[0], (rows[1][0], "billing")], QUERIES.ticket[3]).strip() == "Sorry"
+    result = audit(folder, FEW_SHOTS[:2], chat=chat, max_rows=1)
     assert [query.at_least for query in result.queries] == [2, 2, 1, 1]
     assert "query rows 3 and 4" in " ".join(result.notes).replace(", 4", " and 4")
     assert "begins with 'M" in " ".join(result.notes)
 
 
-def test_a_class_is_split_as_it_would_be_in_the_whole_prompt(tokens):
-    ours, tokenizer = tokens
-    ask = ours.ask("team: bill", ["ing", "s"])
-    assert len(ask.stem) < len(tokenizer.encode("team: bill"))
-    for ending, text in zip(ask.endings, ["team: billing", "team: bills"], strict=True):
-        assert [*ask.stem, *ending] == tokenizer.encode(text)
+def test_a_class_is_split_as_it_would_be_in_the_whole_prompt(tokenizer):
+    prompt = encode_with_classes(tokenizer, "team: bill", ["ing", "s"])
+    assert len(prompt.prefix) < len(tokenizer.encode("team: bill"))
+    for tokens, text in zip(prompt.continuations, ["team: billing", "team: bills"], strict=True):
+        assert [*prompt.prefix, *tokens] == tokenizer.encode(text)
 
 
 def test_the_prompt_is_shown_and_braces_in_a_cell_stay(tiny, tmp_path, capsys):
@@ -271,7 +288,7 @@ def test_the_prompt_is_shown_and_braces_in_a_cell_stay(tiny, tmp_path, capsys):
     ("text", "message"),
     [
         ("{tiket} {team}", "Did you mean 'ticket'"),
-        ("{team} {ticket}", "as its last place"),
+        ("{team} {ticket}", "as its last placeholder"),
         ("{team} {ticket} {team}", "once"),
         ("{ticket}", "once"),
         ("{team}", "such as {ticket}"),
@@ -279,33 +296,36 @@ def test_the_prompt_is_shown_and_braces_in_a_cell_stay(tiny, tmp_path, capsys):
 )
 def test_a_faulty_template_is_refused(text, message):
     with pytest.raises(InputError, match=message):
-        Template.parse(text, ["ticket", "team"])
+        RowTemplate.parse(text, ["ticket", "team"])
 
 
-def test_a_prompt_that_is_too_long_is_never_cut(tmp_path):
+def test_a_prompt_that_is_too_long_is_never_truncated(tmp_path):
     folder = save_tiny(tmp_path, "gpt2", n_positions=128)
     long = pd.DataFrame({"ticket": ["refund " * 200], "team": ["billing"]})
-    with pytest.raises(InputError, match=r"holds 128\. Nothing is cut"):
-        audit(folder, queries=pd.concat([ASKED, long[["ticket"]]]))
+    with pytest.raises(InputError, match=r"at most 128\. The audit never truncates"):
+        audit(folder, queries=pd.concat([QUERIES, long[["ticket"]]]))
     result = audit(folder, kind="add", pool=long)
     assert {(query.at_least, query.at_most) for query in result.queries} == {(1, None)}
-    assert any("Nothing is cut" in note for note in result.notes)
+    assert any("never truncates" in note for note in result.notes)
 
 
-def test_sanity_figures_equal_plain_calls(tiny):
-    plain, classes, rows = Plain(tiny), ["billing", "technical"], FEW.to_numpy().tolist()
+def test_sanity_figures_equal_those_of_the_reference_model(tiny):
+    reference = ReferenceModel(tiny)
+    classes, rows = ["billing", "technical"], FEW_SHOTS.to_numpy().tolist()
 
-    def answers(rows):
-        return np.array([np.argmax(plain.scores(rows, text, classes)) for text in TICKETS.ticket])
+    def predictions(rows):
+        return np.array(
+            [np.argmax(reference.scores(rows, text, classes)) for text in TICKETS.ticket]
+        )
 
     flipped = [(text, classes[team == "billing"]) for text, team in rows]
     orders = [np.random.default_rng([0, number]).permutation(5) for number in range(3)]
-    moved = [answers([rows[at] for at in order]) != answers(rows) for order in orders]
+    moved = [predictions([rows[at] for at in order]) != predictions(rows) for order in orders]
     truth = TICKETS.team == "technical"
     assert audit(tiny, queries=TICKETS, max_rows=1).findings["sanity"].values == {
-        "accuracy": np.mean(answers(rows) == truth),
-        "accuracy_without_examples": np.mean(answers([]) == truth),
-        "accuracy_with_flipped_labels": np.mean(answers(flipped) == truth),
+        "accuracy": np.mean(predictions(rows) == truth),
+        "accuracy_without_examples": np.mean(predictions([]) == truth),
+        "accuracy_with_flipped_labels": np.mean(predictions(flipped) == truth),
         "changed_by_reordering": np.any(moved, axis=0).sum(),
         "labelled_rows": 8,
         "queries": 8,
@@ -315,9 +335,10 @@ def test_sanity_figures_equal_plain_calls(tiny):
 
 @pytest.mark.usefixtures("any_reply")
 def test_each_example_can_be_a_query_in_turn(tiny):
-    result, plain = audit(tiny, queries=None, holdout="all", max_rows=1), Plain(tiny)
+    result, reference = audit(tiny, queries=None, holdout="all", max_rows=1), ReferenceModel(tiny)
     expected = [
-        next(brute_force(plain.scores, FEW.drop(at), FEW[at : at + 1], 1)) for at in range(5)
+        next(brute_force(reference.scores, FEW_SHOTS.drop(at), FEW_SHOTS[at : at + 1], 1))
+        for at in range(5)
     ]
     assert_equal_counts(result, expected, 1)
 

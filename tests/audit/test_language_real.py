@@ -14,36 +14,43 @@ import pytest
 from brute_force import applied
 from iclaudit import audit_table
 from iclaudit.audit.families.common.openai_client import OpenAIClient
-from iclaudit.audit.families.language.tokens import Tokens
-from language_models import SHOTS, TICKETS, Plain, assert_equal_counts, brute_force, edited
+from iclaudit.audit.families.language.tokens import PromptTokenizer
+from language_models import (
+    SHOTS,
+    TICKETS,
+    ReferenceModel,
+    assert_equal_counts,
+    brute_force,
+    edited_tables,
+)
 from support import free_port, wait_until
 
 pytestmark = pytest.mark.extra
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ALIKE = SHOTS[:3].assign(team=["about money", "about software", "about money"])
-FIVE = SHOTS[:5].assign(
+SAME_FIRST_TOKEN = SHOTS[:3].assign(team=["about money", "about software", "about money"])
+FIVE_CLASSES = SHOTS[:5].assign(
     ticket=["Refund me", "It crashes", "Where is it?", "Lost password", "Thanks!"],
     team=["billing", "technical", "shipping", "account", "praise"],
 )
 
 
 @pytest.fixture(scope="module")
-def plain():
+def reference():
     import torch
 
     torch.set_num_threads(1)
-    return Plain(MODEL)
+    return ReferenceModel(MODEL)
 
 
 @pytest.mark.parametrize(
     ("shots", "queries", "most"),
-    [(ALIKE, TICKETS[:2], 2), (FIVE, TICKETS[:1], 1)],
+    [(SAME_FIRST_TOKEN, TICKETS[:2], 2), (FIVE_CLASSES, TICKETS[:1], 1)],
     ids=["same first token", "five classes"],
 )
-def test_counts_equal_brute_force(plain, shots, queries, most):
+def test_counts_equal_brute_force(reference, shots, queries, most):
     queries = queries[["ticket"]]  # Their labels would be further classes.
     result = audit_table(shots, "team", model=f"hf:{MODEL}", queries=queries, max_rows=most)
-    assert_equal_counts(result, brute_force(plain.scores, shots, queries, most), most)
+    assert_equal_counts(result, brute_force(reference.scores, shots, queries, most), most)
 
 
 CHATML = "<|im_start|>user\n{ticket}<|im_end|>\n<|im_start|>assistant\n{team}<|im_end|>\n"
@@ -52,36 +59,49 @@ CHATML = "<|im_start|>user\n{ticket}<|im_end|>\n<|im_start|>assistant\n{team}<|i
 @pytest.mark.parametrize(
     "row", ["Ticket: {ticket}\nTeam: {team}\n\n", CHATML, None], ids=["plain", "ChatML", "chat"]
 )
-def test_plain_transformers_confirms_the_audit(plain, row, tmp_path, monkeypatch):
-    outside, seen, ask = copy.copy(plain), [], Tokens.ask
-    outside.chat, outside.row = row is None, row
-    monkeypatch.setattr(Tokens, "ask", lambda *given: seen.append(ask(*given)) or seen[-1])
+def test_plain_transformers_confirms_the_audit(reference, row, tmp_path, monkeypatch):
+    reference = copy.copy(reference)
+    reference.chat, reference.row = row is None, row
+    encode = PromptTokenizer.encode_with_classes
+    seen = []
+
+    def encode_and_record(*arguments):
+        seen.append(encode(*arguments))
+        return seen[-1]
+
+    monkeypatch.setattr(PromptTokenizer, "encode_with_classes", encode_and_record)
     (tmp_path / "row.txt").write_text(row or "")
     options = {"template": tmp_path / "row.txt"} if row else {"chat": True}
     result = audit_table(SHOTS, "team", model=f"hf:{MODEL}", queries=TICKETS, max_rows=1, **options)
     rows, classes = SHOTS.to_numpy().tolist(), ["billing", "technical"]
 
-    def answer(table, query):
-        assert outside.tokens(table, query) in [each.stem for each in seen]
-        return max(zip(outside.scores(table, query, classes), classes, strict=True))[1]
+    def predict(table, query):
+        assert reference.tokens(table, query) in [each.prefix for each in seen]
+        return max(zip(reference.scores(table, query, classes), classes, strict=True))[1]
 
     for query, found in zip(TICKETS.ticket, result.queries, strict=True):
-        assert answer(rows, query) == found.prediction
+        assert predict(rows, query) == found.prediction
         if found.at_most:
-            changed = answer(applied(SHOTS, found).to_numpy().tolist(), query)
+            changed = predict(applied(SHOTS, found).to_numpy().tolist(), query)
             assert found.prediction != changed == found.moved_prediction
-        for table in [rows, *edited(rows, 1, "label", classes)] * (found.at_least > 1):
-            assert answer(table, query) == found.prediction
-            assert row or outside.reply(table, query).lower().startswith(found.prediction)
+        if found.at_least <= 1:
+            continue
+        for table in [rows, *edited_tables(rows, 1, "label", classes)]:
+            assert predict(table, query) == found.prediction
+            if reference.chat:
+                assert reference.reply(table, query).lower().startswith(found.prediction)
     counts = [(found.at_least, found.at_most) for found in result.queries]
     assert any(count != (1, None) for count in counts)
 
 
-def write_gguf(plain, path, swapped=()):
-    """The float32 weights, in llama.cpp's format. It says each `swapped` word for the other."""
+def write_gguf(reference, path, swapped=()):
+    """Write the `reference` model's float32 weights to a `path` in llama.cpp's GGUF format.
+
+    If two words are `swapped`, the written model says each one in place of the other.
+    """
     import gguf
 
-    config, tokenizer = plain.network.config, plain.tokenizer
+    config, tokenizer = reference.network.config, reference.tokenizer
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -104,7 +124,7 @@ def write_gguf(plain, path, swapped=()):
     writer.add_add_bos_token(False)
     writer.add_chat_template(tokenizer.chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in plain.network.named_parameters():
+    for name, parameter in reference.network.named_parameters():
         values = parameter.detach().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves, and llama.cpp its neighbouring entries.
@@ -112,7 +132,7 @@ def write_gguf(plain, path, swapped=()):
             values = halves.swapaxes(1, 2).reshape(values.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values)
     if swapped:
-        output = plain.network.lm_head.weight.detach().numpy().copy()
+        output = reference.network.lm_head.weight.detach().numpy().copy()
         rows = [token for word in swapped for token in tokenizer.encode(word)]
         output[rows] = output[rows[::-1]]
         writer.add_tensor("output.weight", output)
@@ -124,7 +144,10 @@ def write_gguf(plain, path, swapped=()):
 
 @pytest.fixture(scope="module")
 def llama(request, tmp_path_factory):
-    """Starts a server, always with one address and one name for its weights."""
+    """A context manager that runs a llama.cpp server, and yields the audit's options for it.
+
+    The address and the name of the weights are the same each time, as if the server had restarted.
+    """
     if not (program := shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))):
         pytest.skip("Needs llama.cpp: put llama-server on the PATH, or name it in LLAMA_SERVER.")
     path, port = tmp_path_factory.mktemp("llama") / "model.gguf", free_port()
@@ -132,7 +155,7 @@ def llama(request, tmp_path_factory):
 
     @contextlib.contextmanager
     def start(swapped=()):
-        write_gguf(request.getfixturevalue("plain"), path, swapped)
+        write_gguf(request.getfixturevalue("reference"), path, swapped)
         with subprocess.Popen([program, "--model", path, *flags.split()]) as process:
 
             def is_ready():
@@ -153,6 +176,7 @@ def llama(request, tmp_path_factory):
 
 
 def counts(result):
+    """Return the prediction and both bounds for each query of an audit's `result`."""
     return [(query.prediction, query.at_least, query.at_most) for query in result.queries]
 
 
@@ -194,7 +218,7 @@ def test_llama_cpp_with_other_weights_is_audited_afresh(llama, tmp_path, monkeyp
         assert audit(server, tmp_path / "stopped") == new
 
 
-def test_a_class_that_only_the_queries_show_can_be_the_answer():
+def test_a_class_that_only_the_queries_show_can_be_predicted():
     shots = pd.DataFrame({"text": ["I loved it.", "Awful.", "Great fun.", "So dull."]})
     shots["label"] = ["positive", "negative"] * 2
     queries = pd.DataFrame({"text": ["I feel neutral about it."], "label": ["neutral"]})

@@ -10,19 +10,19 @@ from iclaudit.audit.families.common.openai_client import proxy_for
 from iclaudit.cli.main import run
 from language_models import TICKETS, assert_equal_counts, chat_messages, plain_prompt
 from mock_server import (
-    ASKED,
-    FEW,
+    FEW_SHOTS,
     KEY,
+    QUERIES,
     assert_no_proof,
     audit,
     expected,
-    said,
+    reported,
     serve_fixture,  # noqa: F401
 )
 from support import ROOT
 
 
-def test_the_sound_mock_gives_proofs_to_lose():
+def test_some_query_of_the_default_mock_withstands_one_flip():
     assert any(fewest != 1 for _, fewest, _ in expected())
 
 
@@ -34,13 +34,13 @@ def test_counts_equal_brute_force(serve, options):
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_classes_that_begin_alike_are_read_to_their_end(serve, chat):
-    shots = FEW.assign(team=["very good", "very bad", "very good", "fair", "very good"])
+    shots = FEW_SHOTS.assign(team=["very good", "very bad", "very good", "fair", "very good"])
     mock = serve(shots)
 
     def greedy(rows, query, classes):
         prompt, text = plain_prompt(rows, query), ""
-        while listing := mock.listing(prompt, text):
-            text += max(listing, key=listing.get)
+        while top := mock.top_logprobs(prompt, text):
+            text += max(top, key=top.get)
         return [name == text.strip() for name in classes]
 
     result = audit(mock, shots, max_rows=1, chat=chat)
@@ -50,7 +50,7 @@ def test_classes_that_begin_alike_are_read_to_their_end(serve, chat):
 def test_chat_turns_follow_the_system_prompt(serve):
     mock = serve()
     assert_equal_counts(audit(mock, chat=True, system="Sort.\n"), expected(), 2)
-    sent = chat_messages(FEW.to_numpy().tolist(), ASKED.ticket[0], "Sort.\n")
+    sent = chat_messages(FEW_SHOTS.to_numpy().tolist(), QUERIES.ticket[0], "Sort.\n")
     assert mock.requests[0]["messages"] == sent
 
 
@@ -62,9 +62,9 @@ def test_a_second_audit_of_one_model_starts_afresh(serve):
     mock = serve(completes=False)
     settings = AuditSettings.parse({"base_url": mock.url, "cache": "none"})
     model = adapt("openai:mock", settings, AuditState())
-    first = audit_table(FEW, "team", model=model, queries=ASKED, max_rows=1)
+    first = audit_table(FEW_SHOTS, "team", model=model, queries=QUERIES, max_rows=1)
     sent = len(mock.requests)
-    second = audit_table(FEW, "team", model=model, queries=ASKED, max_rows=1)
+    second = audit_table(FEW_SHOTS, "team", model=model, queries=QUERIES, max_rows=1)
     assert (second.notes, len(mock.requests)) == (first.notes, 2 * sent)
 
 
@@ -74,25 +74,30 @@ def test_a_server_of_chats_alone_gets_one_message(serve):
     assert "--one_message" in " ".join(result.notes)
 
 
-def capped(body):
+def caps_logprobs(body):
+    """Refuse a request for more than five top log-probabilities."""
     words = "Input validation error: `top_n_tokens` must be >= 0 and <= 5. Given: 20"
-    return body.get("top_logprobs", 0) > 5 and (422, words)
+    return (422, words) if body.get("top_logprobs", 0) > 5 else None
 
 
-def renamed(body):
+def rejects_max_tokens(body):
+    """Refuse a request that has `max_tokens`, and ask for `max_completion_tokens`."""
     words = "'max_tokens' is not supported. Use 'max_completion_tokens' instead."
-    return "max_tokens" in body and (400, words)
+    return (400, words) if "max_tokens" in body else None
 
 
-@pytest.mark.parametrize("refuses", [capped, renamed])
-def test_a_field_that_the_server_refuses_is_mended(serve, refuses):
+@pytest.mark.parametrize("refuses", [caps_logprobs, rejects_max_tokens])
+def test_a_field_that_the_server_refuses_is_adapted(serve, refuses):
     result = audit(serve(refuses=refuses), chat=True)
     assert_equal_counts(result, expected(), 2)
-    assert "asked for twice" not in said(result)
+    assert "asked for twice" not in reported(result)
 
 
 def test_a_server_without_temperature_0_gets_a_search_and_no_proof(serve):
-    mock = serve(refuses=lambda body: "temperature" in body and (400, "No 'temperature' of 0."))
+    def refuses(body):
+        return (400, "No 'temperature' of 0.") if "temperature" in body else None
+
+    mock = serve(refuses=refuses)
     result = audit(mock)
     assert [query.at_most for query in result.queries] == [each[1] for each in expected()]
     assert_no_proof(result, "refuses temperature 0")
@@ -100,7 +105,8 @@ def test_a_server_without_temperature_0_gets_a_search_and_no_proof(serve):
 
 def test_a_prompt_that_is_too_long_costs_only_its_edit(serve):
     def refuses(body):
-        return len(body["prompt"]) > 600 and (400, "The maximum context length is exceeded.")
+        is_too_long = len(body["prompt"]) > 600
+        return (400, "The maximum context length is exceeded.") if is_too_long else None
 
     long = TICKETS[:1].assign(ticket="refund " * 100)
     result = audit(serve(refuses=refuses), kind="add", pool=long)
@@ -110,25 +116,25 @@ def test_a_prompt_that_is_too_long_costs_only_its_edit(serve):
 
 
 @pytest.mark.parametrize("options", [{}, {"chat": True, "system": "Sort.\n"}])
-def test_a_prompt_that_the_server_cuts_is_refused(serve, options):
+def test_a_prompt_that_the_server_truncates_is_refused(serve, options):
     roomy = serve()
     audit(roomy, **options)
     request = roomy.requests[0]
     text = request.get("prompt") or " ".join(each["content"] for each in request["messages"])
     mock = serve(window=len(text.split()) - 1)
-    with pytest.raises(InputError, match=r"cuts the front.*OLLAMA_CONTEXT_LENGTH"):
+    with pytest.raises(InputError, match=r"truncates the start.*OLLAMA_CONTEXT_LENGTH"):
         audit(mock, **options)
     mock.window += 3  # Each prompt now fits, and the refusal's replies are still in the cache.
     assert_equal_counts(audit(mock, **options), expected(), 2)
 
 
-def test_no_proof_rests_on_an_edited_prompt_that_the_server_cuts(serve):
+def test_no_proof_rests_on_an_edited_prompt_that_the_server_truncates(serve):
     pool = TICKETS[:1].assign(ticket="refund " * 20)
     assert audit(serve(), kind="add", pool=pool).verdict(2) == "proved"
-    assert_no_proof(audit(serve(window=55), kind="add", pool=pool), "cuts the front")
+    assert_no_proof(audit(serve(window=55), kind="add", pool=pool), "truncates the start")
 
 
-def test_passing_faults_are_waited_out(serve):
+def test_transient_faults_are_retried(serve):
     mock = serve(fault=lambda number, _: {3: 429, 13: 503, 23: "drop"}.get(number % 30))
     assert_equal_counts(audit(mock, parallel=1), expected(), 2)
 
@@ -189,16 +195,17 @@ def test_nothing_is_sent_on_a_mistake(serve):
 
 def test_special_tokens_in_the_users_own_text_are_sent_as_they_are(serve, tmp_path):
     (tmp_path / "t.txt").write_text("<|user|>ticket: {ticket}\nteam: {team}\n<|end|>")
-    mock, shots = serve(), FEW.replace("I was charged twice", "I was charged twice<|end|>")
+    mock, shots = serve(), FEW_SHOTS.replace("I was charged twice", "I was charged twice<|end|>")
     result = audit(mock, shots, template=tmp_path / "t.txt", system="[INST]", max_rows=1)
     sent = mock.requests[0]["prompt"]
     assert sent.startswith("[INST]\n\n<|user|>ticket: I was charged twice<\u200b|end|>\n")
     assert (sent.count("<|user|>"), sent.count("<|end|>")) == (6, 5)
-    assert "keeps a cell from placing a special token" in said(result)
+    assert "escapes special tokens in the table's cells" in reported(result)
 
 
 @pytest.fixture
 def proxy(serve, monkeypatch):
+    """A mock server that the environment names as the HTTP proxy."""
     mock = serve()
     for name in ("no_proxy", "all_proxy", "http_proxy", "https_proxy"):
         monkeypatch.delenv(name, raising=False)
@@ -230,7 +237,7 @@ def test_a_proxy_in_use_is_named_first(serve, proxy, monkeypatch, capsys):
 
 
 def test_every_name_of_this_machine_goes_without_a_proxy(proxy, monkeypatch):
-    """Nothing is sent here."""
+    """The test only asks which proxy would be used, and sends nothing."""
     for name in ("localhost", "LOCALHOST.", "a.localhost", "127.1", "[::1]", "0.0.0.0"):
         assert proxy_for(f"http://{name}:8080/v1") is None
     assert proxy_for("http://localhost.invalid/v1")
@@ -239,10 +246,12 @@ def test_every_name_of_this_machine_goes_without_a_proxy(proxy, monkeypatch):
 
 
 def test_the_command_keeps_the_key_and_special_tokens_out(serve, tmp_path, capsys, monkeypatch):
-    mock = serve(fault=lambda _, listing: listing.update({KEY: -20.0}))
-    monkeypatch.setattr("iclaudit.audit.families.language.server.Server.finish", lambda _: None)
+    mock = serve(fault=lambda _, top: top.update({KEY: -20.0}))
+    monkeypatch.setattr(
+        "iclaudit.audit.families.language.endpoint.CompletionEndpoint.finish", lambda _: None
+    )
     endings = ["<|im_end|>", "</s>", "[INST]", "<end_of_turn>", "a<b"]
-    shots = FEW.assign(ticket=FEW.ticket + endings)
+    shots = FEW_SHOTS.assign(ticket=FEW_SHOTS.ticket + endings)
     shots.to_csv(tmp_path / "shots.csv", index=False)
     flags = ["--model=openai:m", f"--base_url={mock.url}", f"--out={tmp_path}/out", "--show_prompt"]
     flags += ["--label=team", "--holdout=all", "--max_rows=1"]

@@ -1,25 +1,28 @@
-"""From a context and its queries to prompts: plain text, or the messages of a chat."""
+"""The construction of few-shot prompts from a table's rows, as plain text or as chat messages."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from iclaudit.audit.families.language.replies import Reader
+from iclaudit.audit.families.language.class_matching import ClassMatcher
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Context, Floats
 
 MAX_TEMPLATE_BYTES = 100_000
-_TOKEN = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
+# A doubled brace, or a pair of braces on one line, whose content is captured.
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
 
 
 class Message(NamedTuple):
+    """One message of a chat, whose `role` is "system", "user" or "assistant"."""
+
     role: str
     content: str
 
@@ -27,68 +30,120 @@ class Message(NamedTuple):
 Prompt = str | tuple[Message, ...]
 
 
-class Asked(NamedTuple):
-    """`query` is the query's own part of the prompt, which no edit changes."""
+class QueryPrompt(NamedTuple):
+    """The few-shot prompt for one query, with what is needed to interpret the model's reply.
+
+    Attributes:
+        prompt: The examples, followed by the query.
+        query_text: The query's own part of the prompt. No edit changes it, so it identifies the
+            query across edits.
+        matcher: The classes, and the rules by which one is read from a reply.
+        may_support_proof: Whether a lower bound may rest on the prediction for this prompt. That is
+            not so for a prompt that only measures accuracy.
+    """
 
     prompt: Prompt
-    query: str
-    reader: Reader
-    may_prove: bool = True  # Whether a proof may rest on its answer.
+    query_text: str
+    matcher: ClassMatcher
+    may_support_proof: bool = True
 
 
-class _Cell(str):
-    """Text from a table. All other text in a prompt is the user's own."""
+class _CellText(str):
+    """A string marked as coming from a table's cell, and so untrusted, unlike a template's text."""
 
 
-def size(prompt: Prompt) -> int:
-    text = prompt if isinstance(prompt, str) else "".join(content for _, content in prompt)
+def size_in_bytes(prompt: Prompt) -> int:
+    """Return the length in UTF-8 of a plain `prompt`, or of all the messages of a chat."""
+    text = prompt if isinstance(prompt, str) else "".join(message.content for message in prompt)
     return len(text.encode(errors="replace"))
 
 
 @dataclasses.dataclass(frozen=True)
-class Template:
-    """A row's form. `parts` lead up to the label: text, or a feature's place. `ending` follows."""
+class RowTemplate:
+    """A parsed template that says how one row of a table is written as an example in a prompt.
+
+    Attributes:
+        parts: All that comes before the label. A string is literal text, and an integer is the
+            index of the feature whose cell goes there.
+        ending: The literal text that follows the label.
+    """
 
     parts: tuple[str | int, ...]
     ending: str
 
     @classmethod
-    def parse(cls, text: str | None, names: Sequence[str]) -> "Template":
-        """`names` are the columns, the label last. Without a `text`, each gets a line.
+    def parse(cls, text: str | None, names: Sequence[str]) -> "RowTemplate":
+        """Parse a template with `{column}` placeholders, of which the label's comes last.
 
-        Braces around anything but a name are text, so that a template may be JSON.
+        A doubled brace stands for one. Braces around anything that does not look like a name are
+        literal text too, so that a template may be JSON.
+
+        Args:
+            text: The template, or None for one line `column: value` for each column.
+            names: The names of the columns, the label last.
+
+        Raises:
+            InputError: If a placeholder names no column, the label is not the last placeholder or
+                is repeated, or no feature has a placeholder.
         """
-        if text is None:
-            lines = [part for at, name in enumerate(names[:-1]) for part in (f"{name}: ", at, "\n")]
-            return cls((*lines, f"{names[-1]}: "), "\n\n")
         parts: list[str | int] = []
+        if text is None:
+            for index, name in enumerate(names[:-1]):
+                parts += [f"{name}: ", index, "\n"]
+            return cls((*parts, f"{names[-1]}: "), "\n\n")
         end = 0
-        for match in _TOKEN.finditer(text):
-            inner, literal = match[1], match[0] if match[1] else match[0][0]
-            if inner and inner not in names and re.fullmatch(r"\w[\w -]*", inner):
-                raise InputError(
-                    f"The template has the place {match[0]}, but the audit has no such column. "
-                    f"{suggest(inner, names)} For the braces themselves, double them."
-                )
-            parts += [text[end : match.start()], names.index(inner) if inner in names else literal]
+        for match in _BRACES.finditer(text):
+            parts += [text[end : match.start()], _template_part(match, names)]
             end = match.end()
         parts.append(text[end:])
-        label, places = len(names) - 1, [part for part in parts if isinstance(part, int)]
-        if places.count(label) != 1 or places[-1] != label or len(places) < 2:
+        label = len(names) - 1
+        placeholders = [part for part in parts if isinstance(part, int)]
+        if placeholders.count(label) != 1 or placeholders[-1] != label or len(placeholders) < 2:
             raise InputError(
-                f"The template needs a place such as {{{names[0]}}}, and {{{names[-1]}}} once, "
-                "as its last place."
+                f"The --template file needs a placeholder for a feature, such as {{{names[0]}}}, "
+                f"and it needs {{{names[-1]}}} once, as its last placeholder."
             )
-        cut = parts.index(label)
-        return cls(tuple(parts[:cut]), "".join(map(str, parts[cut + 1 :])))
+        label_index = parts.index(label)
+        return cls(tuple(parts[:label_index]), "".join(map(str, parts[label_index + 1 :])))
 
     @property
-    def gap(self) -> str:
-        """The space before the label. Tokenizers join it to the next word, so it goes there."""
+    def space_before_label(self) -> str:
+        """The space that the template has just before the label, or "" if it has none.
+
+        Tokenizers join a space to the next word, so it belongs to the class and not to the prompt.
+        """
         return " " if str(self.parts[-1]).endswith(" ") else ""
 
 
+def _template_part(braces: re.Match[str], names: Sequence[str]) -> str | int:
+    """Return what some braces in a template stand for: a column's index, or literal text.
+
+    Args:
+        braces: A match of a doubled brace, or of a pair of braces and their content.
+        names: The names of the columns.
+
+    Raises:
+        InputError: If the content looks like a name, but no column has that name.
+    """
+    content = braces[1]
+    if content is None:
+        return braces[0][0]
+    if content in names:
+        return names.index(content)
+    if re.fullmatch(r"\w[\w -]*", content):
+        raise InputError(
+            f"The --template file has the placeholder {braces[0]}, but the audit has no such "
+            f"column. {suggest(content, names)} To write a literal brace, double it."
+        )
+    return braces[0]
+
+
 def read_template(path: Path) -> str:
+    """Return the text of the template file at `path`.
+
+    Raises:
+        InputError: If the file cannot be read, is too large, or is not UTF-8.
+    """
     try:
         if path.stat().st_size > MAX_TEMPLATE_BYTES:
             raise InputError(f"The template {path} has more than {MAX_TEMPLATE_BYTES:,} bytes.")
@@ -101,79 +156,130 @@ def read_template(path: Path) -> str:
         ) from None
 
 
-def _before_label(template: Template, context: Context, row: Floats) -> list[str]:
-    spelled = (column.spell(cell) for column, cell in zip(context.features, row, strict=True))
-    cells = [_Cell("" if cell is None else cell) for cell in spelled]
+def _pieces_before_label(template: RowTemplate, context: Context, row: Floats) -> list[str]:
+    """Fill a template with one row's features, and return the pieces of text up to the label.
+
+    Args:
+        template: The template to fill.
+        context: The rows whose columns decode the features.
+        row: [features]. A missing value is written as nothing.
+    """
+    values = (column.spell(cell) for column, cell in zip(context.features, row, strict=True))
+    cells = [_CellText("" if value is None else value) for value in values]
     return [part if isinstance(part, str) else cells[part] for part in template.parts]
 
 
-class Writer:
-    """One audit's prompts. It keeps no columns, since an edit or a vote may code texts anew.
+class PromptBuilder:
+    """The builder of one audit's few-shot prompts, which keeps cells from injecting special tokens.
 
-    A `special` token in which a cell has any part goes through `disarm`.
+    It stores no columns between calls, since an edit or an ensemble may encode the texts anew.
+
+    Args:
+        template: The text of the row template, or None for the default one.
+        settings: The audit's settings, which give the system prompt and the layout.
+        special_token_pattern: The pattern of the model's special tokens, such as `<|end|>`.
+        escape: A function that makes a special token plain text. It is applied to each one that
+            comes from a cell, even in part.
+
+    Attributes:
+        layout: "text" for a plain completion, "message" for all the text as one chat message, or
+            "turns" for a user's and an assistant's message for each example.
+        has_escaped_tokens: Whether a special token from a cell has been escaped in this audit.
+        notes: The warnings for the user about the template, as of the latest `build`.
     """
 
     def __init__(
         self,
         template: str | None,
         settings: AuditSettings,
-        special: re.Pattern[str],
-        disarm: Callable[[str], str],
+        special_token_pattern: re.Pattern[str],
+        escape: Callable[[str], str],
     ) -> None:
         self._template = template
         self._system = settings.system
-        self._special = special
-        self._disarm = disarm
-        self._reader = functools.cache(Reader)
-        self.layout = "turns" if settings.chat else "message" if settings.one_message else "text"
-        self.has_disarmed = False
+        self._special_token_pattern = special_token_pattern
+        self._escape = escape
+        self._matcher_for = functools.cache(ClassMatcher)
+        self.layout: Literal["text", "message", "turns"] = "text"
+        if settings.chat:
+            self.layout = "turns"
+        elif settings.one_message:
+            self.layout = "message"
+        self.has_escaped_tokens = False
         self.notes: list[str] = []
 
     @property
     def is_chat(self) -> bool:
+        """Whether the prompts are chat messages, and not plain text to complete."""
         return self.layout != "text"
 
-    def _joined(self, pieces: Sequence[str]) -> str:
+    def _join_and_escape(self, pieces: Sequence[str]) -> str:
+        """Join `pieces` of text, and escape each special token that overlaps a table's cell."""
         text = "".join(pieces)
-        if not self._special.search(text):
+        if not self._special_token_pattern.search(text):
             return text
-        in_cell = np.repeat([isinstance(each, _Cell) for each in pieces], list(map(len, pieces)))
+        is_cell = [isinstance(piece, _CellText) for piece in pieces]
+        character_is_from_cell = np.repeat(is_cell, list(map(len, pieces)))
 
-        def guarded(match: re.Match[str]) -> str:
-            if not in_cell[match.start() : match.end()].any():
+        def escape_if_from_cell(match: re.Match[str]) -> str:
+            if not character_is_from_cell[match.start() : match.end()].any():
                 return match[0]
-            self.has_disarmed = True
-            return self._disarm(match[0])
+            self.has_escaped_tokens = True
+            return self._escape(match[0])
 
-        return self._special.sub(guarded, text)
+        return self._special_token_pattern.sub(escape_if_from_cell, text)
 
-    def write(self, context: Context, queries: Floats) -> list[Asked]:
-        template = Template.parse(self._template, [column.name for column in context.columns])
-        self.notes = list(self._notes(template, context))
-        gap = "" if self.is_chat else template.gap
-        answers = tuple(f"{gap}{value}" for value in context.classes)
-        reader = self._reader(answers, is_chat=self.is_chat)
-        opening = [Message("system", self._system)] if self._system else []
-        examples = [f"{self._system}\n\n"] if self._system and not self.is_chat else []
-        for row, position in zip(context.x, context.y, strict=True):
-            question = _before_label(template, context, row)
-            label = _Cell(context.label.spell(position))
+    def build(self, context: Context, queries: Floats) -> list[QueryPrompt]:
+        """Return a prompt for each query: the context's rows as examples, and then that query.
+
+        Args:
+            context: The examples, in the order in which they are written.
+            queries: [queries, features].
+        """
+        template = RowTemplate.parse(self._template, [column.name for column in context.columns])
+        self.notes = list(self._template_warnings(template, context))
+        space = "" if self.is_chat else template.space_before_label
+        class_texts = tuple(f"{space}{value}" for value in context.classes)
+        matcher = self._matcher_for(class_texts, is_chat=self.is_chat)
+
+        # What all queries share is either whole messages, or text that the query's own continues.
+        shared_messages: list[Message] = []
+        shared_text: list[str] = []
+        if self._system and self.is_chat:
+            shared_messages.append(Message("system", self._system))
+        elif self._system:
+            shared_text.append(f"{self._system}\n\n")
+        for row, class_index in zip(context.x, context.y, strict=True):
+            features = _pieces_before_label(template, context, row)
+            label = _CellText(context.label.spell(class_index))
             if self.layout == "turns":
-                opening.append(Message("user", self._joined(question).rstrip()))
-                opening.append(Message("assistant", self._joined([label])))
+                shared_messages.append(Message("user", self._join_and_escape(features).rstrip()))
+                shared_messages.append(Message("assistant", self._join_and_escape([label])))
             else:
-                examples += [*question, label, template.ending]
-        asked = []
-        for row in queries:
-            query = _before_label(template, context, row)
-            text = self._joined([*examples, *query]).removesuffix(template.gap)
-            last = Message("user", text.rstrip() if self.layout == "turns" else text)
-            asked.append(Asked((*opening, last) if self.is_chat else text, "".join(query), reader))
-        return asked
+                shared_text += [*features, label, template.ending]
 
-    def _notes(self, template: Template, context: Context) -> Iterator[str]:
-        unused = [c.name for at, c in enumerate(context.features) if at not in template.parts]
+        prompts = []
+        for row in queries:
+            query = _pieces_before_label(template, context, row)
+            text = self._join_and_escape([*shared_text, *query])
+            text = text.removesuffix(template.space_before_label)
+            if self.layout == "turns":
+                text = text.rstrip()
+            prompt = (*shared_messages, Message("user", text)) if self.is_chat else text
+            prompts.append(QueryPrompt(prompt, "".join(query), matcher))
+        return prompts
+
+    def _template_warnings(self, template: RowTemplate, context: Context) -> Iterator[str]:
+        """Yield a warning if the `template` omits a feature, or puts nothing between examples."""
+        unused = [
+            column.name
+            for index, column in enumerate(context.features)
+            if index not in template.parts
+        ]
         if unused:
             yield f"The template leaves out {wording.listing(unused)}."
         if not template.ending and self.layout != "turns":
-            yield "The template ends at the label, so each row runs straight into the next."
+            yield (
+                "The template ends at the label, so each row runs straight into the next. "
+                "To separate the rows, end the --template file with a line break."
+            )

@@ -1,189 +1,133 @@
-"""What a server said, the class that it names, and how nearly it said something else."""
+"""The parsing of an OpenAI-compatible server's response into its text and log-probabilities."""
 
 import math
-import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+# The likeliest next tokens at one position, with their log-probabilities.
+TopLogprobs = dict[str, float]
+# One step of decoding: the token that was chosen, and the likeliest ones, which include it.
+DecodingStep = tuple[str, TopLogprobs]
 
-from iclaudit.tables.context import Floats
-
-Listing = dict[str, float]  # The likeliest next tokens, with their log-probabilities.
-
-_MOST_STEPS = 8
-_LOWEST = -90.0  # Servers write -100 or -9999 for a value that they did not compute.
-_SAME = 0.01
-_THOUGHT_OPENS, _THOUGHT_ENDS = "<think>", "</think>"
-_MARKS = "\"'`*_#>([“‘«"
-_LEAD = rf"[\s{re.escape(_MARKS)}]*"
-_DENIAL = re.compile(r"\b(no|not|never|neither|cannot)\b|n['’]t\b", re.IGNORECASE)
+_MAX_STEPS = 8
+_MIN_LOGPROB = -90.0  # Servers write -100 or -9999 for a value that they did not compute.
+_LOGPROB_TOLERANCE = 0.01  # Two reports of one token's log-probability may differ by this much.
+_THINKING_START, _THINKING_END = "<think>", "</think>"
 
 
 class Reply(NamedTuple):
-    """`steps` has the text's first tokens with their listings, as far as the server gives any."""
+    """A language model's reply to one request, as a server reported it.
+
+    The disk cache stores the fields as a list, so their order must stay.
+
+    Attributes:
+        text: The generated text, without any thinking.
+        steps: The text's first tokens, each with the top log-probabilities at its position, as far
+            as the server gave usable ones.
+        is_truncated: Whether generation stopped at the request's limit on tokens.
+        has_thinking: Whether the model produced reasoning before its text.
+        prompt_tokens: The server's count of the prompt's tokens, or 0 if it gave none.
+        model: The server's own name for the model.
+        fingerprint: The `system_fingerprint`, which identifies the server's build.
+    """
 
     text: str
-    steps: list[tuple[str, Listing]]
-    is_cut: bool = False  # Whether it ran into the limit on its tokens.
-    thinks: bool = False
+    steps: list[DecodingStep]
+    is_truncated: bool = False
+    has_thinking: bool = False
     prompt_tokens: int = 0
-    model: str = ""  # The server's own name for the model.
+    model: str = ""
     fingerprint: str = ""
 
     @classmethod
     def parse(cls, body: Any) -> "Reply":
-        """Raises LookupError, TypeError, ValueError or AttributeError on anything else."""
-        choice, usage = body["choices"][0], body.get("usage") or {}
+        """Return the reply in the JSON `body` of a completion or of a chat completion.
+
+        A malformed body raises LookupError, TypeError, ValueError or AttributeError.
+        """
+        choice = body["choices"][0]
+        usage = body.get("usage") or {}
         message = choice.get("message") or {"content": choice["text"]}
         text = str(message.get("content") or message.get("refusal") or "")
-        thinks = bool(
+        has_thinking = bool(
             message.get("reasoning_content")
             or message.get("reasoning")
             or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-            or after_thought(text) != text
+            or strip_thinking(text) != text
         )
         return cls(
-            text=after_thought(text),
-            steps=[] if thinks else _steps(choice.get("logprobs") or {}),
-            is_cut=choice.get("finish_reason") == "length",
-            thinks=thinks,
+            text=strip_thinking(text),
+            steps=[] if has_thinking else _parse_steps(choice.get("logprobs") or {}),
+            is_truncated=choice.get("finish_reason") == "length",
+            has_thinking=has_thinking,
             prompt_tokens=max(int(usage.get("prompt_tokens") or 0), 0),
             model=str(body.get("model") or ""),
             fingerprint=str(body.get("system_fingerprint") or ""),
         )
 
-    def shift(self, other: "Reply") -> float:
-        """The most by which any listed token's log-probability differs between two replies."""
-        most = 0.0
-        for (token, first), (other_token, second) in zip(self.steps, other.steps, strict=False):
-            for one, two in ((first, second), (second, first)):
-                floor = min(two.values())
-                most = max(most, *(value - two.get(each, floor) for each, value in one.items()))
-            if token != other_token:  # From here on they continue different texts.
+    def max_logprob_difference(self, other: "Reply") -> float:
+        """Return the largest change of a token's log-probability from this reply to an `other`.
+
+        A token that only one reply lists is compared with the lowest value in the other's list,
+        which is the most that it can have there. The comparison ends where the texts diverge.
+        """
+        largest = 0.0
+        for (token, top), (other_token, other_top) in zip(self.steps, other.steps, strict=False):
+            for first, second in ((top, other_top), (other_top, top)):
+                lowest = min(second.values())
+                for candidate, logprob in first.items():
+                    largest = max(largest, logprob - second.get(candidate, lowest))
+            if token != other_token:
                 break
-        return most
+        return largest
 
 
-def after_thought(text: str) -> str:
-    """What a model that thinks aloud says in the end; nothing if it never got there."""
-    said = text.rpartition(_THOUGHT_ENDS)[2]
-    return "" if said.lstrip().startswith(_THOUGHT_OPENS) else said
+def strip_thinking(text: str) -> str:
+    """Return the `text` after a model's `<think>` block, or "" if that block never ends."""
+    rest = text.rpartition(_THINKING_END)[2]
+    return "" if rest.lstrip().startswith(_THINKING_START) else rest
 
 
-def _steps(given: Any) -> list[tuple[str, Listing]]:
-    if "content" in given:
-        found = [
+def _parse_steps(logprobs: Any) -> list[DecodingStep]:
+    """Return a reply's first tokens with their top log-probabilities, up to any inconsistent one.
+
+    Args:
+        logprobs: The `logprobs` field of a response, in the format of either the chat API or the
+            completions API.
+    """
+    if "content" in logprobs:
+        raw_steps = [
             (
                 step["token"],
                 step.get("logprob"),
                 [(top["token"], top["logprob"]) for top in step.get("top_logprobs") or ()],
             )
-            for step in given["content"] or ()
+            for step in logprobs["content"] or ()
         ]
     else:
-        tokens = given.get("tokens") or []
-        own = given.get("token_logprobs") or [None] * len(tokens)
-        tops = [list((top or {}).items()) for top in given.get("top_logprobs") or ()]
-        found = list(zip(tokens, own, tops, strict=False))
+        tokens = logprobs.get("tokens") or []
+        token_logprobs = logprobs.get("token_logprobs") or [None] * len(tokens)
+        tops = [list((top or {}).items()) for top in logprobs.get("top_logprobs") or ()]
+        raw_steps = list(zip(tokens, token_logprobs, tops, strict=False))
     steps = []
-    for token, value, pairs in found[:_MOST_STEPS]:
-        listing = _listing(pairs)
-        # vLLM has listed two tokens under one key, so a listing may misstate even the one chosen.
-        if token not in listing or (value is not None and abs(listing[token] - value) > _SAME):
+    for token, logprob, pairs in raw_steps[:_MAX_STEPS]:
+        top_logprobs = _parse_top_logprobs(pairs)
+        if token not in top_logprobs:
             break
-        steps.append((str(token), listing))
+        # vLLM has listed two tokens under one key, so a list may misstate even the chosen token.
+        if logprob is not None and abs(top_logprobs[token] - logprob) > _LOGPROB_TOLERANCE:
+            break
+        steps.append((str(token), top_logprobs))
     return steps
 
 
-def _listing(pairs: Any) -> Listing:
-    known = [(str(t), float(p)) for t, p in pairs if p is not None and _LOWEST < p < math.inf]
-    return dict(sorted(known, key=lambda pair: pair[1]))  # Of equal spellings, the likeliest.
+def _parse_top_logprobs(pairs: Any) -> TopLogprobs:
+    """Return (token, log-probability) `pairs` as a dictionary, without any placeholder values.
 
-
-class Named(NamedTuple):
-    position: int | None  # None if the reply is no class.
-    is_inside: bool = False  # Whether other words come before the class.
-
-
-def _squeezed(text: str) -> str:
-    # Some servers list tokens in their vocabulary's spelling, where these two are spaces.
-    return re.sub(r"[\s▁Ġ]", "", text).lstrip(_MARKS).casefold()
-
-
-class Reader:
-    """A chat's reply is read whole. Plain text runs on into further rows, so only its start is."""
-
-    def __init__(self, answers: Sequence[str], *, is_chat: bool) -> None:
-        self.answers = answers  # Each class as it would follow a prompt.
-        self._names = [answer.strip() for answer in answers]
-        self._squeezed = [_squeezed(name) for name in self._names]
-        self.is_chat = is_chat
-        longest_first = sorted(self._names, key=len, reverse=True)
-        spaced = (r"[^\S\n]*".join(map(re.escape, name.split())) for name in longest_first)
-        name = rf"(?<![^\W_]|-)({'|'.join(spaced)})(?![^\W_]|[_-]\w|[.,]\d)"
-        self._anywhere = re.compile(name, re.IGNORECASE)
-        self._at_start = re.compile(rf"{_LEAD}?{name}", re.IGNORECASE)
-
-    def _position(self, words: str) -> int | None:
-        """Of classes that differ only in case or spacing, one must be spelled exactly."""
-        if words in self._names:
-            return self._names.index(words)
-        alike = [at for at, name in enumerate(self._squeezed) if name == _squeezed(words)]
-        return alike[0] if len(alike) == 1 else None
-
-    def name(self, text: str, *, is_cut: bool = False) -> Named:
-        """The class that a reply begins with, or the one that a whole sentence names."""
-        start = self._at_start.match(text)
-        if start:
-            rest_of_line = text[start.end() :].partition("\n")[0]
-            if not self.is_chat or not re.search(r"\w", rest_of_line):
-                return Named(self._position(start[1]))
-        found = list(self._anywhere.finditer(text)) if self.is_chat else []
-        if len({self._position(each[1]) for each in found}) != 1:
-            return Named(None)
-        if not start and (is_cut or _DENIAL.search(text, 0, found[0].start())):
-            return Named(None)
-        return Named(self._position(found[0][1]), is_inside=not start)
-
-    def _open_after(self, text: str) -> set[int]:
-        """The classes that a reply which begins so may turn out to name."""
-        said, start = _squeezed(text), self._at_start.match(text)
-        unfinished = {at for at, name in enumerate(self._squeezed) if name.startswith(said)}
-        if "\n" in text.lstrip():
-            unfinished.clear()
-        whole = self._position(start[1]) if start else None
-        return unfinished if whole is None else unfinished | {whole}
-
-    def is_settled(self, text: str) -> bool:
-        """Whether nothing that follows can change the class that plain text begins with."""
-        if self.is_chat or not text.strip():
-            return False
-        start = self._at_start.match(text)
-        if start is None:
-            return not self._open_after(text)
-        return start.end() + 1 < len(text) and len(self._open_after(text)) <= 1
-
-    def leads(self, steps: Sequence[tuple[str, Listing]], own: int) -> Floats | None:
-        """By how much the reply's tokens led any that turn to each class, and last to no class.
-
-        The reply's own class has infinity. None if the steps do not show that it won.
-        """
-        count, said = len(self._names), ""
-        leads = np.full(count + 1, np.inf)
-        for token, listing in steps:
-            # A token that is not listed is no likelier than the last that is, nor than all others.
-            rest = max(1 - sum(map(math.exp, listing.values())), 1e-6)
-            rivals = np.full(count + 1, -np.inf)
-            rivals[[*self._open_after(said), count]] = min(*listing.values(), math.log(rest))
-            for rival, value in listing.items():
-                if rival != token:
-                    turns = list(self._open_after(said + rival)) or [count]
-                    rivals[turns] = np.maximum(rivals[turns], value)
-            leads = np.minimum(leads, listing[token] - rivals)
-            said += token
-            start = self._at_start.match(said)
-            if start and start.end() < len(said) and self._open_after(said) == {own}:
-                break
-        leads[own] = np.inf
-        return leads if self._open_after(said) == {own} else None
+    If several tokens have the same text, the highest of their values is kept.
+    """
+    computed = [
+        (str(token), float(logprob))
+        for token, logprob in pairs
+        if logprob is not None and _MIN_LOGPROB < logprob < math.inf
+    ]
+    return dict(sorted(computed, key=lambda pair: pair[1]))

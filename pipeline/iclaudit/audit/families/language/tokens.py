@@ -1,4 +1,4 @@
-"""From prompts to the tokens that transformers would give, but a cell places no special one."""
+"""The tokenization of prompts and class names, in which no table cell becomes a special token."""
 
 import re
 from collections.abc import Sequence
@@ -9,73 +9,114 @@ import jinja2
 from iclaudit.audit.families.language.prompts import Message, Prompt
 from iclaudit.support.errors import InputError
 
-# No tokenizer's choice at the end of a text depends on what lies further back than this.
-_TAIL = 16
-_MARK = "\U0010fffd"  # A private character, between two of which hidden text stands in hexadecimal.
-_HIDDEN = re.compile(f"{_MARK}((?:[0-9a-f]{{2}})+){_MARK}")
-_ANY_REPLY = "Xq7"
+# No tokenizer's choice at the end of a text depends on what lies more tokens back than this.
+_LOOKBACK_TOKENS = 16
+# Hidden text is written in hexadecimal between two copies of this private-use character.
+_MARKER = "\U0010fffd"
+_HIDDEN_TEXT = re.compile(f"{_MARKER}((?:[0-9a-f]{{2}})+){_MARKER}")
+# A made-up message, which is easy to find in what a chat template renders.
+_PROBE_TEXT = "Xq7"
 
 
-class Ask(NamedTuple):
-    """A prompt's tokens, and for each class those that follow.
+class TokenizedPrompt(NamedTuple):
+    """The token ids of a prompt, and for each class the token ids that would continue it.
 
-    `fused` are the prompt's last tokens, if a class changes them. `stem` is without those.
-    With `reads_on`, the token after each whole class is wanted too.
+    Attributes:
+        prefix: The prompt's tokens, up to the first one that some class would change.
+        continuations: For each class, the tokens that follow the `prefix` when it is written out.
+        merged_tail: The prompt's own tokens after the `prefix`. There are some only if the
+            tokenizer merges the end of the prompt with the start of a class.
+        wants_next_token: Whether the likeliest token after each whole class is wanted too.
     """
 
-    stem: list[int]
-    endings: list[tuple[int, ...]]
-    fused: tuple[int, ...] = ()
-    reads_on: bool = False
+    prefix: list[int]
+    continuations: list[tuple[int, ...]]
+    merged_tail: tuple[int, ...] = ()
+    wants_next_token: bool = False
 
     @property
     def length(self) -> int:
-        return len(self.stem) + max(map(len, self.endings))
+        """The number of tokens in the prompt together with its longest class."""
+        return len(self.prefix) + max(map(len, self.continuations))
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    unequal = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return next(unequal, min(len(first), len(second)))
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the number of leading tokens in which the sequences `first` and `second` agree."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 def hide(text: str) -> str:
-    """Keeps special text from a chat template and the tokenizer, until `Tokens.encode` is ready."""
-    return f"{_MARK}{text.encode().hex()}{_MARK}"
+    """Encode `text` in hexadecimal, so that no chat template or tokenizer sees a special token.
+
+    `PromptTokenizer.encode` restores the text, and tokenizes it as ordinary characters.
+    """
+    return f"{_MARKER}{text.encode().hex()}{_MARKER}"
 
 
-def _reveal(hidden: str) -> str:
-    return bytes.fromhex(hidden).decode(errors="replace")
+def _reveal(hexadecimal: str) -> str:
+    return bytes.fromhex(hexadecimal).decode(errors="replace")
 
 
-class Tokens:
+class PromptTokenizer:
+    """A wrapper of a Hugging Face tokenizer that encodes prompts, chats and the classes after them.
+
+    It gives the tokens that transformers would give, except that text passed through `hide` never
+    becomes a special token.
+
+    Args:
+        tokenizer: The model's tokenizer, with any chat template.
+
+    Attributes:
+        special_token_pattern: The pattern of the text that must be hidden if a cell holds it: the
+            tokenizer's special tokens, and the character that marks hidden text.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
-        self._special = {token.content: at for at, token in added if token.special}
-        self._special |= zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
-        self._forbidden = set(self._special.values()) - {tokenizer.unk_token_id}
-        longest_first = sorted([*self._special, _MARK], key=len, reverse=True)
-        self.special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        # Some tokenizers open a text with a token, and some close it too, as a prompt must not.
-        marked, bare = tokenizer.encode("a"), self._encode("a", as_text=False)
-        self._opening = marked[: marked.index(bare[0])] if bare else []
-        self._endings: dict[tuple[Any, ...], tuple[int, list[tuple[int, ...]]]] = {}
-
-    def _encode(self, text: str, *, as_text: bool) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
+        self._special_ids = {token.content: token_id for token_id, token in added if token.special}
+        self._special_ids.update(
+            zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
         )
-        if as_text and (found := self._forbidden.intersection(tokens)):
+        self._forbidden_ids = set(self._special_ids.values()) - {tokenizer.unk_token_id}
+        longest_first = sorted([*self._special_ids, _MARKER], key=len, reverse=True)
+        self.special_token_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        # Some tokenizers add a token before a text, and some add one after it too. A prompt is to
+        # be continued, so it gets only those that come before.
+        wrapped, bare = tokenizer.encode("a"), self._encode_text("a", as_plain_text=False)
+        self._start_tokens = wrapped[: wrapped.index(bare[0])] if bare else []
+        self._continuation_cache: dict[tuple[Any, ...], tuple[int, list[tuple[int, ...]]]] = {}
+
+    def _encode_text(self, text: str, *, as_plain_text: bool) -> list[int]:
+        """Return the token ids of a text, with no start or end token added.
+
+        Args:
+            text: The text to tokenize.
+            as_plain_text: Whether to split special tokens into ordinary ones.
+
+        Raises:
+            InputError: If the text is to be plain, but the tokenizer cannot split a special token.
+        """
+        tokens: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=as_plain_text, verbose=False
+        )
+        if not as_plain_text:
+            return tokens
+        if forbidden := self._forbidden_ids.intersection(tokens):
             raise InputError(
-                f"A cell holds {self._tokenizer.decode([min(found)])!r}, which this model's "
-                "tokenizer can only read as a special token. Take it out."
+                f"A cell holds {self._tokenizer.decode([min(forbidden)])!r}, which this model's "
+                "tokenizer can only read as a special token. Remove that text from the table."
             )
         return tokens
 
-    def _render(self, prompt: Sequence[Message], **options: bool) -> str:
+    def _apply_chat_template(self, chat: Sequence[Message], **options: bool) -> str:
+        """Return a `chat` as the text that the model's chat template renders with the `options`."""
         if not self._tokenizer.chat_template:
             raise InputError("This model has no chat template. Leave out --chat and --one_message.")
-        messages = [message._asdict() for message in prompt]
+        messages = [message._asdict() for message in chat]
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except jinja2.TemplateError as error:
@@ -84,63 +125,110 @@ class Tokens:
                 "prompt, leave out --system."
             ) from None
 
-    def _text(self, prompt: Prompt) -> str:
+    def _as_text(self, prompt: Prompt) -> str:
+        """Return a plain `prompt` as it is, or a chat rendered up to the reply, thinking off."""
         if isinstance(prompt, str):
             return prompt
-        return self._render(prompt, add_generation_prompt=True, enable_thinking=False)
+        return self._apply_chat_template(prompt, add_generation_prompt=True, enable_thinking=False)
 
     def thinks_by_default(self) -> bool:
-        chat = (Message("user", _ANY_REPLY),)
-        return self._text(chat) != self._render(chat, add_generation_prompt=True)
+        """Return whether passing `enable_thinking=False` changes what the chat template renders."""
+        chat = (Message("user", _PROBE_TEXT),)
+        return self._as_text(chat) != self._apply_chat_template(chat, add_generation_prompt=True)
 
-    def _before_reply(self, prompt: Prompt) -> str:
-        """What a chat template puts between the prompt and a reply, such as Mistral's space."""
+    def _text_before_reply(self, prompt: Prompt) -> str:
+        """Return any text that the chat template puts before a reply, such as Mistral's space."""
         if isinstance(prompt, str):
             return ""
-        answered = self._render((*prompt, Message("assistant", _ANY_REPLY)), enable_thinking=False)
-        before, asked = answered.rpartition(_ANY_REPLY)[0], self._text(prompt)
-        return before.removeprefix(asked) if before.startswith(asked) else ""
+        chat_with_reply = (*prompt, Message("assistant", _PROBE_TEXT))
+        rendered = self._apply_chat_template(chat_with_reply, enable_thinking=False)
+        up_to_reply = rendered.rpartition(_PROBE_TEXT)[0]
+        prompt_text = self._as_text(prompt)
+        return up_to_reply.removeprefix(prompt_text) if up_to_reply.startswith(prompt_text) else ""
 
-    def spell(self, prompt: Prompt) -> str:
-        opening = self._tokenizer.decode(self._opening) if isinstance(prompt, str) else ""
-        return f"{opening}{_HIDDEN.sub(lambda match: _reveal(match[1]), self._text(prompt))}"
+    def render(self, prompt: Prompt) -> str:
+        """Return the text of a `prompt` as the model gets it, with start token or chat template."""
+        start = self._tokenizer.decode(self._start_tokens) if isinstance(prompt, str) else ""
+        text = _HIDDEN_TEXT.sub(lambda match: _reveal(match[1]), self._as_text(prompt))
+        return f"{start}{text}"
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of some token ids, without any special tokens."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def encode(self, prompt: Prompt, ending: str = "") -> list[int]:
-        tokens = list(self._opening) if isinstance(prompt, str) else []
-        parts = _HIDDEN.split(self._text(prompt) + ending)
+    def encode(self, prompt: Prompt, continuation: str = "") -> list[int]:
+        """Return the token ids of a `prompt`, followed by the text of any `continuation`."""
+        tokens = list(self._start_tokens) if isinstance(prompt, str) else []
+        parts = _HIDDEN_TEXT.split(self._as_text(prompt) + continuation)
         if len(parts) == 1:
-            return tokens + self._encode(parts[0], as_text=False)
-        # Every special token that is not hidden is the user's or the chat template's own.
-        run = ""
-        for at, part in enumerate(parts):
-            for place, piece in enumerate([_reveal(part)] if at % 2 else self.special.split(part)):
-                if place % 2 and piece in self._special:
-                    tokens += [*self._encode(run, as_text=True), self._special[piece]]
-                    run = ""
+            return tokens + self._encode_text(parts[0], as_plain_text=False)
+        # A special token that is not hidden is the user's or the chat template's own, and keeps its
+        # id. All that lies between two of those is tokenized in one piece, as plain text. In the
+        # result of each split, the matches of the pattern have the odd indices.
+        plain_text = ""
+        for part_index, part in enumerate(parts):
+            if part_index % 2:
+                plain_text += _reveal(part)
+                continue
+            for piece_index, piece in enumerate(self.special_token_pattern.split(part)):
+                if piece_index % 2 and piece in self._special_ids:
+                    tokens += self._encode_text(plain_text, as_plain_text=True)
+                    tokens.append(self._special_ids[piece])
+                    plain_text = ""
                 else:
-                    run += piece
-        return tokens + self._encode(run, as_text=True)
+                    plain_text += piece
+        return tokens + self._encode_text(plain_text, as_plain_text=True)
 
-    def ask(self, prompt: Prompt, answers: Sequence[str]) -> Ask:
-        """A class may fuse with the prompt's last tokens. Those then count as every class's."""
+    def encode_with_classes(self, prompt: Prompt, class_texts: Sequence[str]) -> TokenizedPrompt:
+        """Tokenize a prompt, and each class as it would be tokenized after that prompt.
+
+        A class may merge with the prompt's last tokens. That stretch of the prompt then counts as
+        a part of every class, so that all classes are scored after the same prefix.
+
+        Args:
+            prompt: The prompt that the classes continue.
+            class_texts: The text of each class, with any space before it.
+
+        Raises:
+            InputError: If two classes have the same tokens.
+        """
         tokens = self.encode(prompt)
-        key = (*tokens[-_TAIL:], *answers)
-        if key not in self._endings:
-            lead = self._before_reply(prompt)
-            guarded = (self.special.sub(lambda match: hide(match[0]), each) for each in answers)
-            whole = [self.encode(prompt, lead + answer) for answer in guarded]
-            cut = min(min(shared_length(tokens, each), len(each) - 1) for each in whole)
-            endings = [tuple(each[cut:]) for each in whole]
-            for at, ending in enumerate(endings):
-                if (first := endings.index(ending)) != at:
-                    raise InputError(
-                        f"The model reads the classes {answers[first].strip()!r} and "
-                        f"{answers[at].strip()!r} as the same tokens. Rename one."
-                    )
-            self._endings[key] = len(tokens) - cut, endings
-        fused, endings = self._endings[key]
-        cut = len(tokens) - fused
-        return Ask(tokens[:cut], endings, tuple(tokens[cut:]))
+        key = (*tokens[-_LOOKBACK_TOKENS:], *class_texts)
+        if key not in self._continuation_cache:
+            self._continuation_cache[key] = self._continuations(prompt, tokens, class_texts)
+        merged_count, continuations = self._continuation_cache[key]
+        prefix_length = len(tokens) - merged_count
+        return TokenizedPrompt(tokens[:prefix_length], continuations, tuple(tokens[prefix_length:]))
+
+    def _continuations(
+        self, prompt: Prompt, prompt_tokens: list[int], class_texts: Sequence[str]
+    ) -> tuple[int, list[tuple[int, ...]]]:
+        """Tokenize a prompt with each class appended, and cut off the prefix that all share.
+
+        Args:
+            prompt: The prompt that the classes continue.
+            prompt_tokens: The token ids of the prompt alone.
+            class_texts: The text of each class.
+
+        Returns:
+            The number of the prompt's last tokens that are not in the shared prefix, and for each
+            class the one or more tokens after that prefix.
+        """
+        separator = self._text_before_reply(prompt)
+        completed = []
+        for text in class_texts:
+            escaped = self.special_token_pattern.sub(lambda match: hide(match[0]), text)
+            completed.append(self.encode(prompt, separator + escaped))
+        prefix_length = min(
+            min(common_prefix_length(prompt_tokens, tokens), len(tokens) - 1)
+            for tokens in completed
+        )
+        continuations = [tuple(tokens[prefix_length:]) for tokens in completed]
+        for index, continuation in enumerate(continuations):
+            first_index = continuations.index(continuation)
+            if first_index != index:
+                raise InputError(
+                    f"The model reads the classes {class_texts[first_index].strip()!r} and "
+                    f"{class_texts[index].strip()!r} as the same tokens. Rename one."
+                )
+        return len(prompt_tokens) - prefix_length, continuations
