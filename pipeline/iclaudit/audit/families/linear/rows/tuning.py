@@ -1,7 +1,9 @@
-"""Looks for the settings and shares with which a certificate rules out the most rows.
+"""Optimisation of a linear fit's certificate, so that it rules out as many rows as it can.
 
-Any choice of these gives a true bound. The proof rests on two things here: `_try` checks all the
-sites and not a sample, and `too_few` believes no count beyond the rows that were tried.
+Any parameters and any scaling of the leverage bounds give a true bound, so nearly everything here
+is a heuristic that affects only how much is proved. The proof rests on just two things: `_attempt`
+certifies on all editable rows and never on a sample, and `certified_radius` believes no count
+beyond the k for which the leverage bounds were computed.
 """
 
 import functools
@@ -10,162 +12,244 @@ from collections.abc import Callable
 
 import numpy as np
 
-from iclaudit.audit.families.linear.rows.certificate import Certificate, Scores, Sites
+from iclaudit.audit.families.linear.rows.certificate import (
+    EditableRows,
+    RowEditCertificate,
+    RowScores,
+)
 from iclaudit.tables.context import Floats
 
-_PASSES = 6
-_CALLS = 30
-_TRIES = 8
-_IDLE = 0.01
-_PRECISION = 0.02
-_LOGITS = (-7.0, -1.5)
+_MAX_PASSES = 6  # Each pass renews the leverage bounds, and then runs BFGS.
+_RADIUS_PRECISION = 0.02  # The search ends once it knows the radius to within this fraction.
+_RESTART_LOGITS = (-7.0, -1.5)
+_MAX_EVALUATIONS = 30  # No BFGS step starts after this many evaluations.
+_MAX_LINE_SEARCH_STEPS = 8
+# BFGS gives up after this many steps in a row that each close less than this fraction of the gap.
+_MAX_STALLED_STEPS = 4
+_MIN_PROGRESS = 0.01
 
 
-class Tuner:
-    def __init__(self, certificate: Certificate) -> None:
+class CertificateTuner:
+    """A search for the largest number of poisoned rows that a certificate can rule out.
+
+    For each number of rows that it tries, it lowers the certificate's bound by BFGS, with a warm
+    start from the previous attempt.
+
+    Args:
+        certificate: The bound on how far k rows can move one prediction in one direction.
+    """
+
+    def __init__(self, certificate: RowEditCertificate) -> None:
         self._certificate = certificate
         self._threat = certificate.threat
-        self._settings = certificate.start()
-        self._weights = np.ones(len(certificate.sites.count))
-        self._scores: Scores | None = None
-        scales = np.append(np.full(len(self._settings) - 1, self._settings[-2]), 10)
-        self._first_inverse = np.diag(scales**2) / (30 * certificate.need)
-        self._inverse_hessian = self._first_inverse
+        self._parameters = certificate.initial_parameters()
+        self._scaling = np.ones(len(certificate.editable.count))
+        self._scores: RowScores | None = None
+        # The witness and the tilt vary on the scale of the tilt, and the logit on a scale of 10.
+        tilt = self._parameters[-2]
+        scales = np.append(np.full(len(self._parameters) - 1, tilt), 10)
+        self._initial_inverse_hessian = np.diag(scales**2) / (30 * certificate.need)
+        self._inverse_hessian = self._initial_inverse_hessian
 
-    def too_few(self, known: int, most: int, start: int) -> int:
-        """The most rows that are proved too few, from `known` to `most`."""
-        failed = most + 1
-        rows = min(max(start, known + 1), most)
-        while failed - known > max(1, _PRECISION * known):
-            before = self._weights, self._scores
-            shown = self._try(rows)
-            if shown < rows and known:  # What suits too many rows is a poor start for fewer.
-                self._weights, self._scores = before
-            known = max(known, int(min(shown, rows)))
-            failed = rows if shown < rows else failed
-            if failed > most:
-                rows = int(min(max(2 * rows, math.sqrt(rows * min(shown, most))), most))
+    def certified_radius(self, known: int, limit: int, first_guess: int) -> int:
+        """Return the largest number of poisoned rows that could be proved unable to meet the goal.
+
+        The number to try grows geometrically until a proof fails, and is then bisected on a
+        logarithmic scale.
+
+        Args:
+            known: A radius that is already proved. The result is at least this.
+            limit: The largest radius that is of interest.
+            first_guess: The radius to try first.
+        """
+        failed = limit + 1
+        k = min(max(first_guess, known + 1), limit)
+        while failed - known > max(1, _RADIUS_PRECISION * known):
+            previous = self._scaling, self._scores
+            ruled_out = self._attempt(k)
+            if ruled_out < k:
+                failed = k
+                if known:  # What suits too many rows is a poor warm start for fewer.
+                    self._scaling, self._scores = previous
+            known = max(known, int(min(ruled_out, k)))
+            if failed > limit:
+                k = int(min(max(2 * k, math.sqrt(k * min(ruled_out, limit))), limit))
             else:
-                rows = max(round(math.sqrt(max(known, 0.5) * failed)), known + 1)
+                k = max(round(math.sqrt(max(known, 0.5) * failed)), known + 1)
         return known
 
-    def _try(self, rows: int) -> float:
-        certificate = self._certificate
-        shown = 0.0
-        before = math.inf
-        self._inverse_hessian = self._inverse_hessian + 0.01 * self._first_inverse
-        for passes_left in range(_PASSES)[::-1]:
-            sites = self._best_sites(rows, is_new=math.isinf(before))
-            self._scores, bound, count = certificate.check(self._settings, sites, rows)
-            shown = max(shown, count)
-            is_slow = (before - bound) * min(passes_left, 3) < bound - certificate.need
-            # The shares take a pass to catch up with the settings, so the first may lose ground.
-            is_warm = passes_left < _PASSES - (1 if self._threat.adds or rows == 1 else 2)
-            if shown >= rows or (is_warm and (is_slow or math.isinf(bound))):
-                break
-            before = bound
-            function = functools.partial(certificate.bound, sites=self._sample(sites), rows=rows)
-            self._settings, self._inverse_hessian = _descend(
-                function, self._settings, self._inverse_hessian, 0.98 * certificate.need
-            )
-        return shown
+    def _attempt(self, k: int) -> float:
+        """Tune the certificate against `k` poisoned rows, and return the most that it ruled out.
 
-    def _sample(self, sites: Sites) -> Sites:
-        """The sites with the highest scores, and ever fewer to stand for those further down."""
+        The result is proved only up to `k`.
+        """
+        certificate = self._certificate
+        ruled_out = 0.0
+        previous_bound = math.inf
+        self._inverse_hessian = self._inverse_hessian + 0.01 * self._initial_inverse_hessian
+        # The leverage bounds take a pass to catch up with the parameters, so the first pass may
+        # lose ground. That does not happen to added rows, or to a single row.
+        warm_up_passes = 1 if self._threat.adds or k == 1 else 2
+        for passes_done in range(_MAX_PASSES):
+            editable = self._choose_leverage_bounds(k, restart_logit=math.isinf(previous_bound))
+            self._scores, bound, count = certificate.certify(self._parameters, editable, k)
+            ruled_out = max(ruled_out, count)
+            if ruled_out >= k:
+                break
+            passes_left = _MAX_PASSES - 1 - passes_done
+            expected_fall = (previous_bound - bound) * min(passes_left, 3)
+            is_hopeless = expected_fall < bound - certificate.need or math.isinf(bound)
+            if passes_done >= warm_up_passes and is_hopeless:
+                break
+            previous_bound = bound
+            objective = functools.partial(
+                certificate.bound_and_gradient, editable=self._sample(editable), k=k
+            )
+            self._parameters, self._inverse_hessian = _minimise(
+                objective, self._parameters, self._inverse_hessian, 0.98 * certificate.need
+            )
+        return ruled_out
+
+    def _sample(self, editable: EditableRows) -> EditableRows:
+        """Return a weighted, stratified sample of the `editable` rows, to make tuning cheaper.
+
+        The rows with the highest scores are all kept, and strata grow further down the ranking.
+        Before any scores are known, the rows are ranked by leverage bound and the strata are equal.
+        """
         size = 250 if self._threat.places_rows else 1500
-        if len(sites.count) <= size:
-            return sites
+        if len(editable.count) <= size:
+            return editable
         if self._scores is None:
-            order = np.argsort(-sites.share)
-            cuts = np.linspace(0, 1, size)
+            order = np.argsort(-editable.leverage_bound)
+            quantiles = np.linspace(0, 1, size)
         else:
             order = np.argsort(-self._scores.value)
-            cuts = np.geomspace(0.01, 1.01, size) - 0.01
-        edges = np.unique(np.maximum(cuts * len(order), np.arange(size)).round().astype(np.intp))
-        chosen = np.append(order[(edges[:-1] + edges[1:]) // 2], sites.share.argmax())
-        return sites.take(chosen, np.append(np.diff(edges), 1e-9))
+            quantiles = np.geomspace(0.01, 1.01, size) - 0.01
+        edges = np.maximum(quantiles * len(order), np.arange(size))
+        edges = np.unique(edges.round().astype(np.intp))
+        midpoints = order[(edges[:-1] + edges[1:]) // 2]
+        # The row with the highest leverage bound joins with next to no weight, so that parameters
+        # which make its score infinite are noticed.
+        chosen = np.append(midpoints, editable.leverage_bound.argmax())
+        return editable.take(chosen, np.append(np.diff(edges), 1e-9))
 
-    def _best_sites(self, rows: int, *, is_new: bool) -> Sites:
-        """The sites with whichever shares give the lowest bound. A new try also picks the logit."""
+    def _choose_leverage_bounds(self, k: int, *, restart_logit: bool) -> EditableRows:
+        """Return the editable rows with whichever leverage bounds give the tightest certificate.
+
+        Args:
+            k: The number of poisoned rows.
+            restart_logit: Whether also to try a few fixed values of the certificate's last
+                parameter, and keep the best. That parameter matters only if rows are rewritten.
+        """
+        certificate = self._certificate
         if self._threat.adds and self._threat.places_rows:  # There is nothing to choose.
-            return self._certificate.with_shares(rows, self._weights)[0]
-        self._weights = self._reweighed(rows)
-        options = self._certificate.with_shares(rows, self._weights)
-        logits = [self._settings[-1]]
-        if is_new and self._threat.changes_features:
-            logits += _LOGITS
-        trials = [
-            (self._certificate.bound(settings, sample, rows)[0], option, settings)
-            for option, sample in zip(options, map(self._sample, options), strict=True)
-            for settings in (np.append(self._settings[:-1], logit) for logit in logits)
-        ]
-        _, sites, self._settings = min(trials, key=lambda trial: trial[0])
-        return sites
+            return certificate.with_leverage_bounds(k, self._scaling)[0]
+        self._scaling = self._updated_scaling(k)
+        logits = [self._parameters[-1]]
+        if restart_logit and self._threat.changes_features:
+            logits += _RESTART_LOGITS
+        trials = []
+        for editable in certificate.with_leverage_bounds(k, self._scaling):
+            sample = self._sample(editable)
+            for logit in logits:
+                parameters = np.append(self._parameters[:-1], logit)
+                bound, _ = certificate.bound_and_gradient(parameters, sample, k)
+                trials.append((bound, editable, parameters))
+        _, best, self._parameters = min(trials, key=lambda trial: trial[0])
+        return best
 
-    def _reweighed(self, rows: int) -> Floats:
-        """Weights that give small shares to rows with high scores, at the cost of the others."""
-        crowding = self._certificate.base.crowding
+    def _updated_scaling(self, k: int) -> Floats:
+        """Return the Gershgorin scaling that gives high-scoring rows the lowest leverage bounds.
+
+        Only the `k` highest scores enter the certificate. So any other row can take a larger
+        leverage bound for free, until its score reaches the k-th highest.
+        """
+        subset_leverage = self._certificate.subset.subset_leverage
+        leverage = subset_leverage.leverage
         scores = self._scores
-        weights = self._weights
-        own = crowding.leverage
-        if scores is not None and rows > 1:
+        scaling = self._scaling
+        if scores is not None and k > 1:
             value = np.where(np.isfinite(scores.value), scores.value, 0)
-            cut = max(np.partition(value, -rows)[-rows], 0)
+            cutoff = max(np.partition(value, -k)[-k], 0)
             if self._threat.adds:
-                weights = np.clip(1 - cut / scores.new_miss**2, 1e-3, 1)
+                scaling = np.clip(1 - cutoff / scores.new_witness_residual**2, 1e-3, 1)
             else:
+                # A dropped row's leverage bound α adds α / (1 - α) imbalance² to its score. Solve
+                # for the α that brings the score to the cutoff, and subtract the row's leverage.
                 imbalance = np.abs(np.nan_to_num(scores.imbalance))
-                # The further share that each row can bear before its score reaches the cut.
-                spare = cut - value + np.nan_to_num(scores.give, posinf=0) * imbalance**2
-                affordable = np.minimum(spare / (spare + imbalance**2), 0.99) - own
-                affordable[~((spare > 0) & (affordable > 0))] = 0
+                amplification = np.nan_to_num(scores.amplification, posinf=0)
+                headroom = cutoff - value + amplification * imbalance**2
+                affordable = np.minimum(headroom / (headroom + imbalance**2), 0.99) - leverage
+                affordable[~((headroom > 0) & (affordable > 0))] = 0
+                # A row that counts is scaled by how large its residual could grow once k rows go.
+                # Any other row is scaled down until its bound uses up what it can afford.
                 for _ in range(2):
-                    others = crowding.neighbours(weights, rows)
-                    chosen = (imbalance + others) / np.maximum(1 - own, 1e-6)
-                    weights = np.fmin(chosen, others / affordable)
-        return np.clip(np.nan_to_num(weights, nan=1.0), 1e-9, 1e9)
+                    off_diagonal = subset_leverage.off_diagonal_sums(scaling, k)
+                    grown_residual = (imbalance + off_diagonal) / np.maximum(1 - leverage, 1e-6)
+                    scaling = np.fmin(grown_residual, off_diagonal / affordable)
+        return np.clip(np.nan_to_num(scaling, nan=1.0), 1e-9, 1e9)
 
 
-def _descend(
-    function: Callable[[Floats], tuple[float, Floats]],
+def _minimise(
+    objective: Callable[[Floats], tuple[float, Floats]],
     point: Floats,
-    inverse: Floats,
-    enough: float,
+    inverse_hessian: Floats,
+    target: float,
 ) -> tuple[Floats, Floats]:
-    """A lower point, and the new estimate of the inverse Hessian. It stops once below `enough`.
+    """Lower a function by BFGS, until it falls below a target, stalls or uses up its evaluations.
 
-    This is BFGS with a weak Wolfe line search, which keeps going at kinks where libraries stop.
+    The line search asks only for the weak Wolfe conditions. So it keeps going at the kinks of a
+    function that is not smooth, where a library's optimiser would stop.
+
+    Args:
+        objective: Returns the function's value and gradient at a point.
+        point: [parameters]. The starting point.
+        inverse_hessian: [parameters, parameters]. The starting estimate.
+        target: A value that is low enough.
+
+    Returns:
+        The last point, and the updated estimate of the inverse Hessian.
     """
-    value, slope = function(point)
-    calls = _CALLS
-    idle = 0
-    while calls > 0 and idle < 4 and enough <= value < np.inf:
-        way = -inverse @ slope
-        if not (rate := float(way @ slope)) < 0:
+    value, gradient = objective(point)
+    evaluations = 0
+    stalled = 0
+    while (
+        evaluations < _MAX_EVALUATIONS and stalled < _MAX_STALLED_STEPS and target <= value < np.inf
+    ):
+        direction = -inverse_hessian @ gradient
+        slope = float(direction @ gradient)
+        if not slope < 0:
             break
-        short, long = 0.0, np.inf  # Steps that are known to be too short, and too long.
+        # `accepted` is the longest step that lowered the value enough, and `too_long` the shortest
+        # that did not.
+        accepted, too_long = 0.0, np.inf
+        at_accepted = None
         step = 1.0
-        best = None
-        for _ in range(_TRIES):
-            calls -= 1
-            new_value, new_slope = function(point + step * way)
-            if not new_value <= value + 1e-4 * step * rate:
-                long = step
-            else:
-                short = step
-                best = new_value, new_slope
-                if way @ new_slope >= 0.9 * rate or new_value < enough:
+        for _ in range(_MAX_LINE_SEARCH_STEPS):
+            evaluations += 1
+            trial_value, trial_gradient = objective(point + step * direction)
+            if trial_value <= value + 1e-4 * step * slope:
+                accepted = step
+                at_accepted = trial_value, trial_gradient
+                if direction @ trial_gradient >= 0.9 * slope or trial_value < target:
                     break
-            step = 3 * step if long == np.inf else short + 0.3 * (long - short)
-        if best is None:
+            else:
+                too_long = step
+            step = 3 * step if too_long == np.inf else accepted + 0.3 * (too_long - accepted)
+        if at_accepted is None:
             break
-        moved = short * way
-        turned = best[1] - slope
+        new_value, new_gradient = at_accepted
+        move = accepted * direction
+        gradient_change = new_gradient - gradient
         # Steps that close next to none of the gap mean that it will not be closed.
-        idle = idle + 1 if value - best[0] < _IDLE * (value - enough) else 0
-        point = point + moved
-        value, slope = best
-        if (curve := moved @ turned) > 0:
-            keep = np.eye(len(point)) - np.outer(moved, turned) / curve
-            inverse = keep @ inverse @ keep.T + np.outer(moved, moved) / curve
-    return point, inverse
+        has_stalled = value - new_value < _MIN_PROGRESS * (value - target)
+        stalled = stalled + 1 if has_stalled else 0
+        point = point + move
+        value, gradient = new_value, new_gradient
+        curvature = move @ gradient_change
+        if curvature > 0:
+            projector = np.eye(len(point)) - np.outer(move, gradient_change) / curvature
+            inverse_hessian = (
+                projector @ inverse_hessian @ projector.T + np.outer(move, move) / curvature
+            )
+    return point, inverse_hessian
