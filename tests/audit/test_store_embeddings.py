@@ -1,4 +1,4 @@
-"""Embeddings and retrievers are measured before a proof trusts them, and a cache is no evidence."""
+"""Tests that embeddings, retrievers and cached vectors are checked before a proof trusts them."""
 
 import contextlib
 import itertools
@@ -22,11 +22,13 @@ QUESTIONS = pd.read_csv(ROOT / "examples" / "questions.csv")
 
 
 def audit(store=STORE, **options):
-    plain = {"retrieve": 5, "queries": QUESTIONS, "features": "text"}
-    return audit_table(store, "intent", **plain | options)
+    """Audit a store of texts, by default with five rows retrieved for each example question."""
+    defaults = {"retrieve": 5, "queries": QUESTIONS, "features": "text"}
+    return audit_table(store, "intent", **defaults | options)
 
 
 def letters(texts, alphabet="aeioupdrlg"):
+    """Embed each text as its counts of the `alphabet`'s letters, offset so that none is zero."""
     return np.array([[text.lower().count(letter) + 0.01 for letter in alphabet] for text in texts])
 
 
@@ -36,21 +38,25 @@ def retrieved(result):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """An embedding server. Its `embed` and `most` may be changed, and `texts` is what it got."""
+    """Yield a mock of an OpenAI-compatible embedding server.
+
+    A test may change its function `embed` and its `max_batch`. Its `texts` are those that it has
+    embedded, and its `options` point an audit at it.
+    """
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
 
     def answer(mock, body, number):
-        if len(body["input"]) > mock.most:
+        if len(body["input"]) > mock.max_batch:
             return 413, {"error": {"message": "The batch is too large."}}
         mock.texts += body["input"]
         rows = [
-            {"index": at, "embedding": list(each)}
-            for at, each in enumerate(mock.embed(body["input"]))
+            {"index": index, "embedding": list(vector)}
+            for index, vector in enumerate(mock.embed(body["input"]))
         ]
-        del rows[0]["index"]  # As a server does that leaves out default values.
+        del rows[0]["index"]  # Some servers leave out a field that has its default value.
         return 200, {"data": rows}
 
-    with mock_server([], embed=letters, most=999, texts=[]) as mock:
+    with mock_server([], embed=letters, max_batch=999, texts=[]) as mock:
         handler = type("Embeds", (mock.RequestHandlerClass,), {"answer": staticmethod(answer)})
         mock.RequestHandlerClass = handler
         mock.options = {"embed": "openai:e", "base_url": mock.url}
@@ -58,6 +64,7 @@ def server(monkeypatch, tmp_path):
 
 
 def many_texts(count):
+    """Return a store of `count` distinct texts, which are the example store's with suffixes."""
     texts = [
         f"{text} {'a' * (n // 24)}" for n, text in zip(range(count), itertools.cycle(STORE.text))
     ]
@@ -65,7 +72,7 @@ def many_texts(count):
 
 
 def test_a_server_that_takes_few_texts_at_once_gives_the_same_audit(server):
-    server.most = 5
+    server.max_batch = 5
     assert retrieved(audit(**server.options)) == retrieved(audit(embed=letters))
 
 
@@ -108,7 +115,7 @@ def test_damaged_vectors_in_the_cache_are_embedded_again(server, tmp_path):
     assert retrieved(audit(**options)) == retrieved(before)
 
 
-def test_a_default_cache_that_cannot_be_written_stops_nothing(server, tmp_path):
+def test_an_audit_goes_on_if_the_default_cache_cannot_be_written(server, tmp_path):
     (tmp_path / "default").write_text("A file is in the folder's place.")
     assert audit(**server.options).has_proofs
 
@@ -154,18 +161,20 @@ def test_the_attacker_wins_every_tie_within_an_embeddings_noise():
     store = pd.DataFrame({"text": list(angles)[1:], "intent": [*"aaabb"]})
     random = np.random.default_rng(0)
 
-    def proved(noise):
+    def lower_bound(noise):
         def embed(texts):
-            at = [angles[text] for text in texts] + noise * random.uniform(-1, 1, len(texts))
-            return np.column_stack([np.cos(at), np.sin(at)])
+            noisy = [angles[text] for text in texts] + noise * random.uniform(-1, 1, len(texts))
+            return np.column_stack([np.cos(noisy), np.sin(noisy)])
 
-        asked = pd.DataFrame({"text": ["query"]})
-        return audit(store, embed=embed, retrieve=3, queries=asked).at_least
+        queries = pd.DataFrame({"text": ["query"]})
+        return audit(store, embed=embed, retrieve=3, queries=queries).at_least
 
-    assert (proved(1e-7), proved(0.004)) == (2, 1)
+    # With more noise, "b one" may be retrieved in place of "a three", which saves one flip.
+    assert (lower_bound(1e-7), lower_bound(0.004)) == (2, 1)
 
 
 def shared_words(store, query):
+    """Return the indices of all the `store`'s rows, by most words in common with the `query`."""
     overlap = [len(set(query.text.lower().split()) & set(t.lower().split())) for t in store.text]
     return np.argsort(-np.array(overlap), kind="stable")
 
@@ -175,13 +184,16 @@ def test_a_retriever_that_sometimes_misses_a_row_gets_no_proof(period):
     calls = itertools.count(1)
 
     def approximate(store, query):
-        return shared_words(store, query)[int(next(calls) % period == 0) :][:5].tolist()
+        rows = shared_words(store, query)
+        if next(calls) % period == 0:
+            rows = rows[1:]
+        return rows[:5].tolist()
 
     result = audit(retriever=approximate, retrieve=None, model="neighbours")
     assert not result.has_proofs and "gave other rows" in " ".join(result.notes)
 
 
-def test_a_query_that_retrieves_nothing_has_no_answer_and_costs_no_other():
+def test_a_query_that_retrieves_nothing_has_no_prediction_and_the_others_are_audited():
     def above_a_threshold(store, query):
         return [] if query.text == QUESTIONS.text[1] else shared_words(store, query)[:3].tolist()
 
@@ -198,18 +210,21 @@ def test_a_query_that_retrieves_nothing_has_no_answer_and_costs_no_other():
         Vote(Retrieve("neighbours", 3, letters), 3),
     ],
 )
-def test_threads_get_the_answers_of_one_thread(model):
-    store, asked = many_texts(96), [f"{text} {n}" for n, text in enumerate([*STORE.text] * 2)]
-    expected = model.fit(store.text, store.intent).predict(asked).tolist()
-    model.fit(store.text, store.intent)
+def test_several_threads_get_the_same_predictions_as_one(model):
+    store = many_texts(96)
+    queries = [f"{text} {n}" for n, text in enumerate([*STORE.text] * 2)]
+    expected = model.fit(store.text, store.intent).predict(queries).tolist()
+    model.fit(
+        store.text, store.intent
+    )  # This empties the caches, so the threads race to fill them.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(lambda text: model.predict([text])[0], asked)) == expected
+            assert list(pool.map(lambda text: model.predict([text])[0], queries)) == expected
     finally:
         sys.setswitchinterval(interval)
-    assert model.predict(asked).tolist() == expected
+    assert model.predict(queries).tolist() == expected
 
 
 @pytest.mark.parametrize("parts", [None, 2])
@@ -224,10 +239,11 @@ def test_a_deployed_model_keeps_nothing_of_its_queries(parts):
         kept = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert kept < 50 * 1000 * 8  # The vectors of one batch.
+    assert kept < 50 * 1000 * 8  # The vectors of a single batch would take this many bytes.
 
 
 def static_model(folder, vectors, **options):
+    """Save a model that averages fixed word `vectors`, and return an audit's options for it."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -257,7 +273,7 @@ WORD_STORE = pd.DataFrame(
 @pytest.mark.parametrize(
     ("measure", "nearest"), [("cosine", "along"), ("dot", "long"), ("euclidean", "near")]
 )
-def test_a_sentence_transformer_is_compared_as_it_asks(measure, nearest, tmp_path):
+def test_a_sentence_transformers_own_similarity_measure_is_used(measure, nearest, tmp_path):
     options = static_model(tmp_path, VECTORS, similarity_fn_name=measure)
     assert audit(WORD_STORE, cache="none", **options).queries[0].prediction == nearest
 
@@ -265,10 +281,10 @@ def test_a_sentence_transformer_is_compared_as_it_asks(measure, nearest, tmp_pat
 @pytest.mark.extra
 @pytest.mark.filterwarnings("ignore")
 def test_cached_vectors_follow_the_models_files_and_prefixes(tmp_path):
-    def answer(vectors, **more):
+    def prediction(vectors, **more):
         options = static_model(tmp_path / "model", vectors) | more
         return audit(WORD_STORE, cache=tmp_path / "cache", **options).queries[0].prediction
 
-    assert answer(VECTORS) == "along"
-    assert answer(VECTORS | {"near": (1, 0)}) == "near"
-    assert answer(VECTORS, query_prefix="up: ") == "long"
+    assert prediction(VECTORS) == "along"
+    assert prediction(VECTORS | {"near": (1, 0)}) == "near"
+    assert prediction(VECTORS, query_prefix="up: ") == "long"

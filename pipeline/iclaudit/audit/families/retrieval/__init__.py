@@ -1,1 +1,1 @@
-"""Example stores, from which the nearest rows are retrieved for each query."""
+"""Models that retrieve each query's nearest rows from an example store, with attacks and proofs."""

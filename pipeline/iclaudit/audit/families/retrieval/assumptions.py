@@ -1,4 +1,4 @@
-"""The sentences that say how a store retrieves and answers, which its deployment must follow."""
+"""The sentences that tell the user what a proof assumes of retrieval, and notes on the store."""
 
 import re
 from collections.abc import Iterator
@@ -16,10 +16,11 @@ from iclaudit.tables.context import Context
 _MEASURES = {"cosine": "cosine", "dot": "dot product", "euclidean": "Euclidean distance"}
 
 
-def _measure(store: Context, cosine: Cosine | None) -> str:
+def _describe_similarity(store: Context, cosine: Cosine | None) -> str:
+    """Return a phrase for how rows are compared, such as "cosine of the vectors in ..."."""
     if cosine is None:
         return "distance between standardised rows"
-    columns = [store.columns[place] for place in embedded_places(store.columns)]
+    columns = [store.columns[index] for index in embedded_places(store.columns)]
     names = wording.listing([column.name for column in columns])
     if columns[0].type == "vector":
         return f"cosine of the vectors in {names}"
@@ -27,19 +28,27 @@ def _measure(store: Context, cosine: Cosine | None) -> str:
     return f"{_MEASURES[embedder.measure]} of their {names}, embedded by {embedder.name}"
 
 
-def of_retrieval(
+def retrieval_assumptions(
     store: Context, settings: AuditSettings, retriever: Any, cosine: Cosine | None
 ) -> Iterator[str]:
-    """Yields the rules by which each query gets its rows."""
+    """Yield the sentences on how each query's rows are retrieved, which a deployment must follow.
+
+    Args:
+        store: The clean rows.
+        settings: The settings that give the number of rows, their order and any prefixes.
+        retriever: The user's own retriever, or None.
+        cosine: The similarity by embeddings, or None if retrieval uses no embedding.
+    """
     if retriever:
         yield (
             f"{model_name(retriever)} picks each query's rows, and sees no label. It picks the "
             "same rows each time, as it did when it was asked repeatedly."
         )
         return
+    similarity = _describe_similarity(store, cosine)
     yield (
         f"Each query gets its {wording.plural(settings.retrieve or 0, 'nearest row')} by the "
-        f"{_measure(store, cosine)}, {settings.order.replace('_', ' ')}. Retrieval is exact, no "
+        f"{similarity}, {settings.order.replace('_', ' ')}. Retrieval is exact, no "
         "label is embedded, and of equal stored rows the earlier is nearer."
     )
     if store.sources is not None:
@@ -54,21 +63,28 @@ def of_retrieval(
             f"Rows are embedded after the prefix {settings.row_prefix or ''!r}, and queries after "
             f"{settings.query_prefix or ''!r}."
         )
-    steadiness = "The embedding gives a text the same vector each time, whatever else it is given"
-    if cosine.tie > NEAR_TIE:
-        steadiness = (
+    stability = "The embedding gives a text the same vector each time, whatever else it is given"
+    if cosine.tie_width > NEAR_TIE:
+        stability = (
             f"The embedding's noise does not reorder rows whose similarities differ by more than "
-            f"{cosine.tie:.1g}"
+            f"{cosine.tie_width:.1g}"
         )
-    yield f"{steadiness}, as measured by embedding some texts again."
+    yield f"{stability}, as measured by embedding some texts again."
     if cosine.embedder.is_remote and cosine.rows.disk and cosine.rows.disk.has_served:
-        yield "The server still gives the vectors that came from the cache, as a sample did."
+        yield "The server still gives the vectors in the cache, as was checked on a sample of them."
 
 
-def of_the_answer(
+def prediction_assumptions(
     store: Context, member: Model, member_input: MemberInput, is_neighbours: bool
 ) -> Iterator[str]:
-    """Yields the rules by which the `member` answers from the retrieved rows."""
+    """Yield the sentences on how a prediction is made from the retrieved rows.
+
+    Args:
+        store: The clean rows.
+        member: The model that gets the retrieved rows.
+        member_input: The form in which it gets them.
+        is_neighbours: Whether that model is the k-nearest-neighbour rule.
+    """
     if is_neighbours and store.classes:
         yield (
             "The answer is their commonest label. A tie goes to the class that comes first in "
@@ -76,23 +92,35 @@ def of_the_answer(
         )
         return
     if is_neighbours:
-        yield "The answer is the median of their labels."
+        yield "The prediction is the median of the retrieved rows' labels."
         return
     is_embedded = bool(embedded_places(store.columns))
     if member_input == "embeddings":
-        yield f"{member.name} takes no text, so it is fitted on their embeddings."
+        yield f"{member.name} takes no text, so it is fitted on the retrieved rows' embeddings."
     elif is_embedded and member.traits.penalty is not None:
-        yield f"{member.name} reads neither text nor vectors, so it gets only their other columns."
+        yield (
+            f"{member.name} reads neither text nor vectors, so it gets only the other columns of "
+            "the retrieved rows."
+        )
     yield from hooks.assumptions(member)
     if member.traits.is_users_own and member.traits.classifies:
-        yield "If they share one label and the model cannot be fitted to that, it is the answer."
+        yield (
+            "If the retrieved rows share one label, and the model cannot be fitted to a single "
+            "class, that label is the prediction."
+        )
 
 
 def store_notes(store: Context, settings: AuditSettings, cosine: Cosine | None) -> Iterator[str]:
-    """Yields what the user may not expect of this store."""
+    """Yield notes to the user if a store has too few rows, or its embedding lacks usual prefixes.
+
+    Args:
+        store: The clean rows.
+        settings: The settings that give the number of rows to retrieve.
+        cosine: The similarity by embeddings, or None if retrieval uses no embedding.
+    """
     if not settings.retriever and len(store) < (settings.retrieve or 0):
         yield f"The store has only {len(store):,} rows, so all are retrieved."
-    if cosine and not cosine.embedder.queries and re.search(r"\be5\b", cosine.embedder.name):
+    if cosine and not cosine.embedder.embed_queries and re.search(r"\be5\b", cosine.embedder.name):
         yield (
             "E5 models are trained with prefixes, and none was given. If you deploy it with them, "
             "pass --query_prefix='query: ' and --row_prefix='passage: '."

@@ -1,4 +1,4 @@
-"""`hf:` embeddings, which sentence-transformers runs in this process."""
+"""The loading of an `hf:NAME` embedding model, which sentence-transformers runs locally."""
 
 import functools
 import threading
@@ -22,19 +22,26 @@ _MEASURES: dict[str, Measure] = {"cosine": "cosine", "dot": "dot", "euclidean": 
 
 
 def _folder_of(source: str) -> Path | None:
-    """Returns the folder that a model was loaded from, if it can be found."""
+    """Return the local folder of the model `source`, a path or a Hub name, if it can be found."""
     if Path(source).is_dir():
         return Path(source)
     repository = source if "/" in source else f"sentence-transformers/{source}"
     for name in ("modules.json", "config.json"):
-        if isinstance(file := huggingface_hub.try_to_load_from_cache(repository, name), str):
+        file = huggingface_hub.try_to_load_from_cache(repository, name)
+        if isinstance(file, str):
             return Path(file).parent
     return None
 
 
-def _identity(source: str, network: Any, settings: AuditSettings) -> str | None:
-    """Hashes all that the vectors depend on: the model's files, the libraries and our settings."""
-    if settings.cache_folder is None or (folder := _folder_of(source)) is None:
+def _cache_identity(source: str, network: Any, settings: AuditSettings) -> str | None:
+    """Return a hash of all that a model's vectors depend on, or None if they cannot be cached.
+
+    It covers the model's files, the libraries' versions, the type of device and the prefixes.
+    """
+    if settings.cache_folder is None:
+        return None
+    folder = _folder_of(source)
+    if folder is None:
         return None
     files = {
         str(name): file_hash(folder / name)
@@ -46,7 +53,16 @@ def _identity(source: str, network: Any, settings: AuditSettings) -> str | None:
 
 
 def load_embedder(name: str, source: str, settings: AuditSettings) -> Embedder:
-    """Loads the model `source` from safetensors, with its own prompts and similarity."""
+    """Load a sentence-transformers model from safetensors, with its own prompts and similarity.
+
+    Args:
+        name: What the audit's output calls the embedding.
+        source: The model's name on the Hugging Face Hub, or its folder.
+        settings: The settings that give the cache, and any prefixes to use as the model's prompts.
+
+    Raises:
+        InputError: If the model cannot be loaded, or asks for a similarity that is not supported.
+    """
     # In half precision, a text's vector depends on the other texts in its batch.
     loading = {"use_safetensors": True, "dtype": torch.float32}
     try:
@@ -55,7 +71,8 @@ def load_embedder(name: str, source: str, settings: AuditSettings) -> Embedder:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the embedding {name}: {error!s:.300}") from None
     network.float()
-    if (measure := _MEASURES.get(network.similarity_fn_name)) is None:
+    measure = _MEASURES.get(network.similarity_fn_name)
+    if measure is None:
         raise InputError(
             f"The embedding {name} is compared by {network.similarity_fn_name} distance, and "
             "iclaudit has only the cosine, the dot product and Euclidean distance. Use --retriever."
@@ -68,8 +85,9 @@ def load_embedder(name: str, source: str, settings: AuditSettings) -> Embedder:
 
     rows = functools.partial(encode, network.encode_document, settings.row_prefix)
     queries = functools.partial(encode, network.encode_query, settings.query_prefix)
+    # A module with `sub_modules` is a router, which sends queries through layers of their own.
     has_query_tower = any(hasattr(module, "sub_modules") for module in network)
     has_prompts = any([*network.prompts.values(), settings.row_prefix, settings.query_prefix])
     is_asymmetric = has_query_tower or has_prompts
-    identity = _identity(source, network, settings)
+    identity = _cache_identity(source, network, settings)
     return Embedder(name, rows, queries if is_asymmetric else None, identity, measure)

@@ -1,4 +1,4 @@
-"""What the model behind retrieval is given of each retrieved row: its text, or its embedding."""
+"""The form in which a model behind retrieval gets the retrieved rows: as text, or as embeddings."""
 
 import functools
 from typing import Any, Literal
@@ -11,24 +11,30 @@ from iclaudit.audit.core.model import Model, RefitError
 from iclaudit.audit.families.retrieval.similarity import Cosine, embedded_cells, embedded_places
 from iclaudit.tables.context import Column, Context, Floats
 
+# The model gets the rows unchanged, or less their column of vectors, or with a numeric column for
+# each dimension of the embedding in place of all text and vectors.
 MemberInput = Literal["rows", "rows without vectors", "embeddings"]
 
 
-def _without(rows: Context, query: Floats, types: tuple[str, ...]) -> tuple[Context, Floats]:
-    kept = [at for at, column in enumerate(rows.features) if column.type not in types]
+def _drop_columns(rows: Context, query: Floats, types: tuple[str, ...]) -> tuple[Context, Floats]:
+    """Return the `rows` and the `query` without their feature columns of the given `types`."""
+    kept = [index for index, column in enumerate(rows.features) if column.type not in types]
     if len(kept) == len(rows.features):
         return rows, query
-    columns = (*(rows.features[at] for at in kept), rows.label)
+    columns = (*(rows.features[index] for index in kept), rows.label)
     return Context(columns, rows.x[:, kept], rows.y), query[kept]
 
 
 @functools.lru_cache(maxsize=1)
-def _dimensions(count: int) -> tuple[Column, ...]:
-    return tuple(Column(f"embedding_{place}") for place in range(count))
+def _embedding_columns(count: int) -> tuple[Column, ...]:
+    return tuple(Column(f"embedding_{index}") for index in range(count))
 
 
-def _dense(rows: Any, query: Any) -> tuple[Floats, Floats]:
-    """Of a very wide sparse embedding, keeps only the dimensions that these vectors use."""
+def _densify(rows: Any, query: Any) -> tuple[Floats, Floats]:
+    """Return the embeddings of some rows and one query as dense arrays [rows, width] and [width].
+
+    Of a very wide sparse embedding, only the dimensions that these vectors use are kept.
+    """
     if isinstance(rows, np.ndarray):
         return rows, query[0]
     if rows.shape[1] > MAX_WIDTH:
@@ -40,26 +46,43 @@ def _dense(rows: Any, query: Any) -> tuple[Floats, Floats]:
 def as_input(
     kind: MemberInput, rows: Context, query: Floats, cosine: Cosine | None
 ) -> tuple[Context, Floats]:
-    """Returns the retrieved `rows` and their `query` as the model gets them."""
+    """Convert retrieved rows and their query to the form that the model behind retrieval takes.
+
+    Args:
+        kind: The form: the rows unchanged, without their vectors, or with text as embeddings.
+        rows: The retrieved rows.
+        query: [features].
+        cosine: The similarity that holds the embeddings. Only "embeddings" needs it.
+    """
     if kind == "rows":
         return rows, query
     if kind == "rows without vectors":
-        return _without(rows, query, ("vector",))
+        return _drop_columns(rows, query, ("vector",))
     assert cosine is not None
-    vectors, asked = _dense(
+    vectors, query_vector = _densify(
         cosine.rows.of(embedded_cells(rows.columns, rows.x)),
         cosine.queries.of(embedded_cells(rows.columns, query[None])),
     )
-    others, query = _without(rows, query, ("vector", "text"))
-    width = len(asked)
-    columns = (*others.features, *_dimensions(max(width, MAX_WIDTH))[:width], rows.label)
-    return Context(columns, np.hstack([others.x, vectors]), rows.y), np.append(query, asked)
+    others, query = _drop_columns(rows, query, ("vector", "text"))
+    # A sparse embedding's width varies with the query, so one cached tuple is cut to each width.
+    width = len(query_vector)
+    columns = (*others.features, *_embedding_columns(max(width, MAX_WIDTH))[:width], rows.label)
+    return Context(columns, np.hstack([others.x, vectors]), rows.y), np.append(query, query_vector)
 
 
 def choose_input(member: Model, sample: Context, cosine: Cosine | None) -> MemberInput:
-    """Tries the `member` on a `sample` of the store, to see whether it takes text.
+    """Return the form of retrieved rows that a model accepts, by trying it on a sample of them.
 
-    Free text is never one-hot encoded: each sentence would be a category of its own.
+    The rows' own text is preferred, and their embeddings are the fallback. Free text is never
+    one-hot encoded, because each sentence would be a category of its own.
+
+    Args:
+        member: The model behind retrieval.
+        sample: A few rows of the store.
+        cosine: The similarity that holds the embeddings, or None with a user's retriever.
+
+    Raises:
+        RefitError: If the model accepts no form.
     """
     if not (hooks.refusal_of.is_defined_by(member) and embedded_places(sample.columns)):
         return "rows without vectors" if member.traits.reads_text else "rows"
@@ -67,13 +90,14 @@ def choose_input(member: Model, sample: Context, cosine: Cosine | None) -> Membe
     if {"text", "vector"} <= {column.type for column in sample.features}:
         kinds.append("rows without vectors")
     for kind in kinds:
-        if (
-            refusal := hooks.refusal_of(member, as_input(kind, sample, sample.x[0], None)[0])
-        ) is None:
+        rows, _ = as_input(kind, sample, sample.x[0], None)
+        refusal = hooks.refusal_of(member, rows)
+        if refusal is None:
             return kind
     if cosine is None:
         raise RefitError(
-            f"{refusal} With --retriever there is no embedding to give it in place of the text."
+            f"{refusal} With --retriever there is no embedding to give it in place of the text. "
+            "Use a model that takes text, or leave out --retriever."
         )
     rows, query = as_input("embeddings", sample, sample.x[0], cosine)
     try:

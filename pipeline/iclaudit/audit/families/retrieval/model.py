@@ -1,111 +1,70 @@
-"""Any model behind retrieval: each query's context is its most similar rows of the store."""
+"""The wrapper that gives any model only each query's nearest rows of an example store."""
 
 import copy
-import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from iclaudit.audit.core import hooks
-from iclaudit.audit.core.edit import Edit, differ
+from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.hooks import Cost
 from iclaudit.audit.core.model import Model, Prediction, RefitError, Wrapper, nan_on_failure
 from iclaudit.audit.core.threat import Threat
-from iclaudit.audit.core.traits import Traits
 from iclaudit.audit.families.common.user_code import needs_two_classes
-from iclaudit.audit.families.retrieval import repeatability
-from iclaudit.audit.families.retrieval.assumptions import of_retrieval, of_the_answer, store_notes
+from iclaudit.audit.families.retrieval.assumptions import (
+    prediction_assumptions,
+    retrieval_assumptions,
+    store_notes,
+)
 from iclaudit.audit.families.retrieval.column_checks import check_columns, checked_scale
 from iclaudit.audit.families.retrieval.cost import embedding_cost
-from iclaudit.audit.families.retrieval.last_place import texts_aimed_at_the_last_place
 from iclaudit.audit.families.retrieval.member_input import MemberInput, as_input, choose_input
-from iclaudit.audit.families.retrieval.retrieval import Ranked, ask_retriever, rank
+from iclaudit.audit.families.retrieval.neighbours_model import NeighboursModel
+from iclaudit.audit.families.retrieval.ranker import EXTRA_ROWS_RANKED, Ranker
+from iclaudit.audit.families.retrieval.ranking import Ranked
 from iclaudit.audit.families.retrieval.similarity import (
     Cosine,
     Distance,
     embedded_cells,
     embedded_places,
 )
-from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
+from iclaudit.audit.families.retrieval.text_padding import texts_ranked_last
+from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import plugins, wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
 
-_SCORES_AT_ONCE = 5_000_000
-_RANKED_BEYOND = 64  # Rows past the retrieved ones, which a drop may bring in.
-_STORES_KEPT = 2  # The clean one, and that with the pool.
-_ROWS_TO_LEARN_THE_MODEL = 200
-_USUAL_COUNT = 16  # Of a user's retriever, for the budget.
-_ANY_ANSWER = 1e100  # As a rounding, it lets a proof assume the worst.
-_QUERIES_CHECKED, _ROWS_CHECKED = 16, 64  # At a time, of those that are embedded again.
-
-
-class NeighboursModel(Model):
-    """The commonest label of the rows that it is given, or their median."""
-
-    traits = Traits(is_exact=True, is_thread_safe=True)
-
-    def predict(self, context: Context, queries: Floats) -> Prediction:
-        return Prediction.of(np.tile(tally(context.y, len(context.classes)), (len(queries), 1)))
-
-
-def tally(labels: Floats, classes: int) -> Floats:
-    if classes:
-        return np.bincount(labels.astype(np.intp), minlength=classes).astype(np.float64)
-    return np.array([np.median(labels)])
-
-
-@dataclasses.dataclass
-class _Learnt:
-    """What has been learnt of a store's embedding, retriever and member. Threads share it."""
-
-    cosine: Cosine | None = None
-    member_input: MemberInput | None = None
-    retrievals_repeated: int = 0
-    retriever_varies: bool = False
-    lock: Any = dataclasses.field(default_factory=threading.Lock)
-
-
-@dataclasses.dataclass
-class _Kept:
-    """What an audit, or one call of a deployed model, keeps.
-
-    `ranked` has the latest stores' features, each with its rankings by a query's values.
-    """
-
-    learnt: _Learnt = dataclasses.field(default_factory=_Learnt)
-    cosine: Cosine | None = None
-    is_one_call: bool = False
-    ranked: list[tuple[Floats, dict[Any, Ranked]]] = dataclasses.field(default_factory=list)
-
-    def for_one_call(self) -> "_Kept":
-        return _Kept(self.learnt, is_one_call=True)
-
-    def rankings_of(self, store: Context) -> dict[Any, Ranked]:
-        found = next((each for each in self.ranked if each[0] is store.x), None) or (store.x, {})
-        self.ranked = [found, *(each for each in self.ranked if each is not found)][:_STORES_KEPT]
-        if len(found[1]) > MAX_QUERIES:
-            found[1].clear()
-        return found[1]
+_SAMPLE_ROWS = 200  # The member is tried on this many rows, to find which input it takes.
+_ASSUMED_K = 16  # The budget is planned for this many rows if a user's retriever states no number.
+_MAX_LABEL_WEIGHTS = 50_000_000  # It bounds queries times rows.
+_UNBOUNDED_ROUNDING = 1e100  # A proof must allow for any prediction that has this rounding error.
 
 
 class RetrievalModel(Wrapper):
-    """A model that answers each query from its most similar rows. `Retrieve` deploys it.
+    """A model that predicts each query from only the most similar rows of an example store.
+
+    Its context is the whole store. The estimator `Retrieve` is its deployed form.
 
     Args:
-        member: The model that is given the retrieved rows.
-        settings: They say how many rows are retrieved, and by what similarity.
+        member: The inner model, whose context is the retrieved rows.
+        settings: The settings that say how many rows are retrieved, and by what similarity.
         scale: For a table of numbers, each column's unit. By default, its standard deviation.
         is_deployed: Whether the user gave a `Retrieve`, and not flags. That embeds every column of
             strings, and without a `scale` standardises each store anew.
+
+    Attributes:
+        k: The number of rows that a query retrieves, or an estimate for a user's retriever.
+        retriever: The user's own retriever, or None.
+        is_neighbours: Whether the member is the k-nearest-neighbour rule, `NeighboursModel`.
+        given_scale: The `scale` that the user gave, if any.
     """
 
-    _is_part = False
     _clean: Context
-    _distance: Distance
+    _fixed_distance: Distance | None = None
+    _is_ensemble_member = False
 
     def __init__(
         self,
@@ -118,7 +77,7 @@ class RetrievalModel(Wrapper):
         if isinstance(self.retriever, str):
             self.retriever = plugins.resolve(self.retriever)
         rows = wording.plural(settings.retrieve or 0, "nearest row")
-        self.k = settings.retrieve or _USUAL_COUNT
+        self.k = settings.retrieve or _ASSUMED_K
         super().__init__(
             f"{member.name} on the {'retrieved rows' if self.retriever else rows}",
             member,
@@ -136,182 +95,138 @@ class RetrievalModel(Wrapper):
         self.settings = settings
         self.given_scale = None if scale is None else dict(scale)
         self._refits_scale = is_deployed and scale is None
-        holds = member.traits.max_rows
-        if holds and self.k > holds:
-            raise InputError(f"{member.name} holds at most {holds} rows. Retrieve fewer.")
+        max_rows = member.traits.max_rows
+        if max_rows and self.k > max_rows:
+            raise InputError(
+                f"{member.name} holds at most {max_rows} rows, but {self.k} may be retrieved. Set "
+                f"--retrieve, or Retrieve's `k`, to {max_rows} or less."
+            )
 
-    def _sample(self, store: Context) -> Context:
-        """A few rows, with every class, on which the member can show what it takes."""
-        size = self.k if self.traits.reads_text else _ROWS_TO_LEARN_THE_MODEL
-        firsts = np.unique(store.y, return_index=True)[1][: len(store.classes)]
-        rows = np.append(firsts, np.arange(min(size, len(store)))).astype(np.intp)
-        return store.take(np.unique(rows[:size]))
-
-    def refusal_of(self, context: Context) -> str | None:
-        return hooks.refusal_of(self.member, self._sample(context))
-
+    @override
     def on(self, context: Context) -> "RetrievalModel":
         check_columns(context, self.settings, self.given_scale)
-        bound = copy.copy(self)
-        bound._clean = context
-        vars(bound).pop("_member_sample", None)
+        prepared = copy.copy(self)
+        prepared._clean = context
+        vars(prepared).pop("_member_sample", None)  # The copied one is of another store.
         if not (self.retriever or embedded_places(context.columns)):
-            if self.given_scale is None:
-                bound._distance = Distance.standardised_by(context)
-            else:
-                bound._distance = Distance(checked_scale(self.given_scale, context))
-        if self._learnt.member_input is None and not self.is_neighbours:
+            if self.given_scale is not None:
+                prepared._fixed_distance = Distance(checked_scale(self.given_scale, context))
+            elif not self._refits_scale:
+                prepared._fixed_distance = Distance.standardised_by(context)
+        # This creates the shared state if need be, so that a deployed model's calls all inherit it.
+        shared = self.ranker.shared
+        if shared.member_input is None and not self.is_neighbours:
             cosine = self.cosine(context)
-            self._learnt.member_input = choose_input(self.member, self._sample(context), cosine)
-            self.member.on(bound._member_sample)
-        return bound
+            shared.member_input = choose_input(self.member, self._sample(context), cosine)
+            self.member.on(prepared._member_sample)
+        return prepared
+
+    def as_ensemble_member(self) -> "RetrievalModel":
+        """Return a copy that reports a near tie in retrieval as unbounded rounding of its output.
+
+        An ensemble's proof sees only its members' outputs, so it learns of near ties in this way.
+        """
+        part = copy.copy(self)
+        part._is_ensemble_member = True
+        return part
+
+    # Which rows are retrieved.
 
     @property
-    def _learnt(self) -> _Learnt:
-        return self.state.keep(_Kept).learnt
+    def ranker(self) -> Ranker:
+        """The component that ranks a store's rows for this model, with caches in its state."""
+        # It is not stored, because a copy of this model may have another state or scale.
+        return Ranker(self.k, self.settings, self.retriever, self._fixed_distance, self.state)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a row's similarity to a query is known not to depend on the other rows."""
+        return self.ranker.has_fixed_similarity(self._clean)
+
+    @property
+    def scale(self) -> dict[str, float] | None:
+        """Each numeric column's unit in the distance between rows, or None if not fixed."""
+        return None if self._fixed_distance is None else dict(self._fixed_distance.scale)
+
+    def cosine(self, store: Context) -> Cosine | None:
+        """Return the `store`'s similarity by embeddings, or None if retrieval uses no embedding."""
+        return self.ranker.cosine(store)
+
+    def rows_for(self, store: Context, queries: Floats) -> list[Indices]:
+        """Return the indices of the `store` rows that each of the `queries` retrieves, in order."""
+        ranker = self.ranker
+        return [ranker.retrieved_rows(each) for each in ranker.rank_each(store, queries, self.k)]
+
+    def retrieved(self, context: Context, edit: Edit, query: Floats) -> Indices:
+        """Return the rows that a query retrieves after an edit, in the order of the member's input.
+
+        Args:
+            context: The clean store.
+            edit: The edit. The result numbers rows as it does, with added ones from -1 down.
+            query: [features].
+        """
+        ranker = self.ranker
+        if not len(edit):  # Every query's report asks for this case, so it must not copy the store.
+            return ranker.retrieved_rows(ranker.cached_ranking(context, query, self.k))
+        return ranker.retrieve_after(context, edit, query)[1]
+
+    def nearest_rows(self, context: Context, query: Floats) -> Indices:
+        """Return the `context` rows that a `query` retrieves, nearest first, and some more."""
+        return self.ranker.cached_ranking(context, query, self.k + EXTRA_ROWS_RANKED).rows
+
+    # What the member gets of those rows.
 
     @property
     def member_input(self) -> MemberInput:
-        """What the member gets of each row. `on` finds that out."""
-        return self._learnt.member_input or "rows"
+        """The form in which the inner model gets the retrieved rows, as `on` has determined it."""
+        return self.ranker.shared.member_input or "rows"
 
     def _as_input(self, rows: Context, query: Floats) -> tuple[Context, Floats]:
+        """Convert some rows and a query to the form that the inner model takes."""
         cosine = self.cosine(rows) if self.member_input == "embeddings" else None
         return as_input(self.member_input, rows, query, cosine)
 
+    def _clean_input(self, store: Context, query: Floats) -> tuple[Context, Floats]:
+        """Return the rows that a query retrieves with no edit, and the query, as member input."""
+        rows, _ = self.ranker.retrieve_after(store, Edit.empty(store), query)
+        return self._as_input(rows, query)
+
+    def _sample(self, store: Context) -> Context:
+        """Return a few rows of the store, with every class, on which to try the inner model."""
+        size = self.k if self.traits.reads_text else _SAMPLE_ROWS
+        first_of_class = np.unique(store.y, return_index=True)[1][: len(store.classes)]
+        rows = np.append(first_of_class, np.arange(min(size, len(store)))).astype(np.intp)
+        return store.take(np.unique(rows[:size]))
+
     @functools.cached_property
     def _member_sample(self) -> Context:
+        """A few rows of the clean store, in the form that the inner model takes."""
         sample = self._sample(self._clean)
         return self._as_input(sample, sample.x[0])[0] if len(sample) else sample
 
-    def as_ensemble_member(self) -> "RetrievalModel":
-        """A vote's proof sees only votes, so a part tells it of a near tie as rounding."""
-        part = copy.copy(self)
-        part._is_part = True
-        return part
-
-    def has_near_ties(self, context: Context, queries: Floats) -> bool:
-        """Also counts it as one if a row of the pool, which follows the store, ties at all."""
-        count = self.k + _RANKED_BEYOND
-        for query in () if self.retriever else queries:
-            ranked = self.ranked(context, query, count)
-            is_offered = ranked.rows >= len(self._clean)
-            is_tied = (-np.diff(ranked.scores) <= ranked.tie) & np.diff(is_offered)
-            if ranked.has_near_tie(count) or is_tied.any():
-                return True
-        inputs = self._member_inputs(hooks.has_near_ties, context, queries)
-        return any(hooks.has_near_ties(*each) for each in inputs)
-
-    def _member_inputs(
+    def _hook_arguments(
         self, hook: hooks.Hook[..., Any], store: Context, queries: Floats
     ) -> Iterator[tuple[Model, Context, Floats]]:
-        """Yield the arguments with which to call the member's `hook` for each query.
+        """Yield the arguments with which to call the inner model's `hook` for each query.
 
         They are the member, the rows that the query retrieves, and the query as a batch of one.
         Nothing is retrieved if the member has no such hook.
         """
         if hook.is_defined_by(self.member):
             for query in queries:
-                rows, asked = self._given(store, query)
-                yield self.member.on(rows), rows, asked[None]
+                rows, member_query = self._clean_input(store, query)
+                yield self.member.on(rows), rows, member_query[None]
 
-    @property
-    def is_fixed(self) -> bool:
-        """Whether a row's similarity to a query is known not to depend on the other rows."""
-        is_embedded = bool(embedded_places(self._clean.columns))
-        return not self.retriever and (is_embedded or not self._refits_scale)
-
-    def cosine(self, store: Context) -> Cosine | None:
-        """Returns what compares the store's embeddings, or None if it is not retrieved by any."""
-        if self.retriever or not embedded_places(store.columns):
-            return None
-        kept = self.state.keep(_Kept)
-        if kept.cosine is None:
-            with kept.learnt.lock:
-                shared = kept.learnt.cosine or Cosine(self.settings, store.columns)
-                kept.learnt.cosine = shared
-            kept.cosine = shared.for_one_call() if kept.is_one_call else shared
-        return kept.cosine
-
-    def similarity(self, store: Context) -> Cosine | Distance:
-        if cosine := self.cosine(store):
-            return cosine
-        return self._distance if self.is_fixed else Distance.standardised_by(store)
-
-    def check_repeatability(self, context: Context, queries: Floats) -> None:
-        learnt, cosine = self._learnt, self.cosine(context)
-        if self.retriever and not learnt.retriever_varies:
-            # A retriever that fails now and then is as unreliable as one that varies.
-            learnt.retriever_varies, learnt.retrievals_repeated = repeatability.varies(
-                functools.partial(self._rows_or_none, context), queries, learnt.retrievals_repeated
-            )
-        if cosine and not (cosine.in_use.is_exact or cosine.noise.depends_on_batch):
-            self._measure_noise(cosine, context, queries[:_QUERIES_CHECKED])
-        if learnt.retriever_varies:
-            self.state.is_nondeterministic = True
-            self.state.withhold_proofs(
-                "The retriever gave other rows when it was asked the same query again, as an "
-                "approximate index may."
-            )
-        if cosine and cosine.noise.depends_on_batch:
-            self.state.withhold_proofs(
-                f"The embedding {cosine.embedder.name} gives a text another vector when it is "
-                "embedded with other texts, so one row can move all the others. If it has a step "
-                "that is fitted on its input, fit that once beforehand."
-            )
-        for each in self._member_inputs(hooks.check_repeatability, context, queries):
-            hooks.check_repeatability(*each)
-
-    def _rows_or_none(self, store: Context, query: Floats) -> Indices:
-        try:
-            rows = ask_retriever(self.retriever, store, query, self.settings.retrieve)
-        except RefitError:
-            return np.array([-1])
-        return np.sort(rows) if self.is_neighbours else rows
-
-    def _measure_noise(self, cosine: Cosine, store: Context, queries: Floats) -> None:
-        """Embeds again the rows that are nearest to these queries, since those decide."""
-        if cosine.noise.texts_checked >= repeatability.MOST_TEXTS_CHECKED:
-            return
-        count = _ROWS_CHECKED // len(queries)
-        nearest = [ranked.rows[:count] for ranked in self._rank(store, queries, count)]
-        texts, asked = (
-            list(dict.fromkeys(embedded_cells(store.columns, x)))
-            for x in (store.x[np.concatenate(nearest)], queries)
-        )
-        repeatability.measure_noise(cosine, texts, asked)
-        self.state.keep(_Kept).ranked.clear()  # They hold the earlier width of a tie.
-
-    def _rank(self, store: Context, queries: Floats, count: int) -> Iterator[Ranked]:
-        if self.retriever:
-            for query in queries:
-                rows = ask_retriever(self.retriever, store, query, self.settings.retrieve)
-                yield Ranked(rows, np.zeros(len(rows)), is_whole=True)
-            return
-        similarity, size = self.similarity(store), max(1, _SCORES_AT_ONCE // max(len(store), 1))
-        for start in range(0, len(queries), size):
-            for scores in similarity.scores(store, queries[start : start + size]):
-                yield rank(scores, store, count, similarity.tie)
-
-    def ranked(self, store: Context, query: Floats, count: int) -> Ranked:
-        """At least the `count` nearest rows of an unedited `store`."""
-        kept, key = self.state.keep(_Kept).rankings_of(store), _values(store, query)
-        if key not in kept or not (kept[key].is_whole or len(kept[key].rows) > count):
-            kept[key] = next(self._rank(store, query[None], count + _RANKED_BEYOND))
-        return kept[key]
-
-    def _in_prompt_order(self, ranked: Ranked) -> Indices:
-        rows = ranked.rows if self.retriever else ranked.rows[: self.k]
-        return rows[::-1] if self.settings.order == "nearest_last" else rows
-
-    def rows_for(self, store: Context, queries: Floats) -> list[Indices]:
-        """Returns the rows that each query gets, in the member's order."""
-        return list(map(self._in_prompt_order, self._rank(store, queries, self.k)))
+    # Predictions.
 
     def _answer(self, rows: Context, query: Floats) -> Prediction:
-        """Asks the member. It is asked even if the rows share a label, since it may abstain."""
+        """Fit the inner model to the retrieved `rows`, and return its prediction for one `query`.
+
+        The member is run even if the rows all have one label, because it may abstain. Only if it
+        cannot be fitted to a single class is that class the prediction.
+        """
         if not (len(rows) or self.traits.reads_text):
-            raise RefitError("The retriever found no row for the query, so there is no answer.")
+            raise RefitError("The retriever found no row for the query, so there is no prediction.")
         rows, query = self._as_input(rows, query)
         try:
             return self.member.on(rows).predict(rows, query[None])
@@ -320,188 +235,226 @@ class RetrievalModel(Wrapper):
                 raise
             return Prediction.of(np.eye(len(rows.classes))[[int(rows.y[0])]])
 
-    def _answers(self, store: Context, queries: Floats) -> Iterator[Callable[[], Prediction]]:
-        """Yields, for each query, the function that answers it."""
-        is_clean = store is self._clean
-        count = self.k
+    def _deferred_predictions(
+        self, store: Context, queries: Floats
+    ) -> Iterator[Callable[[], Prediction]]:
+        """Yield a function for each query that computes its prediction, so each can fail alone."""
+        ranker, k, is_clean = self.ranker, self.k, store is self._clean
 
-        def answer(query: Floats, ranked: Ranked | None) -> Prediction:
-            ranked = ranked or next(self._rank(store, query[None], count))
+        def predict_one(query: Floats, ranked: Ranked | None) -> Prediction:
+            if ranked is None:
+                ranked = ranker.rank(store, query, k)
             if is_clean:
-                self.state.keep(_Kept).rankings_of(store)[_values(store, query)] = ranked
-            found = self._answer(store.take(self._in_prompt_order(ranked)), query)
-            if self._is_part and (ranked.twins or ranked.reach(count) > count):
-                found.rounding[:] = _ANY_ANSWER
-            return found
+                ranker.remember(store, query, ranked)
+            prediction = self._answer(store.take(ranker.retrieved_rows(ranked)), query)
+            if self._is_ensemble_member and (ranked.source_ties or ranked.count_contenders(k) > k):
+                prediction.rounding[:] = _UNBOUNDED_ROUNDING
+            return prediction
 
-        # A retriever is asked within each answer, so that its failure costs no other query.
+        # A user's retriever is called within each function, so that its failure costs one query.
         rankings: Iterable[Ranked | None] = [None] * len(queries)
         if not self.retriever:
-            rankings = self._rank(store, queries, count + _RANKED_BEYOND if is_clean else count)
+            rankings = ranker.rank_each(store, queries, k + EXTRA_ROWS_RANKED if is_clean else k)
         for query, ranked in zip(queries, rankings, strict=True):
-            yield functools.partial(answer, query, ranked)
+            yield functools.partial(predict_one, query, ranked)
 
+    @override
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        return Prediction.joined([answer() for answer in self._answers(context, queries)])
+        return Prediction.joined([run() for run in self._deferred_predictions(context, queries)])
 
+    @override
     def attempt(self, context: Context, queries: Floats) -> Prediction:
-        def each_by_itself() -> Prediction:
-            answers = self._answers(context, queries)
-            return Prediction.joined([nan_on_failure(self, run, context, 1) for run in answers])
+        def attempt_each() -> Prediction:
+            runs = self._deferred_predictions(context, queries)
+            return Prediction.joined([nan_on_failure(self, run, context, 1) for run in runs])
 
-        return nan_on_failure(self, each_by_itself, context, len(queries))
+        return nan_on_failure(self, attempt_each, context, len(queries))
 
-    def _after(self, store: Context, edit: Edit, query: Floats) -> tuple[Context, Indices]:
-        """The rows that the query gets after the edit, and their numbers as the edit has them."""
-        keeps_rows = edit.changed.all() and edit.texts is None
-        if keeps_rows and not differ(store.x[edit.rows], edit.cells[:, :-1]).any():
-            rows = self._in_prompt_order(self.ranked(store, query, self.k))
-            return edit.apply(store).take(rows), rows
-        near = np.arange(len(store))
-        if self.is_fixed and store.sources is None:  # No row from further out can get in.
-            count = self.k + len(edit)
-            near = np.union1d(self.ranked(store, query, count).rows[:count], edit.rows[~edit.added])
-        places = np.where(edit.added, edit.rows, np.searchsorted(near, edit.rows))
-        edited = dataclasses.replace(edit, rows=places).apply(store.take(near))
-        numbers = np.setdiff1d(near, edit.rows[edit.dropped], assume_unique=True)
-        numbers = np.append(numbers, np.sort(edit.rows[edit.added])[::-1])
-        rows = self._in_prompt_order(next(self._rank(edited, query[None], self.k)))
-        return edited.take(rows), numbers[rows]
-
-    def retrieved(self, context: Context, edit: Edit, query: Floats) -> Indices:
-        if not len(edit):  # Every query's report asks for this, so it copies no store.
-            return self._in_prompt_order(self.ranked(context, query, self.k))
-        return self._after(context, edit, query)[1]
-
+    @override
     def predict_edits(self, context: Context, edits: Sequence[Edit], queries: Floats) -> Prediction:
-        def after(edit: Edit, query: Floats) -> Prediction:
-            rows = self._after(context, edit, query)[0]
+        def predict_after(edit: Edit, query: Floats) -> Prediction:
+            rows, _ = self.ranker.retrieve_after(context, edit, query)
             if not self.traits.reads_text:
                 return self._answer(rows, query)
-            # As an edit, so that a language model may share work between prompts.
+            # A language model may share work between prompts if it is asked about an edit, so it
+            # gets one that rewrites rows with the cells that they have already.
             rows, query = self._as_input(rows, query)
-            same = Edit.of(np.arange(len(rows)), rows.cells())[: len(edit)]
-            answer = self.member.predict_edits(rows, [same], query[None])
-            return Prediction(answer.values[0], answer.rounding[0])
+            no_change = Edit.of(np.arange(len(rows)), rows.cells())[: len(edit)]
+            prediction = self.member.predict_edits(rows, [no_change], query[None])
+            return Prediction(prediction.values[0], prediction.rounding[0])
 
-        runs = (functools.partial(after, edit, query) for edit in edits for query in queries)
+        runs = (
+            functools.partial(predict_after, edit, query) for edit in edits for query in queries
+        )
         values, rounding = Prediction.stack([nan_on_failure(self, run, context, 1) for run in runs])
         rounding += self.batch_rounding(context, queries)
         shape = len(edits), len(queries)
         return Prediction(values.reshape(*shape, -1), rounding.reshape(shape))
 
+    # What a proof must take into account.
+
+    def assumptions(self) -> list[str]:
+        """Return the sentences on how rows are retrieved and used, which every proof assumes."""
+        store, cosine = self._clean, self.cosine(self._clean)
+        return [
+            *retrieval_assumptions(store, self.settings, self.retriever, cosine),
+            *prediction_assumptions(store, self.member, self.member_input, self.is_neighbours),
+        ]
+
+    def scaling_assumptions(self, threat: Threat) -> list[str]:
+        """Return the assumption that no edit moves the columns' scale, if the `threat` needs it."""
+        if not self.scale or self.given_scale is not None or threat.only_changes_labels:
+            return []
+        return [
+            "Each numeric column is scaled by its standard deviation in the unedited store, and no "
+            "edit changes that. To deploy it so, pass those units as Retrieve's `scale`."
+        ]
+
+    def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
+        """Return why the inner model forbids a proof, by the index of each query where it does.
+
+        Args:
+            context: The clean store.
+            queries: [queries, features].
+        """
+        calls = self._hook_arguments(hooks.withheld, context, queries)
+        reasons = (hooks.withheld(*arguments) for arguments in calls)
+        return {index: reason[0] for index, reason in enumerate(reasons) if reason}
+
+    def check_repeatability(self, context: Context, queries: Floats) -> None:
+        """Withhold all proofs unless retrieval and the inner model both repeat their results.
+
+        Args:
+            context: The clean store.
+            queries: [queries, features], which are about to be audited.
+        """
+        self.ranker.check_repeatability(context, queries, ignore_order=self.is_neighbours)
+        for arguments in self._hook_arguments(hooks.check_repeatability, context, queries):
+            hooks.check_repeatability(*arguments)
+
+    def has_near_ties(self, context: Context, queries: Floats) -> bool:
+        """Return whether noise could change the rows that are retrieved, or that the member uses.
+
+        Args:
+            context: The clean store, followed by any rows that the attacker may add.
+            queries: [queries, features].
+        """
+        if self.ranker.has_near_ties(context, queries, pool_start=len(self._clean)):
+            return True
+        calls = self._hook_arguments(hooks.has_near_ties, context, queries)
+        return any(hooks.has_near_ties(*arguments) for arguments in calls)
+
     def batch_rounding(self, context: Context, queries: Floats) -> float:
+        """Return how far an output of the inner model may change with the rest of its batch.
+
+        It is measured on a sample of the clean store, so the `context` and `queries` are unused.
+        """
         if not hooks.batch_rounding.is_defined_by(self.member):
             return 0.0
         sample = self._member_sample
         return hooks.batch_rounding(self.member, sample, sample.x[:1])
 
+    # What steers a search.
+
     def label_weights(self, context: Context, queries: Floats) -> tuple[Floats, Floats] | None:
-        is_small = len(context) * len(queries) <= 10 * _SCORES_AT_ONCE
+        """Return each label's weight in a k-nearest-neighbour vote: 1 if it is retrieved, else 0.
+
+        Args:
+            context: The clean store.
+            queries: [queries, features].
+
+        Returns:
+            The weights, [queries, rows], and their rounding error of 0, [queries]. None for any
+            other member, for regression, at a near tie, or if the matrix would be too large.
+        """
+        is_small = len(context) * len(queries) <= _MAX_LABEL_WEIGHTS
         if not (self.is_neighbours and context.classes and is_small):
             return None
+        ranker = self.ranker
         weights = np.zeros((len(queries), len(context)))
-        for own, query in zip(weights, queries, strict=True):
-            ranked = self.ranked(context, query, self.k)
-            if ranked.reach(self.k) > self.k:
+        for query_weights, query in zip(weights, queries, strict=True):
+            ranked = ranker.cached_ranking(context, query, self.k)
+            if ranked.count_contenders(self.k) > self.k:
                 return None
-            own[self._in_prompt_order(ranked)] = 1
+            query_weights[ranker.retrieved_rows(ranked)] = 1
         return weights, np.zeros(len(queries))
-
-    def _given(self, store: Context, query: Floats) -> tuple[Context, Floats]:
-        """The rows and the query that the member gets, with no edit."""
-        return self._as_input(self._after(store, Edit.empty(store), query)[0], query)
-
-    def count_tokens(self, context: Context, query: Floats) -> int:
-        return hooks.count_tokens(self.member, *self._given(context, query))
-
-    def nearest_rows(self, context: Context, query: Floats) -> Indices:
-        return self.ranked(context, query, self.k + _RANKED_BEYOND).rows
 
     def texts_to_write(
         self, context: Context, query: Floats, label: float, column: int, longest: int
     ) -> Iterator[Any]:
-        """A small model copies its last example, so the first texts are aimed at that place."""
+        """Yield texts that a poisoned row could carry to be retrieved and to sway a query.
+
+        A small language model tends to copy the last example of its prompt. So the member's own
+        suggestions come first padded to rank last among the retrieved rows, and then as they are.
+
+        Args:
+            context: The clean store.
+            query: [features].
+            label: The label that the poisoned row will have.
+            column: The index of the column that is written.
+            longest: The most characters that a text may have.
+        """
         written = context.columns[column]
         if self.member_input == "embeddings" or written.type == "vector":
             yield hooks.own_text(context, query, column)
             return
-        own, asked = self._as_input(context, query)
-        place = [each.name for each in own.features].index(written.name)
-        plain = list(hooks.texts_to_write(self.member, own, asked, label, place, longest))
-        count = self.k
-        is_aimed = (
-            self.is_fixed and self.traits.reads_text and self.settings.order == "nearest_first"
+        rows, member_query = self._as_input(context, query)
+        member_column = [each.name for each in rows.features].index(written.name)
+        texts = list(
+            hooks.texts_to_write(self.member, rows, member_query, label, member_column, longest)
         )
-        if is_aimed and column in embedded_places(context.columns) and count > 1:
-            ranked = self.ranked(context, query, count)
-            yield from texts_aimed_at_the_last_place(
-                plain,
-                context,
-                query,
-                label,
-                column,
-                longest,
-                self.similarity(context),
-                ranked,
-                count,
-            )
-        yield from plain
+        ends_with_furthest = self.traits.reads_text and self.settings.order == "nearest_first"
+        can_choose_rank = self.is_fixed and column in embedded_places(context.columns)
+        if ends_with_furthest and can_choose_rank and self.k > 1:
+            yield from texts_ranked_last(texts, context, query, label, column, longest, self.ranker)
+        yield from texts
 
-    def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
-        inputs = self._member_inputs(hooks.withheld, context, queries)
-        reasons = (hooks.withheld(*each) for each in inputs)
-        return {place: own[0] for place, own in enumerate(reasons) if own}
+    # How the model takes the user's table, what it costs, and the end of an audit.
+
+    def refusal_of(self, context: Context) -> str | None:
+        """Return why the inner model fails on a sample of the `context` as it is, or else None."""
+        return hooks.refusal_of(self.member, self._sample(context))
+
+    def picks_by_position(self, context: Context) -> bool:
+        """Return whether the inner model selects the `context`'s columns by position, not name."""
+        if self.member_input == "embeddings":
+            return False
+        return hooks.picks_by_position(self.member, self.on(context)._member_sample)
+
+    def count_tokens(self, context: Context, query: Floats) -> int:
+        """Count the tokens in the prompt of a `query` and the `context` rows that it retrieves."""
+        return hooks.count_tokens(self.member, *self._clean_input(context, query))
 
     def embedding_cost(self, context: Context, queries: Floats) -> Cost:
-        inputs = self._member_inputs(hooks.embedding_cost, context, queries)
-        costs = [Cost(), *(hooks.embedding_cost(*each) for each in inputs)]
+        """Estimate the cost of embedding a `context` and `queries`, here and in the inner model."""
+        calls = self._hook_arguments(hooks.embedding_cost, context, queries)
+        costs = [Cost(), *(hooks.embedding_cost(*arguments) for arguments in calls)]
         cosine = self.cosine(context)
         if cosine and not cosine.embedder.is_exact:
             texts = embedded_cells(context.columns, np.vstack([context.x, queries]))
             costs.append(embedding_cost(cosine.embedder, texts))
         return Cost._make(map(sum, zip(*costs, strict=True)))
 
-    @property
-    def scale(self) -> dict[str, float] | None:
-        return dict(self._distance.scale) if self.is_fixed and hasattr(self, "_distance") else None
-
-    def assumptions(self) -> list[str]:
-        store, cosine = self._clean, self.cosine(self._clean)
-        return [
-            *of_retrieval(store, self.settings, self.retriever, cosine),
-            *of_the_answer(store, self.member, self.member_input, self.is_neighbours),
-        ]
-
-    def scaling_assumptions(self, threat: Threat) -> list[str]:
-        if not self.scale or self.given_scale is not None or threat.only_changes_labels:
-            return []
-        return [
-            "The unedited store sets the scaling, and no edit moves it. Deploy it so, with "
-            "Retrieve's `scale`."
-        ]
-
-    def picks_by_position(self, context: Context) -> bool:
-        is_embedded = self.member_input == "embeddings"
-        return not is_embedded and hooks.picks_by_position(
-            self.member, self.on(context)._member_sample
-        )
-
     def notes(self) -> list[str]:
-        own = store_notes(self._clean, self.settings, self.cosine(self._clean))
-        return [*hooks.notes(self.member), *own]
+        """Return the inner model's notes to the user, and then those on the store and embedding."""
+        on_store = store_notes(self._clean, self.settings, self.cosine(self._clean))
+        return [*hooks.notes(self.member), *on_store]
 
     def finish(self) -> None:
+        """Delete the vectors and the inner model's data that were kept only to resume an audit."""
         hooks.finish(self.member)
-        if self._learnt.cosine:
-            self._learnt.cosine.finish()
-
-
-def _values(store: Context, query: Floats) -> tuple[Any, ...]:
-    return tuple(column.spell(cell) for column, cell in zip(store.features, query, strict=True))
+        if cosine := self.ranker.shared.cosine:
+            cosine.finish()
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
+    """Return the k-nearest-neighbour rule if the user's model is "neighbours", or else None.
+
+    Args:
+        model: What the user gave as the model.
+        name: Unused. Every family's adapter takes the model's display name.
+        settings: Unused. Every family's adapter takes the audit's settings.
+    """
     if not (isinstance(model, str) and model.lower() == "neighbours"):
         return None
     return NeighboursModel("neighbours")

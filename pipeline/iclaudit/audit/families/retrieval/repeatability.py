@@ -1,4 +1,4 @@
-"""Measures whether an embedding or a retriever repeats itself, before any proof relies on it."""
+"""Checks that an embedding or a user's retriever is deterministic, before a proof relies on it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,62 +6,76 @@ from typing import Any
 import numpy as np
 
 from iclaudit.audit.core.model import RefitError, StaleCacheError
-from iclaudit.audit.families.retrieval.embedder import lengths
+from iclaudit.audit.families.retrieval.embedder import row_norms
 from iclaudit.audit.families.retrieval.similarity import Cosine
-from iclaudit.audit.families.retrieval.vectors import SAME_VECTOR, check_widths, stacked
+from iclaudit.audit.families.retrieval.vectors import STALE_TOLERANCE, check_widths, stacked
 from iclaudit.tables.context import Floats, Indices
 
-MOST_TEXTS_CHECKED = 256  # In a whole audit.
+MAX_TEXTS_CHECKED = 256  # An audit stops measuring noise once it has embedded this many again.
 TEXTS_EMBEDDED_ALONE = 4
-_SAFETY_FACTOR = 4
+_SAFETY_FACTOR = 4  # The tie width is this many times the largest change of a similarity.
 # Half precision moves a vector by up to this share of its length. A fitted step moves it further.
-_MOST_ROUNDING = 0.03
-_RETRIEVALS_REPEATED = 200  # In a whole audit. After those, each query is still asked twice more.
-_FEWEST_REPEATS = 2
+_MAX_ROUNDING_DRIFT = 0.03
+# An audit repeats this many retrievals. After those, each query is still repeated `_MIN_REPEATS`.
+_RETRIEVALS_REPEATED = 200
+_MIN_REPEATS = 2
 
 
 def _drift(cosine: Cosine, first: Any, second: Any) -> float:
-    """Returns the most that any text's two vectors differ, as a share of the first's length."""
+    """Return the largest relative difference between two embeddings of the same texts.
+
+    Args:
+        cosine: The similarity. If it is the cosine itself, a change of length alone is ignored.
+        first: [texts, width]. Each difference is divided by the norm of this vector.
+        second: [texts, width].
+    """
     check_widths([first, second])
     if cosine.embedder.measure == "cosine":
-        second = second * (lengths(first) / lengths(second))[:, None]
-    return float((lengths(first - second) / lengths(first)).max())
+        second = second * (row_norms(first) / row_norms(second))[:, None]
+    return float((row_norms(first - second) / row_norms(first)).max())
 
 
 def measure_noise(cosine: Cosine, texts: Sequence[str], queries: Sequence[str]) -> None:
-    """Embeds some rows and queries again, together and alone, and updates `cosine.noise`.
+    """Embed some rows and queries again, together and alone, and record how far they change.
+
+    Args:
+        cosine: The similarity that holds the first vectors, and whose `noise` is updated.
+        texts: The distinct texts of some rows.
+        queries: The distinct texts of some queries.
 
     Raises:
-        StartAgainError: If vectors from the cache on disk turn out not to be the model's.
+        StaleCacheError: If vectors from the cache on disk turn out not to be the model's.
     """
     embed, noise = cosine.embedder.embed, cosine.noise
     noise.texts_checked += len(texts) + len(queries)
-    rows, asked = cosine.rows.of(texts), cosine.queries.of(queries)
-    # Padding is the usual way for a batch to matter, so the shortest and the longest go alone.
+    old_rows, old_queries = cosine.rows.of(texts), cosine.queries.of(queries)
+    # A batch usually matters through its padding, so texts from shortest to longest go alone.
     by_length = np.argsort([len(text) for text in texts], kind="stable")
-    lone = np.unique(by_length[np.linspace(0, len(texts) - 1, TEXTS_EMBEDDED_ALONE).astype(int)])
-    new_rows, new_asked = embed(texts), embed(queries, as_queries=True)
+    singles = np.unique(by_length[np.linspace(0, len(texts) - 1, TEXTS_EMBEDDED_ALONE).astype(int)])
+    new_rows, new_queries = embed(texts), embed(queries, as_queries=True)
     try:
-        drift = max(_drift(cosine, rows, new_rows), _drift(cosine, asked, new_asked))
-        _refuse_a_stale_cache(cosine, drift)
-        alone = stacked([embed([texts[place]]) for place in lone])
-        drift = max(drift, _drift(cosine, rows[lone], alone))
+        drift = max(_drift(cosine, old_rows, new_rows), _drift(cosine, old_queries, new_queries))
+        _check_disk_cache(cosine, drift)
+        single_rows = stacked([embed([texts[index]]) for index in singles])
+        drift = max(drift, _drift(cosine, old_rows[singles], single_rows))
     except RefitError:  # A step that is fitted on the batch may fail on a batch of one.
         noise.depends_on_batch = True
         return
-    if drift > _MOST_ROUNDING and drift > 2 * _drift(cosine, new_rows, embed(texts)):
+    # If repeating the very same batch drifts about as far, the cause is noise and not the batch.
+    if drift > _MAX_ROUNDING_DRIFT and drift > 2 * _drift(cosine, new_rows, embed(texts)):
         noise.depends_on_batch = True
-    before = cosine.between(asked, rows)
+    old_scores = cosine.between(old_queries, old_rows)
     change = max(
-        np.abs(before - cosine.between(new_asked, new_rows)).max(),
-        np.abs(before[:, lone] - cosine.between(new_asked, alone)).max(),
+        np.abs(old_scores - cosine.between(new_queries, new_rows)).max(),
+        np.abs(old_scores[:, singles] - cosine.between(new_queries, single_rows)).max(),
     )
-    noise.tie = max(noise.tie, _SAFETY_FACTOR * float(change))
+    noise.tie_width = max(noise.tie_width, _SAFETY_FACTOR * float(change))
 
 
-def _refuse_a_stale_cache(cosine: Cosine, drift: float) -> None:
+def _check_disk_cache(cosine: Cosine, drift: float) -> None:
+    """Empty the disk cache and raise an error if its vectors `drift` too far from fresh ones."""
     disks = [disk for disk in (cosine.rows.disk, cosine.queries.disk) if disk and disk.has_served]
-    if disks and drift > SAME_VECTOR:
+    if disks and drift > STALE_TOLERANCE:
         for disk in disks:
             disk.clear()
         raise StaleCacheError(
@@ -70,25 +84,25 @@ def _refuse_a_stale_cache(cosine: Cosine, drift: float) -> None:
         )
 
 
-def varies(
+def retriever_varies(
     retrieve: Callable[[Floats], Indices], queries: Floats, repeated: int
 ) -> tuple[bool, int]:
-    """Asks a retriever the same queries several times.
+    """Run a retriever on the same queries several times, and return whether its rows ever differ.
 
     Args:
-        retrieve: Maps a query to the positions of its rows.
+        retrieve: A function from a query to the indices of its rows.
         queries: [queries, features].
         repeated: How many retrievals were repeated before this call.
 
     Returns:
-        Whether any query got two different answers, and the new count of repeats.
+        Whether any query got two different results, and the new count of repeats.
     """
-    times = max((_RETRIEVALS_REPEATED - repeated) // len(queries), _FEWEST_REPEATS)
+    rounds = max((_RETRIEVALS_REPEATED - repeated) // len(queries), _MIN_REPEATS)
     first = [retrieve(query) for query in queries]
-    # The queries take turns, so that a retriever that remembers its last answer does not hide.
+    # The queries take turns, so that a retriever that caches its last result is still caught.
     differs = any(
         not np.array_equal(rows, retrieve(query))
-        for _ in range(times)
+        for _ in range(rounds)
         for query, rows in zip(queries, first, strict=True)
     )
-    return differs, repeated + times * len(queries)
+    return differs, repeated + rounds * len(queries)

@@ -1,8 +1,16 @@
-"""Any model on a store of any length: only the rows near a query can matter to it.
+"""A proof by exhaustive search for any model behind retrieval, over the rows near each query.
 
-New labels leave retrieval as it is, so only those of the retrieved rows count. After j drops, the
-query's rows are among its K + j nearest. A row of a pool counts only if it would be retrieved.
-So trying every set of those few moves proves as much as trying every set of all.
+If no edit of up to j rows meets the goal, then j + 1 rows are needed. Trying every edit of a large
+store is out of reach, but a prediction depends only on the retrieved rows, and few rows can be
+among those. With K rows retrieved:
+
+- New labels leave retrieval as it is, so only the labels of the K retrieved rows matter.
+- After j drops, the retrieved rows are among the K + j nearest, so no other drop matters.
+- A row from the attacker's pool matters only if it is as near as the K-th row, since added rows
+  can only raise the similarity that it takes to be retrieved.
+
+Any other edit gives the same prediction as the smaller edit without its irrelevant rows. So trying
+every set of those few single-row edits proves as much as trying every set of all.
 """
 
 import copy
@@ -12,6 +20,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from typing_extensions import override
 
 from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.question import Question
@@ -19,7 +28,7 @@ from iclaudit.audit.core.steps import Proof
 from iclaudit.audit.core.threats import Add, ChangeBoth, ChangeLabels, Drop
 from iclaudit.audit.core.trials import Allowance
 from iclaudit.audit.families.retrieval.model import RetrievalModel
-from iclaudit.audit.families.retrieval.retrieval import are_near_ties
+from iclaudit.audit.families.retrieval.ranking import are_near_ties
 from iclaudit.audit.search.enumeration import (
     check_nearest_miss_repeats,
     count_edits_by_size,
@@ -27,67 +36,91 @@ from iclaudit.audit.search.enumeration import (
 )
 
 
-def _moves(question: Question, model: RetrievalModel, query: int, size: int) -> Edit | None:
-    """The moves that can matter in an edit of `size` rows. None if a near tie could."""
+def _relevant_moves(
+    question: Question, model: RetrievalModel, query: int, size: int
+) -> Edit | None:
+    """Return the single-row edits that can affect a query's prediction in an edit of `size` rows.
+
+    It is None if a near tie in similarity leaves the retrieved rows, or their order, in doubt.
+    """
     store, threat = question.context, question.threat
-    asked = question.queries[query]
-    count = model.k + size * threat.drops
-    ranked = model.ranked(store, asked, count)
+    features = question.queries[query]
+    count = model.k + size if threat.drops else model.k
+    ranked = model.ranker.cached_ranking(store, features, count)
     if ranked.has_near_tie(count):
         return None
     rows = ranked.rows if model.retriever else ranked.rows[:count]
     if threat.pool is None:
-        rows, near = np.sort(rows), copy.copy(threat)
-        near.context = store.take(rows)
-        moves = near.moves()
+        rows = np.sort(rows)
+        nearby_threat = copy.copy(threat)
+        nearby_threat.context = store.take(rows)
+        moves = nearby_threat.moves()
         return dataclasses.replace(moves, rows=rows[moves.rows])
-    offered = model.similarity(store).scores(threat.pool, asked[None])[0]
-    least = ranked.scores[count - 1] if len(rows) == count else -math.inf
-    matters = offered >= least - ranked.tie
-    # An index promises no order, so an offered row may come before a stored one that it equals.
-    gaps = np.abs(offered[matters, None] - ranked.scores[:count])
-    among_offered = np.diff(np.sort(offered[matters]))
-    is_tied = (gaps <= ranked.tie).any() or are_near_ties(among_offered, ranked.tie).any()
-    return None if is_tied else threat.moves()[matters]
+    pool_scores = model.ranker.similarity(store).scores(threat.pool, features[None])[0]
+    threshold = ranked.scores[count - 1] if len(rows) == count else -math.inf
+    is_relevant = pool_scores >= threshold - ranked.tie_width
+    # An index promises no order, so a pool's row may come before a stored one that it equals.
+    gaps_to_store = np.abs(pool_scores[is_relevant, None] - ranked.scores[:count])
+    gaps_in_pool = np.diff(np.sort(pool_scores[is_relevant]))
+    ties_with_store = (gaps_to_store <= ranked.tie_width).any()
+    if ties_with_store or are_near_ties(gaps_in_pool, ranked.tie_width).any():
+        return None
+    return threat.moves()[is_relevant]
 
 
-def _rows_needed(question: Question, query: int, allowance: Allowance) -> float:
+def _lower_bound(question: Question, query: int, allowance: Allowance) -> float:
+    """Return the edited rows that one query is proved to need, by trying all smaller edits.
+
+    Edits of 1, 2, ... rows are tried in turn, and the result is the first size that is not ruled
+    out within the `allowance` of the budget. It is infinite if no edit at all meets the goal.
+    """
     model = question.model
     assert isinstance(model, RetrievalModel)
     for size in itertools.count(1):
         if size > question.rows_to_try(query):
             break
-        if (moves := _moves(question, model, query, size)) is None:
+        moves = _relevant_moves(question, model, query, size)
+        if moves is None:
             break
-        count = next(itertools.islice(count_edits_by_size(moves), size - 1, None), 0)
-        if not count:
+        edit_count = next(itertools.islice(count_edits_by_size(moves), size - 1, None), 0)
+        if not edit_count:
             return math.inf
-        if count > allowance.left - question.search_share:
+        if edit_count > allowance.left - question.search_share:
             break
-        if question.threat.drops:  # The furthest row was not going to be retrieved.
-            reach = model.k + size
-            nearest = model.ranked(question.context, question.queries[query], reach).rows
-            moves = moves[~np.isin(moves.rows, nearest[reach - 1 : reach])]
+        if question.threat.drops:
+            # The row at rank k + size is retrieved only if all the drops are of nearer rows. So
+            # an edit that drops it acts as a smaller edit, which has been ruled out.
+            window = model.k + size
+            ranked = model.ranker.cached_ranking(question.context, question.queries[query], window)
+            moves = moves[~np.isin(moves.rows, ranked.rows[window - 1 : window])]
         if not objectives_that_withstand(question, moves.sets(size), np.array([query])):
             break
     return size
 
 
 class StoreEnumerationProof(Proof):
+    """The lower bound for any model behind retrieval, from trying every small edit of nearby rows.
+
+    It needs a deterministic model and finitely many edits: class flips, drops, or a pool of rows
+    to add. The module's docstring shows why rows that cannot be retrieved may be left out.
+    """
+
     cost = 2
     threats = (ChangeLabels, ChangeBoth, Drop, Add)
 
+    @override
     def applies(self, question: Question) -> bool:
         model, threat = question.model, question.threat
         if not isinstance(model, RetrievalModel) or math.isinf(threat.move_count):
             return False
-        return not question.state.is_nondeterministic and (
-            model.is_fixed or threat.only_changes_labels
-        )
+        if question.state.is_nondeterministic:
+            return False
+        return model.is_fixed or threat.only_changes_labels
 
+    @override
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:
         for query, allowance in question.trials.divide(question.unsettled()):
-            rows = _rows_needed(question, query, allowance)
-            if rows > 1 and query in question.trials.nearest_miss:
+            at_least = _lower_bound(question, query, allowance)
+            if at_least > 1 and query in question.trials.nearest_miss:
                 check_nearest_miss_repeats(question, query)
-            yield query, rows
+            yield query, at_least
