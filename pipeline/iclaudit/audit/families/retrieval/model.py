@@ -306,8 +306,8 @@ class RetrievalModel(Wrapper):
         if not self.scale or self.given_scale is not None or threat.only_changes_labels:
             return []
         return [
-            "Each numeric column is scaled by its standard deviation in the unedited store, and no "
-            "edit changes that. To deploy it so, pass those units as Retrieve's `scale`."
+            "Each numeric column's unit is its standard deviation in the unedited store, and no "
+            "edit moves it. When you deploy the model, pass those units as Retrieve's `scale`."
         ]
 
     def withheld(self, context: Context, queries: Floats) -> dict[int, str]:
