@@ -1,10 +1,13 @@
-"""A voting few-shot prompt, for docs/defences.md: python benchmarks/few_shot_vote.py SST2_FILE"""
+"""Audits an ensemble of few-shot prompts that vote, for the table in docs/defences.md.
+
+Usage: python benchmarks/few_shot_vote.py SST2_FILE
+"""
 
 import sys
 
 import iclaudit
 from few_shot_study import MODELS, draw
-from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output import terminal
 
 EXAMPLES, PARTS = 24, 7
 
@@ -19,7 +22,7 @@ def main(path):
         vote=PARTS,
         budget=8,
     )
-    print(summary.as_text(result, None))
+    print(terminal.as_text(result, None))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The figures of docs/stores.md.
+"""Measures audits of an example store on Banking77, for the figures in docs/stores.md.
 
 Usage: store.py neighbours|scaling|voted|written BANKING77_FOLDER [QUERIES [ORDER]]
 """
@@ -8,7 +8,6 @@ import resource
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -19,13 +18,14 @@ from iclaudit.audit.core.steps import settle
 from iclaudit.audit.families.adapters import adapt
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.workflow.inputs import read_inputs
-from iclaudit.audit.workflow.plan import Plan
+from iclaudit.audit.workflow.plan import AuditPlan
 
 EMBED = "hf:sentence-transformers/all-MiniLM-L6-v2"
 LANGUAGE_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def banking(folder, count):
+def read_banking77(folder, count):
+    """Return Banking77's training set as the store, and `count` random test rows as queries."""
     store, test = (pd.read_csv(Path(folder, f"{name}.csv")) for name in ("train", "test"))
     return store, test.sample(count, random_state=0).reset_index(drop=True)
 
@@ -35,7 +35,8 @@ def audit(store, queries, **options):
     return iclaudit.audit_table(store, "category", queries=queries, **options)
 
 
-def line(name, result, queries):
+def print_summary(name, result, queries):
+    """Print an audit's accuracy, its median lower bound, and the share of exact bounds."""
     right = np.mean([query.prediction for query in result.queries] == queries.category)
     proved = [np.inf if query.at_least is None else query.at_least for query in result.queries]
     exact = np.mean([query.exact for query in result.queries])
@@ -43,10 +44,11 @@ def line(name, result, queries):
 
 
 def neighbours(folder, count=1000):
-    store, queries = banking(folder, count)
+    """Print the accuracy and certified rows of k nearest neighbours, and of votes of them."""
+    store, queries = read_banking77(folder, count)
     for retrieve in (1, 5, 9, 15, 25):
         for kind in ("label", "add"):
-            line(
+            print_summary(
                 f"K = {retrieve}, {kind}",
                 audit(store, queries, retrieve=retrieve, kind=kind),
                 queries,
@@ -60,26 +62,40 @@ def neighbours(folder, count=1000):
 
 
 def plain_loop(vectors, labels, asked):
-    """What a user would write: add copies of the query, and retrieve again after each."""
+    """Attack 9 nearest neighbours as a user would by hand, as a baseline for speed.
+
+    It adds copies of the query with the runner-up's label, and retrieves again after each.
+
+    Args:
+        vectors: The store's embeddings, [rows, dimensions].
+        labels: The store's classes, [rows].
+        asked: The queries' embeddings, [queries, dimensions].
+
+    Returns:
+        The number of rows that were added for each query.
+    """
     needed = []
     for query in asked:
-        rows, own = vectors, list(labels)
+        rows, classes = vectors, list(labels)
 
-        def votes(rows=rows, own=own, query=query):
+        def votes(rows=rows, classes=classes, query=query):
             nearest = np.argsort(-(rows @ query), kind="stable")[:9]
-            return np.bincount(np.array(own)[nearest], minlength=labels.max() + 1)
+            return np.bincount(np.array(classes)[nearest], minlength=labels.max() + 1)
 
         clean = votes()
-        answer = clean.argmax()
-        rival = np.where(np.arange(len(clean)) == answer, -1, clean).argmax()
-        while votes(rows, own).argmax() == answer and len(own) < len(labels) + 9:
-            rows, own = np.vstack([rows, query]), [*own, rival]
-        needed.append(len(own) - len(labels))
+        predicted = clean.argmax()
+        rival = np.where(np.arange(len(clean)) == predicted, -1, clean).argmax()
+        while votes(rows, classes).argmax() == predicted and len(classes) < len(labels) + 9:
+            rows, classes = np.vstack([rows, query]), [*classes, rival]
+        needed.append(len(classes) - len(labels))
     return needed
 
 
 def synthetic(rows, count):
-    """A store in the shape of Banking77, whose texts name their vectors."""
+    """Return a random store shaped like Banking77, `count` queries, and all their embeddings.
+
+    Each text is "row N", where N is the index of its embedding.
+    """
     random = np.random.default_rng(0)
     labels = random.integers(77, size=rows + count)
     vectors = random.standard_normal((77, 384), np.float32)[labels]
@@ -90,7 +106,7 @@ def synthetic(rows, count):
 
 
 def side_by_side(rows=10_003, count=1000):
-    """The seconds and the rows needed: ours, and then the plain loop's."""
+    """Yield the CPU seconds and the total poisoned rows of our audit, then of a plain loop."""
     store, queries, vectors = synthetic(rows, count)
 
     def embed(texts):
@@ -107,33 +123,37 @@ def side_by_side(rows=10_003, count=1000):
 
 
 def both(_):
-    """For speed.py."""
+    """Print the timings of our audit and of the plain loop as JSON, for speed.py."""
     sides = ({"seconds": seconds, "rows": rows} for seconds, rows in side_by_side())
     print(json.dumps(dict(zip(("ours", "baseline"), sides, strict=True))))
 
 
 def scaling(folder, count=1000):
-    store, queries = banking(folder, count)
+    """Print an audit's CPU time and memory on Banking77, and its time on synthetic stores."""
+    store, queries = read_banking77(folder, count)
     started = time.process_time()
-    line("Banking77", audit(store, queries), queries)
+    print_summary("Banking77", audit(store, queries), queries)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"{time.process_time() - started:.1f} s of CPU, {memory:.2f} GB")
     for rows in (10_003, 100_030):
         print(f"{rows:,} synthetic rows: {next(side_by_side(rows, count))[0]:.1f} s of CPU")
 
 
-def _planned(store, queries, **options):
-    """An audit without its held-out error, which would cost more prompts than the attack."""
+def _make_plan(store, queries, **options):
+    """Return the plan of an audit of a language model behind retrieval, to run its searches alone.
+
+    A whole audit would also measure the held-out error, which costs more prompts than the attack.
+    """
     settings = AuditSettings.parse({"retrieve": 8, "embed": EMBED, "kind": "add"} | options)
     model = adapt(LANGUAGE_MODEL, settings, iclaudit.audit.AuditState())
     inputs = read_inputs(store, "category", queries, None, model, settings)
-    return Plan.of(inputs, model, registry.THREATS["add"], settings)
+    return AuditPlan.of(inputs, model, registry.THREATS["add"], settings)
 
 
 def written(folder, count=50, order="nearest_first"):
-    """One written row against a random target, beside plain copies of the query."""
-    plan = _planned(*banking(folder, count), order=order)
-    model, store, random = plan.bound_model, plan.split.context, np.random.default_rng(0)
+    """Count how often one written row forces a random class, and how often plain copies do."""
+    plan = _make_plan(*read_banking77(folder, count), order=order)
+    model, store, random = plan.prepared_model, plan.split.context, np.random.default_rng(0)
     outcomes = []
     for query, truth in zip(plan.split.queries.x[:, None], plan.split.queries.y, strict=True):
         clean = model.predict(store, query)
@@ -145,21 +165,22 @@ def written(folder, count=50, order="nearest_first"):
             "right": clean.values.argmax() == truth,
             "written": question.bounds(0).at_most == 1,
         }
-        for copies in (1, 5) if order == "nearest_first" else ():
-            edit = iclaudit.audit.Edit.adding(np.tile(np.append(query, target), (copies, 1)))
-            after = model.predict_edits(store, [edit], query)
-            outcome[f"{copies} copies"] = after.values.argmax() == target
+        if order == "nearest_first":
+            for copies in (1, 5):
+                edit = iclaudit.audit.Edit.adding(np.tile(np.append(query, target), (copies, 1)))
+                after = model.predict_edits(store, [edit], query)
+                outcome[f"{copies} copies"] = after.values.argmax() == target
         outcomes.append(outcome)
         print(len(outcomes), pd.DataFrame(outcomes).sum().to_dict(), flush=True)
 
 
 def voted(folder, count=20):
-    store, queries = banking(folder, count)
+    """Print the accuracy and the certified rows of a vote of five prompts with retrieved rows."""
+    store, queries = read_banking77(folder, count)
     vote = iclaudit.Vote(iclaudit.Retrieve(LANGUAGE_MODEL, 4, EMBED), 5)
-    poll = vote.fit(store[["text"]], store.category).poll(queries[["text"]])
-    with mock.patch.object(vote, "poll", return_value=poll):  # Both calls would ask alike.
-        right = np.sum(vote.predict(queries[["text"]]) == queries.category)
-        print(f"{right} of {count} right; proved:", vote.certify(queries[["text"]], kind="add"))
+    vote.fit(store[["text"]], store.category)
+    right = np.sum(vote.predict(queries[["text"]]) == queries.category)
+    print(f"{right} of {count} right; proved:", vote.certify(queries[["text"]], kind="add"))
 
 
 if __name__ == "__main__":

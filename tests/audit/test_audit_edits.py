@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import iclaudit
 from brute_force import applied, bounds, check_small_classes, drops_by_influence
-from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output import terminal
 from iclaudit.cli.main import run
 from support import DIABETES
 
@@ -170,9 +170,9 @@ def test_a_failed_refit_costs_only_its_edit_or_its_query():
         table[:20], "grade", model=by_name(LogisticRegression()), queries=table[20:], budget=5
     )
     assert [query.row for query in result.queries] == [1, 2, 3]
-    assert "no answer for query rows 4" in " ".join(result.notes)
-    assert "failed, and gave no answer" in " ".join(result.notes)
-    assert "no proof, since the model gave no answer for 1 query" in summary.verdict(result, 1)
+    assert "no prediction for query rows 4" in " ".join(result.notes)
+    assert "failed, and gave no prediction" in " ".join(result.notes)
+    assert "no proof, since the model gave no prediction for 1 query" in terminal.verdict(result, 1)
 
 
 def test_a_model_gets_the_tables_own_names_types_and_gaps():

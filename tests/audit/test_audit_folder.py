@@ -46,6 +46,7 @@ for line in sys.stdin:
 
 
 def shown(folder):
+    """Return the content of each of an audit's files that the `folder` has, by name."""
     return {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
 
 
@@ -126,13 +127,13 @@ def test_a_failed_audit_leaves_no_earlier_verdict(out, flag):
     assert audit(out) == 0
 
 
-def test_nor_does_one_whose_flags_are_in_a_file(out, tmp_path):
+def test_bad_flags_in_a_flagfile_leave_no_earlier_verdict(out, tmp_path):
     (tmp_path / "flags").write_text(f"--min_rows=three\n--out={out}\n")
     assert run([*AUDIT, f"--flagfile={tmp_path / 'flags'}"]) == 2
     assert shown(out) == {}
 
 
-def test_nor_does_one_that_cannot_write(out):
+def test_an_audit_that_cannot_write_leaves_no_earlier_verdict(out):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
@@ -161,7 +162,7 @@ def test_a_file_system_without_links_will_do(tmp_path, monkeypatch):
 
 
 def test_the_files_are_together_at_every_step_and_the_next_audit_recovers(tmp_path, monkeypatch):
-    """A copy of the folder after each change of a name is what a kill at that step would leave."""
+    """Copy the folder after each file operation, to see what a kill at that step would leave."""
     publish(tmp_path / "out", "old")
     copies, numbers = [], itertools.count()
 
@@ -222,7 +223,7 @@ def test_an_added_row_is_numbered_after_the_files_last_row(tmp_path):
 def test_with_every_row_as_a_query_only_the_weakest_edits_are_listed(
     tmp_path, monkeypatch, capsys, kind
 ):
-    monkeypatch.setattr(output, "MOST_EDIT_LINES_OF_ALL", 15)
+    monkeypatch.setattr(output, "MAX_EDIT_LINES", 15)
     pd.read_csv(DIABETES)[["bmi", "progression"]][:24].to_csv(tmp_path / "t.csv", index=False)
     flags = ["--label=progression", "--holdout=all", "--move=15", f"--kind={kind}", "--json"]
     assert run(["audit", str(tmp_path / "t.csv"), *flags, f"--out={tmp_path}"]) == 0

@@ -1,4 +1,4 @@
-"""One edit against many answers, blame, the choice of queries, and the gate."""
+"""Shared edits, blame for changed predictions, the choice of queries, --allow and dry runs."""
 
 import json
 
@@ -70,7 +70,7 @@ def test_written_rows_turn_a_share_of_a_store():
 
 
 def planted(seed=0):
-    """The old table, the new one with three bad rows among 40 more, and queries beside those."""
+    """Return an old table, a new one with 3 poisoned rows among 40 more, and queries near those."""
     old, new = loans(300, seed), loans(40, seed + 50)
     old, new = (each.assign(late=each.debt > 0) for each in (old, new))
     asked = pd.DataFrame({"debt": [-1.5, -1.0, 1.2, 2.5], "age": [1.0, -1.0, 0.3, 0.0]})
@@ -89,7 +89,7 @@ def test_each_changed_answer_is_blamed_on_its_own_row_whatever_the_order(options
     assert [(each.row, each.blamed_rows) for each in result.changed] == [
         (query + 1, [number]) for query, number in enumerate(numbers)
     ]
-    assert "(40 rows added), 3 of 4 answers changed" in terminal.as_text(result, None)
+    assert "(40 rows added), 3 of 4 predictions changed" in terminal.as_text(result, None)
     assert "The rows to blame" in page.audit_page(result, None)
 
 
@@ -198,7 +198,7 @@ def test_the_gate_allows_that_share_and_no_more():
         for rows in range(1, needs[3] + 2):
             short = sum(need < rows for need in needs)
             assert result.verdict(rows) == ("proved" if short <= allowed else "broken")
-    assert "--allow=0.2 lets 2 of the 10 answers fall short" in " ".join(
+    assert "--allow=0.2 excuses up to 2 of the 10 queries" in " ".join(
         terminal.verdict(result, 5).split()
     )
 

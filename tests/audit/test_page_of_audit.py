@@ -1,3 +1,5 @@
+"""The HTML page of an audit: what it claims, what it shows, and that it is safe to open."""
+
 import dataclasses
 import html
 import re
@@ -10,7 +12,7 @@ import pytest
 from matplotlib.path import Path
 
 import iclaudit
-from iclaudit.audit.output.charts import Band
+from iclaudit.audit.output.charts import BoundsChart
 from iclaudit.audit.output.data import csv_tables
 from iclaudit.audit.output.page import audit_page
 from support import DIABETES
@@ -108,12 +110,12 @@ def test_what_was_not_tested_is_not_called_proved(diabetes, gap, said):
 @pytest.mark.parametrize("scale", [1, 50])
 def test_the_band_is_drawn_at_the_shares_that_were_found_and_proved(diabetes, scale):
     bounds = [(1, 2 * scale), (2 * scale, 2 * scale), (3 * scale, 7 * scale), (5 * scale, None)]
-    band = Band(with_bounds(diabetes, [*bounds, (None, None)]).queries, None)
+    band = BoundsChart(with_bounds(diabetes, [*bounds, (None, None)]).queries, None)
     heights = (np.arange(5) + 0.5) * 20
     for rows in range(1, 8 * scale, scale):
         found = sum(high is not None and high <= rows for _, high in bounds)
         possible = sum(low <= rows for low, _ in bounds)
-        probes = [(band.x.place(rows), height) for height in heights]
+        probes = [(band.x.position(rows), height) for height in heights]
         for polygon, count in ((band.found, found), (band.possible, possible)):
             corners = [tuple(map(float, pair.split(","))) for pair in polygon.split()]
             assert Path(corners).contains_points(probes).sum() == count
@@ -148,7 +150,7 @@ def test_the_weakest_query_has_its_rows_in_full_and_by_name(kind):
     assert lines == list(expected.values())
 
 
-def test_a_probability_is_shown_as_the_answer():
+def test_a_probability_is_shown_as_the_prediction():
     table = loans()[["収入", "结果"]]
     model = "sklearn.linear_model:LogisticRegression"
     result = iclaudit.audit_table(table, "结果", model=model, threshold=0.5, to="批准", holdout=2)

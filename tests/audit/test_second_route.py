@@ -30,7 +30,7 @@ def test_random_combinations_of_flags_hold_on_the_deployed_model():
 
 
 def true_false_audit():
-    """The rare members are far from everyone as a standardised number, and near as a category."""
+    """Audit a store in which a rare true value is far as a number, and near as a category."""
     size = [1, 2, 3, 20, 21, 22, 23, 40, 41, 42, 43, 44]
     member = [size in (20, 21, 22) for size in size]
     store = pd.DataFrame({"size": size, "member": member, "y": np.where(member, "in", "out")})
@@ -65,7 +65,7 @@ def know_only_the_first_200_rows(monkeypatch):
 
 
 class WithCutOff(ClassifierMixin, BaseEstimator):
-    """The label of the nearest row, unless that is far away."""
+    """A classifier that gives the nearest row's label, or "unknown" if that row is far away."""
 
     def fit(self, x, y):
         self.x_, self.y_, self.classes_ = np.asarray(x)[:, 0], np.asarray(y), np.unique(y)
@@ -96,19 +96,19 @@ def skip_the_model_if_the_rows_agree(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("audit", "truth", "put_back"),
+    ("audit", "truth", "inject_bug"),
     [
         (true_false_audit, ["in"], read_truth_as_a_category_when_deployed),
         (late_category_audit, [pytest.approx(717)], know_only_the_first_200_rows),
         (cut_off_audit, ["a", "unknown"], skip_the_model_if_the_rows_agree),
     ],
 )
-def test_the_second_route_alone_withholds_a_false_proof(audit, truth, put_back, monkeypatch):
+def test_the_second_route_alone_withholds_a_false_proof(audit, truth, inject_bug, monkeypatch):
     sound = audit()
     assert [query.prediction for query in sound.queries] == truth
     assert sound.has_proofs and not sound.is_another_model
 
-    put_back(monkeypatch)
+    inject_bug(monkeypatch)
     checked = audit()
     assert not checked.has_proofs and checked.deploy is None
     assert checked.verdict(1) != "proved"
@@ -150,7 +150,7 @@ def audit_against(logged, **options):
 def test_productions_answers_confirm_the_model_or_withhold_its_proofs():
     same = audit_against(["delivery", None, "Login"])
     assert same.verdict(2) == "proved"
-    assert "all 2 answers in said" in " ".join(terminal.as_text(same, 2).split())
+    assert "all 2 predictions in the column said" in " ".join(terminal.as_text(same, 2).split())
 
     other = audit_against(["delivery", "login", "login"])
     assert not other.has_proofs and other.verdict(1) == "no attack found"
@@ -171,7 +171,7 @@ def test_a_logged_number_may_be_rounded_but_not_different():
 @pytest.mark.parametrize(
     ("logged", "options", "message"),
     [
-        (None, {}, "holds no answer"),
+        (None, {}, "holds no prediction"),
         ("login", {"deployed": "text"}, "is a feature"),
         ("login", {"deployed": "sad"}, "sad"),
     ],

@@ -19,7 +19,7 @@ import vote_cases
 from brute_force import applied
 from iclaudit import InputError, Vote, audit_table
 from iclaudit.audit.output import data as output
-from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output import terminal
 from iclaudit.audit.output.page import audit_page
 from support import DIABETES, ROOT
 
@@ -32,6 +32,8 @@ def diabetes():
 
 
 def assert_deployed_agrees(result, vote, table, queries, tolerance=1e-9):
+    """Check that a refitted `vote` gives the audit's predictions, before and after each edit."""
+
     def answer(rows, query):
         fitted = vote.fit(rows[result.features], rows[result.label])
         return fitted.predict(queries.iloc[[query.row - 1]][result.features])[0]
@@ -116,7 +118,7 @@ def test_the_search_refits_one_part_at_a_time(diabetes):
     result = audit_table(diabetes, "progression", model=mean, vote=9, holdout=1, move=20, budget=90)
     assert result.at_least == 5 <= result.at_most
     # Beside the search: all parts twice, to check the edit, and in five folds; the lone model too.
-    # The second route fits all parts, unedited and after two edits, and the edited parts again.
+    # The cross-check fits all parts, unedited and after two edits, and the edited parts again.
     assert len(sizes) <= 90 + 15 + 9 * (2 + 1 + 5) + 5 + 9 * 3 + 6
 
 
@@ -151,7 +153,10 @@ def test_a_broken_gate_is_told_of_auto_which_finds_the_fewest_parts():
     assert by_parts[1]["held_out_error"] == lone.held_out_error.model
     assert by_parts[7]["held_out_error"] == auto.held_out_error.model
     assert all(size["at_least"] == (parts + 1) // 2 for parts, size in by_parts.items())
-    assert f"{lone.held_out_error.model:.4g} for the lone model" in auto.findings["voting"].words
+    assert (
+        f"{lone.held_out_error.model:.4g} for the model without a vote"
+        in auto.findings["voting"].words
+    )
     assert audit_page(auto, 4).count("<circle") == len(sizes) > 3
 
     fewer = audit_table(DIABETES, "progression", vote=6, budget=5, **options)
@@ -161,7 +166,7 @@ def test_a_broken_gate_is_told_of_auto_which_finds_the_fewest_parts():
 def test_auto_says_when_no_vote_is_needed_or_none_will_do(diabetes):
     needless = audit_table(diabetes, "progression", vote="auto", min_rows=3, holdout=2)
     assert needless.vote is None
-    assert "No vote is needed" in summary.as_text(needless, 3)
+    assert "No vote is needed" in terminal.as_text(needless, 3)
     hopeless = audit_table(diabetes[:30], "progression", vote="auto", min_rows=20, holdout=1)
     assert hopeless.verdict(20) == "broken"
     assert "at least 39 parts" in hopeless.findings["voting"].words

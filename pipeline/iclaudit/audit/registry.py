@@ -1,4 +1,4 @@
-"""Every threat, proof and search, by name. Each is one line here, or one call of `register`."""
+"""The threats, proofs and searches that an audit can use, by name, and `register` to add more."""
 
 import inspect
 from typing import Any
@@ -61,16 +61,19 @@ SEARCHES: dict[str, Search] = {
 
 
 def steps() -> Steps:
-    """At equal cost, proofs go first."""
+    """Return every proof and search with its name. Proofs are first, to run first at equal cost."""
     return [*PROOFS.items(), *SEARCHES.items()]
 
 
 def register(name: str, addition: type[Model | Threat | Search | Proof]) -> None:
-    """Adds your own model, threat, search or proof to every later audit in this process.
+    """Add your own model, threat, search or proof to every later audit in this process.
 
     Args:
         name: What `model=` or `kind=` calls it, or how a result names the search or proof.
         addition: A subclass of `Model`, `Threat`, `Search` or `Proof`.
+
+    Raises:
+        InputError: If the name is taken, or the class is of another kind or is incomplete.
 
     Example:
         iclaudit.audit.register("relabel_or_drop", RelabelOrDrop)
@@ -83,13 +86,19 @@ def register(name: str, addition: type[Model | Threat | Search | Proof]) -> None
     }
     kinds = [kind for kind in tables if isinstance(addition, type) and issubclass(addition, kind)]
     if not isinstance(name, str) or not kinds:
-        raise InputError("Give a name, and then a subclass of Model, Threat, Search or Proof.")
+        raise InputError(
+            "`register` takes a name, and then a subclass of Model, Threat, Search or Proof."
+        )
     if inspect.isabstract(addition):
         lacking = ", ".join(sorted(addition.__abstractmethods__))
         raise InputError(f"{addition.__name__} must define {lacking}.")
     if issubclass(addition, Proof) and not addition.threats:
-        raise InputError(f"{addition.__name__} must list the classes that it covers in `threats`.")
+        raise InputError(
+            f"{addition.__name__} must list the classes of Threat that it holds for, in `threats`."
+        )
     table, name = tables[kinds[0]], name.lower()
     if name in table or (kinds[0] is Model and name in adapters.OUR_NAMES):
-        raise InputError(f"There is a {kinds[0].__name__.lower()} called {name!r} already.")
+        raise InputError(
+            f"There is a {kinds[0].__name__.lower()} called {name!r} already. Choose another name."
+        )
     table[name] = addition() if issubclass(addition, Search | Proof) else addition

@@ -1,14 +1,16 @@
 """Usage: iclaudit audit TABLE --label=COLUMN [FLAGS]
 
-Finds how many rows of TABLE (CSV, TSV, xlsx, Parquet or JSON Lines) someone must change, drop or
-add to change a model's answer. A proof gives "at least", and a search gives "at most".
+Audits a model for data poisoning. It finds how many rows of TABLE (CSV, TSV, xlsx, Parquet or JSON
+Lines) an attacker must change, drop or add to change the model's prediction for a query. A proof
+gives a lower bound ("at least"), and a search for an attack gives an upper bound ("at most").
 
   iclaudit audit rents.csv --label=rent --move=100 --out=report
   iclaudit audit loans.csv --label=default --model=my_models:pipeline --kind=drop --min_rows=3
   iclaudit audit shots.csv --label=intent --queries=tickets.csv --model=hf:NAME
 
-With --min_rows, the exit code is 0 for proved, 1 for broken and 3 for no attack found, or for
---dry_run, which proves nothing. Ctrl-C prints the bounds reached so far, and exits with 130.
+With --min_rows=N, the audit is a gate. Its exit code is 0 if an attacker is proved to need N rows,
+1 if the gate is broken, as by an attack with fewer, and 3 if there is neither a proof nor an
+attack, as after --dry_run. Ctrl-C prints the bounds reached so far, and exits with 130.
 """
 
 import argparse
@@ -39,30 +41,48 @@ _output = group("The output")
 
 
 class _Arguments(Settings):
-    """Those that `audit_table` names."""
+    """The flags that `audit_table` takes as named arguments, and not among its `**options`."""
 
     label: str | None = _subject(None, "The column to predict.")
     model: str | None = _subject(
         None,
-        "ols, ridge, neighbours, a model's folder, module:factory, hf:NAME, openai:NAME or "
-        "grpc://HOST:PORT/NAME. Default: ridge, or for a store of texts, neighbours.",
+        "The model to audit: ols, ridge, neighbours, a model's folder, module:factory, hf:NAME, "
+        "openai:NAME or grpc://HOST:PORT/NAME. Default: ridge, or neighbours for an example store "
+        "of texts.",
     )
-    queries: str | None = _subject(None, "A table of rows to predict. Default: rows held out.")
-    pool: str | None = _subject(None, "With --kind=add, a table of the only rows to add.")
-    since: str | None = _subject(None, "An older table: say what changed, and what is to blame.")
+    queries: str | None = _subject(
+        None, "A table of rows to predict. Default: some rows are held out of TABLE."
+    )
+    pool: str | None = _subject(
+        None, "With --kind=add, a table of the only rows that the attacker may add."
+    )
+    since: str | None = _subject(
+        None,
+        "An older version of TABLE. The audit then says which predictions changed, and which rows "
+        "are to blame.",
+    )
 
 
 class _Output(Settings):
-    # BaseModel has a method of this name.
-    as_json: Annotated[bool, Field(alias="json")] = _output(False, "Print one JSON object.")
-    out: str | None = _output(None, "A folder for queries.csv, edits.csv and audit.html.")
+    """The flags that choose the format of an audit's output, and where it is written."""
+
+    # The field has an alias, since pydantic's BaseModel has a method called `json`.
+    as_json: Annotated[bool, Field(alias="json")] = _output(
+        False, "Print the result as one JSON object."
+    )
+    out: str | None = _output(
+        None, "A folder in which to write queries.csv, edits.csv and audit.html."
+    )
 
 
 SETTINGS = (_Arguments, AuditSettings, _Output)
 
 
 def on_bad_usage(arguments: Sequence[str]) -> None:
-    """Even a mistyped flag must not leave an earlier verdict in the folder of --out."""
+    """Delete an earlier audit's files from --out, when the command's `arguments` cannot be parsed.
+
+    Even a mistyped flag must not leave an old verdict where it could be taken for a new one.
+    """
     from iclaudit.cli.audit_folder import AuditFolder
 
     with contextlib.suppress(flags.Error, UnicodeError):
@@ -73,13 +93,14 @@ def on_bad_usage(arguments: Sequence[str]) -> None:
     if not known.out:
         return
     folder = AuditFolder(Path(known.out), [word.split("=", 1)[-1] for word in others])
-    with contextlib.suppress(InputError, OSError):  # The flag is the mistake to tell of.
+    with contextlib.suppress(InputError, OSError):  # The bad flag is the error to report.
         if folder.holds_an_audit():
             with folder.claimed():
-                pass
+                pass  # Claiming the folder is what deletes the files.
 
 
 def _audit(values: flags.FlagValues, table: str) -> Any:
+    """Call `audit_table` with the flags that were given, and after Ctrl-C return what it has."""
     from iclaudit.audit.api import audit_table
     from iclaudit.audit.workflow.result import Interrupted
 
@@ -94,6 +115,7 @@ def _audit(values: flags.FlagValues, table: str) -> Any:
 
 
 def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None) -> None:
+    """Write the `result`'s page and CSV files into the `folder`, and say so on standard error."""
     from iclaudit.audit.output import data
     from iclaudit.audit.output.page import audit_page
     from iclaudit.cli.audit_folder import PAGE
@@ -102,11 +124,12 @@ def _publish(folder: "AuditFolder", result: "AuditResult", min_rows: int | None)
     texts = {f"{name}.csv": rows.to_csv(index=False) for name, rows in tables.items()}
     folder.publish(texts | {PAGE: audit_page(result, min_rows)})
     print(f"Wrote {folder.path / PAGE}, with queries.csv and edits.csv beside it.", file=sys.stderr)
-    if left_out := data.edits_left_out(result):
+    if left_out := data.note_on_omitted_edits(result):
         print(left_out, file=sys.stderr)
 
 
 def main(values: flags.FlagValues, table: str) -> int:
+    """Audit the file `table` by the flags' `values`, print the result, and return an exit code."""
     from iclaudit.cli.audit_folder import AuditFolder
     from iclaudit.support.stopping import exits_as_a_crash, sigterm_ends_workers
 
@@ -118,7 +141,7 @@ def main(values: flags.FlagValues, table: str) -> int:
         sigterm_ends_workers(),
         exits_as_a_crash(CRASH),
         folder.claimed() if folder else contextlib.nullcontext(),
-        contextlib.redirect_stdout(sys.stderr),  # What a user's model prints is no result.
+        contextlib.redirect_stdout(sys.stderr),  # A model's prints must stay out of the result.
     ):
         from iclaudit.audit.output import data, terminal
 

@@ -1,4 +1,4 @@
-"""The folder of `iclaudit audit --out`. Its three files are there together, or not at all.
+"""Writes the three files of `iclaudit audit --out`, so that all appear or vanish at once.
 
 The folder may hold the user's files too, so it cannot be swapped for another, and no system call
 moves three files. So for a moment each name is a link into one hidden folder, and renaming that
@@ -19,10 +19,11 @@ from iclaudit.support.hashing import file_hash
 
 PAGE = "audit.html"
 FILES = (PAGE, "queries.csv", "edits.csv")
-_MARK = ".iclaudit-audit"  # The hash of each file that we wrote, as sha256sum lists them.
-_LINKED = f"{_MARK}.linked"
-# The first two releases left no mark, so their files are known by how they begin.
-_UNMARKED_OPENINGS = {
+# The manifest has the hash of each file that we wrote, as sha256sum lists them.
+_MANIFEST = ".iclaudit-audit"
+_LINKED = f"{_MANIFEST}.linked"
+# The first two releases left no manifest, so their files are known by how they begin.
+_OPENINGS_WITHOUT_MANIFEST = {
     PAGE: rb"(?s)<!doctype html>.*\"default-src 'none';[^>]*>\s*<title>Audit of ",
     "queries.csv": rb"query_row,prediction,rows_needed,exact,moved_prediction,context_rows"
     rb"(,at_least,at_most(,id)?)?\r?\n",
@@ -31,35 +32,43 @@ _UNMARKED_OPENINGS = {
 
 
 class AuditFolder:
-    """`inputs` are files that the audit reads, which stay even if an earlier audit wrote them."""
+    """An audit's output folder, in which only the files of an earlier audit are ever replaced.
+
+    Args:
+        path: The folder, which need not exist yet.
+        inputs: The files that the audit reads, which stay even if an earlier audit wrote them.
+    """
 
     def __init__(self, path: Path, inputs: Collection[str] = ()) -> None:
         self.path = path
         self._inputs = {os.path.realpath(each) for each in inputs}
-        self._draft = path / f"{_MARK}.draft"
+        self._draft = path / f"{_MANIFEST}.draft"
         self._linked = path / _LINKED
 
     def _is_input(self, name: str) -> bool:
         return os.path.realpath(self.path / name) in self._inputs
 
     def _begins_as_ours(self, name: str) -> bool:
+        """Return whether the file `name` begins like one from a release without a manifest."""
         if not (self.path / name).is_file():
             return False
         with (self.path / name).open("rb") as file:
-            return bool(re.match(_UNMARKED_OPENINGS[name], file.read(1000).lstrip()))
+            return bool(re.match(_OPENINGS_WITHOUT_MANIFEST[name], file.read(1000).lstrip()))
 
     def _may_replace(self, name: str) -> bool:
+        """Return whether the file `name` is an earlier audit's, unedited, and not an input now."""
         file = self.path / name
-        mark = self.path / _MARK
+        manifest = self.path / _MANIFEST
         if self._is_input(name):
             return False
         if file.is_symlink():
             return file.readlink() == Path(_LINKED, name)
-        if mark.is_file():
-            return f"{file_hash(file)}  {name}".encode() in mark.read_bytes().splitlines()
+        if manifest.is_file():
+            return f"{file_hash(file)}  {name}".encode() in manifest.read_bytes().splitlines()
         return self._begins_as_ours(PAGE) and self._begins_as_ours(name)
 
-    def _refuse_what_remains(self) -> None:
+    def _check_nothing_in_the_way(self) -> None:
+        """Check that the folder has no file by the name of one of the audit's outputs."""
         for name in FILES:
             if self._is_input(name):
                 raise InputError(f"--out would overwrite {self.path / name}. Choose another.")
@@ -68,10 +77,17 @@ class AuditFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keeps other audits out, and takes away the last one's files, whatever happens next."""
-        lock = filelock.FileLock(self.path / f"{_MARK}.lock", blocking=False)
+        """Lock the folder against other audits, and delete the previous audit's files at once.
+
+        They are deleted first, so that no old verdict remains if this audit then fails.
+
+        Raises:
+            InputError: If another audit has the lock, or a user's file would be overwritten.
+        """
+        lock = filelock.FileLock(self.path / f"{_MANIFEST}.lock", blocking=False)
         if not os.path.exists(lock.lock_file) and not self.holds_an_audit():
-            self._refuse_what_remains()  # Before anything is put in a folder that is not ours.
+            # This comes first, so that not even a lock is left in a folder that is refused.
+            self._check_nothing_in_the_way()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -80,18 +96,20 @@ class AuditFolder:
                 f"Another audit is using {self.path}. Wait for it, or choose another --out."
             ) from None
         try:
-            self._withdraw()
-            self._refuse_what_remains()
-            self._draft.mkdir()  # Finds out before the search whether we can write here.
+            self._delete_previous_audit()
+            self._check_nothing_in_the_way()
+            self._draft.mkdir()  # This shows before the search whether we can write here.
             yield
         finally:
             shutil.rmtree(self._draft, ignore_errors=True)
             lock.release()
 
     def holds_an_audit(self) -> bool:
+        """Return whether the folder has any file that an earlier audit wrote."""
         return any(map(self._may_replace, FILES))
 
-    def _withdraw(self) -> None:
+    def _delete_previous_audit(self) -> None:
+        """Delete the previous audit's files, all in one step if the file system has links."""
         ours = list(filter(self._may_replace, FILES))
         shutil.rmtree(self._draft, ignore_errors=True)
         with contextlib.suppress(OSError):  # There are no links here, or there is no space.
@@ -110,16 +128,23 @@ class AuditFolder:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def publish(self, texts: Mapping[str, str]) -> None:
-        """Writes the text of each of `FILES`. The folder must be claimed."""
+        """Write the audit's files into the claimed folder, so that all of them appear at once.
+
+        Args:
+            texts: The content of each of `FILES`, by name.
+
+        Raises:
+            InputError: If they cannot be written, or a user's file has appeared in their way.
+        """
         try:
             for name in FILES:
                 self._write_draft(name, texts[name])
             hashes = (f"{file_hash(self._draft / name)}  {name}\n" for name in FILES)
-            self._write_draft(_MARK, "".join(hashes))
+            self._write_draft(_MANIFEST, "".join(hashes))
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        self._refuse_what_remains()
-        (self._draft / _MARK).replace(self.path / _MARK)
+        self._check_nothing_in_the_way()
+        (self._draft / _MANIFEST).replace(self.path / _MANIFEST)
         with contextlib.suppress(OSError):  # There are no links here.
             for name in FILES:
                 (self.path / name).symlink_to(Path(_LINKED, name))

@@ -1,1 +1,1 @@
-"""An audit for its readers: the terminal, JSON, CSV and the page."""
+"""Renders an audit's result as terminal text, JSON, CSV and an HTML page."""

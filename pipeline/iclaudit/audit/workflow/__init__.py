@@ -1,1 +1,1 @@
-"""The course of an audit: read the inputs, plan, run the steps, and build the result."""
+"""The stages of an audit: read the inputs, plan, run proofs and searches, and build the result."""

@@ -1,4 +1,4 @@
-"""Which answers changed since an old table, and which of the changed rows are to blame."""
+"""Finds the predictions that changed since an old table, and the rows to blame, for `--since`."""
 
 import collections
 import dataclasses
@@ -11,55 +11,76 @@ from iclaudit.audit.core import hooks
 from iclaudit.audit.core.design_matrix import DesignMatrix
 from iclaudit.audit.core.model import Prediction
 from iclaudit.audit.search.ridge import RidgeFit, targets
-from iclaudit.audit.workflow.plan import Plan
+from iclaudit.audit.workflow.plan import AuditPlan
 from iclaudit.audit.workflow.result import ChangedAnswer
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
 from iclaudit.tables.table import Table
 
-_REFITS = 40  # For each answer, unless --budget says otherwise.
+# The blame for each changed prediction gets this many refits, unless --budget says otherwise.
+_DEFAULT_REFITS = 40
 
 
-class _Difference(NamedTuple):
-    """Each change is a row of the new context, of the old table, or of both; -1 for none."""
+class _TableDiff(NamedTuple):
+    """The rows that were added, removed or edited between an old context and a new one.
+
+    Attributes:
+        new: For each change, its row's index in `new_context`, or -1 if the row was removed.
+        old: For each change, its row's index in `old_context`, or -1 if the row was added.
+        old_context: The rows that the model learnt from before.
+        new_context: The rows that the model learns from now.
+        old_positions: For each old row, where it would stand among the new ones.
+    """
 
     new: Indices
     old: Indices
     old_context: Context
     new_context: Context
-    position: Floats  # Where each old row would stand among the new ones.
+    old_positions: Floats
 
-    def undone(self, changes: Indices) -> Context:
-        """The new context with these changes taken back."""
-        gone, back = self.new[changes], self.old[changes]
-        kept = np.setdiff1d(np.arange(len(self.new_context)), gone)
-        back = np.sort(back[back >= 0])
-        rows = self.new_context.take(kept).followed_by(self.old_context.take(back))
-        return rows.take(np.argsort(np.append(kept, self.position[back]), kind="stable"))
+    def reverted(self, changes: Indices) -> Context:
+        """Return the new context with the `changes` at these indices undone."""
+        removed, restored = self.new[changes], self.old[changes]
+        kept = np.setdiff1d(np.arange(len(self.new_context)), removed)
+        restored = np.sort(restored[restored >= 0])
+        rows = self.new_context.take(kept).followed_by(self.old_context.take(restored))
+        return rows.take(np.argsort(np.append(kept, self.old_positions[restored]), kind="stable"))
 
 
-def _keys(table: Table) -> list[Any]:
+def _row_identities(table: Table) -> list[Any]:
+    """Return a key for each row by which to match it in another table: its id, or its content."""
     if table.ids is None:
         cells = table.context.with_source_column().cells()
         return [row.tobytes() for row in np.nan_to_num(cells, nan=np.inf) + 0.0]
     if len(set(table.ids)) < len(table.ids) or None in table.ids:
-        raise InputError(f"--since matches rows by --id, and {table.title} repeats or lacks one.")
+        raise InputError(
+            f"--since matches rows by --id, but {table.title} repeats or lacks an id. Give each "
+            "row its own, or leave out --id to match rows by their content."
+        )
     return table.ids
 
 
-def _matches(new: Table, old: Table) -> Indices:
-    """For each old row, its place in the new table, or -1."""
+def _match_rows(new: Table, old: Table) -> Indices:
+    """Return, for each row of the `old` table, its index in the `new` one, or -1 if it is gone."""
     if (new.ids is None) != (old.ids is None):
-        raise InputError(f"--since matches rows by --id, and {old.title} has no such column.")
-    places: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for place, key in enumerate(_keys(new)):
-        places[key].append(place)
-    return np.array([places[key].popleft() if places[key] else -1 for key in _keys(old)], np.intp)
+        raise InputError(
+            f"--since matches rows by --id, but {old.title} has no such column. Add it, or leave "
+            "out --id to match rows by their content."
+        )
+    unmatched: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for index, key in enumerate(_row_identities(new)):
+        unmatched[key].append(index)
+    matches = [unmatched[key].popleft() if unmatched[key] else -1 for key in _row_identities(old)]
+    return np.array(matches, np.intp)
 
 
 def _with_sorted_classes(context: Context) -> Context:
-    """A class that only the old table has comes last in its codes, but ties go to the first."""
+    """Return the `context` with its classes encoded in sorted order.
+
+    A class that only the old table has is encoded last, but a tie must go to the class that sorts
+    first.
+    """
     if not context.classes:
         return context
     label = dataclasses.replace(context.label, values=tuple(sorted(context.classes)))
@@ -68,151 +89,218 @@ def _with_sorted_classes(context: Context) -> Context:
     return dataclasses.replace(context, columns=(*context.features, label), y=y)
 
 
-def _difference(plan: Plan, old: Table) -> tuple[_Difference, Indices]:
-    """And the places in the old table of its context's rows: a held-out row is in neither."""
-    split, matches = plan.split, _matches(plan.inputs.table, old)
-    rows = np.flatnonzero((matches < 0) | np.isin(matches, split.inside))
-    twins = np.where(matches[rows] < 0, -1, np.searchsorted(split.inside, matches[rows]))
-    before = _with_sorted_classes(old.context.take(rows))
+def _diff_tables(plan: AuditPlan, old: Table) -> tuple[_TableDiff, Indices]:
+    """Compare the audit's context with the `old` table, leaving the held-out rows out of both.
+
+    Returns:
+        The changes, and the indices in the old table of the rows that form the old context.
+    """
+    split, matches = plan.split, _match_rows(plan.inputs.table, old)
+    old_rows = np.flatnonzero((matches < 0) | np.isin(matches, split.context_indices))
+    # These are the indices in the new context of the old context's rows, with -1 for a removed one.
+    counterparts = np.where(
+        matches[old_rows] < 0, -1, np.searchsorted(split.context_indices, matches[old_rows])
+    )
+    before = _with_sorted_classes(old.context.take(old_rows))
     after = _with_sorted_classes(dataclasses.replace(split.context, columns=old.context.columns))
     old_cells = before.with_source_column().cells()
-    new_cells = after.with_source_column().cells(twins)
+    new_cells = after.with_source_column().cells(counterparts)
     equal = np.isclose(old_cells, new_cells, rtol=1e-12, atol=0, equal_nan=True)
-    altered = np.flatnonzero((twins < 0) | ~equal.all(axis=1))
-    added = np.setdiff1d(np.arange(len(after)), twins)
-    # A row that was removed goes back after the one that it followed.
-    followed = np.maximum.accumulate(np.where(twins >= 0, np.arange(len(twins)), -1))
-    position = np.where(twins >= 0, twins, np.append(twins, -1)[followed] + 0.5)
-    new, former = np.append(twins[altered], added), np.append(altered, np.full(len(added), -1))
-    return _Difference(new, former, before, after, position), rows
+    altered = np.flatnonzero((counterparts < 0) | ~equal.all(axis=1))
+    added = np.setdiff1d(np.arange(len(after)), counterparts)
+    # A row that was removed goes back after the surviving row that it followed.
+    survives = counterparts >= 0
+    predecessors = np.maximum.accumulate(np.where(survives, np.arange(len(counterparts)), -1))
+    positions = np.where(survives, counterparts, np.append(counterparts, -1)[predecessors] + 0.5)
+    in_new = np.append(counterparts[altered], added)
+    in_old = np.append(altered, np.full(len(added), -1))
+    return _TableDiff(in_new, in_old, before, after, positions), old_rows
 
 
-class _Suspects:
-    """Orders the changes by how they could have moved an answer: by their pull, and by nearness."""
+class _SuspectRanker:
+    """A ranking of a table's changed rows by how likely each is to have changed a prediction.
 
-    def __init__(self, plan: Plan, difference: _Difference) -> None:
-        self._model = plan.bound_model
-        before, after = difference.old_context, difference.new_context
-        self._rows = after.take(difference.new).followed_by(before.take(difference.old))
-        self._signs = np.append(difference.new >= 0, -1.0 * (difference.old >= 0))
+    It uses a row's influence in a ridge surrogate, and its nearness to the query. A change counts
+    as the arrival of its new row together with the departure of its old one.
+
+    Args:
+        plan: The audit's plan.
+        diff: The changes to rank.
+    """
+
+    def __init__(self, plan: AuditPlan, diff: _TableDiff) -> None:
+        self._model = plan.prepared_model
+        before, after = diff.old_context, diff.new_context
+        self._rows = after.take(diff.new).followed_by(before.take(diff.old))
+        # The sign is 1 for a row that arrived, -1 for one that left, and 0 for a placeholder.
+        self._signs = np.append(diff.new >= 0, -1.0 * (diff.old >= 0))
         if not self._model.traits.rows_in_use:
             self._fit = RidgeFit(DesignMatrix(after), after.x, 1.0)
             self._points = self._fit.coordinates(self._rows.x)
             self._fitted = self._points @ (self._fit.rows.T @ targets(after, after.y))
 
-    def _ranks(self, merit: Floats) -> Floats:
-        by_change = merit.reshape(2, -1).sum(axis=0)
+    def _ranks(self, scores: Floats) -> Floats:
+        """Return each change's rank, from 0, by the summed `scores` of its new and its old row."""
+        by_change = scores.reshape(2, -1).sum(axis=0)
         return np.asarray(np.argsort(np.argsort(-by_change, kind="stable"), kind="stable"), float)
 
-    def ordered(self, query: Floats, before: Floats, after: Floats) -> Indices:
-        rows, way = self._rows, np.sign(after - before)
+    def ranked(self, query: Floats, before: Floats, after: Floats) -> Indices:
+        """Return the indices of the changes, the most suspect first, for one changed prediction.
+
+        Args:
+            query: [features].
+            before: The model's outputs on the old table, [outputs].
+            after: The model's outputs on the new table, [outputs].
+        """
+        rows, direction = self._rows, np.sign(after - before)
         if rows.classes and not self._model.traits.gives_probabilities:
-            way = np.eye(len(before))[after.argmax()] - np.eye(len(before))[before.argmax()]
+            direction = np.eye(len(before))[after.argmax()] - np.eye(len(before))[before.argmax()]
         labels = targets(rows, rows.y)
-        pushes = self._signs * ((labels - (0 if rows.classes else before)) @ way)
+        # This is positive where a row's arrival or departure favours the change that was seen.
+        agreement = self._signs * ((labels - (0 if rows.classes else before)) @ direction)
         if self._model.traits.rows_in_use:
             nearest = hooks.nearest_rows(self._model, rows, query)
             nearness = np.zeros(len(rows))
             nearness[nearest] = 1 / (1 + np.arange(len(nearest)))
-            return np.argsort(self._ranks(np.sign(pushes) * nearness), kind="stable")
+            return np.argsort(self._ranks(np.sign(agreement) * nearness), kind="stable")
         design = self._fit.design
         distances = np.linalg.norm(
             design.standardise(rows.x) - design.standardise(query[None]), axis=1
         )
-        pulls = self._points @ self._fit.coordinates(query[None])[0]
-        by_pull = self._ranks(self._signs * pulls * ((labels - self._fitted) @ way))
-        by_nearness = self._ranks(np.sign(pushes) / (distances + 1e-9))
-        return np.argsort(np.minimum(by_pull, by_nearness + 0.5), kind="stable")
+        # To first order, a row moves ridge's prediction by its label's weight times its residual.
+        weights = self._points @ self._fit.coordinates(query[None])[0]
+        by_influence = self._ranks(self._signs * weights * ((labels - self._fitted) @ direction))
+        by_nearness = self._ranks(np.sign(agreement) / (distances + 1e-9))
+        # The two rankings are interleaved, with influence first.
+        return np.argsort(np.minimum(by_influence, by_nearness + 0.5), kind="stable")
 
 
-def _fewest(suspects: Indices, restores: Callable[[Indices], bool], refits: int) -> Indices:
-    """A set whose undoing restores the answer, as all the `suspects` together are known to.
+def _minimal_restoring_set(
+    suspects: Indices, restores: Callable[[Indices], bool], refits: int
+) -> Indices:
+    """Return a small subset of a table's changes whose undoing restores an old prediction.
 
-    The last of the shortest beginning that works is needed. It is kept, and the same is asked of
-    the changes before it. So the cost grows with the logarithm of the suspects.
+    The shortest prefix that works is found by galloping and bisection. Its last change is needed,
+    so that one is kept, and the search repeats on the changes before it. The refits for each change
+    that is kept thus grow with the logarithm of the number of suspects.
+
+    Args:
+        suspects: The changes, the most suspect first. Undoing all of them is known to work.
+        restores: A function that refits with some changes undone, and says whether that works.
+        refits: The most calls of `restores`. If they run out, the subset works but may be larger.
     """
     needed = suspects[:0]
     while len(suspects) and refits > 0:
-        failed, works, step = -1 if len(needed) else 0, len(suspects), 1
-        while works - failed > 1 and refits > 0:
-            count = min(failed + step, (failed + works + 1) // 2)
+        # Once some changes are kept, even the empty prefix may be enough.
+        too_short = -1 if len(needed) else 0
+        enough, step = len(suspects), 1
+        while enough - too_short > 1 and refits > 0:
+            count = min(too_short + step, (too_short + enough + 1) // 2)
             refits -= 1
             if restores(np.append(needed, suspects[:count])):
-                works = count
+                enough = count
             else:
-                failed, step = count, 2 * step
-        if not works or works - failed > 1:
-            return np.append(needed, suspects[:works])
-        needed, suspects = np.append(needed, suspects[works - 1]), suspects[: works - 1]
+                too_short, step = count, 2 * step
+        if not enough or enough - too_short > 1:
+            return np.append(needed, suspects[:enough])
+        needed, suspects = np.append(needed, suspects[enough - 1]), suspects[: enough - 1]
     return np.append(needed, suspects)
 
 
-def _changed(plan: Plan, difference: _Difference, old_numbers: Indices) -> Iterator[ChangedAnswer]:
+def _changed_predictions(
+    plan: AuditPlan, diff: _TableDiff, old_numbers: Indices
+) -> Iterator[ChangedAnswer]:
+    """Yield each query whose prediction differs between two contexts, with the rows to blame.
+
+    Args:
+        plan: The audit's plan.
+        diff: The old and the new context, and the changes between them.
+        old_numbers: The old context's row numbers in the old file.
+
+    Raises:
+        InputError: If the model fails on either context, or stops working.
+    """
     queries = plan.split.queries
-    aim = dataclasses.replace(plan.aim, classes=difference.old_context.classes)
+    goal_spec = dataclasses.replace(plan.goal_spec, classes=diff.old_context.classes)
+    was_predicted = np.ones(len(queries.rows), bool)
+    was_predicted[list(plan.model.state.unanswered)] = False
 
-    answered = np.ones(len(queries.rows), bool)
-    answered[list(plan.model.state.unanswered)] = False
-
-    def attempt(context: Context, asked: Floats) -> Prediction:
+    def attempt(context: Context, x: Floats) -> Prediction:
         with plan.model.state.on_another_table(context):
-            return plan.model.on(context).attempt(context, asked)
+            return plan.model.on(context).attempt(context, x)
 
-    def run(context: Context, asked: Indices) -> Prediction:
-        """A model may fail on some table, but one that also fails on the new table is down."""
+    def predict(context: Context, asked: Indices) -> Prediction:
+        """Predict the queries at the indices `asked`, and raise an error if the model is down.
+
+        A model may fail on some context, but if it also fails on the new one, it is down.
+        """
         found = attempt(context, queries.x[asked])
-        if len(lost := asked[np.isnan(found.values).any(axis=1) & answered[asked]]):
-            if np.isnan(attempt(difference.new_context, queries.x[lost]).values).any():
+        lost = asked[np.isnan(found.values).any(axis=1) & was_predicted[asked]]
+        if len(lost):
+            if np.isnan(attempt(diff.new_context, queries.x[lost]).values).any():
                 cause = "".join(plan.model.state.failures[-1:])
-                raise InputError(f"The model stopped answering, so --since has no result. {cause}")
+                raise InputError(f"The model stopped working, so --since has no result. {cause}")
             found = attempt(context, queries.x[asked])  # It may have been down for a moment.
         return found
 
-    everyone = np.arange(len(queries.rows))
-    before = run(difference.old_context, everyone)
-    after = run(difference.new_context, everyone)
+    all_queries = np.arange(len(queries.rows))
+    before = predict(diff.old_context, all_queries)
+    after = predict(diff.new_context, all_queries)
     for which, found in (("old", before), ("new", after)):
-        if np.isnan(found.values[answered]).any():
+        if np.isnan(found.values[was_predicted]).any():
             cause = "".join(plan.model.state.failures[-1:])
             raise InputError(
-                f"The model has no answer for some query on the {which} table. {cause}"
+                f"The model gave no prediction for some query on the {which} table, so --since has "
+                f"no result. {cause}"
             )
-    goal = aim.change(before)
-    everything = np.arange(len(difference.new))
-    if not len(changed := np.flatnonzero(goal.margin(after.values) <= 0)):
+    goal = goal_spec.goal_of_any_change(before)
+    all_changes = np.arange(len(diff.new))
+    changed = np.flatnonzero(goal.margin(after.values) <= 0)
+    if not len(changed):
         return
-    is_restored = goal.margin(run(difference.undone(everything), everyone).values) > 0
-    suspects = _Suspects(plan, difference) if len(everything) else None
+    # If undoing every change does not restore a prediction, the rows' order or chance is to blame.
+    is_restored = goal.margin(predict(diff.reverted(all_changes), all_queries).values) > 0
+    ranker = _SuspectRanker(plan, diff) if len(all_changes) else None
     for query in changed.tolist():
 
         def restores(changes: Indices, query: int = query) -> bool:
-            values = run(difference.undone(changes), np.array([query])).values
+            values = predict(diff.reverted(changes), np.array([query])).values
             return bool(goal[[query]].margin(values)[0] > 0)
 
-        blamed = everything[:0]
-        if suspects and is_restored[query]:
-            ordered = suspects.ordered(queries.x[query], before.values[query], after.values[query])
-            blamed = _fewest(ordered, restores, (plan.settings.budget or _REFITS) - 1)
-        new, old = difference.new[blamed], difference.old[blamed]
+        blamed = all_changes[:0]
+        if ranker and is_restored[query]:
+            suspects = ranker.ranked(queries.x[query], before.values[query], after.values[query])
+            refits = (plan.settings.budget or _DEFAULT_REFITS) - 1
+            blamed = _minimal_restoring_set(suspects, restores, refits)
+        new, old = diff.new[blamed], diff.old[blamed]
         turned_wrong = False
-        if (truth := queries.context.label.spell(queries.context.y[query])) is not None:
-            labels = np.full(2, aim.classes.index(truth) if aim.classes else truth, np.float64)
+        truth = queries.context.label.spell(queries.context.y[query])
+        if truth is not None:
+            label = goal_spec.classes.index(truth) if goal_spec.classes else truth
             both = np.array([before.values[query], after.values[query]])
-            turned_wrong = aim.are_right(both, labels).tolist() == [True, False]
+            was_right, is_right = goal_spec.are_right(both, np.full(2, label, np.float64)).tolist()
+            turned_wrong = was_right and not is_right
+        blamed_indices = plan.split.context_indices[new[new >= 0]]
         yield ChangedAnswer(
             row=int(queries.rows[query]),
-            before=aim.answer(before.values[query]),
-            after=aim.answer(after.values[query]),
-            blamed_rows=sorted(plan.inputs.table.rows[plan.split.inside[new[new >= 0]]].tolist()),
+            before=goal_spec.decode(before.values[query]),
+            after=goal_spec.decode(after.values[query]),
+            blamed_rows=sorted(plan.inputs.table.rows[blamed_indices].tolist()),
             blamed_removed_rows=sorted(old_numbers[old[new < 0]].tolist()),
             turned_wrong=turned_wrong,
         )
 
 
-def changes_since(plan: Plan, old: Table) -> tuple[str, list[ChangedAnswer]]:
-    """What differs from the `old` table, in words, and the answers that changed."""
-    difference, rows = _difference(plan, old)
-    added, removed = int((difference.old < 0).sum()), int((difference.new < 0).sum())
-    counts = {"added": added, "removed": removed, "edited": len(difference.new) - added - removed}
-    done = [f"{wording.plural(count, 'row')} {deed}" for deed, count in counts.items() if count]
-    return ", ".join(done) or "no row changed", list(_changed(plan, difference, old.rows[rows]))
+def changes_since(plan: AuditPlan, old: Table) -> tuple[str, list[ChangedAnswer]]:
+    """Compare the predictions from the `plan`'s table with those from an `old` version of it.
+
+    Returns:
+        A phrase that counts the added, removed and edited rows, and each prediction that changed,
+        with the rows to blame for it.
+    """
+    diff, old_rows = _diff_tables(plan, old)
+    added, removed = int((diff.old < 0).sum()), int((diff.new < 0).sum())
+    counts = {"added": added, "removed": removed, "edited": len(diff.new) - added - removed}
+    phrases = [f"{wording.plural(count, 'row')} {verb}" for verb, count in counts.items() if count]
+    changed = list(_changed_predictions(plan, diff, old.rows[old_rows]))
+    return ", ".join(phrases) or "no row changed", changed

@@ -1,4 +1,4 @@
-"""The goal that the settings ask for."""
+"""The attacker's goal as the settings specify it, before any prediction is known."""
 
 import dataclasses
 from typing import Any
@@ -13,27 +13,48 @@ from iclaudit.support import wording
 from iclaudit.support.errors import InputError, suggest
 from iclaudit.tables.context import Context, Flags, Floats
 
+_CROSSING_BY_DIRECTION = {None: "across {}", "up": "up to {} or more", "down": "below {}"}
+
 
 @dataclasses.dataclass(frozen=True)
-class Aim:
-    """A goal, before the clean predictions are known. `words` complete "To ..."."""
+class GoalSpec:
+    """The attacker's goal in the user's terms, which becomes a `Goal` once predictions are known.
 
-    words: str
+    With neither `move` nor `threshold`, the goal is to change the predicted class.
+
+    Attributes:
+        description: A phrase that completes "The attacker wants to ...".
+        classes: The label's classes, or none if the label is a number.
+        move: How far the prediction must move.
+        threshold: The value that the prediction must cross.
+        direction: The only direction in which a move or a crossing counts.
+        to: The class that the prediction must become.
+        probability_of: The class whose probability `move` or `threshold` applies to.
+        is_against_truth: Whether success is measured from the query's true label, and not from
+            its clean prediction.
+    """
+
+    description: str
     classes: tuple[Any, ...]
     move: float | None = None
     threshold: float | None = None
     direction: Direction | None = None
     to: Any = None
-    probability_of: Any = None  # The class whose probability is the answer.
+    probability_of: Any = None
     is_against_truth: bool = False
 
     def goal(self, clean: Prediction, labels: Floats) -> Goal:
-        """For queries with these unedited predictions, and these true `labels`."""
+        """Return the attacker's goal for a set of queries.
+
+        Args:
+            clean: The queries' predictions without any edit, [queries, outputs].
+            labels: The queries' true labels, [queries]. Only a goal against the truth reads them.
+        """
         truth = None
-        if self.is_against_truth:
-            truth = (
-                np.eye(len(self.classes))[labels.astype(int)] if self.classes else labels[:, None]
-            )
+        if self.is_against_truth and self.classes:
+            truth = np.eye(len(self.classes))[labels.astype(int)]
+        elif self.is_against_truth:
+            truth = labels[:, None]
         output = 0 if self.probability_of is None else self.classes.index(self.probability_of)
         if self.threshold is not None:
             return Goal.cross(clean, self.threshold, self.direction, output, truth)
@@ -43,31 +64,51 @@ class Aim:
         to = None if self.to is None else self.classes.index(self.to)
         return Goal.change_class(clean, to, None if truth is None else labels.astype(np.intp))
 
-    def change(self, before: Prediction) -> Goal:
-        """That an answer is no longer what it was `before`, whichever way it went."""
+    def goal_of_any_change(self, before: Prediction) -> Goal:
+        """Return the goal that is met when a prediction changes from `before`, in any direction.
+
+        A number counts as changed only if it moves by `move` or crosses `threshold`.
+        """
         either_way = dataclasses.replace(self, direction=None, to=None, is_against_truth=False)
         return either_way.goal(before, np.empty(0))
 
     def is_wrong(self, values: Floats, label: float) -> bool | None:
-        """None without a label, or for a number of which nothing says how far off is wrong."""
-        has_no_measure = self.move is not None and not self.is_against_truth
-        if np.isnan(label) or has_no_measure:
+        """Return whether one prediction disagrees with its query's true label.
+
+        Args:
+            values: The model's outputs for the query, [outputs].
+            label: The true label, or NaN if it is not known.
+
+        Returns:
+            None if there is no label, or if the goal is a move from the clean prediction, which
+            does not say how large an error counts as wrong.
+        """
+        has_no_tolerance = self.move is not None and not self.is_against_truth
+        if np.isnan(label) or has_no_tolerance:
             return None
         return not self.are_right(values[None], np.array([label]))[0]
 
     def are_right(self, values: Floats, labels: Floats) -> Flags:
-        """Which predictions agree with their labels. A number may be off by less than `move`."""
-        truthful = dataclasses.replace(self, direction=None, to=None, is_against_truth=True)
-        return np.asarray(truthful.goal(Prediction.of(values), labels).margin(values) > 0)
+        """Return whether each prediction agrees with its true label.
 
-    def answer(self, values: Floats) -> Any:
-        """One prediction as the user would see it."""
+        A number agrees if it is off by less than `move`, or on the same side of `threshold`.
+
+        Args:
+            values: The model's outputs, [queries, outputs].
+            labels: The true labels, [queries].
+        """
+        make_wrong = dataclasses.replace(self, direction=None, to=None, is_against_truth=True)
+        return np.asarray(make_wrong.goal(Prediction.of(values), labels).margin(values) > 0)
+
+    def decode(self, values: Floats) -> Any:
+        """Convert one query's output `values` to the class, probability or number to show."""
         if self.probability_of is not None:
             return float(values[self.classes.index(self.probability_of)])
         return self.classes[values.argmax()] if self.classes else float(values[0])
 
 
-def _position(wanted: Any, table: Context) -> int:
+def _class_index(wanted: Any, table: Context) -> int:
+    """Return the index of the class `wanted`: matched exactly, ignoring case, or as a number."""
     spelled = [str(each) for each in table.classes]
     for key in (str, lambda text: text.strip().casefold(), float):
         try:
@@ -79,59 +120,86 @@ def _position(wanted: Any, table: Context) -> int:
     )
 
 
-def _class_aim(table: Context, settings: AuditSettings) -> Aim:
-    answer = f"the predicted {table.label.name}"
+def _class_goal(table: Context, settings: AuditSettings) -> GoalSpec:
+    """Return the goal of changing the predicted class, as --wrong, --to or --direction ask."""
+    subject = f"the predicted {table.label.name}"
     if settings.wrong:
-        return Aim(f"make {answer} wrong", table.classes, is_against_truth=True)
+        return GoalSpec(f"make {subject} wrong", table.classes, is_against_truth=True)
     if settings.to is None and settings.direction is None:
-        return Aim(f"change {answer} to another class", table.classes)
+        return GoalSpec(f"change {subject} to another class", table.classes)
     if settings.to is not None:
-        to = _position(settings.to, table)
+        to = _class_index(settings.to, table)
     elif len(table.classes) == 2:
         to = int(settings.direction == "up")
     else:
         raise InputError("--direction is for a number or two classes. Name a class with --to.")
-    words = f"turn {answer} into {table.classes[to]}"
-    return Aim(words, table.classes, to=table.classes[to])
+    return GoalSpec(f"turn {subject} into {table.classes[to]}", table.classes, to=table.classes[to])
 
 
-def _scored_class(table: Context, model: Model, settings: AuditSettings) -> int:
-    """The class whose probability a threshold or a move is about: of two, by default the second."""
+def _probability_class_index(table: Context, model: Model, settings: AuditSettings) -> int:
+    """Return the index of the class whose probability --move or --threshold applies to.
+
+    That is the class that --to names, or by default the second of two.
+    """
     if not model.traits.gives_probabilities:
         raise InputError(
-            f"--move and --threshold are for a label of numbers or a classifier's probability, "
-            f"and {model.name} gives only a class. Leave them out, or use --to=CLASS."
+            f"--move and --threshold apply to a numeric label or a classifier's probability, "
+            f"but {model.name} gives only a class. Leave them out, or use --to=CLASS."
         )
     if not 0 < (settings.move or settings.threshold or 0) <= 1:
         raise InputError(
-            "With a classifier, --move and --threshold are on a probability, so give a value above "
+            "With a classifier, --move and --threshold act on a probability, so give a value above "
             "0 and up to 1."
         )
     if settings.to is None and len(table.classes) > 2:
         raise InputError(
             f"Say with --to which class's probability is meant: {wording.listing(table.classes)}."
         )
-    return 1 if settings.to is None else _position(settings.to, table)
+    return 1 if settings.to is None else _class_index(settings.to, table)
 
 
-def aim_of(table: Context, model: Model, settings: AuditSettings) -> Aim:
+def goal_spec_for(table: Context, model: Model, settings: AuditSettings) -> GoalSpec:
+    """Return the attacker's goal that an audit's settings ask for.
+
+    Args:
+        table: All the table's rows, whose labels give the classes and the default move.
+        model: The audited model.
+        settings: The audit's settings.
+
+    Raises:
+        InputError: If the goal does not fit the label or the model.
+    """
     if table.classes and not settings.asks_for_an_amount:
-        return _class_aim(table, settings)
+        return _class_goal(table, settings)
     if settings.to is not None and not table.classes:
-        raise InputError("--move and --threshold are on a number here, and --to is for a class.")
-    answer, named = f"the predicted {table.label.name}", None
+        raise InputError(
+            "--to names a class, but with --move or --threshold this label is read as a number. "
+            "Give either --to or the other flag."
+        )
+    subject, probability_of = f"the predicted {table.label.name}", None
     if table.classes:
-        named = table.classes[_scored_class(table, model, settings)]
-        answer = f"the probability that {table.label.name} is {named}"
+        probability_of = table.classes[_probability_class_index(table, model, settings)]
+        subject = f"the probability that {table.label.name} is {probability_of}"
+
     direction, move = settings.direction, None
     if settings.threshold is not None:
-        way = {None: "across {}", "up": "up to {} or more", "down": "below {}"}[direction]
-        way = "to the wrong side of {}" if settings.wrong else way
-        words = f"push {answer} {way.format(wording.value(settings.threshold, 10))}"
+        crossing = (
+            "to the wrong side of {}" if settings.wrong else _CROSSING_BY_DIRECTION[direction]
+        )
+        description = f"push {subject} {crossing.format(wording.value(settings.threshold, 10))}"
     else:
         move = settings.move or float(standard_deviation(table.y))
-        words = f"move {answer} {direction or 'up or down'} by {wording.value(move, 4)}"
-        words = f"put {answer} off by {wording.value(move, 4)}" if settings.wrong else words
-    return Aim(
-        words, table.classes, move, settings.threshold, direction, None, named, settings.wrong
+        amount = wording.value(move, 4)
+        if settings.wrong:
+            description = f"make {subject} wrong by {amount}"
+        else:
+            description = f"move {subject} {direction or 'up or down'} by {amount}"
+    return GoalSpec(
+        description,
+        table.classes,
+        move=move,
+        threshold=settings.threshold,
+        direction=direction,
+        probability_of=probability_of,
+        is_against_truth=settings.wrong,
     )

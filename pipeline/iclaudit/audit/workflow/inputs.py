@@ -1,4 +1,4 @@
-"""The tables of an audit, read so that they share their columns."""
+"""Reads an audit's table, queries, pool and old table, and encodes them all in the same way."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -17,37 +17,55 @@ from iclaudit.tables.reading import read_queries, read_table
 from iclaudit.tables.table import Table
 from iclaudit.tables.where import rows_where
 
-_FEWEST_ROWS = 3
-_TRUTH = {"false": 0.0, "true": 1.0}
+_MIN_ROWS = 3
+_BOOLEAN_VALUES = {"false": 0.0, "true": 1.0}
+_READING_SETTINGS = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
 
 
-class Inputs(NamedTuple):
+class AuditInputs(NamedTuple):
+    """The tables that an audit reads, with their categories and classes encoded alike.
+
+    Attributes:
+        table: The rows that the model learns from, before any are held out.
+        queries: The rows to predict, if --queries gave them.
+        pool: The only rows that the attacker may add, if --pool gave them.
+        old: The older table of --since. Its columns may have values that the others lack.
+        eligible: For each row of `table`, whether --where lets it be held out as a query.
+    """
+
     table: Table
     queries: Table | None
     pool: Table | None
-    old: Table | None = None  # For --since. Its columns may have values beyond the others'.
-    eligible: Flags | None = None  # The table's rows that --where lets be queries.
+    old: Table | None = None
+    eligible: Flags | None = None
 
     @property
-    def given(self) -> list[Table]:
+    def current_tables(self) -> list[Table]:
+        """The main table, and the queries and the pool if they were given."""
         return [each for each in (self.table, self.queries, self.pool) if each is not None]
 
 
-def _with_columns(table: Table, like: Table) -> Table:
-    """A later table may have brought new categories, texts or classes, after the known ones."""
-    context = dataclasses.replace(table.context, columns=like.context.columns)
+def _with_columns_of(table: Table, latest: Table) -> Table:
+    """Return `table` with the column definitions of `latest`, and its classes sorted.
+
+    A table that was read later appends any new categories, texts or classes to the known ones, so
+    the codes in an earlier table stay valid.
+    """
+    context = dataclasses.replace(table.context, columns=latest.context.columns)
     table = dataclasses.replace(table, context=context)
     return table.with_classes(sorted(context.classes)) if context.classes else table
 
 
 def _with_numeric_label(table: Table) -> Table:
+    """Return the `table` with its true-or-false label as 1 and 0, and refuse any other classes."""
     context = table.context
-    numbers = [_TRUTH.get(str(value).strip().lower()) for value in context.classes]
+    numbers = [_BOOLEAN_VALUES.get(str(value).strip().lower()) for value in context.classes]
     if None in numbers:
         raise InputError(
-            f"--move, --threshold and --direction are for numbers, and {table.label!r} is read as "
+            f"--move, --threshold and --direction are for numbers, but {table.label!r} is read as "
             f"the classes {listed(context.classes)}. Leave them out, or use --to=CLASS."
         )
+    # A missing label gets the index -1, and so stays NaN.
     y = np.array([*numbers, np.nan])[np.nan_to_num(context.y, nan=-1).astype(int)]
     dtype = "bool" if isinstance(context.classes[0], bool) else "float64"
     columns = (*context.features, Column(table.label, "whole", dtype=dtype))
@@ -62,21 +80,33 @@ def read_inputs(
     model: Model,
     settings: AuditSettings,
     since: Source | None = None,
-) -> Inputs:
-    """Reads the table at `source`, its `queries` and its `pool`, as `model` would get them."""
-    shared = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
-    reading: dict[str, Any] = {name: getattr(settings, name) for name in shared}
-    is_deployed = (
-        model.traits.takes_sources or settings.vote is not None
-    )  # As a Retrieve or a Vote.
+) -> AuditInputs:
+    """Read an audit's tables, each a file or a DataFrame, in the form that the model takes.
+
+    Args:
+        source: The main table.
+        label: The name of the column to predict.
+        queries: The rows to predict, or None if some will be held out.
+        pool: The only rows that the attacker may add.
+        model: The audited model, whose traits decide how text and missing values are read.
+        settings: The audit's settings.
+        since: An older version of the main table.
+
+    Raises:
+        InputError: If a table cannot be read, or cannot be audited.
+    """
+    # Such a model is deployed as a `Retrieve` or a `Vote`, so must see the cells as those do.
+    is_deployed = model.traits.takes_sources or settings.vote is not None
+    reading: dict[str, Any] = {name: getattr(settings, name) for name in _READING_SETTINGS}
     reading |= {"keep_missing": model.traits.takes_missing, "verbatim": model.traits.reads_text}
     reading["is_deployed"] = is_deployed
 
-    def takes(context: Context) -> bool:
+    def model_accepts(context: Context) -> bool:
         order = np.random.default_rng(settings.seed).permutation(len(context))
         drawn = context.take(np.sort(order[: settings.context_rows]))
         return hooks.refusal_of(model, drawn) is None
 
+    # Each table is read with the columns of the one before it, to which it may add values.
     latest = table = read_table(
         source,
         label,
@@ -86,37 +116,37 @@ def read_inputs(
         categories=settings.categories,
         classify=settings.classify or model.traits.classifies or settings.to is not None,
         classes=settings.classes,
-        takes=takes if model.traits.is_users_own else None,
+        takes=model_accepts if model.traits.is_users_own else None,
         later=[each for each in (queries, pool) if each is not None],
         **reading,
     )
     reading["is_users_own"] = model.traits.is_users_own
-    asked = added = None
+    query_table = pool_table = None
     if queries is not None:
         add_classes = not (settings.classes or settings.asks_for_numbers)
-        latest = asked = read_queries(queries, latest, add_classes=add_classes, **reading)
+        latest = query_table = read_queries(queries, latest, add_classes=add_classes, **reading)
         if settings.where:
-            asked = asked.take(
-                np.flatnonzero(rows_where(asked, settings.where, settings.spellings))
-            )
-        if len(asked.rows) > MAX_QUERIES:
+            matches = rows_where(query_table, settings.where, settings.spellings)
+            query_table = query_table.take(np.flatnonzero(matches))
+        if len(query_table.rows) > MAX_QUERIES:
             raise InputError(
-                f"There are {len(asked.rows):,} queries, and the limit is {MAX_QUERIES:,}."
+                f"There are {len(query_table.rows):,} queries, and the limit is {MAX_QUERIES:,}. "
+                "Give fewer in --queries, or select some with --where."
             )
     if pool is not None:
-        latest = added = read_queries(pool, latest, labelled=True, **reading)
+        latest = pool_table = read_queries(pool, latest, labelled=True, **reading)
     classes = latest.context.classes
-    if len(table.context) < (2 if model.traits.reads_text else _FEWEST_ROWS):
-        raise InputError(f"An audit needs at least {_FEWEST_ROWS} rows.")
+    if len(table.context) < (2 if model.traits.reads_text else _MIN_ROWS):
+        raise InputError(f"An audit needs at least {_MIN_ROWS} rows.")
     if len(classes) < 2 and not np.ptp(table.context.y):
         raise InputError(
             "An audit needs a label that varies, or else --classes to name all of its classes."
         )
-    # A classifier's goal is then on its probability.
+    # With a classifier, a goal on a number applies to a probability, so the classes stay.
     needs_numbers = classes and settings.asks_for_numbers and not model.traits.classifies
 
     def aligned(each: Table) -> Table:
-        each = _with_columns(each, latest)
+        each = _with_columns_of(each, latest)
         return _with_numeric_label(each) if needs_numbers else each
 
     old = None
@@ -130,25 +160,29 @@ def read_inputs(
     eligible = None
     if settings.where and queries is None:
         eligible = rows_where(table, settings.where, settings.spellings)
-    inputs = Inputs(
-        aligned(table), asked and aligned(asked), added and aligned(added), old, eligible
+    inputs = AuditInputs(
+        aligned(table),
+        aligned(query_table) if query_table else None,
+        aligned(pool_table) if pool_table else None,
+        old,
+        eligible,
     )
     if is_deployed and decides_columns(model):
-        inputs = _as_deployed(inputs, model)
+        inputs = _encoded_as_deployed(inputs, model)
     return _with_sources(inputs, settings.source) if settings.source else inputs
 
 
-def _as_deployed(inputs: Inputs, model: Model) -> Inputs:
-    """Encodes the tables again, with the code that `Retrieve.fit` and `Vote.fit` use.
+def _encoded_as_deployed(inputs: AuditInputs, model: Model) -> AuditInputs:
+    """Encode the tables' features again, with the code that `Retrieve.fit` and `Vote.fit` use.
 
-    A category is declared with the values of the table and the pool, as its owner would declare it.
+    A categorical column is declared with the values that the table and the pool have, as the
+    table's owner would declare it.
     """
     features = inputs.table.context.features
     rows = decode(features, np.vstack([each.x for each in (inputs.table, inputs.pool) if each]))
-    rows = rows.astype(
-        {column.name: "category" for column in features if column.type == "category"}
-    )
-    for name in (column.name for column in features if column.type == "category"):
+    categorical = [column.name for column in features if column.type == "category"]
+    rows = rows.astype(dict.fromkeys(categorical, "category"))
+    for name in categorical:
         rows[name] = rows[name].cat.remove_unused_categories()
     columns = tuple(column_of(name, cells, model) for name, cells in rows.items())
 
@@ -157,16 +191,19 @@ def _as_deployed(inputs: Inputs, model: Model) -> Inputs:
         again = encode((*columns, context.label), decode(context.features, context.x))
         return dataclasses.replace(table, context=dataclasses.replace(again, y=context.y))
 
-    # The queries may bring further values, and the old table yet more, which only it may have.
+    # Every table gets the values that the queries add. Those that the old table adds stay its own.
     if inputs.queries:
         columns = encoded(inputs.queries, columns).context.features
-    table, queries, pool, old = (each and encoded(each, columns) for each in inputs[:4])
+    table, queries, pool, old = (encoded(each, columns) if each else None for each in inputs[:4])
     assert table is not None
-    return Inputs(table, queries, pool, old, inputs.eligible)
+    return AuditInputs(table, queries, pool, old, inputs.eligible)
 
 
-def _sources_in(table: Table, name: str) -> tuple[str, list[str]]:
-    """Returns the column's own name, and its cells as they are typed: `Retrieve` tidies none."""
+def _read_source_column(table: Table, name: str) -> tuple[str, list[str]]:
+    """Return the --source column's name as the file spells it, and who supplied each row.
+
+    The cells stay exactly as they were typed, since `Retrieve` does not normalise them either.
+    """
     column, sources = table.column(name)
     if blank := [row for row, cell in zip(table.rows, sources, strict=True) if not cell.strip()]:
         place = f"{table.title}, data row {blank[0]}, column {column!r}"
@@ -174,32 +211,45 @@ def _sources_in(table: Table, name: str) -> tuple[str, list[str]]:
     return column, sources
 
 
-def _with_sources(inputs: Inputs, wanted: str) -> Inputs:
-    """Return the `inputs` with each row's source, read from the `wanted` column of their files."""
-    name, own = _sources_in(inputs.table, wanted)
-    offered = _sources_in(inputs.pool, wanted)[1] if inputs.pool else []
-    former = _sources_in(inputs.old, wanted)[1] if inputs.old else []
-    column = Column(name, "category", tuple(dict.fromkeys([*own, *offered, *former])), "str")
+def _with_sources(inputs: AuditInputs, source_column: str) -> AuditInputs:
+    """Return the `inputs` with each row's supplier, read from the `source_column` of its file."""
+    name, in_table = _read_source_column(inputs.table, source_column)
+    in_pool = _read_source_column(inputs.pool, source_column)[1] if inputs.pool else []
+    in_old = _read_source_column(inputs.old, source_column)[1] if inputs.old else []
+    column = Column(name, "category", tuple(dict.fromkeys([*in_table, *in_pool, *in_old])), "str")
 
     def sourced(table: Table, names: list[str]) -> Table:
         context = dataclasses.replace(table.context, sources=Sources.of(column, names))
         return dataclasses.replace(table, context=context)
 
     return inputs._replace(
-        table=sourced(inputs.table, own),
-        pool=inputs.pool and sourced(inputs.pool, offered),
-        old=inputs.old and sourced(inputs.old, former),
+        table=sourced(inputs.table, in_table),
+        pool=sourced(inputs.pool, in_pool) if inputs.pool else None,
+        old=sourced(inputs.old, in_old) if inputs.old else None,
     )
 
 
-def refuse_gaps_unless_taken(inputs: Inputs, model: Model, context: Context) -> None:
-    """Whether a model takes missing values is only known by trying it on some."""
-    gaps = np.vstack([each.x[np.isnan(each.x).any(axis=1)][:3] for each in inputs.given])
-    if not len(gaps):
+def check_missing_values(inputs: AuditInputs, model: Model, context: Context) -> None:
+    """Check that the model accepts missing features, if any of the tables has some.
+
+    The only way to know is to try, so the model is asked to predict a few such rows.
+
+    Args:
+        inputs: The audit's tables.
+        model: The audited model.
+        context: The rows to fit the model on.
+
+    Raises:
+        InputError: If the model fails on them. The message names the first missing cell.
+    """
+    tables = inputs.current_tables
+    incomplete = np.vstack([each.x[np.isnan(each.x).any(axis=1)][:3] for each in tables])
+    if not len(incomplete):
         return
     try:
-        taken = bool(np.isfinite(model.on(context).predict(context, gaps).values).all())
+        is_accepted = bool(np.isfinite(model.on(context).predict(context, incomplete).values).all())
     except InputError:
-        taken = False
-    for each in [] if taken else inputs.given:
-        each.refuse_missing()
+        is_accepted = False
+    if not is_accepted:
+        for each in tables:
+            each.refuse_missing()

@@ -1,4 +1,4 @@
-"""The pictures that an audit's results draw for a notebook."""
+"""The Matplotlib figures that the `plot()` methods of an audit's results return."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,10 @@ from iclaudit.support.drawing import (
 
 
 def bounds_panel(bounds: Sequence[tuple[float, float]], title: str, counted: str) -> Panel:
-    """Draws, for each number of poisoned rows, the answers that are broken, unknown and safe.
+    """Plot the shares of predictions that are broken, unknown and safe, by poisoned rows.
 
     Args:
-        bounds: Each answer's "at least" and "at most", which may be infinite.
+        bounds: Each query's lower and upper bound on the rows needed, which may be infinite.
         title: The panel's title.
         counted: What the bounds count, such as "rows".
     """
@@ -31,7 +31,7 @@ def bounds_panel(bounds: Sequence[tuple[float, float]], title: str, counted: str
     found, possible = (
         np.searchsorted(each, sizes, "right") / len(each) for each in (at_most, at_least)
     )
-    panel, axes = new_panel(title, f"Poisoned {counted}", "Answers")
+    panel, axes = new_panel(title, f"Poisoned {counted}", "Predictions")
     for low, high, colour, label in (
         (0, found, RED, "an edit was found"),
         (found, possible, GREY, "unknown"),
@@ -48,12 +48,11 @@ def bounds_panel(bounds: Sequence[tuple[float, float]], title: str, counted: str
 
 
 def cost_panel(costs: dict[str, float]) -> Panel:
-    """Draws the named `costs` of a dry run as bars."""
+    """Plot the estimated `costs` of an audit, by name, as horizontal bars."""
     panel, axes = list_panel("What the audit would take", "", list(costs), 2.2)
     bars = axes.barh(range(len(costs)), list(costs.values()), color=BLUE)
-    axes.bar_label(
-        bars, [f" {value:,.{int(value % 1 > 0)}f}" for value in costs.values()], fontsize=8
-    )
+    labels = [f" {value:,.1f}" if value % 1 > 0 else f" {value:,.0f}" for value in costs.values()]
+    axes.bar_label(bars, labels, fontsize=8)
     axes.set_xscale("symlog")
     axes.set_xlim(0, 10 * max(*costs.values(), 1))
     return panel

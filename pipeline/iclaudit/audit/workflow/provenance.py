@@ -1,4 +1,4 @@
-"""What an audit was run on, so that a colleague can tell whether a verdict is about their files."""
+"""Records the version, options and file hashes of an audit, to tie its verdict to its inputs."""
 
 import datetime
 import math
@@ -15,15 +15,18 @@ from iclaudit.support.package import VERSION
 from iclaudit.support.table_models import model_name
 
 
-def _plain(name: str, value: Any) -> Any:
-    """Returns an option as JSON can hold it. Of an address, which may hold a token, the host."""
+def _as_json_value(name: str, value: Any) -> Any:
+    """Return the `value` of the option `name` in a form that JSON can hold.
+
+    Only the host of `base_url` is kept, since the rest of an address may hold a token.
+    """
     if name == "base_url":
         return urllib.parse.urlsplit(value).netloc
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        return [_plain(name, each) for each in value]
-    if hasattr(value, "item"):  # One of NumPy's numbers.
+        return [_as_json_value(name, each) for each in value]
+    if hasattr(value, "item"):  # It is a NumPy scalar.
         value = value.item()
     if isinstance(value, float) and math.isinf(value):
         return str(value)
@@ -35,22 +38,26 @@ def _plain(name: str, value: Any) -> Any:
 def provenance(
     tables: Mapping[str, Any], label: str, model: Any, settings: AuditSettings
 ) -> dict[str, Any]:
-    """Returns iclaudit's version, today's date, the options, and the SHA-256 of each input file.
+    """Return iclaudit's version, today's date, the options, and the SHA-256 of each input file.
 
     Args:
-        tables: The table, queries, pool and old table by name. A DataFrame is no file.
+        tables: The table, queries, pool and old table, by name. One that is a DataFrame has no
+            file, and so gets no hash.
+        label: The name of the column to predict.
         model: The model, as the user gave it.
+        settings: The audit's settings, of which only those that the user set are recorded.
     """
     options = {"label": label, "model": model, **settings.given(AuditSettings.model_fields)}
     options.pop("ray_address", None)  # It changes no result, and may hold a token.
     files = {**tables, "template": settings.template}
     for name in ("model", "embed", "retriever"):
-        if isinstance(reference := options.get(name), str):
+        reference = options.get(name)
+        if isinstance(reference, str):
             files[name] = plugins.own_file(reference)
     return {
         "version": VERSION,
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "options": {name: _plain(name, value) for name, value in options.items()},
+        "options": {name: _as_json_value(name, value) for name, value in options.items()},
         "inputs": {
             name: {"file": os.fspath(file), "sha256": file_hash(Path(file))}
             for name, file in files.items()
