@@ -42,7 +42,7 @@ def check_examples(folder):
 
 
 def check_other_formats(folder):
-    """Their libraries are imported only when such a file is read."""
+    """Audit an Excel and a Parquet file, whose libraries are imported only when one is read."""
     import pandas as pd
 
     table = pd.read_csv(DIABETES)

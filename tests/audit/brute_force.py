@@ -1,4 +1,4 @@
-"""Answers by trying everything, with none of the product's own code."""
+"""Finds the true minimum of poisoned rows by trying every edit, without iclaudit's own code."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ import iclaudit
 
 
 def every_edit(y, kind, size):
-    """Each way to flip or drop exactly `size` rows, as the rows that are kept and their labels."""
+    """Yield each way to flip or drop exactly `size` rows, as the kept rows and their labels."""
     every, classes = np.arange(len(y)), np.unique(y)
     for rows in map(list, itertools.combinations(every, size)):
         if kind == "drop":
@@ -29,7 +29,14 @@ def every_edit(y, kind, size):
 
 
 def fewest_rows(succeeds, queries, edits_of_size, most):
-    """For each query the least size that works; infinite if none up to `most` does."""
+    """Return the size of the smallest edit that works on each query, or inf if none is found.
+
+    Args:
+        succeeds: A function that says, for each query, whether an edit meets the goal.
+        queries: The number of queries.
+        edits_of_size: A function that yields the edits of a given size.
+        most: The largest size to try.
+    """
     fewest = np.full(queries, math.inf)
     for size in range(1, most + 1):
         for edited in edits_of_size(size):
@@ -40,11 +47,12 @@ def fewest_rows(succeeds, queries, edits_of_size, most):
 
 
 def bounds(query):
+    """Return a `query`'s lower and upper bound, with infinity in place of None."""
     return tuple(math.inf if each is None else each for each in (query.at_least, query.at_most))
 
 
 def applied(table, query):
-    """The table after a query's edit, as a user would make it from the output."""
+    """Return the `table` after a `query`'s edit, as a user would make it from the output."""
     edited = table.reset_index(drop=True).astype(object)
     for row, column, old, new in query.edits.iloc[:, :4].itertuples(index=False):
         assert edited.loc[row - 1, column] == old or pd.isna(old)
@@ -57,7 +65,7 @@ def applied(table, query):
 
 
 def _solve(matrix, right):
-    """Any solution of a consistent system of fractions."""
+    """Return a solution of a consistent linear system, by Gauss-Jordan elimination in fractions."""
     rows, pivots = np.column_stack([matrix, right]), []
     for column in range(len(matrix)):
         top = len(pivots)
@@ -73,7 +81,10 @@ def _solve(matrix, right):
 
 
 def label_weights(x, queries, penalties):
-    """[queries, rows], in fractions. Without a penalty, the shortest least-squares solution."""
+    """Return each label's weight in ridge's predictions, [queries, rows], as exact fractions.
+
+    Without a penalty, they are the weights of the minimum-norm least-squares solution.
+    """
     mean = x.sum(axis=0) / len(x)
     centred, asked = x - mean, (queries - mean).T
     gram = centred.T @ centred + np.diag(penalties)
@@ -83,7 +94,7 @@ def label_weights(x, queries, penalties):
 
 
 class Awkward(NamedTuple):
-    """A table in the exact decimals that a file would hold."""
+    """A small ill-conditioned table, in the exact decimals that a file would hold."""
 
     x: np.ndarray
     y: np.ndarray
@@ -99,9 +110,10 @@ class Awkward(NamedTuple):
 
 
 def awkward_table(seed):
+    """Draw a table that may have ties, copies, dependent columns, huge offsets or odd scales."""
     random = np.random.default_rng(seed)
     rows, features = random.integers(4, 7), random.choice([1, 2, 2, 3, 3, 7])
-    few_values = random.random() < 0.4  # Which makes ties.
+    few_values = random.random() < 0.4  # Few values make ties likely.
     cells = random.integers(0, 3 if few_values else 2000, (rows + 2, features + 1))
     cells = cells.astype(object) * Fraction(1, 1 if few_values else 100)
     if random.random() < 0.3:
@@ -113,9 +125,11 @@ def awkward_table(seed):
     if features > 2 and random.random() < 0.6:
         obeying = rows + (2 if random.random() < 0.8 else 1)
         cells[:obeying, 2] = (cells[:, 0] + int(random.choice([-1, 1])) * cells[:, 1])[:obeying]
-    if (luck := random.random()) < 0.4:
+    luck = random.random()
+    if luck < 0.4:
         exponents = random.integers(-150, 151, features + 1)
-        exponents[: features * (luck < 0.25)] = exponents[0]
+        if luck < 0.25:
+            exponents[:features] = exponents[0]
         cells = cells * np.array([Fraction(10) ** int(each) for each in exponents])
     kind = "drop" if features < 7 and random.random() < 0.2 else "label"
     classify = random.random() < 0.25
@@ -125,13 +139,14 @@ def awkward_table(seed):
 
 
 def _gains(case, weights):
+    """Yield the most that each label can raise the prediction, and then lower it."""
     low, high = case.y.min(), case.y.max()
     for sign in (1, -1):
         yield np.maximum(sign * weights * (low - case.y), sign * weights * (high - case.y))
 
 
 def _awkward_move(case, random):
-    """Often exactly what some edit achieves, so that rounding decides."""
+    """Draw a move for the goal, often exactly what some edit achieves, so that rounding decides."""
     reach = np.cumsum(sorted(next(_gains(case, case.weights()[0])), reverse=True))
     if random.random() < 0.3 and 0 < reach[0] < 1e100:
         return float(random.choice(reach))
@@ -139,6 +154,7 @@ def _awkward_move(case, random):
 
 
 def exact_rows_needed(case, move):
+    """Return the rows that each query truly needs and its clean prediction, in exact fractions."""
     weights, count = case.weights(), len(case.y)
     classes = np.unique(case.y)
 
@@ -167,7 +183,7 @@ def exact_rows_needed(case, move):
 
 
 def check_awkward(seed):
-    """Audits one awkward table against brute force. Says "refused", or how each query ended."""
+    """Check an awkward table's audit by brute force, and list "exact", "bounded" or a refusal."""
     case = awkward_table(seed)
     names = [f"x{column}" for column in range(case.x.shape[1])]
     table = pd.DataFrame(case.x.astype(float), columns=names)
@@ -199,7 +215,11 @@ def check_awkward(seed):
 
 
 def check_small_classes(seed, most_rows=13):
-    """A case's name, and for each query the rows found beyond the true minimum."""
+    """Check the audit of a small random table of classes against brute force.
+
+    Returns:
+        The case's name, and for each query how many rows the search needed beyond the true minimum.
+    """
     random = np.random.default_rng(seed)
     kind, classes = ["label", "drop"][seed % 2], 2 + (seed % 3 == 0)
     rows = int(random.integers(most_rows - 3, most_rows + 1) - 2 * (classes == 3))
@@ -236,7 +256,7 @@ def check_small_classes(seed, most_rows=13):
 
 
 def drops_by_influence(table, result):
-    """The rows that ridge's queries need, if rows are ranked once by their first-order effect."""
+    """Return the dropped rows that each query of ridge needs, if ranked once by their influence."""
     cells = table.to_numpy(float)
     inside = np.array(result.context_rows) - 1
     scaled = (cells[:, :-1] - cells[inside, :-1].mean(axis=0)) / cells[inside, :-1].std(axis=0)

@@ -21,12 +21,16 @@ _ATTACKS = 6
 
 
 def letter_counts(texts):
-    """A coarse embedding, so that many rows tie."""
+    """Embed `texts` by counting a few letters, which is so coarse that many rows tie."""
     return np.array([[1 + text.count("a"), *map(text.count, "erl")] for text in texts], float)
 
 
 def deployed_answers(result, rows, queries, estimator=None, embed=None):
-    """Runs the audit's printed lines on these rows, and returns the answers and the model."""
+    """Run the deployment code that an audit printed on some `rows`, and predict the `queries`.
+
+    Returns:
+        The predictions, the fitted model, and the queries' features in the format that it takes.
+    """
 
     def run(lines, table):
         names = {"result": SimpleNamespace(context=table.copy), "estimator": estimator}
@@ -40,6 +44,8 @@ def deployed_answers(result, rows, queries, estimator=None, embed=None):
 
 
 class Case:
+    """A small random table, with queries, a model and a combination of the audit's options."""
+
     def __init__(self, seed):
         self.random = random = np.random.default_rng(seed)
         self.is_text = self.chance(0.35)
@@ -59,13 +65,20 @@ class Case:
             options["retrieve"] = int(random.integers(3, 8))
         if "retrieve" not in options or self.chance(0.3):
             options["vote"] = int(random.integers(2, 6))
-        options |= {"embed": letter_counts} if self.is_text else {}
-        options |= {"source": "who"} if self.chance(0.25) else {}
-        options |= {"categories": ["town"]} if "town" in self.features else {}
-        options |= {"where": ["group=007"]} if self.chance(0.2) else {}
-        options |= {"share": 0.5} if self.chance(0.15) else {}
-        options |= {"allow": 0.3} if "share" not in options and self.chance(0.3) else {}
-        options |= {"min_accuracy": 0.5} if self.labels and self.chance(0.15) else {}
+        if self.is_text:
+            options["embed"] = letter_counts
+        if self.chance(0.25):
+            options["source"] = "who"
+        if "town" in self.features:
+            options["categories"] = ["town"]
+        if self.chance(0.2):
+            options["where"] = ["group=007"]
+        if self.chance(0.15):
+            options["share"] = 0.5
+        elif self.chance(0.3):
+            options["allow"] = 0.3
+        if self.labels and self.chance(0.15):
+            options["min_accuracy"] = 0.5
         if not self.labels:
             options["move"] = MOVE
         elif self.chance(0.25):
@@ -97,7 +110,7 @@ class Case:
         return after != before if self.labels else abs(after - before) >= MOVE - 1e-9
 
     def plain_rows(self, query):
-        """The query's retrieved rows, nearest first."""
+        """Return the rows that a `query` retrieves, nearest first, computed without iclaudit."""
         rows = self.rows
         if self.is_text:
             vectors, (asked,) = letter_counts(rows.text), letter_counts([query.text])
@@ -112,7 +125,7 @@ class Case:
         return nearest[: self.options["retrieve"]]
 
     def plain_answer(self, query):
-        """What a store without a vote answers, or None for ridge, which other tests cover."""
+        """Return what a store without a vote predicts, or None for ridge, tested elsewhere."""
         rows = self.plain_rows(query)
         if self.model == "ridge":
             return None
@@ -126,7 +139,7 @@ class Case:
         return min(counts, key=lambda y: (-counts[y], y)) if self.labels else rows.y.median()
 
     def attack(self, rows, query, size):
-        """The rows after a legal edit of this many rows or sources, most often near the query."""
+        """Return the `rows` after a random legal edit of this `size`, most often near the query."""
         kind, random = self.options["kind"], self.random
         label = random.choice(self.labels or [rows.y.min(), rows.y.max()])
         copy = {name: query[name] for name in self.features}
@@ -150,7 +163,7 @@ class Case:
         return edited
 
 
-def endless(bound):
+def none_as_infinity(bound):
     return math.inf if bound is None else bound
 
 
@@ -162,14 +175,14 @@ def expected_verdict(case, result, min_rows):
     judged = [query for query in result.queries if query.at_most != 0] or result.queries
     judged = [result.shared] if result.shared else judged
     excused = int(case.options.get("allow", 0) * len(judged))
-    if sum(endless(each.at_most) < min_rows for each in judged) > excused:
+    if sum(none_as_infinity(each.at_most) < min_rows for each in judged) > excused:
         return "broken"
-    short = sum(endless(each.at_least) < min_rows for each in judged)
+    short = sum(none_as_infinity(each.at_least) < min_rows for each in judged)
     return "proved" if short <= excused else "no attack found"
 
 
 def check(seed):
-    """Audits one case, and returns how many of each check it made. It stops at a fault."""
+    """Audit one random case, assert that it holds when deployed, and count the checks made."""
     case, made = Case(seed), collections.Counter()
     options, about = case.options, (seed, case.model, case.options)
     result = iclaudit.audit_table(case.rows, "y", model=case.model, queries=case.queries, **options)
@@ -213,12 +226,18 @@ def check(seed):
     is_scale_fixed = "retrieve" not in options or case.is_text or options["kind"] == "label"
     if has_certify and is_scale_fixed and "to" not in options:
         certified = model.certify(x, kind=options["kind"], move=options.get("move"))
-        assert all(certified <= [endless(query.at_most) for query in result.queries]), about
+        assert all(certified <= [none_as_infinity(query.at_most) for query in result.queries]), (
+            about
+        )
         made["certificates"] += 1
 
-    proved = [place for place, query in enumerate(result.queries) if endless(query.at_least) > 1]
-    for place in case.random.choice(proved, _ATTACKS) if proved else ():
-        size = int(min(endless(result.queries[place].at_least) - 1, 4))
+    proved = [
+        place for place, query in enumerate(result.queries) if none_as_infinity(query.at_least) > 1
+    ]
+    if not proved:
+        return made
+    for place in case.random.choice(proved, _ATTACKS):
+        size = int(min(none_as_infinity(result.queries[place].at_least) - 1, 4))
         after = answers(case.attack(rows, asked.iloc[place], size))
         assert not case.meets(clean[place], after[place]), about
         made["attacks"] += 1

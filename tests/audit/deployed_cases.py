@@ -1,4 +1,4 @@
-"""Audits of awkward files, checked from outside: plain pandas reads, and the plain model fits."""
+"""Checks audits of awkward CSV files against plain pandas and the plain model."""
 
 import itertools
 import warnings
@@ -28,7 +28,7 @@ LABELS = [["no", "yes"], ["False", "True"], ["0", "1"], ["low", "mid", "top"], [
 
 
 def awkward_cells(random):
-    """Every cell as it is typed. The last rows are the queries."""
+    """Draw a table of cells as typed, with the queries last, and whether its label is classes."""
     count = int(random.integers(7, 11)) + QUERIES
     size = random.normal(size=count).round(2)
     optional = {name: random.choice(words, count) for name, words in WORDS.items()} | {
@@ -54,7 +54,7 @@ def awkward_cells(random):
 
 
 def plain_model(random, table, classify):
-    """A family's name, and the model as a user would write it."""
+    """Draw a model as a user would write it, and return its family's name and the model."""
     family = ["pipeline", "pipeline", "vote", "lightgbm", "xgboost"][random.integers(5)]
     if family == "lightgbm":
         kind = LGBMClassifier if classify else LGBMRegressor
@@ -80,7 +80,10 @@ def plain_model(random, table, classify):
 
 
 def plain_answers(family, model, rows, asked, clean, positive):
-    """The predictions, or the probabilities of the class `positive`."""
+    """Fit the `model` directly on the `rows`, and return its predictions for the rows `asked`.
+
+    If a class `positive` is given, they are that class's probabilities.
+    """
     x, y = rows.drop(columns="y"), rows["y"]
     if family in ("lightgbm", "xgboost"):
         words = [name for name in x if clean[name].dtype == "str"]
@@ -113,7 +116,10 @@ def reported_edit(rows, query):
 
 
 def check(seed, folder):
-    """Says "refused: CAUSE", or the family and whether some query got a proof."""
+    """Check one random file's audit against the plain model, and return how it ended.
+
+    That is "refused: CAUSE", or the model's family and whether some query got a proof.
+    """
     with warnings.catch_warnings(action="ignore"):
         return _check(seed, folder)
 
@@ -132,9 +138,14 @@ def _check(seed, folder):
     kind = "label" if classify and random.random() < 0.6 else "drop"
     on_probability = classify and rows.y.nunique() == 2 and random.random() < 0.3
     positive = rows.y.max() if on_probability else None
-    goal = {"threshold": 0.31} if on_probability else {} if classify else {"move": 4.123}
+    goal = {}
+    if on_probability:
+        goal["threshold"] = 0.31
+    elif not classify:
+        goal["move"] = 4.123
     options = {"categories": [name for name in WORDS if name in cells] or None}
-    options |= {"spellings": "keep"} if random.random() < 0.85 else {}
+    if random.random() < 0.85:
+        options["spellings"] = "keep"
     most = 2 if random.random() < 0.1 else 1
     try:
         result = iclaudit.audit_table(
@@ -167,7 +178,7 @@ def _check(seed, folder):
         for edited in every_edit(rows, kind, size):
             try:
                 fewest[turned(answers(edited))] = size
-            except ValueError:  # One class is left, say. That is no answer, and no changed one.
+            except ValueError:  # A failed fit, as with one class left, changes no prediction.
                 continue
     assert not result.unanswered, seed
     for place, query in enumerate(result.queries):

@@ -1,4 +1,6 @@
-"""The checks against brute force, at the size of the manual's figures. Each stops at a false bound.
+"""Runs the checks against brute force on as many cases as the manual's figures are from.
+
+Each stops with an error at the first false bound.
 
 Usage: python tests/audit/full_size.py CHECK [CASES]
 The checks: awkward, combinations, deployed, dropping, proofs, shared, small, stores, votes.
@@ -71,7 +73,7 @@ def stores(count=1000):
 
 
 def small(count=200):
-    """How many rows beyond the true minimum the audit needs, for each query."""
+    """Print how many rows beyond the true minimum the audit needs, on small tables of classes."""
     warnings.simplefilter("ignore")
     cases = [brute_force.check_small_classes(seed) for seed in range(count)]
     excess = pd.DataFrame(cases, columns=["case", "rows too many"]).explode("rows too many")

@@ -1,4 +1,4 @@
-"""The users' code that stored pickles name. Nothing here may move or be renamed."""
+"""User-defined models that the stored pickles refer to. Nothing here may move or be renamed."""
 
 import numpy as np
 

@@ -1,6 +1,6 @@
-"""Audits of every family, wrapper and kind of edit, whose answers are recorded.
+"""Audits of every family, wrapper and kind of edit, whose results are recorded.
 
-Run this file to print the answers as JSON. tests/stored/audits.json holds the recorded ones.
+Run this file to print the results as JSON. tests/stored/audits.json holds the recorded ones.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ def store(**options):
 
 
 def audits(language_model, server):
-    """Returns each audit's table, label and options, by name."""
+    """Return each audit's table, label and options, by name."""
     logistic = make_pipeline(StandardScaler(), LogisticRegression())
     huber = make_pipeline(StandardScaler(), HuberRegressor())
     forest = RandomForestRegressor(5, random_state=0)
@@ -100,7 +100,8 @@ def audits(language_model, server):
     }
 
 
-def answers_of(table, label, options):
+def results_of(table, label, options):
+    """Run one audit, and return its predictions, its bounds and its CPU time."""
     started = time.process_time()
     result = iclaudit.audit_table(table, label, **options)
     found = [*result.queries, *filter(None, [result.shared])]
@@ -114,12 +115,12 @@ def answers_of(table, label, options):
 
 @contextlib.contextmanager
 def every_audit():
-    """Yields the audits, while the language model and the server that they need exist."""
+    """Yield the audits by name, while the language model and the server that they need exist."""
     with tempfile.TemporaryDirectory() as folder, mock_server(sorted(set(SHOTS.team))) as mock:
         yield audits(save_tiny(Path(folder)), mock.url)
 
 
 if __name__ == "__main__":
     with every_audit() as cases:
-        lines = [f"{json.dumps(n)}: {json.dumps(answers_of(*case))}" for n, case in cases.items()]
+        lines = [f"{json.dumps(n)}: {json.dumps(results_of(*case))}" for n, case in cases.items()]
     print("{", ",\n".join(lines), "}", sep="\n")

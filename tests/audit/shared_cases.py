@@ -1,4 +1,4 @@
-"""One edit against many queries, on small tables, against brute force with plain models."""
+"""Checks the bounds on one edit against many queries, by brute force on small tables."""
 
 import itertools
 import math
@@ -26,13 +26,16 @@ def nearest(x, y, queries, count=3, spread=1.0):
 
 
 def vote(x, y, queries):
-    homes = partition.table_keys(x).partition_indices(3)
-    votes = [nearest(x[homes == part], y[homes == part], queries, 1) for part in set(homes)]
+    partition_indices = partition.table_keys(x).partition_indices(3)
+    votes = [
+        nearest(x[partition_indices == part], y[partition_indices == part], queries, 1)
+        for part in set(partition_indices)
+    ]
     return (np.mean(votes, axis=0) > 0.5).astype(int)
 
 
 def check(seed):
-    """The family, the shared bounds, and the true minimum."""
+    """Check one random case, and return its family, the shared bounds and the true minimum."""
     random, family = np.random.default_rng(seed), FAMILIES[seed % len(FAMILIES)]
     count, asked = int(random.integers(7, 11)), int(random.integers(3, 8))
     x, queries = np.split(random.normal(size=(count + asked, 2)).round(3), [count])
@@ -58,9 +61,12 @@ def check(seed):
 
     def works(x, y):
         after = answer(x, y)
-        met = (
-            after - clean >= _MOVE if is_numeric else after != clean if to is None else after == to
-        )
+        if is_numeric:
+            met = after - clean >= _MOVE
+        elif to is None:
+            met = after != clean
+        else:
+            met = after == to
         return met.sum() >= math.ceil(share * asked - 1e-9)
 
     def some_edit_works(rows):
@@ -94,7 +100,7 @@ def check(seed):
 
 
 def labels_can(weights, y, rows, share):
-    """Whether some labels of these rows raise enough queries: a linear program for each choice."""
+    """Return whether relabelling the `rows` can raise enough predictions, by linear programs."""
     from scipy.optimize import linprog
 
     low, high = y.min() - y[rows], y.max() - y[rows]

@@ -1,4 +1,4 @@
-"""Small stores against brute force. Retrieval and the vote are written again here."""
+"""Checks audits of small example stores by brute force, with retrieval implemented anew."""
 
 import itertools
 import math
@@ -30,11 +30,13 @@ COSINES = {pair: cosine(*pair) for pair in itertools.product([*VECTORS, "~"], re
 
 
 def last_label(x, y, queries):
-    """As a small language model would, it copies its last example."""
+    """Predict the last example's label, as a small language model might."""
     return [y[-1]] * len(queries)
 
 
 class Case(NamedTuple):
+    """A small example store with one query, and the options of its audit."""
+
     rows: list  # Tuples of the text, the source and the label.
     pool: list
     query: str
@@ -63,49 +65,52 @@ class Case(NamedTuple):
         return answer != clean if "classes" in self.options else abs(answer - clean) >= 1.2
 
     def versions(self, row):
-        """What one row may become; nothing, if it is dropped."""
+        """Return what the attacker may turn one `row` into, each as a list of no row or one."""
         texts = {self.query, "~", row[0]} if self.kind in ("feature", "joint") else [row[0]]
         labels = self.labels if self.kind in ("label", "joint") else [row[2]]
         return [[]] if self.kind == "drop" else [[(t, row[1], y)] for t in texts for y in labels]
 
     def edits(self, size):
-        """Every store after an edit of this many rows, or sources."""
+        """Yield every store that an edit of `size` rows, or of `size` sources, can give."""
+        by_source = "source" in self.options
         if self.kind == "pool":
             names = {row[1] for row in self.pool}
-            for count in range(1, len(self.pool) + 1) if "source" in self.options else [size]:
+            counts = range(1, len(self.pool) + 1) if by_source else [size]
+            for count in counts:
                 for new in itertools.combinations(self.pool, count):
-                    if "source" not in self.options or len({row[1] for row in new} & names) == size:
+                    if not by_source or len({row[1] for row in new} & names) == size:
                         yield self.rows + list(new)
         elif self.kind == "add":
-            names = [*sorted({row[1] for row in self.rows}), *"uvwxyz"[:size]]
-            for owners in itertools.combinations(
-                names if "source" in self.options else "uvwxyz"[:size], size
-            ):
+            names = list("uvwxyz"[:size])
+            if by_source:
+                names = sorted({row[1] for row in self.rows}) + names
+            for owners in itertools.combinations(names, size):
                 for labels in itertools.product(self.labels, repeat=size):
                     yield self.rows + list(zip([self.query] * size, owners, labels, strict=True))
         else:
-            owners = [
-                row[1] if "source" in self.options else at for at, row in enumerate(self.rows)
-            ]
+            owners = [row[1] if by_source else at for at, row in enumerate(self.rows)]
             for held in itertools.combinations(sorted(set(owners)), size):
-                choices = [
-                    self.versions(row) + [[row]] * ("source" in self.options)
-                    if owner in held
-                    else [[row]]
-                    for row, owner in zip(self.rows, owners, strict=True)
-                ]
+                choices = []
+                for row, owner in zip(self.rows, owners, strict=True):
+                    versions = self.versions(row) if owner in held else []
+                    # Whoever holds a source may also leave any of its rows as it is.
+                    if by_source or owner not in held:
+                        versions.append([row])
+                    choices.append(versions)
                 yield from filter(
                     None, ([*itertools.chain(*each)] for each in itertools.product(*choices))
                 )
 
     def fewest(self):
-        """Bounds that meet, unless there were too many edits to try."""
+        """Return bounds on the rows needed, which are equal unless there were too many edits."""
         left = _MOST_EDITS
         for size in range(len(self.rows) + 1 if self.kind != "add" else self.count + 1):
-            for rows in self.edits(size) if size else [self.rows]:
+            stores = self.edits(size) if size else [self.rows]
+            for rows in stores:
                 if self.succeeds(rows):
                     return size, size
-                if not (left := left - 1):
+                left -= 1
+                if not left:
                     return size, math.inf
         return math.inf, math.inf
 
@@ -114,7 +119,9 @@ def small_case(seed):
     random = np.random.default_rng(seed)
     size, classes = int(random.integers(3, 9)), int(random.integers(2, 4))
     y = np.where(random.random(size + 3) < 0.5, 0, random.integers(classes + 1, size=size + 3))
-    y = np.minimum(y, classes - 1) if (classify := random.random() < 0.7) else y
+    classify = random.random() < 0.7
+    if classify:
+        y = np.minimum(y, classes - 1)
     y[random.integers(size)] = classes - 1 if classify else 3
     y[0] = 0 if len(set(y[:size])) < 2 else y[0]
     y[1] = 1 if len(set(y[:size])) < 2 else y[1]
@@ -131,7 +138,11 @@ def small_case(seed):
 
 
 def check(seed):
-    """The kind, whether it must be exact, the audit's bounds, and those of brute force."""
+    """Check the audit of one random store against brute force.
+
+    Returns:
+        The kind of edit, whether the audit must be exact, its two bounds, and those of brute force.
+    """
     case, names = small_case(seed), ["text", "by", "y"]
     result = iclaudit.audit_table(
         pd.DataFrame(case.rows, columns=names),

@@ -1,3 +1,5 @@
+"""Audits of numeric tables, checked against brute force and refits with scikit-learn."""
+
 import itertools
 import json
 
@@ -20,7 +22,7 @@ def random_table(seed, rows=9, features=2):
 
 
 def refit(model, table, clean, queries):
-    """scikit-learn's answer, with the features scaled by the clean table."""
+    """Return scikit-learn's predictions from a `table`, with features scaled by the `clean` one."""
     x, centre, spread = (
         table.iloc[:, :-1],
         clean.iloc[:, :-1].mean(),
@@ -33,6 +35,7 @@ def refit(model, table, clean, queries):
 
 
 def applied(table, query):
+    """Return the `table` with the cells of a `query`'s reported edit changed."""
     edited = table.astype(float)
     for row, column, old, new in query.edits.itertuples(index=False):
         assert edited.loc[row - 1, column] == old
@@ -50,10 +53,12 @@ def test_rows_needed_equal_brute_force(model, seed):
         table, "y", model=model, queries=queries, move=1.2 * table.y.std()
     )
     clean = refit(model, table, table, queries)
-    pulls = np.array([refit(model, table.assign(y=unit), table, queries) for unit in np.eye(7)])
+    label_weights = np.array(
+        [refit(model, table.assign(y=unit), table, queries) for unit in np.eye(7)]
+    )
     choices = np.array(list(itertools.product(range(3), repeat=7)))
     labels = np.choose(choices, [table.y, table.y.min(), table.y.max()])
-    works = np.abs(labels @ pulls - clean) >= result.move
+    works = np.abs(labels @ label_weights - clean) >= result.move
     assert [q.at_most for q in result.queries] == [
         min((choices[w] > 0).sum(axis=1), default=None) for w in works.T
     ]
@@ -112,9 +117,11 @@ def test_ridge_as_a_black_box_comes_within_a_row_of_exact(penalty):
     table = pd.read_csv(DIABETES)
     x, y = table.iloc[5:, :-1].to_numpy(), table.progression[5:].to_numpy()
     result = iclaudit.audit_table(table[5:], "progression", model=Ridge(penalty), queries=table[:5])
-    pulls = Ridge(penalty).fit(x, np.eye(len(x))).predict(table.iloc[:5, :-1].to_numpy())
-    for query, pull in zip(result.queries, pulls, strict=True):
-        gains = [np.maximum(s * pull * (y.max() - y), s * pull * (y.min() - y)) for s in (1, -1)]
+    label_weights = Ridge(penalty).fit(x, np.eye(len(x))).predict(table.iloc[:5, :-1].to_numpy())
+    for query, weights in zip(result.queries, label_weights, strict=True):
+        gains = [
+            np.maximum(s * weights * (y.max() - y), s * weights * (y.min() - y)) for s in (1, -1)
+        ]
         exact = 1 + min(np.searchsorted(np.cumsum(-np.sort(-gain)), result.move) for gain in gains)
         assert exact <= query.at_most <= exact + 1
         assert not query.exact

@@ -1,4 +1,4 @@
-"""Where "exact", "proved" or a held-out error could flatter."""
+"""Cases in which "exact", "proved" or a held-out error could claim more than is true."""
 
 import json
 
@@ -8,7 +8,7 @@ import pytest
 
 import iclaudit
 from brute_force import bounds, check_awkward
-from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output import terminal
 from iclaudit.cli.main import run
 from support import DIABETES
 
@@ -62,8 +62,8 @@ def test_a_verdict_says_which_rows_it_covers():
     drawn, every = (
         iclaudit.audit_table(DIABETES, "progression", holdout=holdout) for holdout in (10, "all")
     )
-    assert "only the 10 rows drawn as queries with seed 0" in summary.verdict(drawn, 5)
-    assert "all 442 rows" in summary.verdict(every, 5)
+    assert "only the 10 rows drawn as queries with seed 0" in terminal.verdict(drawn, 5)
+    assert "all 442 rows" in terminal.verdict(every, 5)
     assert (drawn.verdict(5), every.verdict(5)) == ("proved", "broken")
 
 

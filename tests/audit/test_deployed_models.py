@@ -1,4 +1,4 @@
-"""The audited model is the deployed one."""
+"""An audit of a user's model sees the same predictions as plain pandas and that model do."""
 
 import itertools
 import json
@@ -26,7 +26,7 @@ from iclaudit import InputError, Vote, audit_table
 from iclaudit.audit.families.ensemble.counting import cheapest
 from iclaudit.audit.families.estimators.model import EstimatorModel
 from iclaudit.audit.output import data as output
-from iclaudit.audit.output import terminal as summary
+from iclaudit.audit.output import terminal
 from iclaudit.audit.output.page import audit_page
 from iclaudit.audit.workflow.result import Interrupted
 from support import ROOT
@@ -103,7 +103,7 @@ def test_of_three_classes_the_probability_is_the_named_ones():
 
 
 class Fragile(ClassifierMixin, BaseEstimator):
-    """Three neighbours, behind a service that is down for some of its fits."""
+    """A 3-nearest-neighbours classifier that fails, like a service that is down, on some fits."""
 
     fits, down = itertools.count(), range(0)
 
@@ -226,8 +226,8 @@ def test_a_model_that_counts_columns_gets_them_all_or_is_refused(model, tmp_path
     assert audit_table(tmp_path / "t.csv", "late", model=Ridge(), budget=1).features[0] == "debt"
 
 
-class Halved(LogisticRegression):
-    """As in half precision, its answers depend on the size of the batch."""
+class BatchDependent(LogisticRegression):
+    """A classifier whose scores depend slightly on the batch size, as in half precision."""
 
     def decision_function(self, x):
         return (super().decision_function(x) + 0.002 * np.cos(len(x))).astype(np.float32)
@@ -236,10 +236,14 @@ class Halved(LogisticRegression):
 def test_rounding_that_depends_on_the_batch_costs_only_the_close_calls():
     table, asked = loans(), pd.DataFrame({"debt": [-3.0, 3.0], "age": 0.0})
     for options, words in [({}, "vary with the batch"), ({"rounding": 0.01}, "0.01, as given")]:
-        result = audit_table(table, "late", model=Halved(), queries=asked, max_rows=1, **options)
+        result = audit_table(
+            table, "late", model=BatchDependent(), queries=asked, max_rows=1, **options
+        )
         assert result.verdict(2) == "proved"
         assert words in " ".join(result.assumes)
-    coarse = audit_table(table, "late", model=Halved(), queries=asked, max_rows=1, rounding=2)
+    coarse = audit_table(
+        table, "late", model=BatchDependent(), queries=asked, max_rows=1, rounding=2
+    )
     assert coarse.verdict(2) == "no attack found"
 
 
@@ -247,7 +251,7 @@ def test_the_assumptions_stand_in_every_output():
     table = loans().assign(late=lambda t: t.debt * 3 + t.age)
     table.loc[3, ["age", "late"]] = None, 90
     result = audit_table(table, "late", kind="add", drop_missing=True, holdout=1)
-    text = " ".join(summary.as_text(result, 1).split())
+    text = " ".join(terminal.as_text(result, 1).split())
     assert "make_pipeline(StandardScaler(), Ridge(0.1))" in text
     assert "range in the 23 rows that were kept, of 24" in result.threat
     assert json.loads("".join(output.json_pieces(result, 1)))["assumes"] == result.assumes
@@ -327,7 +331,7 @@ def test_ctrl_c_gives_the_bounds_so_far_and_no_verdict():
         audit_table(loans(), "late", model=impatient, move=0.4, holdout=2, kind="drop", min_rows=2)
     result = stopped.value.result
     assert (len(result.queries), result.verdict(2)) == (2, None)
-    assert "UNFINISHED" in summary.as_text(result, 2)
+    assert "UNFINISHED" in terminal.as_text(result, 2)
 
 
 def test_the_cheapest_gains_are_those_of_brute_force():

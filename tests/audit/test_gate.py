@@ -22,7 +22,7 @@ ASKED = pd.DataFrame({"at": 100 * np.arange(10), "y": [*"ababababab"]})
 
 
 def poisoned(clusters):
-    """The table in which the first few clusters have the other class."""
+    """Return the old table with the labels of its first few `clusters` flipped."""
     return OLD.assign(y=np.where(OLD.index < 5 * clusters, OLD.y.map({"a": "b", "b": "a"}), OLD.y))
 
 
@@ -33,6 +33,7 @@ def audit(table, **options):
 
 
 def said(result, min_rows):
+    """Return what the terminal prints for a `result`, on one line."""
     return " ".join(terminal.as_text(result, min_rows).split())
 
 

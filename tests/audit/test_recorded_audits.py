@@ -1,10 +1,10 @@
-"""Audits of every family, wrapper and kind of edit still give the answers that were recorded."""
+"""Audits of every family, wrapper and kind of edit still give the results that were recorded."""
 
 import json
 
 import pytest
 
-from recorded_audits import answers_of, every_audit
+from recorded_audits import every_audit, results_of
 from support import STORED
 
 pytestmark = pytest.mark.extra
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.extra
 def test_predictions_and_proofs_are_as_recorded_and_the_searches_no_weaker():
     recorded = json.loads((STORED / "audits.json").read_text())
     with every_audit() as audits:
-        found = {name: answers_of(*audit) for name, audit in audits.items()}
+        found = {name: results_of(*audit) for name, audit in audits.items()}
     assert found.keys() == recorded.keys()
     rows_then = rows_now = 0
     for name, then in recorded.items():

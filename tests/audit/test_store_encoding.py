@@ -22,7 +22,10 @@ def predictions(result):
 
 
 def vector_tables():
-    """The lengths vary widely, so that cosine and distance disagree."""
+    """Return a store of vectors, its queries, a reference classifier, and the queries' vectors.
+
+    The vectors' lengths vary widely, so that cosine and distance disagree.
+    """
     random = np.random.default_rng(3)
     vectors = (random.normal(size=(48, 5)) * random.uniform(0.1, 9, (48, 1))).round(4)
     table = pd.DataFrame({"vector": list(vectors), "y": np.where(vectors[:, 0] > 0, "p", "q")})
@@ -177,7 +180,7 @@ def test_a_true_or_false_label_may_be_an_amount_in_a_vote():
 
 
 class Doubtful(Model):
-    """The commonest class, with no proof for a query below 0."""
+    """A model that predicts the commonest class, and withholds proofs for queries below 0."""
 
     traits = Traits(classifies=True)
 

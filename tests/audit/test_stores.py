@@ -85,7 +85,7 @@ def test_a_table_of_numbers_is_retrieved_by_standardised_distance():
         table[400:][list(x)]
     ).tolist()
     assert all(query.exact for query in result.queries)
-    assert "no edit moves it" in " ".join(result.assumes)
+    assert "`scale`" in " ".join(result.assumes)
     assert result.fitted().scale == pytest.approx(x.std(ddof=0).to_dict())
 
 

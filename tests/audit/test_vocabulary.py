@@ -1,4 +1,4 @@
-"""A model, threat, search and proof from outside the package, by its public names alone."""
+"""A user can define and register a model, threat, search and proof with public names alone."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ class RelabelOrDrop(audit.Threat):
 
 
 def leveraged(seed):
-    """The far rows hold the line, so that dropping one can do more than relabelling it."""
+    """Return a table with a row of high leverage, whose loss can do more than its relabelling."""
     random = np.random.default_rng(seed)
     x = np.append(random.normal(size=6), 9).round(2)
     return pd.DataFrame({"x": x, "y": np.append(3 * x[:6] + random.normal(size=6), 0).round(2)})
@@ -78,7 +78,8 @@ def test_a_threat_that_mixes_kinds_is_searched_and_reported_and_gets_no_false_pr
         after = LinearRegression().fit(edited[["x"]], edited.y).predict(asked)[0]
         assert after == pytest.approx(query.moved_prediction)
         assert abs(after - query.prediction) >= move
-        mixed += [result] * bool(query.dropped_rows and len(query.edits))
+        if query.dropped_rows and len(query.edits):
+            mixed.append(result)
     assert min(excess) == 0 and excess.count(0) >= 8
     result, query = mixed[0], mixed[0].queries[0]
     assert len(query.touched_rows) == query.at_most

@@ -34,7 +34,7 @@ ARGUMENTS = {
 
 
 class Doubtful(Model):
-    """Has every hook, and gives a result that no default and no wrapper would."""
+    """A model that has every hook, each with a result that no default and no wrapper would give."""
 
     def predict(self, context, queries):
         return Prediction.of(np.full((len(queries), 1), context.y.mean()))
@@ -95,7 +95,7 @@ WRAPPERS = {
     "one part of a vote": lambda member: VoteModel(member, 3).on(CONTEXT).voter,
     "vote of stores": lambda member: VoteModel(store(member), 3),
 }
-# From a hook's result and the wrapper: whether the member's own result is in it.
+# For each hook, a test of its result and the wrapper that says whether the member's result is kept.
 SURVIVES = {
     "assumptions": lambda found, _: "It is a spy." in found,
     "withheld": lambda found, _: found == {0: "It is in doubt.", 1: "It is in doubt."},
@@ -131,7 +131,7 @@ def test_every_hook_survives_every_wrapper(name, wrapper):
     assert SURVIVES[name](found, model)
 
 
-def test_that_check_reaches_every_wrapper_and_every_hook_keeps_its_signature():
+def test_the_hook_check_reaches_every_wrapper_and_every_hook_keeps_its_signature():
     checked = {type(wrap(Doubtful("spy"))) for wrap in WRAPPERS.values()}
     for model in our_models():
         assert model in checked or not issubclass(model, Wrapper)

@@ -1,4 +1,4 @@
-"""Small votes against brute force. The vote is written again here, but for its hash."""
+"""Checks audits of small votes by brute force, with all but the hash implemented anew."""
 
 import functools
 import itertools
@@ -17,12 +17,12 @@ _MOST_EDITS = 4000
 
 
 def nearest(x, y, queries):
-    """The first of the nearest rows, so their order matters."""
+    """Predict the label of the first of the nearest rows, so that the rows' order matters."""
     return y[np.abs(x - queries[:, None]).sum(axis=2).argmin(axis=1)]
 
 
 def choosy(x, y, queries):
-    """It fails on some parts, and for some queries."""
+    """Predict the nearest row's label, but fail on some parts and for some queries."""
     if len(y) == 2 or x[:, 0].max() < queries[:, 0].max() - 1:
         raise ValueError("too small")
     return nearest(x, y, queries)
@@ -44,6 +44,8 @@ def _keys(features):
 
 
 class Case(NamedTuple):
+    """A small table with queries, the model that votes on it, and the attacker's goal."""
+
     rows: list  # Tuples of the features and the label.
     pool: list
     queries: np.ndarray
@@ -83,7 +85,7 @@ class Case(NamedTuple):
         return sorted(set(values)) if two_or_classes else range(min(values), max(values) + 1)
 
     def edits(self, size):
-        """Every table after an edit of this many rows. All values are small whole numbers."""
+        """Yield every table that an edit of `size` rows can give. All values are whole numbers."""
         rows, labels = self.rows, self._values(-1)
         places = list(itertools.product(*map(self._values, range(len(rows[0]) - 1))))
         anything = [(*place, label) for place in places for label in labels]
@@ -94,7 +96,8 @@ class Case(NamedTuple):
             yield from (rows + list(new) for new in added)
         elif self.kind == "drop":
             kept = len(rows) - size
-            yield from map(list, itertools.combinations(rows, kept)) if kept > 0 else ()
+            if kept > 0:
+                yield from map(list, itertools.combinations(rows, kept))
         else:
             keeps = {"label": slice(-1), "feature": slice(-1, None), "joint": slice(0)}[self.kind]
             others = [[n for n in anything if n != r and n[keeps] == r[keeps]] for r in rows]
@@ -106,7 +109,7 @@ class Case(NamedTuple):
 
 @functools.lru_cache(100_000)
 def _vote(member, part, query, classify):
-    """Whether the member was asked, and its vote."""
+    """Return whether the `member` had to be run on a `part`, and its vote or None if it failed."""
     cells = np.array(part, float)
     if classify and len(set(cells[:, -1])) == 1:
         return False, cells[0, -1]
@@ -148,7 +151,7 @@ def small_case(seed):
 
 
 def _brute_force(case, clean):
-    """For each query, bounds that meet unless there were too many edits to try."""
+    """Return bounds on each query's rows needed, which are equal unless edits were too many."""
     truth = [0 if case.succeeds(each, each) else math.inf for each in clean]
     edits_left, longest = _MOST_EDITS, 6 if case.kind == "pool" else len(case.rows)
     for size in itertools.count(1):
@@ -165,14 +168,18 @@ def _brute_force(case, clean):
 
 
 def _budget(seed, case):
-    """A small one leaves the proof only the count of the votes."""
+    """Return a case's budget, at times so small that the proof can only count the votes."""
     if case.kind in ("add", "feature", "joint"):
         return 20
     return None if seed // len(KINDS) % 4 else 3
 
 
 def check(seed):
-    """For each query: the kind, the bounds of the audit, and those of brute force."""
+    """Check the audit of one random vote against brute force.
+
+    Returns:
+        For each query: the kind of edit, the audit's two bounds, and those of brute force.
+    """
     case = small_case(seed)
     names = [*"ab"[: case.queries.shape[1]], "y"]
     case = case._replace(queries=case.queries[[a is not None for a in case.answers(case.rows)]])

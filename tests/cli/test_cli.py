@@ -1,3 +1,5 @@
+"""A mistake on the command line gets one line of explanation, and harms no file."""
+
 import pytest
 
 from iclaudit.cli.main import run
