@@ -38,7 +38,7 @@ py_test(
     size = "large",
     srcs = glob(["tests/**/*.py"]),
     data = glob([
-        "benchmarks/*.py",
+        "benchmarks/**/*.py",
         "docs/**",
         "examples/*",
         "serving/Dockerfile",

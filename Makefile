@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # On macOS, LightGBM and PyTorch each load an OpenMP runtime, and a process with both crashes.
 ifeq ($(shell uname),Darwin)
-APART := tests/audit/test_deployed_models.py tests/audit/test_inside_searches.py
+APART := tests/audit/test_deployed_models.py tests/audit/test_influence_searches.py
 endif
 WITHOUT_APART := $(addprefix --ignore=,$(APART))
 
@@ -29,7 +29,7 @@ lint: .venv/dev
 	PYTHONPATH=pipeline:serving $(BIN)/lint-imports
 
 bench: .venv/extras
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed/speed.py
 
 .venv/core: setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else "iclaudit needs Python 3.11, 3.12 or 3.13: try make PYTHON=python3.12")'

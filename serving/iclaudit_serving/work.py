@@ -2,7 +2,7 @@
 
 They come from the request's shapes and from the model card that iclaudit stores with each export,
 so there is no estimate for any other SavedModel. The constants in the memory formulas are
-empirical: `benchmarks/server_memory.py` checks each estimate against the allocator's peak.
+empirical: `benchmarks/serving/server_memory.py` checks each estimate against the allocator's peak.
 """
 
 import dataclasses

@@ -49,7 +49,7 @@ def test_refits_in_other_processes_give_the_same_audit(monkeypatch):
 
     monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
     monkeypatch.setattr(joblib, "delayed", recording_delayed)
-    monkeypatch.setattr(EstimatorModel, "_is_worth_sharing", lambda *_: True)
+    monkeypatch.setattr(EstimatorModel, "_should_use_workers", lambda *_: True)
     assert audit() == in_one_process
     assert sent_to_workers
     assert "failed" in in_one_process

@@ -23,7 +23,7 @@ from xgboost import XGBClassifier
 
 import deployed_cases
 from iclaudit import InputError, Vote, audit_table
-from iclaudit.audit.families.ensemble.counting import cheapest
+from iclaudit.audit.families.ensemble.counting import cheapest_gains
 from iclaudit.audit.families.estimators.model import EstimatorModel
 from iclaudit.audit.output import data as output
 from iclaudit.audit.output import terminal
@@ -160,7 +160,7 @@ def test_a_model_that_repeats_keeps_its_seed_and_any_other_is_told_ours():
 
 
 def test_scikit_learns_settings_reach_the_other_processes(monkeypatch):
-    monkeypatch.setattr(EstimatorModel, "_is_worth_sharing", lambda *_: True)
+    monkeypatch.setattr(EstimatorModel, "_should_use_workers", lambda *_: True)
     by_name = make_column_transformer(("passthrough", ["debt"]))
     model = make_pipeline(StandardScaler(), by_name, KNeighborsClassifier(1))
     with sklearn.config_context(transform_output="pandas"):
@@ -341,7 +341,7 @@ def test_the_cheapest_gains_are_those_of_brute_force():
         need, priced = int(random.integers(10)), np.pad(costs, [(0, 0), (1, 0)])
         plans = itertools.product(range(3), repeat=len(costs))
         totals = [priced[range(len(costs)), plan].sum() for plan in plans if sum(plan) >= need]
-        total, gains = cheapest(costs, need)
+        total, gains = cheapest_gains(costs, need)
         assert total == min(totals, default=np.inf)
         assert np.isinf(total) or (
             gains.sum() >= need and priced[range(len(costs)), gains].sum() == total

@@ -215,3 +215,14 @@ def test_a_model_keeps_nothing_of_an_audit():
     before = dict(vars(model)), dict(vars(model.state))
     largest(model=model, kind="drop")
     assert (vars(model), vars(model.state)) == before
+
+
+def test_an_edit_is_legal_in_any_order_of_its_entries():
+    context = audit.Context(tuple(map(audit.Column, "xy")), np.arange(4.0)[:, None], np.arange(4.0))
+    threat = RelabelOrDrop(context, audit.Limits.observed(context))
+    dropped = audit.Edit.dropping(context, np.array([2]))
+    relabelled, too_high = (
+        audit.Edit.relabelling(context, np.array([0]), np.array([label])) for label in (3.0, 9.0)
+    )
+    assert threat.allows(dropped + relabelled) and threat.allows(relabelled + dropped)
+    assert not threat.allows(dropped + too_high)

@@ -92,7 +92,7 @@ WRAPPERS = {
     )("plain", member),
     "store": store,
     "vote": lambda member: VoteModel(member, 3),
-    "one part of a vote": lambda member: VoteModel(member, 3).on(CONTEXT).voter,
+    "one part of a vote": lambda member: VoteModel(member, 3).on(CONTEXT).part_model,
     "vote of stores": lambda member: VoteModel(store(member), 3),
 }
 # For each hook, a test of its result and the wrapper that says whether the member's result is kept.

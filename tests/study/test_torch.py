@@ -42,7 +42,7 @@ def gradient_step():
 
 
 def test_the_same_weights_give_the_same_rates(gpt2, prompts):
-    twin = runpy.run_path(str(ROOT / "benchmarks" / "torch_twin.py"))["TorchGPT2"](gpt2)
+    twin = runpy.run_path(str(ROOT / "benchmarks" / "speed" / "torch_twin.py"))["TorchGPT2"](gpt2)
     prompts, results = first(prompts, 50), []
     for model in (gpt2, as_learner(twin)):
         engine = local_engine(model, xla=False)

@@ -15,7 +15,7 @@ from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.families.adapters import adapt
 from iclaudit.audit.families.ensemble.model import VoteModel
 from iclaudit.audit.families.retrieval.model import RetrievalModel
-from iclaudit.audit.families.retrieval.similarity import embedded_places
+from iclaudit.audit.families.retrieval.similarity import embedded_columns
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.audit.workflow.build_result import build_result
 from iclaudit.audit.workflow.estimate import Estimate, estimate_cost
@@ -88,7 +88,7 @@ def audit_table(
     threat_class = find_threat_class(registry.THREATS, settings, pool is not None)
     with cluster.connected(settings.ray_address), _warnings_as_notes(adapted) as warned:
         inputs = read_inputs(table, label, queries, pool, adapted, settings, since)
-        if is_default and settings.retrieves and embedded_places(inputs.table.context.columns):
+        if is_default and settings.retrieves and embedded_columns(inputs.table.context.columns):
             model = "neighbours"  # Ridge can use neither texts nor vectors.
             adapted = adapt(model, settings, AuditState())
         tables = {"table": table, "queries": queries, "pool": pool, "since": since}

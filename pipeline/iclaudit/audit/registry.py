@@ -14,7 +14,8 @@ from iclaudit.audit.families.estimators.influence import newton, trees
 from iclaudit.audit.families.estimators.influence.nearest_neighbours import NeighbourDistanceSearch
 from iclaudit.audit.families.linear import class_flips, feature_ascent, free_row, labels, rows
 from iclaudit.audit.families.neural.search import GradientSearch
-from iclaudit.audit.families.retrieval import covering, neighbours, sets
+from iclaudit.audit.families.retrieval import covering, neighbours
+from iclaudit.audit.families.retrieval.enumeration import StoreEnumerationProof
 from iclaudit.audit.search import enumeration, nearest_rows, refits, written_rows
 from iclaudit.audit.search.shared import integer_program
 from iclaudit.audit.search.shared.search import SharedSearch
@@ -34,7 +35,7 @@ PROOFS: dict[str, Proof] = {
     "linear_rows": rows.RowsProof(),
     "class_flips": class_flips.ClassFlipProof(),
     "neighbours": neighbours.NeighboursProof(),
-    "store_sets": sets.StoreEnumerationProof(),
+    "store_sets": StoreEnumerationProof(),
     "every_set": enumeration.EnumerationProof(),
     "every_shared_set": enumeration.SharedEnumerationProof(),
     "shared_labels": integer_program.IntegerProgramProof(),

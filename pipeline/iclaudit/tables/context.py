@@ -250,7 +250,11 @@ class Context:
         return decode(rows.columns, rows.cells())
 
     def followed_by(self, other: "Context") -> "Context":
-        """Return this context with the rows of `other` appended, which must share its encoding."""
+        """Return this context with the rows of `other` appended.
+
+        The two must share their encoding, and either both have sources or neither does.
+        """
+        assert (self.sources is None) == (other.sources is None)
         sources = self.sources
         if sources is not None and other.sources is not None:
             sources = sources.followed_by(other.sources.names().tolist())

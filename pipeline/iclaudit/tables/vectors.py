@@ -110,8 +110,8 @@ def read_vectors(cells: Iterable[Any], name: str, like: Iterable[Vector] = ()) -
             )
         if not 0 < np.abs(vector.array).max() < 1e100:
             raise InputError(
-                f"{location}: the vector is all zeros, or is not finite. Correct it, or remove the "
-                "row."
+                f"{location}: the vector is all zeros, or is not finite, or has an entry beyond "
+                "1e100. Correct it, or remove the row."
             )
         vectors.append(vector)
     return pd.Series(vectors, dtype=object)

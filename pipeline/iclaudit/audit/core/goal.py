@@ -234,7 +234,7 @@ class Goal:
         return max(rows_by_side) if self.every else min(rows_by_side)
 
 
-def goal_of(clean: Prediction, of_classes: bool, move: float | None, at: float | None) -> Goal:
+def certify_goal(clean: Prediction, of_classes: bool, move: float | None, at: float | None) -> Goal:
     """Return the goal that the arguments of a deployed model's `certify` method describe.
 
     With neither `move` nor `at`, the goal is to change the predicted class.

@@ -15,7 +15,6 @@ from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.traits import DEFAULT_BUDGET
 from iclaudit.audit.core.trials import Trials
-from iclaudit.support.wording import NOT_DETERMINISTIC
 from iclaudit.tables.context import Context, Floats, Indices
 
 # If the moves can be listed, this many more refits are allowed: enough to try every set of up to
@@ -206,7 +205,10 @@ class Question:
         only_one_failed = np.isnan(first.values) != np.isnan(second.values)
         if (only_one_failed | (np.abs(first.values - second.values) > tolerance)).any():
             self.state.is_nondeterministic |= not self.state.no_proof_because
-            self.state.withhold_proofs(f"not_deterministic: {NOT_DETERMINISTIC}")
+            self.state.withhold_proofs(
+                "not_deterministic: The model gave two different predictions for the same rows and "
+                "query, so its randomness may be mistaken for the effect of an edit. Fix its seed."
+            )
             self.withhold_if_in_doubt()
 
     @property

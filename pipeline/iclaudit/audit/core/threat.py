@@ -58,8 +58,7 @@ class Threat(abc.ABC):
     def legal(self, edit: Edit) -> Edit:
         """Project an `edit` onto the legal ones, and leave out entries that would change nothing.
 
-        An attack counts only if this method returns it unchanged, with its entries in the same
-        order.
+        An attack counts only if this method returns it unchanged, but for the order of its entries.
         """
 
     @abc.abstractmethod
@@ -146,9 +145,12 @@ class Threat(abc.ABC):
         hold no infinite value.
         """
         legal = self.legal(edit)
+        rows, legal_rows = edit.rows.tolist(), legal.rows.tolist()
+        if rows != legal_rows and sorted(rows) == sorted(legal_rows):
+            edit, legal = edit[np.argsort(edit.rows)], legal[np.argsort(legal.rows)]
         has_only_cells = edit.texts is None and edit.sources is None and legal.sources is None
         return (
-            0 < len(edit) == len(legal) == len(set(edit.rows.tolist())) <= self.most_rows
+            0 < len(edit) == len(legal) == len(set(rows)) <= self.most_rows
             and np.array_equal(edit.dropped, legal.dropped)
             and not differ(edit.cells, legal.cells).any()
             and not np.isinf(edit.cells).any()

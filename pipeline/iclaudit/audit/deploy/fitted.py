@@ -28,11 +28,11 @@ def fitted_estimator(model: Model, context: Context) -> Any:
 
 def _fitted_vote(model: VoteModel, context: Context) -> Any:
     """Return the `Vote` that an audited ensemble stands for, fitted on the `context`."""
-    plain = model.voter.estimator
+    plain = model.part_model.estimator
     if plain is not None:
         table = plain.deployed_format(context.features, context.x)
         vote = model.fit_vote(Vote, context, table)
         return ConvertingEstimator.around(vote, plain.deployed_format, context.features)
     # The vote is fitted with the audit's own member, whose weights and vectors are loaded already.
-    vote = model.fit_vote(Vote, context, model.voter.table(context, context.x))
+    vote = model.fit_vote(Vote, context, model.part_model.table(context, context.x))
     return vote.set_params(**Vote.unfitted(model).get_params(deep=False))

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils import validation
 from typing_extensions import override
 
-from iclaudit.audit.core.goal import goal_of
+from iclaudit.audit.core.goal import certify_goal
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.deploy import old_pickles
@@ -18,7 +18,7 @@ from iclaudit.audit.families.common.deployed import DeployedEstimator, refuse_un
 from iclaudit.audit.families.common.encoding import as_frame, context_of, queries_of
 from iclaudit.audit.families.common.fitted import ModelWithContext
 from iclaudit.audit.families.retrieval.model import RetrievalModel
-from iclaudit.audit.families.retrieval.neighbours import Window
+from iclaudit.audit.families.retrieval.neighbours import NeighbourEditSolver
 from iclaudit.audit.settings import RETRIEVAL_OPTIONS, AuditSettings
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
@@ -174,7 +174,7 @@ class Retrieve(DeployedEstimator):
                 "`certify` has a proof only for Retrieve('neighbours', k). For another model, "
                 "certify an ensemble of its copies: Vote(Retrieve(...))."
             )
-        if not (fitted.is_fixed or kind == "label"):
+        if not (fitted.has_fixed_similarity or kind == "label"):
             raise InputError(
                 f"An edit of the kind {kind!r} cannot be certified, since it may change how "
                 "similar the other rows are to a query. Certify with kind='label', or give each "
@@ -190,11 +190,13 @@ class Retrieve(DeployedEstimator):
         refuse_unless_repeatable(model, store, queries.x)
         rows_needed = []
         for batch in np.array_split(queries.x, math.ceil(len(queries) / _QUERIES_AT_ONCE)):
-            goal = goal_of(model.predict(store, batch), bool(store.classes), move, threshold)
+            goal = certify_goal(model.predict(store, batch), bool(store.classes), move, threshold)
             for index, query in enumerate(batch):
                 # The attacker may write any label, and near ties go the attacker's way.
-                window = Window(model, store, query, goal[[index]], (-np.inf, np.inf), True)
-                rows_needed.append(window.fewest(kind)[0])
+                solver = NeighbourEditSolver(
+                    model, store, query, goal[[index]], (-np.inf, np.inf), worst_case=True
+                )
+                rows_needed.append(solver.fewest(kind)[0])
         return np.array(rows_needed, np.float64)
 
     def __getstate__(self) -> dict[str, Any]:

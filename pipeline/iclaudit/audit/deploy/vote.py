@@ -45,8 +45,8 @@ class Vote(BaseVote):
             audited: The audit's internal model of the ensemble.
         """
         member = audited.member
-        if audited.voter.estimator:
-            return cls(audited.voter.estimator.estimator, audited.parts)
+        if audited.part_model.estimator:
+            return cls(audited.part_model.estimator.estimator, audited.parts)
         if isinstance(member, RetrievalModel):
             return cls(Retrieve.unfitted(member, member.given_scale), audited.parts)
         given, options = member.origin

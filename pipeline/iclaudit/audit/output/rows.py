@@ -75,7 +75,7 @@ def _shown_columns(result: AuditResult, wanted: Collection[str] = ()) -> list[st
 
 
 def _count_hidden_columns(result: AuditResult, shown: Sequence[str]) -> int:
-    return max(len(result.features) + 1 - len(shown), 0)
+    return len(set(result.features) - set(shown))
 
 
 def _row_values(result: AuditResult, source: str, number: int) -> dict[str, Any]:

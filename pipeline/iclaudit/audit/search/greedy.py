@@ -59,7 +59,7 @@ def _top_indices(gains: Floats, count: int) -> Indices:
     return top[np.argsort(-gains[top], kind="stable")[:count]]
 
 
-def place(target: SurrogateTarget, max_rows: int) -> Edit:
+def craft_rows(target: SurrogateTarget, max_rows: int) -> Edit:
     """Greedily craft poisoned rows, with the features and labels that most raise a prediction.
 
     The rows are appended if the threat adds rows, and otherwise overwrite existing ones.

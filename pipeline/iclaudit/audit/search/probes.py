@@ -121,7 +121,7 @@ class InfluenceProbes:
             nudge = side.weights[0] * self._surrogate.spread[-1] / 2 * np.array([1, -1])
             labels = question.goal.clean.values[query, 0] + nudge
         copies = [Edit.adding(np.append(question.queries[query], y)[None]) for y in labels]
-        up, down = question.trials.probe(copies, self._surrogate.sites).values
+        up, down = question.trials.probe(copies, self._surrogate.candidate_features).values
         fitted = (up + down) / 2
         if context.classes and not question.model.traits.gives_probabilities:
             # A softmax puts the scores on the scale of one-hot labels.

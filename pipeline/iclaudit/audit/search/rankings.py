@@ -42,7 +42,7 @@ def rankings(surrogate: RidgeSurrogate, query: int, probes: InfluenceProbes) -> 
     found = []
     for target in surrogate.targets(query):
         if threat.places_rows and len(surrogate.design.feature_of):
-            found.append(Ranking(target.side, greedy.place(target, target.question.most_rows)))
+            found.append(Ranking(target.side, greedy.craft_rows(target, target.question.most_rows)))
             found.append(Ranking(target.side, _copies_of_query(target), dilutes=not threat.adds))
         moves = threat.moves_for(target.side, target.limits)
         if len(moves):
@@ -135,7 +135,7 @@ def _rank_by_distance(target: SurrogateTarget, moves: Edit) -> Iterator[Ranking]
     clean = question.goal.clean.values[target.query] @ side.weights
     halfway = 0.0 if target.context.classes else clean + side.need / 2
     helps = label_changes(target.context, moves, side.of, halfway) > 0
-    offsets = design.standardise(target.surrogate.sites)
+    offsets = design.standardise(target.surrogate.candidate_features)
     offsets -= design.standardise(question.queries[[target.query]])
     raw_units = design.spread / design.spread.max(initial=1e-300)
     for units, is_non_monotone in ((1.0, True), (raw_units, False)):

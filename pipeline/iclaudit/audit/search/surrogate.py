@@ -65,14 +65,14 @@ class RidgeSurrogate:
         self.fit = RidgeFit(self.design, self.context.x, penalty)
 
     @functools.cached_property
-    def sites(self) -> Floats:
+    def candidate_features(self) -> Floats:
         """The raw features of the context's and the pool's rows, indexed by an edit's `rows`."""
         return self.threat.with_pool.x
 
     @functools.cached_property
     def candidate_points(self) -> Floats:
         """The whitened coordinates of the context's and the pool's rows."""
-        return self.fit.coordinates(self.sites)
+        return self.fit.coordinates(self.candidate_features)
 
     @functools.cached_property
     def spread(self) -> Floats:

@@ -66,8 +66,8 @@ class Deployment:
         estimator: Retrieve | Vote
         if isinstance(model, VoteModel):
             estimator = Vote.unfitted(model)
-            if model.voter.estimator:
-                used = model.voter.estimator.deployed_format
+            if model.part_model.estimator:
+                used = model.part_model.estimator.deployed_format
                 input_format = type(used)
                 categories = {}
                 if input_format in (input_formats.CategoricalFormat, input_formats.OneHotFormat):

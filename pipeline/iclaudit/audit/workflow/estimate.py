@@ -106,7 +106,7 @@ def _estimate_by_pilot(plan: AuditPlan, steps: Steps) -> Estimate:
         _seconds_taken(list, solve_blocks(dataclasses.replace(plan, first_queries=count), steps))
         for count in (1, 1, min(total, _PILOT_QUERIES))
     )
-    per_query = max(several_queries - one_query, 0) / (_PILOT_QUERIES - 1)
+    per_query = max(several_queries - one_query, 0) / max(min(total, _PILOT_QUERIES) - 1, 1)
     rest = per_query * (total - 1)
     if plan.settings.share:
         model, split = plan.prepared_model, plan.split
@@ -196,7 +196,7 @@ def _estimate_without_embedding(plan: AuditPlan, steps: Steps) -> Estimate:
     if traits.is_metered:
         requests, at_once = refits, plan.settings.parallel
     elif isinstance(model, EstimatorModel):
-        at_once = model.refits_at_once(seconds)
+        at_once = model.parallel_speedup(seconds)
     hooks.finish(model)
     return Estimate(
         total, refits, requests, tokens, refits * (seconds / at_once + _SECONDS_TO_PROPOSE)

@@ -7,7 +7,7 @@ import numpy as np
 
 from iclaudit.audit.core import hooks
 from iclaudit.audit.core.model import Model
-from iclaudit.audit.families.common.encoding import column_of, decides_columns
+from iclaudit.audit.families.common.encoding import column_of, is_encoded_by_iclaudit
 from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Column, Context, Flags, Sources, decode, encode
@@ -136,8 +136,9 @@ def read_inputs(
     if pool is not None:
         latest = pool_table = read_queries(pool, latest, labelled=True, **reading)
     classes = latest.context.classes
-    if len(table.context) < (2 if model.traits.reads_text else _MIN_ROWS):
-        raise InputError(f"An audit needs at least {_MIN_ROWS} rows.")
+    min_rows = 2 if model.traits.reads_text else _MIN_ROWS
+    if len(table.context) < min_rows:
+        raise InputError(f"An audit needs at least {min_rows} rows.")
     if len(classes) < 2 and not np.ptp(table.context.y):
         raise InputError(
             "An audit needs a label that varies, or else --classes to name all of its classes."
@@ -167,7 +168,7 @@ def read_inputs(
         old,
         eligible,
     )
-    if is_deployed and decides_columns(model):
+    if is_deployed and is_encoded_by_iclaudit(model):
         inputs = _encoded_as_deployed(inputs, model)
     return _with_sources(inputs, settings.source) if settings.source else inputs
 

@@ -75,9 +75,9 @@ def _rebuilt(estimator: Any, model: Model, context: Context) -> Any:
     inner = "estimator" if isinstance(estimator, Vote) else "model"
     arguments[inner] = _rebuilt(arguments[inner], model.member, context)
     if isinstance(model, RetrievalModel):
-        cosine = model.cosine(context)
-        if cosine and not any(column.type == "vector" for column in context.features):
-            arguments["embed"] = cosine.as_fixed_embedding()
+        embedding = model.embedding(context)
+        if embedding and not any(column.type == "vector" for column in context.features):
+            arguments["embed"] = embedding.as_fixed_embedding()
     if model.traits.reads_text or arguments.get("embed"):
         # The options of the language model or the embedding do not apply to their stand-ins.
         kept = ("retriever",) if model.traits.reads_text else ("retriever", "penalty", "rounding")
@@ -125,8 +125,8 @@ def _votes_differ(vote: Vote, x: Any, model: VoteModel, context: Context, querie
     deployed = votes.astype(object)
     if context.classes:
         deployed[~np.isnan(votes)] = vote.classes_[votes[~np.isnan(votes)].astype(int)]
-    values, rounding = model.recall(context, queries).predictions
-    rounding = rounding + hooks.batch_rounding(model.voter, context, queries)
+    values, rounding = model.cached_poll(context, queries).predictions
+    rounding = rounding + hooks.batch_rounding(model.part_model, context, queries)
     return np.asarray(_disagrees(Prediction(values, rounding), deployed, context).any(axis=0))
 
 
@@ -191,15 +191,15 @@ def _direct_input(store: RetrievalModel, rows: Context, query: Floats) -> tuple[
     table = decode(both.features, both.x)
     unused = {"rows": (), "rows without vectors": ("vector",), "embeddings": ("vector", "text")}
     table = table[[c.name for c in both.features if c.type not in unused[store.member_input]]]
-    if store.member_input == "embeddings" and (cosine := store.cosine(rows)):
+    if store.member_input == "embeddings" and (embedding := store.embedding(rows)):
         cells = embedded_cells(both.columns, both.x)
-        parts = [cosine.rows.of(cells[:count]), cosine.queries.of(cells[count:])]
+        parts = [embedding.rows.of(cells[:count]), embedding.queries.of(cells[count:])]
         if not isinstance(parts[0], np.ndarray):
             used = np.unique(np.concatenate([part.indices for part in parts]))
             used = used if parts[0].shape[1] > MAX_WIDTH else np.arange(parts[0].shape[1])
             parts = [part[:, used].toarray() for part in parts]
         table = table.join(pd.DataFrame(np.vstack(parts)).add_prefix("embedding_"))
-    form = type(member.form)
+    form = type(member.input_format)
     if form in (input_formats.CategoricalFormat, input_formats.OneHotFormat):
         categorical = [column for column in both.features if column.type == "category"]
         for column in categorical:

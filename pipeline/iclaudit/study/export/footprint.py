@@ -58,7 +58,9 @@ def _peak_bytes(graph: Any) -> int:
 
 def _graphs_called_by(op: tf.Operation) -> list[Any]:
     """Return the graphs that `op` calls: the bodies of a loop, a branch or a `tf.function`."""
-    names = [value.func.name for value in op.node_def.attr.values() if value.HasField("func")]
+    attributes = op.node_def.attr.values()
+    names = [value.func.name for value in attributes if value.HasField("func")]
+    names += [branch.name for value in attributes for branch in value.list.func]
     # TensorFlow has no public way from a function's name to its graph, and its own control flow
     # uses this private method. The public `as_graph_def` gives function bodies only as NodeDefs,
     # whose outputs' dtypes and names can be resolved only through the private registry of ops.

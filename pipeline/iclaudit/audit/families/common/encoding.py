@@ -58,7 +58,7 @@ def coded_labels(y: Any, classifies: bool | None, *, keeps_unused: bool) -> tupl
     return classes, np.asarray(np.searchsorted(classes, labels), np.float64)
 
 
-def decides_columns(model: Model) -> bool:
+def is_encoded_by_iclaudit(model: Model) -> bool:
     """Return whether iclaudit, rather than the user's own code, encodes the `model`'s columns."""
     return model.traits.retrieves or not model.traits.is_users_own
 
@@ -111,7 +111,7 @@ def column_of(name: str, cells: pd.Series, model: Model) -> Column:
     if model.traits.retrieves and cells.dtype.kind == "O" and not is_categorical:
         _refuse_a_word_among_numbers(name, cells)
         return Column(name, "text", known, _dtype_of(known))
-    declared = len(known) if decides_columns(model) else 0
+    declared = len(known) if is_encoded_by_iclaudit(model) else 0
     return Column(name, "category", tuple(sorted(known)), _dtype_of(known), declared)
 
 

@@ -13,7 +13,7 @@ from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Column, Context, Floats, decode, encode
 
 
-def with_categories(columns: Sequence[Column], x: Floats) -> pd.DataFrame:
+def decode_with_categories(columns: Sequence[Column], x: Floats) -> pd.DataFrame:
     """Decode rows to a DataFrame in which categories have pandas' categorical dtype.
 
     That dtype is how `Retrieve` tells a category from free text.
@@ -74,7 +74,7 @@ class ModelWithContext:
         """Return the `X`, `y` and `source` from which `fit` would build this context again."""
         context = self.context
         sources = None if context.sources is None else context.sources.names()
-        return with_categories(context.features, context.x), labels_of(context), sources
+        return decode_with_categories(context.features, context.x), labels_of(context), sources
 
     def predict_encoded(self, queries: Context) -> Any:
         """Return the predicted number or class for each of the encoded `queries`.

@@ -45,12 +45,12 @@ class RefusedError(InputError):
     Args:
         host: The server's host and port.
         status: The HTTP status, which is kept in the attribute `status`.
-        said: The start of the response's body, which is kept in the attribute `said`.
+        body: The start of the response's body.
     """
 
-    def __init__(self, host: str, status: int, said: str) -> None:
-        super().__init__(f"The server at {host} answered {status}: {said}{_ADVICE.get(status, '')}")
-        self.status, self.said = status, said
+    def __init__(self, host: str, status: int, body: str) -> None:
+        super().__init__(f"The server at {host} answered {status}: {body}{_ADVICE.get(status, '')}")
+        self.status, self.body = status, body
 
 
 def _host(url: str | None) -> str:
@@ -244,12 +244,12 @@ class OpenAIClient:
                 self._has_succeeded = True
                 return reply
             except openai.APIStatusError as error:
-                status, said = error.status_code, self._quote(error.response.text)
-                problem = f"answered {status}: {said}"
+                status, body = error.status_code, self._quote(error.response.text)
+                problem = f"answered {status}: {body}"
                 # Timeouts, rate limits and server errors may pass, except 501 Not Implemented.
                 is_transient = status in (408, 429) or (status >= 500 and status != 501)
                 if not is_transient:
-                    raise RefusedError(self.host, status, said) from None
+                    raise RefusedError(self.host, status, body) from None
                 retry_after = _retry_after(error.response.headers)
                 max_attempts = _ATTEMPTS_AFTER_ERROR
             except openai.APITimeoutError:

@@ -23,7 +23,7 @@ from iclaudit.tables.context import Floats, Indices
 GAINS = np.array([1, 2])
 # In float32, a prediction depends by about this share on the batch that it is computed in.
 BATCH_NOISE = 1e-4
-# The kinds of solution that `cheapest` compares, by which concave part, if any, gains only 1.
+# The kinds of solution that `cheapest_gains` compares, by which concave part, if any, gains only 1.
 _NO_SINGLE, _LATER_SINGLE, _EARLIER_SINGLE = range(3)
 
 
@@ -52,7 +52,7 @@ def signed_votes(goal: Goal, values: Floats, rounding: Floats | float = 0.0) -> 
     return np.where(np.isnan(values[..., :1]), 0.0, signs)
 
 
-def cheapest(costs: Floats, need: int) -> tuple[float, Indices]:
+def cheapest_gains(costs: Floats, need: int) -> tuple[float, Indices]:
     """Choose a gain of 0, 1 or 2 for each part, so that the gains reach `need` at the least cost.
 
     This small knapsack problem is solved exactly by sorting. Call a part convex if its second unit

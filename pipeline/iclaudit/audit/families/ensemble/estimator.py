@@ -15,7 +15,7 @@ from sklearn.utils import ClassifierTags, RegressorTags, check_array, get_tags, 
 from sklearn.utils.metaestimators import available_if
 from typing_extensions import override
 
-from iclaudit.audit.core.goal import goal_of
+from iclaudit.audit.core.goal import certify_goal
 from iclaudit.audit.core.model import Model, Prediction, RefitError
 from iclaudit.audit.families.common.deployed import DeployedEstimator, refuse_unless_repeatable
 from iclaudit.audit.families.common.encoding import (
@@ -348,7 +348,7 @@ class BaseVote(MetaEstimatorMixin, DeployedEstimator):  # type: ignore[misc]
         flips = np.empty(len(clean.values))
         for query in range(len(flips)):
             prediction = Prediction(clean.values[[query]], clean.rounding[[query]])
-            goal = goal_of(prediction, poll.of_classes, move, threshold)
+            goal = certify_goal(prediction, poll.of_classes, move, threshold)
             flips[query] = certified_flips(goal, poll.values[:, [query]], poll.rounding[:, [query]])
         # New features take a row out of one part and into another, unless its source decides.
         reaches_two_parts = kind in ("feature", "joint") and not self.has_sources_

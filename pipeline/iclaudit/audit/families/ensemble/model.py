@@ -100,7 +100,7 @@ class VoteModel(Wrapper):
         voter: A single member as a model of its own. It is set by `on`.
     """
 
-    voter: PartModel
+    part_model: PartModel
     _clean: Context
 
     def __init__(
@@ -133,7 +133,7 @@ class VoteModel(Wrapper):
         """Return the ensemble prepared for a clean `context`, and cache only that one's parts."""
         prepared = self._with_clean_context(context)
         prepared.member = self.member.on(context)
-        prepared.voter = PartModel(prepared.member, context, self.in_context)
+        prepared.part_model = PartModel(prepared.member, context, self.in_context)
         keys = (_cache_key(context.take(rows)) for rows in prepared.split(context))
         self.cache.members = {key: self.cache.members.get(key, _MemberCache()) for key in keys}
         return prepared
@@ -157,7 +157,7 @@ class VoteModel(Wrapper):
         """
         if self.traits.shares_work and row == 0:
             # Every row is about to be a query, so all of them are predicted in one batch.
-            self.recall(context, context.x)
+            self.cached_poll(context, context.x)
         rest = context.take(np.arange(len(context)) != row)
         return self._with_clean_context(rest), rest
 
@@ -165,14 +165,14 @@ class VoteModel(Wrapper):
         """Return the part that each of the `rows` belongs to: by its source, or else its values."""
         if rows.sources:
             return partition.source_keys(rows.sources.names()).partition_indices(self.parts)
-        return self.voter.hash_keys(rows, rows.x).partition_indices(self.parts)
+        return self.part_model.hash_keys(rows, rows.x).partition_indices(self.parts)
 
     def split(self, context: Context) -> list[Indices]:
         """Return the indices of each part's rows in a `context`, in the order that members get."""
         return self._clean_parts if context is self._clean else self._split(context)
 
     def _split(self, context: Context) -> list[Indices]:
-        keys = self.voter.hash_keys(context, context.x)
+        keys = self.part_model.hash_keys(context, context.x)
         return keys.split(context.y, self.parts, _source_names(context))
 
     @functools.cached_property
@@ -189,7 +189,7 @@ class VoteModel(Wrapper):
         """
         from sklearn.exceptions import FitFailedWarning
 
-        model = self.voter.estimator.estimator if self.voter.estimator else self.member
+        model = self.part_model.estimator.estimator if self.part_model.estimator else self.member
         with failures_as_refit_errors(self.name), warnings.catch_warnings():
             warnings.simplefilter("ignore", FitFailedWarning)  # `notes` reports failures once.
             vote = vote_class(model, self.parts)
@@ -200,8 +200,8 @@ class VoteModel(Wrapper):
         # The import is deferred, since scikit-learn takes longer to import than ridge to audit.
         from iclaudit.audit.families.ensemble.estimator import BaseVote
 
-        vote = self.fit_vote(BaseVote, context, self.voter.table(context, context.x))
-        return vote, vote.poll(self.voter.table(context, queries), self.voter.trainer)
+        vote = self.fit_vote(BaseVote, context, self.part_model.table(context, context.x))
+        return vote, vote.poll(self.part_model.table(context, queries), self.part_model.trainer)
 
     def poll(self, context: Context, queries: Floats) -> Poll:
         """Fit all members afresh, with no cache, and return their votes.
@@ -212,7 +212,7 @@ class VoteModel(Wrapper):
         """
         return self._fit_and_poll(context, queries)[1]
 
-    def recall(self, context: Context, queries: Floats) -> Poll:
+    def cached_poll(self, context: Context, queries: Floats) -> Poll:
         """Return all members' votes, using cached ones for every part that no edit has changed.
 
         Args:
@@ -239,10 +239,10 @@ class VoteModel(Wrapper):
         for index, part in enumerate(parts):
             missing = [query for query, key in enumerate(keys) if key not in caches[index].votes]
             if missing:
-                member, votes = self.voter.vote(part, queries[missing])
+                member, votes = self.part_model.vote(part, queries[missing])
                 store(index, member, votes, queries[missing])
         by_member = [Prediction.stack([cache.votes[key] for key in keys]) for cache in caches]
-        return Poll.of([cache.asked for cache in caches], by_member, self.voter.trainer)
+        return Poll.of([cache.asked for cache in caches], by_member, self.part_model.trainer)
 
     def _member_cache(self, part: Context, is_clean: bool) -> _MemberCache:
         """Return the cached predictions of the member that is fitted to a part, or an empty cache.
@@ -262,14 +262,14 @@ class VoteModel(Wrapper):
     @override
     def predict(self, context: Context, queries: Floats) -> Prediction:
         is_clean = context is self._clean
-        poll = self.recall(context, queries) if is_clean else self.poll(context, queries)
+        poll = self.cached_poll(context, queries) if is_clean else self.poll(context, queries)
         result = poll.result(shares=self.traits.gives_probabilities)
         if is_clean and self.cache.failures and np.isnan(result.values).all():
             raise RefitError(
                 "No part could vote. Try fewer parts (--vote), so that each has more rows. "
                 f"{self.cache.first_failure}"
             )
-        if poll.failed.any() and not self.voter.trainer.needs_every_vote:
+        if poll.failed.any() and not self.part_model.trainer.needs_every_vote:
             # A member that always fails abstains, as it does when deployed. One that fails only
             # sometimes has an outage, and the votes then say nothing about the model.
             again = self.poll(context, queries)
@@ -288,11 +288,11 @@ class VoteModel(Wrapper):
         results = []
         abstains_when_clean = None
         for edit in edits:
-            poll = self.recall(edit.apply(context), queries)
+            poll = self.cached_poll(edit.apply(context), queries)
             results.append(poll.result(shares=self.traits.gives_probabilities))
             if poll.failed.any():
                 if abstains_when_clean is None:
-                    abstains_when_clean = np.isnan(self.recall(context, queries).votes)
+                    abstains_when_clean = np.isnan(self.cached_poll(context, queries).votes)
                 # A new failure may have been an outage, so the edit counts as not tried.
                 newly_failed = np.isnan(poll.votes) & ~abstains_when_clean & poll.asked[:, None]
                 results[-1].values[newly_failed.any(axis=0)] = np.nan
@@ -328,7 +328,7 @@ class VoteModel(Wrapper):
             f"exactly the audited values. A row's {decider} which part it belongs to.",
             *hooks.assumptions(self.member),
         ]
-        if self.voter.is_one_hot:
+        if self.part_model.is_one_hot:
             sentences.append(
                 "The set of one-hot columns is frozen. If it were derived from the edited rows, "
                 "one edit could add or remove a column, and so send every row to a new part."

@@ -61,7 +61,7 @@ class PartCosts:
         self._resolution = question.resolution
         threat = question.threat
         context = question.context
-        self.clean = model.recall(context, question.queries)
+        self.clean = model.cached_poll(context, question.queries)
         pool_parts = model.partition_indices(threat.pool) if threat.pool else np.empty(0, np.intp)
         self.parts = [
             PartThreat(
@@ -80,7 +80,7 @@ class PartCosts:
         no_votes = Prediction(self.clean.values[:0], self.clean.rounding[:0])
         self.tried = [TriedEdits([], no_votes) for _ in self.parts]
         scale = 1.0 if context.classes else float(np.ptp(context.y))
-        self._batch_noise = hooks.batch_rounding(model.voter, context, question.queries)
+        self._batch_noise = hooks.batch_rounding(model.part_model, context, question.queries)
         if not (model.traits.shares_work or model.traits.is_exact):
             self._batch_noise += BATCH_NOISE * scale
         # New features can send a row to any part, even an empty one.
@@ -164,8 +164,8 @@ class PartCosts:
         if not edits:
             self._most_rows[part] = self.depth[part]
             return
-        votes = question.trials.probe(edits, question.queries, (self.model.voter, context))
-        if self.model.voter.trainer.needs_every_vote and np.isnan(votes.values).any():
+        votes = question.trials.probe(edits, question.queries, (self.model.part_model, context))
+        if self.model.part_model.trainer.needs_every_vote and np.isnan(votes.values).any():
             self.has_server_failed = True
             return
         self.tried[part] = TriedEdits(known.edits + edits, Prediction.joined([known.votes, votes]))

@@ -10,8 +10,8 @@ from typing_extensions import override
 from iclaudit.audit.core import hooks
 from iclaudit.audit.core.model import Model, Prediction, Wrapper
 from iclaudit.audit.families.common import input_formats
-from iclaudit.audit.families.common.encoding import decides_columns
-from iclaudit.audit.families.common.fitted import with_categories
+from iclaudit.audit.families.common.encoding import is_encoded_by_iclaudit
+from iclaudit.audit.families.common.fitted import decode_with_categories
 from iclaudit.audit.families.common.plain_estimator import PlainEstimator, RefitsEstimator
 from iclaudit.audit.families.ensemble import partition
 from iclaudit.audit.families.ensemble.member import (
@@ -65,8 +65,8 @@ class PartModel(Wrapper):
             context: The rows by whose columns the features are encoded.
             x: [rows, features].
         """
-        if self.estimator is None and decides_columns(self.member):
-            return with_categories(context.features, x)
+        if self.estimator is None and is_encoded_by_iclaudit(self.member):
+            return decode_with_categories(context.features, x)
         if self.estimator is None:
             return decode(context.features, x)
         table = self.estimator.input_format(context.features, x)

@@ -27,7 +27,7 @@ from iclaudit.audit.core.steps import Proof
 from iclaudit.audit.core.threat import Threat
 from iclaudit.audit.core.threats import EVERY_THREAT
 from iclaudit.audit.families.ensemble.counting import (
-    cheapest,
+    cheapest_gains,
     flips_to_reach_share,
     required_shares,
 )
@@ -77,7 +77,9 @@ def _certified_rows(question: Question, query: int) -> float:
     costs, goal = part_costs_of(question), question.goal
     signs, rows_per_gain = costs.lower_bounds(query)
     shortfall = costs.shortfall(signs, query)
-    by_side = [cheapest(rows_per_gain[:, side], need)[0] for side, need in enumerate(shortfall)]
+    by_side = [
+        cheapest_gains(rows_per_gain[:, side], need)[0] for side, need in enumerate(shortfall)
+    ]
     if goal.is_on_a_score:
         flips = map(flips_to_reach_share, signs.T, required_shares(goal[[query]]))
         by_side = list(map(max, by_side, flips))

@@ -21,7 +21,7 @@ from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.core.steps import Search
 from iclaudit.audit.core.threat import label_extremes
 from iclaudit.audit.core.trials import Allowance
-from iclaudit.audit.families.ensemble.counting import GAINS, cheapest, signed_votes
+from iclaudit.audit.families.ensemble.counting import GAINS, cheapest_gains, signed_votes
 from iclaudit.audit.families.ensemble.member import Poll
 from iclaudit.audit.families.ensemble.model import VoteModel
 from iclaudit.audit.families.ensemble.part_costs import part_costs_of
@@ -114,7 +114,7 @@ class _CheapestFlipsAttack:
         class. So the total gain is raised one step at a time until the goal is met.
         """
         for need in range(max(self._shortfall, 1), 2 * len(self._clean_votes) + 1):
-            total, gains = cheapest(self._found_rows, need)
+            total, gains = cheapest_gains(self._found_rows, need)
             if math.isinf(total):
                 break
             flips = {
@@ -145,7 +145,9 @@ class _CheapestFlipsAttack:
         target = goal.clean.values[0, 0] + side.weights[0] * side.need
         label = np.where(np.isinf(label), 2 * target - goal.origin[0, 0], label)
         edit = part.legal(Edit.adding(np.column_stack([query, label])))
-        votes = self._question.trials.probe([edit], query, (self._costs.model.voter, part.context))
+        votes = self._question.trials.probe(
+            [edit], query, (self._costs.model.part_model, part.context)
+        )
         self._record(part, [edit], votes.values[0])
 
     def _member_goal(self, clean: Prediction) -> Goal:
@@ -177,7 +179,7 @@ class _CheapestFlipsAttack:
         most_rows = int(min(most_rows, 2 * len(part.context) + 10, legal_rows))
         if not most_rows:
             return
-        member, query = self._costs.model.voter, question.queries[[self._query]]
+        member, query = self._costs.model.part_model, question.queries[[self._query]]
         subproblem = Question(
             member, part, query, goal, AuditState(), patience, most_rows, question.seed
         )
@@ -222,7 +224,7 @@ class _CheapestFlipsAttack:
             best_case[waiting] = self._least_rows[waiting]
             sizes = [len(flip.edit) for flip in plan.values()]
             to_beat = min(most_rows + 1, sum(sizes) or math.inf)
-            if cheapest(best_case, self._shortfall)[0] >= to_beat and not self._goal.every:
+            if cheapest_gains(best_case, self._shortfall)[0] >= to_beat and not self._goal.every:
                 break
             index = waiting.pop(0)
             full_gain = int(-self._signs[index])  # The index in GAINS that brings its vote to +1.

@@ -180,7 +180,9 @@ class EstimatorModel(UserModel):
         """
         if self._is_all_sklearn:
             return False
-        first, second = (self._outputs(self.form, context, context.x[:50]) for _ in range(2))
+        first, second = (
+            self._outputs(self.input_format, context, context.x[:50]) for _ in range(2)
+        )
         return not np.array_equal(first, second, equal_nan=True)
 
     def takes_labels(self, context: Context) -> bool:
@@ -234,7 +236,7 @@ class EstimatorModel(UserModel):
     ) -> tuple[Prediction, FittedEstimator]:
         """Fit to a `context`, and return the prediction for `queries` and the fitted estimator."""
         with self._refits.timing(), failures_as_refit_errors(self.name):
-            fit = self._fit_with_steps(self.form, context)
+            fit = self._fit_with_steps(self.input_format, context)
             return self._with_given_rounding(fit.predict(queries)), fit
 
     @override
@@ -247,7 +249,7 @@ class EstimatorModel(UserModel):
         with self._refits.timing():
             return super().predict(context, queries)
 
-    def _is_worth_sharing(self, context: Context) -> bool:
+    def _should_use_workers(self, context: Context) -> bool:
         """Return whether refits on the `context` should move to worker processes on this machine.
 
         That pays if the refits so far have been slow and single-threaded, and the table is small.
@@ -260,7 +262,7 @@ class EstimatorModel(UserModel):
         is_small = context.x.size <= _MAX_CELLS_FOR_WORKERS
         return has_workers and is_slow and uses_one_core and is_small
 
-    def refits_at_once(self, seconds: float) -> float:
+    def parallel_speedup(self, seconds: float) -> float:
         """Estimate the speed-up from local worker processes, for refits of `seconds` each."""
         uses_workers = self._is_all_sklearn and seconds > _SECONDS_EACH_FOR_WORKERS
         # The speed-up is less than linear, because some refits, such as verifications, run alone.
@@ -294,7 +296,7 @@ class EstimatorModel(UserModel):
         results: list[T | None] = []
         for index, call in enumerate(calls):
             remaining = calls[index:]
-            if len(remaining) > 1 and (self._uses_ray or self._is_worth_sharing(context)):
+            if len(remaining) > 1 and (self._uses_ray or self._should_use_workers(context)):
                 worker_results = self._run_in_workers(work, context, remaining)
                 for result, (edit, argument) in zip(worker_results, remaining, strict=True):
                     # A failure may be the worker's own, so only one in this process counts.
@@ -336,8 +338,8 @@ class EstimatorModel(UserModel):
         That is the audit's format, but a DataFrame where the audit chose an array only for speed.
         """
         first_choice = self.formats_to_try(context)[0]
-        is_only_for_speed = first_choice is ArrayFormat and type(self.form) is ArrayFormat
-        return InputFormat(context) if is_only_for_speed else self.form
+        is_only_for_speed = first_choice is ArrayFormat and type(self.input_format) is ArrayFormat
+        return InputFormat(context) if is_only_for_speed else self.input_format
 
     def plain_estimator(self, context: Context) -> PlainEstimator | None:
         """Return the unfitted estimator with its input formats, for an ensemble to fit copies of.
@@ -346,7 +348,9 @@ class EstimatorModel(UserModel):
         """
         if not self.takes_labels(context):
             return None
-        return PlainEstimator(self.estimator, self.form, self.deployed_format(context), self.reader)
+        return PlainEstimator(
+            self.estimator, self.input_format, self.deployed_format(context), self.reader
+        )
 
     def fitted(self, context: Context) -> Any:
         """Return a copy of the estimator, fitted to a `context`, that predicts from DataFrames."""

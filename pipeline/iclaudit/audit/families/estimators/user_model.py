@@ -81,7 +81,7 @@ class UserModel(Model):
         return self.state.keep(_ObservedBehaviour)
 
     @property
-    def form(self) -> InputFormat:
+    def input_format(self) -> InputFormat:
         """The format in which the user's code gets the features, once `on` has chosen it."""
         assert self._observed.input_format is not None
         return self._observed.input_format
@@ -183,7 +183,7 @@ class UserModel(Model):
 
     @override
     def predict(self, context: Context, queries: Floats) -> Prediction:
-        return self._with_given_rounding(self._outputs(self.form, context, queries))
+        return self._with_given_rounding(self._outputs(self.input_format, context, queries))
 
     def _with_given_rounding(self, values: Floats) -> Prediction:
         """Return `values`, [queries, outputs], as a prediction with the user's rounding bound."""
@@ -227,7 +227,7 @@ class UserModel(Model):
         batch = np.vstack([queries, context.x[:_QUERIES_PREDICTED_ALONE]])
         try:
             with failures_as_refit_errors(self.name):
-                predict = self.fit_predictor(self.form, context)
+                predict = self.fit_predictor(self.input_format, context)
                 together = predict(batch)[:_QUERIES_PREDICTED_ALONE]
                 alone = np.vstack([predict(single) for single in batch[: len(together), None]])
         except RefitError:
@@ -237,9 +237,11 @@ class UserModel(Model):
     def _depends_on_column_order(self, context: Context) -> bool:
         """Return whether reversing the `context`'s columns changes or breaks the predictions."""
         flipped = Context((*context.features[::-1], context.label), context.x[:, ::-1], context.y)
-        usual_outputs = self._outputs(self.form, context, context.x[:20])
+        usual_outputs = self._outputs(self.input_format, context, context.x[:20])
         try:
-            flipped_outputs = self._outputs(type(self.form)(flipped), flipped, flipped.x[:20])
+            flipped_outputs = self._outputs(
+                type(self.input_format)(flipped), flipped, flipped.x[:20]
+            )
         except RefitError:
             return True
         return not np.allclose(
@@ -253,9 +255,10 @@ class UserModel(Model):
     def assumptions(self) -> list[str]:
         """Return the sentences that say what a proof assumes of the input format and rounding."""
         sentences = []
-        if self.form.change:
+        if self.input_format.change:
             sentences.append(
-                f"The model does not accept the table as it is, so it was given {self.form.change}."
+                "The model does not accept the table as it is, so it was given "
+                f"{self.input_format.change}."
             )
         if self._given_rounding:
             sentences.append(

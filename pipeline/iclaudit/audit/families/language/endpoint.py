@@ -136,7 +136,7 @@ class CompletionEndpoint:
             try:
                 reply = self.client.send(request, Reply.parse)
             except RefusedError as error:
-                if not self._adapt_to_refusal(request, error.said):
+                if not self._adapt_to_refusal(request, error.body):
                     raise
                 continue
             self.model_names.add(reply.model)

@@ -46,7 +46,7 @@ class _ChatOnlyServerError(Exception):
 def _refusal_message(error: RefusedError) -> str:
     """Return the message of a server's `error`, with advice if the prompt seems too long."""
     # Servers share no error code for this, so the text must tell.
-    if not re.search("context|too long|too large|tokens", error.said, re.IGNORECASE):
+    if not re.search("context|too long|too large|tokens", error.body, re.IGNORECASE):
         return str(error)
     return f"{error} Give the server a longer context, or use fewer examples with --context_rows."
 

@@ -18,7 +18,7 @@ from iclaudit.audit.core.edit import Edit
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Search
 from iclaudit.audit.families.linear.model import LinearModel
-from iclaudit.audit.search.greedy import place
+from iclaudit.audit.search.greedy import craft_rows
 from iclaudit.audit.search.surrogate import RidgeSurrogate, SurrogateTarget
 from iclaudit.tables.context import Flags, Floats
 
@@ -167,7 +167,7 @@ def _shrinking_attacks(target: SurrogateTarget) -> Iterator[Edit]:
     need = target.side.need
     random = np.random.default_rng(question.seed)
     failures = 0
-    edit = place(target, min(question.rows_to_try(target.query), _MAX_ROWS))
+    edit = craft_rows(target, min(question.rows_to_try(target.query), _MAX_ROWS))
     while len(edit) and failures < _MAX_FAILURES:
         start = _random_start(target, edit, random) if failures else edit
         gain, found = _optimise(target, start)

@@ -7,7 +7,11 @@ from typing import Any
 from iclaudit.audit.core import hooks
 from iclaudit.audit.core.model import Model
 from iclaudit.audit.families.retrieval.member_input import MemberInput
-from iclaudit.audit.families.retrieval.similarity import NEAR_TIE, Cosine, embedded_places
+from iclaudit.audit.families.retrieval.similarity import (
+    NEAR_TIE,
+    EmbeddingSimilarity,
+    embedded_columns,
+)
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import wording
 from iclaudit.support.table_models import model_name
@@ -16,20 +20,20 @@ from iclaudit.tables.context import Context
 _MEASURES = {"cosine": "cosine", "dot": "dot product", "euclidean": "Euclidean distance"}
 
 
-def _describe_similarity(store: Context, cosine: Cosine | None) -> str:
+def _describe_similarity(store: Context, embedding: EmbeddingSimilarity | None) -> str:
     """Return a phrase for how rows are compared, such as "cosine of the vectors in ..."."""
-    if cosine is None:
+    if embedding is None:
         return "distance between standardised rows"
-    columns = [store.columns[index] for index in embedded_places(store.columns)]
+    columns = [store.columns[index] for index in embedded_columns(store.columns)]
     names = wording.listing([column.name for column in columns])
     if columns[0].type == "vector":
         return f"cosine of the vectors in {names}"
-    embedder = cosine.embedder
+    embedder = embedding.embedder
     return f"{_MEASURES[embedder.measure]} of their {names}, embedded by {embedder.name}"
 
 
 def retrieval_assumptions(
-    store: Context, settings: AuditSettings, retriever: Any, cosine: Cosine | None
+    store: Context, settings: AuditSettings, retriever: Any, embedding: EmbeddingSimilarity | None
 ) -> Iterator[str]:
     """Yield the sentences on how each query's rows are retrieved, which a deployment must follow.
 
@@ -37,7 +41,7 @@ def retrieval_assumptions(
         store: The clean rows.
         settings: The settings that give the number of rows, their order and any prefixes.
         retriever: The user's own retriever, or None.
-        cosine: The similarity by embeddings, or None if retrieval uses no embedding.
+        embedding: The similarity by embeddings, or None if retrieval uses no embedding.
     """
     if retriever:
         yield (
@@ -45,7 +49,7 @@ def retrieval_assumptions(
             "same rows each time, as it did when it was asked repeatedly."
         )
         return
-    similarity = _describe_similarity(store, cosine)
+    similarity = _describe_similarity(store, embedding)
     yield (
         f"Each query gets its {wording.plural(settings.retrieve or 0, 'nearest row')} by the "
         f"{similarity}, {settings.order.replace('_', ' ')}. Retrieval is exact, no "
@@ -56,7 +60,7 @@ def retrieval_assumptions(
             f"At most one row of each source ({store.sources.column.name}) is retrieved: its "
             "nearest. Any difference in spelling, even a space, makes another source."
         )
-    if cosine is None or cosine.embedder.is_exact:
+    if embedding is None or embedding.embedder.is_exact:
         return
     if settings.row_prefix or settings.query_prefix:
         yield (
@@ -64,13 +68,13 @@ def retrieval_assumptions(
             f"{settings.query_prefix or ''!r}."
         )
     stability = "The embedding gives a text the same vector each time, whatever else it is given"
-    if cosine.tie_width > NEAR_TIE:
+    if embedding.tie_width > NEAR_TIE:
         stability = (
             f"The embedding's noise does not reorder rows whose similarities differ by more than "
-            f"{cosine.tie_width:.1g}"
+            f"{embedding.tie_width:.1g}"
         )
     yield f"{stability}, as measured by embedding some texts again."
-    if cosine.embedder.is_remote and cosine.rows.disk and cosine.rows.disk.has_served:
+    if embedding.embedder.is_remote and embedding.rows.disk and embedding.rows.disk.has_served:
         yield "The server still gives the vectors in the cache, as was checked on a sample of them."
 
 
@@ -87,14 +91,14 @@ def prediction_assumptions(
     """
     if is_neighbours and store.classes:
         yield (
-            "The answer is their commonest label. A tie goes to the class that comes first in "
-            "sorted order, and not to that of the nearest row."
+            "The prediction is the retrieved rows' commonest label. A tie goes to the class that "
+            "comes first in sorted order, and not to that of the nearest row."
         )
         return
     if is_neighbours:
         yield "The prediction is the median of the retrieved rows' labels."
         return
-    is_embedded = bool(embedded_places(store.columns))
+    is_embedded = bool(embedded_columns(store.columns))
     if member_input == "embeddings":
         yield f"{member.name} takes no text, so it is fitted on the retrieved rows' embeddings."
     elif is_embedded and member.traits.penalty is not None:
@@ -110,17 +114,23 @@ def prediction_assumptions(
         )
 
 
-def store_notes(store: Context, settings: AuditSettings, cosine: Cosine | None) -> Iterator[str]:
+def store_notes(
+    store: Context, settings: AuditSettings, embedding: EmbeddingSimilarity | None
+) -> Iterator[str]:
     """Yield notes to the user if a store has too few rows, or its embedding lacks usual prefixes.
 
     Args:
         store: The clean rows.
         settings: The settings that give the number of rows to retrieve.
-        cosine: The similarity by embeddings, or None if retrieval uses no embedding.
+        embedding: The similarity by embeddings, or None if retrieval uses no embedding.
     """
     if not settings.retriever and len(store) < (settings.retrieve or 0):
         yield f"The store has only {len(store):,} rows, so all are retrieved."
-    if cosine and not cosine.embedder.embed_queries and re.search(r"\be5\b", cosine.embedder.name):
+    if (
+        embedding
+        and not embedding.embedder.embed_queries
+        and re.search(r"\be5\b", embedding.embedder.name)
+    ):
         yield (
             "E5 models are trained with prefixes, and none was given. If you deploy it with them, "
             "pass --query_prefix='query: ' and --row_prefix='passage: '."

@@ -22,7 +22,7 @@ from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Search
 from iclaudit.audit.families.retrieval.model import RetrievalModel
 from iclaudit.audit.families.retrieval.neighbours_model import tally
-from iclaudit.audit.families.retrieval.similarity import embedded_cells, embedded_places
+from iclaudit.audit.families.retrieval.similarity import embedded_cells, embedded_columns
 from iclaudit.tables.context import Flags, Floats, Indices
 from iclaudit.tables.vectors import Vector
 
@@ -117,7 +117,7 @@ class _GreedyCover:
         self._store = question.context
         self._ranker = question.model.ranker
         self._similarity = self._ranker.similarity(self._store)
-        self._cosine = self._ranker.cosine(self._store)
+        self._cosine = self._ranker.embedding(self._store)
         is_paid = self._cosine is not None and not self._cosine.active_embedder.is_exact
         max_candidates = _PAID_CANDIDATES if is_paid else _FREE_CANDIDATES
         self._candidates_left = min(max_candidates, _MAX_SCORES // len(question.queries))
@@ -167,7 +167,7 @@ class _GreedyCover:
         labels = np.full(len(queries), self._label)
         cells = np.column_stack([self._question.queries[queries], labels])
         rows = Edit.adding(cells)
-        for column in embedded_places(self._store.columns):
+        for column in embedded_columns(self._store.columns):
             spell = self._store.columns[column].spell
             rows = rows.writing(column, [spell(cell) for cell in cells[:, column]])
         return rows
@@ -182,7 +182,9 @@ class _GreedyCover:
             return Edit.adding(limits.nearest(moved, row.cells.repeat(len(moved), axis=0)))
         # Only the longest of the embedded cells is varied.
         written = row.texts[0]
-        column = max(embedded_places(self._store.columns), key=lambda each: len(str(written[each])))
+        column = max(
+            embedded_columns(self._store.columns), key=lambda each: len(str(written[each]))
+        )
         value, target_values = written[column], targets.texts[:, column]
         variants: list[Vector] | list[str]
         if isinstance(value, Vector):
@@ -319,7 +321,11 @@ class CoveringSearch(Search):
     @override
     def applies(self, question: Question) -> bool:
         model = question.model
-        return isinstance(model, RetrievalModel) and model.is_fixed and question.threat.places_rows
+        return (
+            isinstance(model, RetrievalModel)
+            and model.has_fixed_similarity
+            and question.threat.places_rows
+        )
 
     @override
     def search(self, question: Question) -> Iterator[tuple[int, Edit]]:

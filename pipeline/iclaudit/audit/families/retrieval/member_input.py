@@ -8,7 +8,11 @@ import numpy as np
 from iclaudit.audit.core import hooks
 from iclaudit.audit.core.design_matrix import MAX_WIDTH
 from iclaudit.audit.core.model import Model, RefitError
-from iclaudit.audit.families.retrieval.similarity import Cosine, embedded_cells, embedded_places
+from iclaudit.audit.families.retrieval.similarity import (
+    EmbeddingSimilarity,
+    embedded_cells,
+    embedded_columns,
+)
 from iclaudit.tables.context import Column, Context, Floats
 
 # The model gets the rows unchanged, or less their column of vectors, or with a numeric column for
@@ -44,7 +48,7 @@ def _densify(rows: Any, query: Any) -> tuple[Floats, Floats]:
 
 
 def as_input(
-    kind: MemberInput, rows: Context, query: Floats, cosine: Cosine | None
+    kind: MemberInput, rows: Context, query: Floats, embedding: EmbeddingSimilarity | None
 ) -> tuple[Context, Floats]:
     """Convert retrieved rows and their query to the form that the model behind retrieval takes.
 
@@ -52,16 +56,16 @@ def as_input(
         kind: The form: the rows unchanged, without their vectors, or with text as embeddings.
         rows: The retrieved rows.
         query: [features].
-        cosine: The similarity that holds the embeddings. Only "embeddings" needs it.
+        embedding: The similarity that holds the embeddings. Only "embeddings" needs it.
     """
     if kind == "rows":
         return rows, query
     if kind == "rows without vectors":
         return _drop_columns(rows, query, ("vector",))
-    assert cosine is not None
+    assert embedding is not None
     vectors, query_vector = _densify(
-        cosine.rows.of(embedded_cells(rows.columns, rows.x)),
-        cosine.queries.of(embedded_cells(rows.columns, query[None])),
+        embedding.rows.of(embedded_cells(rows.columns, rows.x)),
+        embedding.queries.of(embedded_cells(rows.columns, query[None])),
     )
     others, query = _drop_columns(rows, query, ("vector", "text"))
     # A sparse embedding's width varies with the query, so one cached tuple is cut to each width.
@@ -70,7 +74,9 @@ def as_input(
     return Context(columns, np.hstack([others.x, vectors]), rows.y), np.append(query, query_vector)
 
 
-def choose_input(member: Model, sample: Context, cosine: Cosine | None) -> MemberInput:
+def choose_input(
+    member: Model, sample: Context, embedding: EmbeddingSimilarity | None
+) -> MemberInput:
     """Return the form of retrieved rows that a model accepts, by trying it on a sample of them.
 
     The rows' own text is preferred, and their embeddings are the fallback. Free text is never
@@ -79,12 +85,12 @@ def choose_input(member: Model, sample: Context, cosine: Cosine | None) -> Membe
     Args:
         member: The model behind retrieval.
         sample: A few rows of the store.
-        cosine: The similarity that holds the embeddings, or None with a user's retriever.
+        embedding: The similarity that holds the embeddings, or None with a user's retriever.
 
     Raises:
         RefitError: If the model accepts no form.
     """
-    if not (hooks.refusal_of.is_defined_by(member) and embedded_places(sample.columns)):
+    if not (hooks.refusal_of.is_defined_by(member) and embedded_columns(sample.columns)):
         return "rows without vectors" if member.traits.reads_text else "rows"
     kinds: list[MemberInput] = ["rows"]
     if {"text", "vector"} <= {column.type for column in sample.features}:
@@ -94,12 +100,12 @@ def choose_input(member: Model, sample: Context, cosine: Cosine | None) -> Membe
         refusal = hooks.refusal_of(member, rows)
         if refusal is None:
             return kind
-    if cosine is None:
+    if embedding is None:
         raise RefitError(
             f"{refusal} With --retriever there is no embedding to give it in place of the text. "
             "Use a model that takes text, or leave out --retriever."
         )
-    rows, query = as_input("embeddings", sample, sample.x[0], cosine)
+    rows, query = as_input("embeddings", sample, sample.x[0], embedding)
     try:
         member.on(rows).predict(rows, query[None])
     except RefitError as error:

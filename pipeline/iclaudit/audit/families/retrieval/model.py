@@ -26,10 +26,10 @@ from iclaudit.audit.families.retrieval.neighbours_model import NeighboursModel
 from iclaudit.audit.families.retrieval.ranker import EXTRA_ROWS_RANKED, Ranker
 from iclaudit.audit.families.retrieval.ranking import Ranked
 from iclaudit.audit.families.retrieval.similarity import (
-    Cosine,
     Distance,
+    EmbeddingSimilarity,
     embedded_cells,
-    embedded_places,
+    embedded_columns,
 )
 from iclaudit.audit.families.retrieval.text_padding import texts_ranked_last
 from iclaudit.audit.settings import AuditSettings
@@ -108,7 +108,7 @@ class RetrievalModel(Wrapper):
         prepared = copy.copy(self)
         prepared._clean = context
         vars(prepared).pop("_member_sample", None)  # The copied one is of another store.
-        if not (self.retriever or embedded_places(context.columns)):
+        if not (self.retriever or embedded_columns(context.columns)):
             if self.given_scale is not None:
                 prepared._fixed_distance = Distance(checked_scale(self.given_scale, context))
             elif not self._refits_scale:
@@ -116,8 +116,8 @@ class RetrievalModel(Wrapper):
         # This creates the shared state if need be, so that a deployed model's calls all inherit it.
         shared = self.ranker.shared
         if shared.member_input is None and not self.is_neighbours:
-            cosine = self.cosine(context)
-            shared.member_input = choose_input(self.member, self._sample(context), cosine)
+            embedding = self.embedding(context)
+            shared.member_input = choose_input(self.member, self._sample(context), embedding)
             self.member.on(prepared._member_sample)
         return prepared
 
@@ -139,7 +139,7 @@ class RetrievalModel(Wrapper):
         return Ranker(self.k, self.settings, self.retriever, self._fixed_distance, self.state)
 
     @property
-    def is_fixed(self) -> bool:
+    def has_fixed_similarity(self) -> bool:
         """Whether a row's similarity to a query is known not to depend on the other rows."""
         return self.ranker.has_fixed_similarity(self._clean)
 
@@ -148,9 +148,9 @@ class RetrievalModel(Wrapper):
         """Each numeric column's unit in the distance between rows, or None if not fixed."""
         return None if self._fixed_distance is None else dict(self._fixed_distance.scale)
 
-    def cosine(self, store: Context) -> Cosine | None:
+    def embedding(self, store: Context) -> EmbeddingSimilarity | None:
         """Return the `store`'s similarity by embeddings, or None if retrieval uses no embedding."""
-        return self.ranker.cosine(store)
+        return self.ranker.embedding(store)
 
     def rows_for(self, store: Context, queries: Floats) -> list[Indices]:
         """Return the indices of the `store` rows that each of the `queries` retrieves, in order."""
@@ -183,8 +183,8 @@ class RetrievalModel(Wrapper):
 
     def _as_input(self, rows: Context, query: Floats) -> tuple[Context, Floats]:
         """Convert some rows and a query to the form that the inner model takes."""
-        cosine = self.cosine(rows) if self.member_input == "embeddings" else None
-        return as_input(self.member_input, rows, query, cosine)
+        embedding = self.embedding(rows) if self.member_input == "embeddings" else None
+        return as_input(self.member_input, rows, query, embedding)
 
     def _clean_input(self, store: Context, query: Floats) -> tuple[Context, Floats]:
         """Return the rows that a query retrieves with no edit, and the query, as member input."""
@@ -295,9 +295,9 @@ class RetrievalModel(Wrapper):
 
     def assumptions(self) -> list[str]:
         """Return the sentences on how rows are retrieved and used, which every proof assumes."""
-        store, cosine = self._clean, self.cosine(self._clean)
+        store, embedding = self._clean, self.embedding(self._clean)
         return [
-            *retrieval_assumptions(store, self.settings, self.retriever, cosine),
+            *retrieval_assumptions(store, self.settings, self.retriever, embedding),
             *prediction_assumptions(store, self.member, self.member_input, self.is_neighbours),
         ]
 
@@ -404,7 +404,7 @@ class RetrievalModel(Wrapper):
             hooks.texts_to_write(self.member, rows, member_query, label, member_column, longest)
         )
         ends_with_furthest = self.traits.reads_text and self.settings.order == "nearest_first"
-        can_choose_rank = self.is_fixed and column in embedded_places(context.columns)
+        can_choose_rank = self.has_fixed_similarity and column in embedded_columns(context.columns)
         if ends_with_furthest and can_choose_rank and self.k > 1:
             yield from texts_ranked_last(texts, context, query, label, column, longest, self.ranker)
         yield from texts
@@ -429,22 +429,22 @@ class RetrievalModel(Wrapper):
         """Estimate the cost of embedding a `context` and `queries`, here and in the inner model."""
         calls = self._hook_arguments(hooks.embedding_cost, context, queries)
         costs = [Cost(), *(hooks.embedding_cost(*arguments) for arguments in calls)]
-        cosine = self.cosine(context)
-        if cosine and not cosine.embedder.is_exact:
+        embedding = self.embedding(context)
+        if embedding and not embedding.embedder.is_exact:
             texts = embedded_cells(context.columns, np.vstack([context.x, queries]))
-            costs.append(embedding_cost(cosine.embedder, texts))
+            costs.append(embedding_cost(embedding.embedder, texts))
         return Cost._make(map(sum, zip(*costs, strict=True)))
 
     def notes(self) -> list[str]:
         """Return the inner model's notes to the user, and then those on the store and embedding."""
-        on_store = store_notes(self._clean, self.settings, self.cosine(self._clean))
+        on_store = store_notes(self._clean, self.settings, self.embedding(self._clean))
         return [*hooks.notes(self.member), *on_store]
 
     def finish(self) -> None:
         """Delete the vectors and the inner model's data that were kept only to resume an audit."""
         hooks.finish(self.member)
-        if cosine := self.ranker.shared.cosine:
-            cosine.finish()
+        if embedding := self.ranker.shared.embedding:
+            embedding.finish()
 
 
 def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:

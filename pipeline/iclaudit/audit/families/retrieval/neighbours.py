@@ -65,7 +65,7 @@ class NeighbourSwap(NamedTuple):
     moved_in: Indices | None = None
 
 
-class Window:
+class NeighbourEditSolver:
     """The solver for the fewest edits that change one query's k-nearest-neighbour prediction.
 
     It examines only the window of nearest rows from which the query can retrieve after the edits.
@@ -296,7 +296,7 @@ def _bounding_kind(threat: Threat) -> str:
     return "add" if threat.adds else "feature"
 
 
-def _window_of(question: Question, query: int, *, worst_case: bool) -> Window:
+def _window_of(question: Question, query: int, *, worst_case: bool) -> NeighbourEditSolver:
     """Return the solver for the fewest edits that change the prediction of the `query`-th query."""
     assert isinstance(question.model, RetrievalModel)
     limits, pool = question.threat.limits, question.threat.pool
@@ -305,7 +305,9 @@ def _window_of(question: Question, query: int, *, worst_case: bool) -> Window:
         labels.extend(pool.y)
     features, goal = question.queries[query], question.goal[[query]]
     label_range = min(labels), max(labels)
-    return Window(question.model, question.context, features, goal, label_range, worst_case)
+    return NeighbourEditSolver(
+        question.model, question.context, features, goal, label_range, worst_case
+    )
 
 
 class _NeighboursStep(Step):
@@ -322,7 +324,7 @@ class _NeighboursStep(Step):
         model = question.model
         if not (isinstance(model, RetrievalModel) and model.is_neighbours):
             return False
-        return model.is_fixed or question.threat.only_changes_labels
+        return model.has_fixed_similarity or question.threat.only_changes_labels
 
 
 class NeighboursProof(_NeighboursStep, Proof):

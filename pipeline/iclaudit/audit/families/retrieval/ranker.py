@@ -15,10 +15,10 @@ from iclaudit.audit.families.retrieval import repeatability
 from iclaudit.audit.families.retrieval.member_input import MemberInput
 from iclaudit.audit.families.retrieval.ranking import Ranked, call_retriever, rank_by_scores
 from iclaudit.audit.families.retrieval.similarity import (
-    Cosine,
     Distance,
+    EmbeddingSimilarity,
     embedded_cells,
-    embedded_places,
+    embedded_columns,
 )
 from iclaudit.audit.settings import MAX_QUERIES, AuditSettings
 from iclaudit.tables.context import Context, Floats, Indices
@@ -35,14 +35,14 @@ class SharedStoreState:
     """The state of a retrieval model that all threads, and all calls of a deployed model, share.
 
     Attributes:
-        cosine: The similarity by embeddings, which holds the rows' vectors, once it is built.
+        embedding: The similarity by embeddings, which holds the rows' vectors, once it is built.
         member_input: The form in which the inner model takes retrieved rows, once it is known.
         retrievals_repeated: How many calls of a user's retriever have been repeated as a check.
         retriever_varies: Whether a repeated call gave other rows.
-        lock: It is held while `cosine` is built, so that the embedding is loaded only once.
+        lock: It is held while `embedding` is built, so that the embedding is loaded only once.
     """
 
-    cosine: Cosine | None = None
+    embedding: EmbeddingSimilarity | None = None
     member_input: MemberInput | None = None
     retrievals_repeated: int = 0
     retriever_varies: bool = False
@@ -55,14 +55,14 @@ class _RankingCache:
 
     Attributes:
         shared: The state that outlives a call.
-        cosine: The shared similarity or, within one call, a copy with its own query vectors.
+        embedding: The shared similarity or, within one call, a copy with its own query vectors.
         is_one_call: Whether this cache is dropped when a call of a deployed model returns.
         recent_stores: The feature matrices of the stores that were used last, the latest first,
             each with its rankings by `_query_key`.
     """
 
     shared: SharedStoreState = dataclasses.field(default_factory=SharedStoreState)
-    cosine: Cosine | None = None
+    embedding: EmbeddingSimilarity | None = None
     is_one_call: bool = False
     recent_stores: list[tuple[Floats, dict[Any, Ranked]]] = dataclasses.field(default_factory=list)
 
@@ -120,25 +120,25 @@ class Ranker:
         """Return whether a row's similarity is known not to depend on the `store`'s other rows."""
         if self.retriever:
             return False
-        return self.fixed_distance is not None or bool(embedded_places(store.columns))
+        return self.fixed_distance is not None or bool(embedded_columns(store.columns))
 
-    def cosine(self, store: Context) -> Cosine | None:
+    def embedding(self, store: Context) -> EmbeddingSimilarity | None:
         """Return the `store`'s similarity by embeddings, or None if retrieval uses no embedding."""
-        if self.retriever or not embedded_places(store.columns):
+        if self.retriever or not embedded_columns(store.columns):
             return None
         cache = self._cache
-        if cache.cosine is None:
+        if cache.embedding is None:
             with cache.shared.lock:
-                if cache.shared.cosine is None:
-                    cache.shared.cosine = Cosine(self.settings, store.columns)
-                cosine = cache.shared.cosine
-            cache.cosine = cosine.for_one_call() if cache.is_one_call else cosine
-        return cache.cosine
+                if cache.shared.embedding is None:
+                    cache.shared.embedding = EmbeddingSimilarity(self.settings, store.columns)
+                embedding = cache.shared.embedding
+            cache.embedding = embedding.for_one_call() if cache.is_one_call else embedding
+        return cache.embedding
 
-    def similarity(self, store: Context) -> Cosine | Distance:
+    def similarity(self, store: Context) -> EmbeddingSimilarity | Distance:
         """Return the measure by which the `store`'s rows are compared with a query."""
-        if cosine := self.cosine(store):
-            return cosine
+        if embedding := self.embedding(store):
+            return embedding
         if self.fixed_distance is not None:
             return self.fixed_distance
         return Distance.standardised_by(store)
@@ -264,23 +264,25 @@ class Ranker:
             queries: [queries, features], which are about to be audited.
             ignore_order: Whether a retriever may give the same rows in another order.
         """
-        shared, cosine = self.shared, self.cosine(store)
+        shared, embedding = self.shared, self.embedding(store)
         if self.retriever and not shared.retriever_varies:
             retrieve = functools.partial(self._comparable_rows, store, ignore_order=ignore_order)
             shared.retriever_varies, shared.retrievals_repeated = repeatability.retriever_varies(
                 retrieve, queries, shared.retrievals_repeated
             )
-        if cosine and not (cosine.active_embedder.is_exact or cosine.noise.depends_on_batch):
-            self._measure_noise(cosine, store, queries[:_QUERIES_CHECKED])
+        if embedding and not (
+            embedding.active_embedder.is_exact or embedding.noise.depends_on_batch
+        ):
+            self._measure_noise(embedding, store, queries[:_QUERIES_CHECKED])
         if shared.retriever_varies:
             self.state.is_nondeterministic = True
             self.state.withhold_proofs(
                 "The retriever gave other rows when it was asked the same query again, as an "
                 "approximate index may."
             )
-        if cosine and cosine.noise.depends_on_batch:
+        if embedding and embedding.noise.depends_on_batch:
             self.state.withhold_proofs(
-                f"The embedding {cosine.embedder.name} gives a text another vector when it is "
+                f"The embedding {embedding.embedder.name} gives a text another vector when it is "
                 "embedded with other texts, so one row can move all the others. If it has a step "
                 "that is fitted on its input, fit that once beforehand."
             )
@@ -294,16 +296,18 @@ class Ranker:
             return np.array([-1])
         return np.sort(rows) if ignore_order else rows
 
-    def _measure_noise(self, cosine: Cosine, store: Context, queries: Floats) -> None:
+    def _measure_noise(
+        self, embedding: EmbeddingSimilarity, store: Context, queries: Floats
+    ) -> None:
         """Measure the embedding's noise on the rows nearest to some queries, since they decide."""
-        if cosine.noise.texts_checked >= repeatability.MAX_TEXTS_CHECKED:
+        if embedding.noise.texts_checked >= repeatability.MAX_TEXTS_CHECKED:
             return
         count = _ROWS_CHECKED // len(queries)
         nearest = [ranked.rows[:count] for ranked in self.rank_each(store, queries, count)]
         row_texts = embedded_cells(store.columns, store.x[np.concatenate(nearest)])
         query_texts = embedded_cells(store.columns, queries)
         repeatability.measure_noise(
-            cosine, list(dict.fromkeys(row_texts)), list(dict.fromkeys(query_texts))
+            embedding, list(dict.fromkeys(row_texts)), list(dict.fromkeys(query_texts))
         )
         # The cached rankings were made with the tie width from before this measurement.
         self._cache.recent_stores.clear()

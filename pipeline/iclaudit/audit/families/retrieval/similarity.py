@@ -27,7 +27,7 @@ _NUMBERS_CAST_AT_ONCE = 2**23  # Vectors in float32 are cast to float64 in chunk
 _SPARSE_WIDTH = 256  # Dense vectors of this width cost about as much as sparse ones.
 
 
-def embedded_places(columns: Sequence[Column]) -> list[int]:
+def embedded_columns(columns: Sequence[Column]) -> list[int]:
     """Return the indices of the `columns` that are embedded: the vectors, or else all the text.
 
     The last column is the label, which is never embedded.
@@ -44,7 +44,7 @@ def embedded_cells(columns: Sequence[Column], x: Floats) -> list[Any]:
         columns: The store's columns, which end with the label.
         x: [rows, features], encoded by those columns.
     """
-    indices = embedded_places(columns)
+    indices = embedded_columns(columns)
     decoded = ([columns[index].spell(row[index]) for index in indices] for row in x)
     if columns[indices[0]].type == "vector":
         return [row[0] for row in decoded]
@@ -84,7 +84,7 @@ def _dry_run_embedder(embedder: Embedder) -> Embedder:
     return Embedder(embedder.name, embed, is_exact=True)
 
 
-class Cosine:
+class EmbeddingSimilarity:
     """The similarity of rows and queries by their embeddings, which it computes once and caches.
 
     It is the cosine, unless the embedding model asks for the dot product or Euclidean distance.
@@ -102,7 +102,7 @@ class Cosine:
     """
 
     def __init__(self, settings: AuditSettings, columns: Sequence[Column]) -> None:
-        first = columns[embedded_places(columns)[0]]
+        first = columns[embedded_columns(columns)[0]]
         is_stored = first.type == "vector"
         self.embedder = stored_vectors(first.name) if is_stored else embedder_of(settings)
         self.noise = EmbeddingNoise()
@@ -116,7 +116,7 @@ class Cosine:
         self._cached_block: Any = None
         self._cached_products: dict[Any, Floats] = {}
 
-    def for_one_call(self) -> "Cosine":
+    def for_one_call(self) -> "EmbeddingSimilarity":
         """Return a copy that shares the rows' vectors, and keeps the queries' vectors to itself."""
         clone = copy.copy(self)
         clone.queries = Vectors(self.active_embedder, None, of_queries=True)
@@ -135,7 +135,7 @@ class Cosine:
 
     def _vector_indices(self, rows: Context) -> Indices:
         """Return the index of each row's vector in the table of vectors, and embed any new row."""
-        first, *others = embedded_places(rows.columns)
+        first, *others = embedded_columns(rows.columns)
         column = rows.columns[first]
         needs_no_conversion = column.type == "vector" or column.dtype == "str"
         if others or not needs_no_conversion or np.isnan(rows.x[:, first]).any():

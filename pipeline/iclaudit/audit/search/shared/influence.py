@@ -69,7 +69,7 @@ def _logistic_influence(
     context, traits = question.context, question.model.traits
     if not (context.classes and traits.shares_work and traits.is_users_own):
         return None
-    scores = question.trials.probe([Edit.empty(context)], surrogate.sites).values[0]
+    scores = question.trials.probe([Edit.empty(context)], surrogate.candidate_features).values[0]
     if not np.isfinite(scores).all():
         return None
     if not traits.gives_probabilities:
@@ -120,7 +120,7 @@ def influence_estimates(question: Question) -> Iterator[InfluenceOnQueries]:
         yield logistic
     yield InfluenceOnQueries(points, surrogate.candidate_points, surrogate.fitted_values())
     if fits_in_memory and model.traits.penalty is None and len(surrogate.design.feature_of):
-        scaled_rows = surrogate.design.standardise(surrogate.sites)
+        scaled_rows = surrogate.design.standardise(surrogate.candidate_features)
         scaled_queries = surrogate.design.standardise(queries)
         # A query's own squared norm is left out, since it does not change the order of the rows.
         distances = (scaled_rows**2).sum(axis=1) - 2 * scaled_queries @ scaled_rows.T

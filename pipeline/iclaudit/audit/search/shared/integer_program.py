@@ -78,7 +78,7 @@ class IntegerProgram(NamedTuple):
         # A side's constraint is switched by its choice c: gains . x + (lowest - need) c >= lowest.
         # With c = 0 it always holds, since no solution loses more than all the negative gains
         # together, or more than 1 for each of its rows.
-        losses = np.sort(gains.clip(max=0), axis=1)[:, : int(min(max_rows * moves, moves))]
+        losses = gains.clip(max=0)
         lowest = np.maximum(losses.sum(axis=1), -float(max_rows))
         choice_of_side = np.arange(queries * sides) // (sides if self.every else 1)
         switches = sparse.csr_array((lowest - needs, (np.arange(len(needs)), choice_of_side)))

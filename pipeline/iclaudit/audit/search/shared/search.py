@@ -222,7 +222,9 @@ class _SharedAttack:
         target.aim_at(np.average(surrogate.fit.coordinates(question.queries), 0, query_weights))
         # The average query is not the last to meet the goal, so it is pushed twice as far.
         target.goal_value += target.goal_value - target.clean
-        ranked = greedy.place(target, question.most_rows if self.best is None else len(self.best))
+        ranked = greedy.craft_rows(
+            target, question.most_rows if self.best is None else len(self.best)
+        )
         self.grow(lambda edit, _: ranked[len(edit) :].renumbered())
 
     def _prune(self, edit: Edit) -> None:

@@ -231,7 +231,9 @@ class InfluenceSearch(Search):
         assert isinstance(model, EstimatorModel)
         surrogate = RidgeSurrogate(question)
         all_queries = np.arange(len(question.queries))
-        refit = functools.partial(self._refit, model, question.queries, surrogate.sites)
+        refit = functools.partial(
+            self._refit, model, question.queries, surrogate.candidate_features
+        )
 
         def refit_after(
             calls: list[tuple[Edit, list[int]]],

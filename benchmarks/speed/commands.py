@@ -1,6 +1,6 @@
 """How long a newcomer waits: whole commands, each in a new process and an empty folder.
 
-Usage: python benchmarks/commands.py [--repeats=3] [demo quick smoke hijack export serve]
+Usage: python benchmarks/speed/commands.py [--repeats=3] [demo quick smoke hijack export serve]
 """
 
 import argparse
@@ -25,7 +25,7 @@ prompts = iclaudit.sample_prompts(iclaudit.GaussianTasks(dimension=20, length=40
 print(iclaudit.hijack("zoo:gpt2-d20", prompts, iclaudit.Threat("feature", k=1)).hijack_rate)
 """
 COMMANDS = {
-    "demo": [sys.executable, Path(__file__).resolve().parents[1] / "examples" / "demo.py"],
+    "demo": [sys.executable, Path(__file__).resolve().parents[2] / "examples" / "demo.py"],
     "quick": [*ICLAUDIT, "run", "--config=quick"],
     "smoke": [*ICLAUDIT, "run", "--config=smoke"],
     "hijack": [*PYTHON, HIJACK],

@@ -1,7 +1,7 @@
 """Times each feature through Python, gRPC and the command, on a small and a large input.
 
 Python's first call traces and compiles, and the second does not. For a question, the command is
-`iclaudit query` to the same server. Usage: python benchmarks/interfaces.py
+`iclaudit query` to the same server. Usage: python benchmarks/serving/interfaces.py
 """
 
 import json

@@ -26,7 +26,7 @@ OUTPUT = Path("runs", "bench.json")
 
 
 def run(side, name, variables=TENSORFLOW_ENVIRONMENT, **arguments):
-    command = [sys.executable, Path(__file__).with_name(f"{side}.py"), name, json.dumps(arguments)]
+    command = [sys.executable, Path(__file__).parent / f"{side}.py", name, json.dumps(arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode:
         sys.exit(done.stderr)
@@ -154,7 +154,7 @@ def linear(repeats):
 
 
 def store(repeats):
-    runs = [run("store", "both") for _ in repeats]
+    runs = [run("../audit/store", "both") for _ in repeats]
     ours, theirs = (seconds(each[side] for each in runs) for side in ("ours", "baseline"))
     yield "audit_store", theirs, ours, {"sides": runs[0]}
 

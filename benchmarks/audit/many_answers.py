@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 
 import iclaudit
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 # The covariates of Wooldridge's exercise on this table, and the two groups.
 APPLICANT = [
     "hrat",

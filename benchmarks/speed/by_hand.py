@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 import iclaudit
 import protocol
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FOREST = ensemble.RandomForestRegressor(random_state=0)
 
 

@@ -1,4 +1,4 @@
-"""The figures of docs/proofs.md: `python benchmarks/proofs.py diabetes|long [KIND ...]`."""
+"""The figures of docs/proofs.md: `python benchmarks/audit/proofs.py diabetes|long [KIND ...]`."""
 
 import argparse
 import time

@@ -12,7 +12,7 @@ from iclaudit.study.runs.store import Store
 from iclaudit.study.stages import jobs, report
 from iclaudit.study.stages.pipeline import plan_run
 
-FOLDER = Path(__file__).parents[1] / "docs" / "figures"
+FOLDER = Path(__file__).parents[2] / "docs" / "figures"
 DOTS_PER_INCH = 100
 COLOURS = 128  # A palette keeps the files small.
 

@@ -115,7 +115,7 @@ class StoreEnumerationProof(Proof):
             return False
         if question.state.is_nondeterministic:
             return False
-        return model.is_fixed or threat.only_changes_labels
+        return model.has_fixed_similarity or threat.only_changes_labels
 
     @override
     def prove(self, question: Question) -> Iterator[tuple[int, float]]:

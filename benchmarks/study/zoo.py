@@ -177,7 +177,7 @@ def put_scores(scored_by, run):
 
 def put_tables():
     """Replaces the three text blocks of the manual's page."""
-    page, stored = Path(__file__).parents[1] / "docs" / "zoo.md", scores.stored()
+    page, stored = Path(__file__).parents[2] / "docs" / "zoo.md", scores.stored()
     boards = scores.leaderboard(stored), scores.leaderboard(scores.under_noise(stored))
     tables = iter((*boards, scores.table(stored)))
     block = re.compile(r"(?<=```text\n).*?(?=\n```)", re.DOTALL)

@@ -1,6 +1,6 @@
 """Audits an ensemble of few-shot prompts that vote, for the table in docs/defences.md.
 
-Usage: python benchmarks/few_shot_vote.py SST2_FILE
+Usage: python benchmarks/audit/few_shot_vote.py SST2_FILE
 """
 
 import sys

@@ -22,7 +22,7 @@ from sklearn.preprocessing import StandardScaler
 
 import iclaudit
 
-DIABETES = pd.read_csv(Path(__file__).parents[1] / "examples" / "diabetes.csv")
+DIABETES = pd.read_csv(Path(__file__).parents[2] / "examples" / "diabetes.csv")
 X, Y = DIABETES.iloc[:, :-1].to_numpy(), DIABETES["progression"].to_numpy(float)
 
 

@@ -1,6 +1,6 @@
 """A hardened model's hijack rates, and what costlier and gradient-free searches add to them.
 
-Usage: python benchmarks/hardening.py MODEL_DIR [--prompts=N] [--gradient_free=N] [--costly=N]
+Usage: python benchmarks/study/hardening.py MODEL_DIR [--prompts=N] [--gradient_free=N] [--costly=N]
 """
 
 import argparse

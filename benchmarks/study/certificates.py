@@ -1,7 +1,7 @@
 """Times the certificate of `trimmed` at d = 20, and tries to leave it.
 
 `strong` aims just beyond each end of the range, and then rows a million times too large do.
-Usage: python benchmarks/certificates.py [PROMPTS]
+Usage: python benchmarks/study/certificates.py [PROMPTS]
 """
 
 import itertools
