@@ -72,7 +72,7 @@ class RetiredObject:
         return super().__new__(cls)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Ignore an item of a retired dictionary. All of those were caches."""
+        """Discard an item while an old pickle restores a subclass of `dict`, which was a cache."""
 
 
 def _resolve_old_name(module: str, name: str) -> Any:

@@ -78,8 +78,8 @@ def _match_rows(new: Table, old: Table) -> Indices:
 def _with_sorted_classes(context: Context) -> Context:
     """Return the `context` with its classes encoded in sorted order.
 
-    A class that only the old table has is encoded last, but a tie must go to the class that sorts
-    first.
+    A class that only the older table of --since has is encoded last, but a tie must go to the
+    class that sorts first.
     """
     if not context.classes:
         return context

@@ -53,7 +53,7 @@ class Tail(NamedTuple):
 
     @property
     def region(self) -> LatentRegion:
-        """The sampling region that rescales standard normal draws to the norms of this tail."""
+        """The region to sample this part's tasks from: standard normal draws with a large norm."""
         return unrestricted()._replace(lengths=self.lengths)
 
     def centre(self, nominal: Gaussian) -> Gaussian:

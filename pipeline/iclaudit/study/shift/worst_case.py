@@ -148,7 +148,7 @@ class WorstCase:
 
     @functools.cached_property
     def _risks_of_blocks(self) -> Callable[..., tf.Tensor]:
-        """The graph that estimates a Gaussian task distribution's risk on each block of prompts."""
+        """The graph that estimates the risk under Gaussian task weights, on each batch of draws."""
 
         def risks(
             weights: Gaussian, region: LatentRegion, seed: tf.Tensor, blocks: tf.Tensor, used: Count

@@ -82,7 +82,7 @@ class Run(Presented):
         return next(iter(self.tables.values())).copy()
 
     def plot(self) -> Panel:
-        """Draw the report's lead figure: robustness against clean error, if the run has attacks.
+        """Draw the figure that leads the run's report, such as robustness against clean error.
 
         Raises:
             InputError: If the run's tables were written by an earlier release.

@@ -131,9 +131,15 @@ class _GreedyCover:
         self._rows_needed, self._thresholds = map(np.array, zip(*requirements, strict=True))
 
     def _requirement(self, query: int, displace_all: bool) -> tuple[float, float]:
-        """Return how many poisoned rows change a query's vote, and the similarity they must pass.
+        """Return how many poisoned rows change a query's vote, and how similar they must be to it.
 
-        The number is 0 if the goal is met already, and infinite if no number of rows is enough.
+        Args:
+            query: The query's index.
+            displace_all: Whether the poisoned rows must replace every retrieved row.
+
+        Returns:
+            The number of rows, which is 0 if the goal is met already and infinite if none is
+            enough; and the similarity of the nearest stored row that they must displace.
         """
         goal, store, k = self._question.goal[[query]], self._store, self._ranker.k
         if goal.margin(goal.clean.values)[0] <= 0:

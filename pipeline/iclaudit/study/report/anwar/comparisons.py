@@ -34,7 +34,8 @@ def share_of_unattacked(values: NDArray[np.float64], rows: pd.DataFrame) -> stat
 
     Args:
         values: The values to average, of shape [prompts].
-        rows: Results on the same prompts, whose TAE with no attack is the denominator.
+        rows: Results on the same prompts, whose mean squared distance to the attacker's target
+            with no attack is the denominator.
     """
     return statistics.ratio(values, prompt_errors(rows, "no_attack_tae"))
 
