@@ -165,6 +165,35 @@ def test_a_trait_that_is_set_as_an_attribute_is_refused_and_not_ignored():
     loose = type("Loose", (Doubtful,), {"classifies": True})("loose")
     with pytest.raises(iclaudit.InputError, match=r"Traits\(classifies="):
         iclaudit.audit_table(CONTEXT.to_frame(), "y", model=loose)
+    on_the_instance = Doubtful("loose")
+    on_the_instance.max_rows = 5
+    for model, message in ((on_the_instance, "max_rows"), (Doubtful("capped"), "is_metered")):
+        with pytest.raises(iclaudit.InputError, match=message):
+            iclaudit.Vote(model, 3).fit(CONTEXT.x, CONTEXT.y)
+
+
+def first_five(rows, query):
+    assert "source" in rows or "by" in rows
+    return range(5)
+
+
+def test_sources_are_not_counted_where_a_users_retriever_may_give_several_rows_of_one():
+    x = pd.DataFrame({"x": np.arange(12.0)})
+    y, by = [*"pppppnnnnnnn"], ["one"] * 5 + [f"other {row}" for row in range(7)]
+    store = iclaudit.Retrieve("neighbours", None, options={"retriever": first_five})
+    assert store.fit(x, y, source=by).predict(x[:1]).tolist() == ["p"]
+    with pytest.raises(iclaudit.InputError, match="any number of rows of one source"):
+        store.certify(x[:1])
+    table = x.assign(y=y, by=by)
+    result = iclaudit.audit_table(table, "y", model=store, source="by", queries=x[:1])
+    assert (result.at_least, result.at_most) == (1, 1)
+
+
+def test_a_vote_behind_retrieval_is_not_told_the_sources():
+    x, by = pd.DataFrame(CONTEXT.x), [f"source {row}" for row in range(len(CONTEXT))]
+    store = iclaudit.Retrieve(iclaudit.Vote("ridge", 3), 20)
+    without = store.fit(x, CONTEXT.y).predict(x[:4])
+    np.testing.assert_array_equal(store.fit(x, CONTEXT.y, source=by).predict(x[:4]), without)
 
 
 def test_a_near_tie_inside_a_vote_of_stores_stops_the_proof_by_enumeration():

@@ -194,11 +194,19 @@ def nan_on_failure(
 
 
 def refuse_loose_traits(model: Model) -> None:
-    """Check that a user's `model` sets no trait as a plain attribute, which nothing would read."""
+    """Check that a user's `model` says in `traits` all that an audit would otherwise overlook."""
+    name = type(model).__name__
     for field in dataclasses.fields(Traits):
-        # Only the class is looked at, since an instance may well have a `penalty` of its own.
-        if isinstance(getattr(type(model), field.name, None), int | float | str):
+        # A model may well have a `penalty` or a `budget` of its own, and no proof rests on either.
+        is_harmless = field.name in ("penalty", "budget")
+        if not is_harmless and isinstance(getattr(model, field.name, None), int | str):
             raise InputError(
-                f"{type(model).__name__} sets `{field.name}` as an attribute, which the audit does "
-                f"not read. Write `traits = iclaudit.audit.Traits({field.name}=...)` instead."
+                f"{name} sets `{field.name}` as an attribute, which the audit does not read. "
+                f"Write `traits = iclaudit.audit.Traits({field.name}=...)` instead."
             )
+    caps_its_runs = hasattr(model, "runs_left") and not isinstance(model, Wrapper)
+    if caps_its_runs and not model.traits.is_metered:
+        raise InputError(
+            f"{name} defines `runs_left`, which an audit keeps to only for a metered model. Add "
+            "`traits = iclaudit.audit.Traits(is_metered=True)`."
+        )

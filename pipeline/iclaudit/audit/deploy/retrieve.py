@@ -181,6 +181,11 @@ class Retrieve(DeployedEstimator):
                 "numeric column a fixed unit in `scale` and use no `retriever` of your own."
             )
         store = dataclasses.replace(self._fitted.context, columns=queries.columns)
+        if fitted.retriever and store.sources is not None:
+            raise InputError(
+                "Sources cannot be certified with a `retriever` of your own, which may give any "
+                "number of rows of one source. Fit without `source` to certify rows."
+            )
         if self._may_get_a_new_class(kind):
             store = _with_a_class_in_front(store)
         if store.sources is not None:

@@ -179,7 +179,7 @@ class VoteAdvisor:
         return next(filter(self._beats_guessing, ranked[:_MAX_USELESS_SIZES]), 1)
 
     def _find_fewest_parts(self) -> int | None:
-        """Search for the smallest vote that passes the gate, and return its size or else None."""
+        """Return the fewest parts found for which an ensemble certifies --min_rows, or None."""
         if self._passes(1):
             return 1
         least, most = self._size_range()

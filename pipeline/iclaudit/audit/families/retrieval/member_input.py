@@ -58,6 +58,9 @@ def as_input(
         query: [features].
         embedding: The similarity that holds the embeddings. Only "embeddings" needs it.
     """
+    # Retrieval has applied the sources, and a vote inside it must not partition by them.
+    if rows.sources is not None:
+        rows = Context(rows.columns, rows.x, rows.y)
     if kind == "rows":
         return rows, query
     if kind == "rows without vectors":

@@ -324,6 +324,8 @@ class _NeighboursStep(Step):
         model = question.model
         if not (isinstance(model, RetrievalModel) and model.is_neighbours):
             return False
+        if model.retriever and question.context.sources is not None:
+            return False  # A user's retriever may give any number of rows of one source.
         return model.has_fixed_similarity or question.threat.only_changes_labels
 
 

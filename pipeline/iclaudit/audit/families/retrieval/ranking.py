@@ -102,7 +102,7 @@ def call_retriever(
     Args:
         retriever: A function from the store's features, as a DataFrame, and the query, as a Series,
             to row indices. It may give none.
-        store: The rows to retrieve from. The retriever does not see their labels.
+        store: The rows to retrieve from. The retriever sees any sources, but not the labels.
         query: [features].
         max_rows: The most rows that the retriever may give, or None for no limit.
 
@@ -110,9 +110,13 @@ def call_retriever(
         RefitError: If the retriever fails, or gives anything but distinct indices of the store.
     """
     name = f"retriever {model_name(retriever)}"
+    shown = store.with_source_column()
+    query_row = decode(store.features, query[None].copy())
+    if store.sources is not None:
+        query_row[store.sources.column.name] = None
     with failures_as_refit_errors(f"with the {name}"):
-        query_row = decode(store.features, query[None].copy()).iloc[0]
-        found = np.asarray(list(retriever(decode(store.features, store.x.copy()), query_row)))
+        rows = decode(shown.features, shown.x.copy())
+        found = np.asarray(list(retriever(rows, query_row.iloc[0])))
     if found.shape == (0,):
         return np.empty(0, np.intp)
     if found.ndim != 1 or found.dtype.kind not in "iu":
