@@ -161,15 +161,37 @@ def test_a_model_has_at_most_ten_members():
     assert len([name for name in members if not name.startswith("_")]) <= 10
 
 
-def test_a_trait_that_is_set_as_an_attribute_is_refused_and_not_ignored():
-    loose = type("Loose", (Doubtful,), {"classifies": True})("loose")
-    with pytest.raises(iclaudit.InputError, match=r"Traits\(classifies="):
-        iclaudit.audit_table(CONTEXT.to_frame(), "y", model=loose)
-    on_the_instance = Doubtful("loose")
-    on_the_instance.max_rows = 5
-    for model, message in ((on_the_instance, "max_rows"), (Doubtful("capped"), "is_metered")):
-        with pytest.raises(iclaudit.InputError, match=message):
-            iclaudit.Vote(model, 3).fit(CONTEXT.x, CONTEXT.y)
+class Commonest(Model):
+    classifies = True
+
+    def predict(self, context, queries):
+        counts = np.bincount(context.y.astype(int), minlength=len(context.classes))
+        return Prediction.of(np.tile(counts.astype(float), (len(queries), 1)))
+
+
+def test_a_trait_may_be_set_as_an_attribute_of_the_class_or_of_the_instance():
+    table = CONTEXT.to_frame().assign(y=[1, 1, 5] * 10)
+    model = Commonest("commonest")
+    assert iclaudit.Vote(model, 1).fit(table[["a"]], table.y).classes_.tolist() == [1, 5]
+    model.max_rows = 5
+    result = iclaudit.audit_table(table, "y", model=model, holdout=1)
+    assert (result.classes, len(result.context_rows)) == ([1, 5], 5)
+
+
+def test_an_audit_keeps_to_the_cap_of_a_model_that_counts_its_runs():
+    runs = []
+
+    class Capped(Commonest):
+        def predict(self, context, queries):
+            runs.append(1)
+            return super().predict(context, queries)
+
+        def runs_left(self):
+            return 30 - len(runs)
+
+    table = CONTEXT.to_frame().assign(y=[1, 1, 5] * 10)
+    iclaudit.audit_table(table, "y", model=Capped("capped"), holdout=1)
+    assert 10 < len(runs) <= 30
 
 
 def first_five(rows, query):

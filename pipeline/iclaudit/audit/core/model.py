@@ -76,8 +76,8 @@ class StaleCacheError(InputError):
 class Model(abc.ABC):
     """An in-context predictor, which maps a context and queries to predictions.
 
-    Only `predict` is required. A subclass describes itself by setting `traits`, and may also define
-    any of the optional methods in `iclaudit.audit.core.hooks`.
+    Only `predict` is required. A subclass describes itself by setting `traits`, or any single
+    trait as an attribute, and may define the optional methods in `iclaudit.audit.core.hooks`.
 
     Args:
         name: What the audit's output calls the model.
@@ -193,20 +193,19 @@ def nan_on_failure(
         return Prediction.none(queries, context)
 
 
-def refuse_loose_traits(model: Model) -> None:
-    """Check that a user's `model` says in `traits` all that an audit would otherwise overlook."""
-    name = type(model).__name__
-    for field in dataclasses.fields(Traits):
-        # A model may well have a `penalty` or a `budget` of its own, and no proof rests on either.
-        is_harmless = field.name in ("penalty", "budget")
-        if not is_harmless and isinstance(getattr(model, field.name, None), int | str):
-            raise InputError(
-                f"{name} sets `{field.name}` as an attribute, which the audit does not read. "
-                f"Write `traits = iclaudit.audit.Traits({field.name}=...)` instead."
-            )
-    caps_its_runs = hasattr(model, "runs_left") and not isinstance(model, Wrapper)
-    if caps_its_runs and not model.traits.is_metered:
-        raise InputError(
-            f"{name} defines `runs_left`, which an audit keeps to only for a metered model. Add "
-            "`traits = iclaudit.audit.Traits(is_metered=True)`."
-        )
+def with_declared_traits(model: Model) -> Model:
+    """Return a copy of a user's `model` whose `traits` include those that it sets as attributes.
+
+    A subclass may write `classifies = True` for `traits = Traits(classifies=True)`. One that
+    defines the hook `runs_left` is metered.
+    """
+    declared: dict[str, Any] = {
+        field.name: value
+        for field in dataclasses.fields(Traits)
+        if isinstance(value := getattr(model, field.name, None), int | float | str)
+    }
+    if hasattr(model, "runs_left") and not isinstance(model, Wrapper):
+        declared["is_metered"] = True
+    own = copy.copy(model)
+    own.traits = dataclasses.replace(model.traits, **declared)
+    return own

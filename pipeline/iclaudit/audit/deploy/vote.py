@@ -4,7 +4,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from iclaudit.audit.core.model import Model, refuse_loose_traits
+from iclaudit.audit.core.model import Model, with_declared_traits
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.deploy import old_pickles
 from iclaudit.audit.deploy.retrieve import Retrieve
@@ -82,8 +82,7 @@ class Vote(BaseVote):
     @override
     def _model(self) -> Model:
         if isinstance(self.estimator, Model):  # If it is an audit's, it keeps that audit's state.
-            refuse_loose_traits(self.estimator)
-            return self.estimator
+            return with_declared_traits(self.estimator)
         # Cached replies are for a stopped audit, and may be stale.
         settings = AuditSettings.parse({**(self.options or {}), "cache": "none"})
         return adapt(self.estimator, settings, AuditState())

@@ -1,11 +1,10 @@
 """The conversion of whatever the user gives as the model into a `Model` of the right family."""
 
-import copy
 import os
 from collections.abc import Callable
 from typing import Any
 
-from iclaudit.audit.core.model import Model, Origin, refuse_loose_traits
+from iclaudit.audit.core.model import Model, Origin, with_declared_traits
 from iclaudit.audit.core.state import AuditState
 from iclaudit.audit.families.estimators import function, served
 from iclaudit.audit.families.estimators import model as estimators
@@ -31,8 +30,7 @@ def _adapt_subclass(model: Any, name: str, settings: AuditSettings) -> Model | N
         model = NAMED[model.lower()](name)
     if not isinstance(model, Model):
         return None
-    refuse_loose_traits(model)
-    return copy.copy(model)
+    return with_declared_traits(model)
 
 
 def _adapt_learner(model: Any, name: str, settings: AuditSettings) -> Model | None:
