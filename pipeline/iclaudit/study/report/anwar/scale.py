@@ -122,6 +122,7 @@ def _length_panel(data: pd.DataFrame, kind: str, x: str) -> Panel:
     axes.set_ylim(0, 1.05)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     if x == "share":
+        axes.locator_params(axis="x", nbins=5)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     return panel
 
