@@ -18,7 +18,11 @@ def test_predictions_and_proofs_are_as_recorded_and_the_searches_no_weaker():
     rows_then = rows_now = 0
     for name, then in recorded.items():
         now = found[name]
-        assert now["predictions"] == pytest.approx(then["predictions"], rel=1e-4), name
+        expected = [
+            pytest.approx(prediction, rel=1e-4) if isinstance(prediction, float) else prediction
+            for prediction in then["predictions"]
+        ]
+        assert now["predictions"] == expected, name
         # The certificate for rows is tuned by a descent, which rounding may steer elsewhere.
         is_tuned = name.startswith("ridge") and "labels" not in name
         assert now["at_least"] == pytest.approx(then["at_least"], abs=int(is_tuned)), name
