@@ -1,8 +1,9 @@
 """The exception for bad input from a user, and helpers that keep its messages short and safe."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # A string in single or double quotes, as `repr` writes it. An apostrophe in a word opens none.
@@ -43,6 +44,20 @@ class InputError(ValueError):
 
     def __str__(self) -> str:
         return escaped(shorten_message(super().__str__()), but="\n")
+
+
+@contextlib.contextmanager
+def model_errors_as_input_errors(name: str) -> Iterator[None]:
+    """Turn an exception from the user's model `name` into an `InputError` that names the model.
+
+    An `InputError` passes through unchanged, since it names its cause already.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The model {name} raised {type(error).__name__}: {error}") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, model_errors_as_input_errors
 from iclaudit.support.table_models import Array, Copies, model_name
 
 
@@ -37,16 +37,10 @@ class ForwardOnly:
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         """Call the wrapped NumPy function on a batch of prompts, and return predictions [B]."""
-        try:
+        with model_errors_as_input_errors(self.name):
             # The inputs are copied, since a model may scale them in place.
             answer = self.wrapped(np.array(x), np.array(y), np.array(query))
             predictions = np.asarray(answer, np.float32).reshape(-1)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"The model {self.name} raised {type(error).__name__}: {error}"
-            ) from error
         if len(predictions) != len(query):
             raise InputError(
                 f"The model {self.name} gave {len(predictions)} predictions for {len(query)} "

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from iclaudit.study.common.graphs import call_python
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, model_errors_as_input_errors
 
 Array = NDArray[Any]
 
@@ -157,7 +157,7 @@ class TorchLearner:
         """
         inputs = [self.from_numpy(part).requires_grad_(gradients) for part in prompt]
         count = len(prompt[0])
-        try:
+        with model_errors_as_input_errors(self.name):
             # The inputs are copied, since a model may scale them in place.
             output = self.module(*(part.clone() for part in inputs))
             if not isinstance(output, torch.Tensor) or output.shape not in ((count,), (count, 1)):
@@ -172,10 +172,4 @@ class TorchLearner:
                 input_gradients = torch.autograd.grad(output.sum(), inputs, materialize_grads=True)
             else:
                 input_gradients = [torch.zeros_like(part) for part in inputs]
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"The model {self.name} raised {type(error).__name__}: {error}"
-            ) from error
         return [to_numpy(output).reshape(count), *map(to_numpy, input_gradients)]
