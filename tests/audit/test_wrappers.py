@@ -117,6 +117,8 @@ SURVIVES = {
 
 def our_models():
     for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
+        if module.name.endswith("retrieval.hugging_face"):
+            continue  # It defines no class, and imports an extra that `make test` does not install.
         for each in vars(importlib.import_module(module.name)).values():
             if inspect.isclass(each) and issubclass(each, Model) and each.__module__ == module.name:
                 yield each
