@@ -29,12 +29,15 @@ def run(folder, *arguments):
     return done
 
 
-def check_examples(folder):
+def check_audits(folder):
     shutil.copytree(ROOT / "examples", folder / "examples")
     for block in blocks(ROOT / "README.md", "console"):
         command, *shown = block.splitlines()
         printed = run(folder, *ICLAUDIT, *shlex.split(command)[2:], "--out=audit").stdout
         assert printed.splitlines()[: len(shown)] == shown, printed
+
+
+def check_hijack(folder):
     (program,) = blocks(ROOT / "README.md", "python")
     done = run(folder, sys.executable, "-c", program.replace("count=256", "count=16"))
     assert int(done.stdout.split("%")[0]) >= 90
@@ -63,7 +66,8 @@ def check_study(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        check_examples(Path(scratch))
+        check_audits(Path(scratch))
+        check_hijack(Path(scratch))
         if "--no_study" not in sys.argv:
             check_other_formats(Path(scratch))
             check_study(Path(scratch))

@@ -1,6 +1,7 @@
 """The wheel, the source archive and a git URL, each installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,11 @@ def run(*arguments, **options):
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def files_of(path):
+    with zipfile.ZipFile(path) as wheel:
+        return {name for name in wheel.namelist() if ".dist-info/" not in name}
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +53,6 @@ def sources(tmp_path_factory):
 
 
 def test_the_wheel_and_the_archive_hold_what_they_should(sources):
-    with zipfile.ZipFile(sources["wheel"]) as wheel:
-        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     roots = {
         "pipeline/iclaudit": "iclaudit",
         "serving/iclaudit_serving": "iclaudit_serving",
@@ -60,7 +64,7 @@ def test_the_wheel_and_the_archive_hold_what_they_should(sources):
         for path in (ROOT / root).rglob("*.*")
         if path.suffix != ".pyc"
     }
-    assert shipped == expected
+    assert files_of(sources["wheel"]) == expected | {"iclaudit/CHANGELOG.md"}
     with tarfile.open(sources["archive"]) as archive:
         top = {name.split("/")[1] for name in archive.getnames() if "/" in name}
     assert top == {
@@ -80,6 +84,7 @@ def test_the_wheel_and_the_archive_hold_what_they_should(sources):
             "setup.py",
         ),
         *(
+            "audit-only",
             "benchmarks",
             "configs",
             "docs",
@@ -111,6 +116,19 @@ def test_an_install_runs_the_readmes_examples(sources, source, tmp_path):
         sys.executable, "-c", "import iclaudit.configs as c; print(c.__file__)", **options
     )
     run(sys.executable, ROOT / "tests" / "readme_examples.py", "--no_study", **options)
+
+
+def test_the_audit_only_wheel_of_a_git_url_has_the_same_files_and_no_tensorflow(sources, tmp_path):
+    url = f"iclaudit-audit @ {sources['git']}#subdirectory=audit-only"
+    flags = ["--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path]
+    run(sys.executable, "-m", "pip", "wheel", *flags, url)
+    (light,) = tmp_path.glob("iclaudit_audit-*.whl")
+    assert files_of(light) == files_of(sources["wheel"])
+    with zipfile.ZipFile(light) as wheel:
+        (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+        needs = re.findall(r"^Requires-Dist: ([\w-]+)", wheel.read(name).decode(), re.M)
+    assert "scikit-learn" in needs
+    assert not [name for name in needs if re.match("tensor|keras|grpc", name)]
 
 
 @pytest.mark.parametrize(

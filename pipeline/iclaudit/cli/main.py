@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from iclaudit.cli import streams
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError, shorten_message, suggest
+from iclaudit.support.errors import InputError, require_tensorflow, shorten_message, suggest
 from iclaudit.support.package import VERSION
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise InputError(f"Unknown command {name!r}. {suggest(name, COMMANDS)}")
+    if name != "audit":
+        require_tensorflow(f"`iclaudit {name}`")
     command = importlib.import_module(f"iclaudit.cli.{name}")
     if "--help" in rest or "-h" in rest:
         print(command.__doc__, settings_flags.help_text(command.SETTINGS), sep="\n")

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from iclaudit.support.package import is_audit_only
+
 # A string in single or double quotes, as `repr` writes it. An apostrophe in a word opens none.
 _QUOTED = re.compile(r"""(?<![\w\\])(['"])(?:\\.|(?!\1).)*+\1""")
 _LONGEST_QUOTE = 240
@@ -82,5 +84,15 @@ def would_overwrite_error(path: Path, flag: str) -> InputError:
 
 def missing_extra(what: str, extra: str) -> InputError:
     """Return the error that says the feature `what` needs the optional dependencies `extra`."""
-    command = f'pip install ".[{extra}]"'
+    folder = "./audit-only" if is_audit_only() else "."
+    command = f'pip install "{folder}[{extra}]"'
     return InputError(f"{what} needs the `{extra}` extra. In a clone of iclaudit, run: {command}")
+
+
+def require_tensorflow(what: str) -> None:
+    """Raise an `InputError` about the feature `what` if this is an audit-only installation."""
+    if is_audit_only():
+        raise InputError(
+            f"{what} needs TensorFlow and its companions, which the audit-only installation leaves "
+            "out. In a clone of iclaudit, run: pip uninstall -y iclaudit-audit && pip install ."
+        )

@@ -1,8 +1,17 @@
-"""The version of iclaudit, and the location of the configs that ship with it."""
+"""The version of iclaudit, which of its distributions is installed, and the configs it ships."""
 
+import importlib.util
+import sys
 from pathlib import Path
 
-VERSION = "0.2.0"  # setup.py reads it from here.
+VERSION = "0.3.0"  # setup.py reads it from here.
+
+
+def is_audit_only() -> bool:
+    """Return whether the TensorFlow stack is absent, as in the distribution iclaudit-audit."""
+    # A user's own model may have brought TensorFlow along, but hardly the other two.
+    stack = ("tensorflow", "tensorflow_probability", "tensorflow_serving")
+    return not all(name in sys.modules or importlib.util.find_spec(name) for name in stack)
 
 
 def shipped_configs() -> dict[str, Path]:

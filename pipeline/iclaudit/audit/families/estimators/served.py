@@ -10,7 +10,7 @@ from iclaudit.audit.core.traits import Traits
 from iclaudit.audit.families.estimators.function import BatchFunctionModel
 from iclaudit.audit.settings import AuditSettings
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, require_tensorflow
 from iclaudit.support.plugins import ADDRESS
 
 
@@ -47,6 +47,7 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
     address = ADDRESS.fullmatch(model) if isinstance(model, str) else None
     if address is None:
         return None
+    require_tensorflow(f"The served model {name}")
     quiet.import_tensorflow()
     from iclaudit_serving import Client
 

@@ -19,7 +19,7 @@ from iclaudit.audit.settings import AuditSettings
 from iclaudit.study.config.card import Card, attached_card, read_card
 from iclaudit.study.zoo import model_folder
 from iclaudit.support import quiet
-from iclaudit.support.errors import InputError
+from iclaudit.support.errors import InputError, require_tensorflow
 from iclaudit.tables.context import Context, Floats
 
 _QUERIES_AT_ONCE = 128
@@ -157,6 +157,7 @@ def adapt(model: Any, name: str, settings: AuditSettings) -> Model | None:
         or _is_instance(model, "tensorflow.types.experimental", "PolymorphicFunction")
     ):
         return None
+    require_tensorflow(f"The in-context learner {name}")
     quiet.import_tensorflow()
     from iclaudit.study.learners.as_learner import as_learner
 
