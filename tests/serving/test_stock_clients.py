@@ -11,7 +11,8 @@ from support import ROOT, serving
 
 
 def test_curl_and_the_stubs_get_one_answer(smoke):
-    manual = (ROOT / "docs" / "serving.md").read_text().split("## Without our client")[1]
+    page = (ROOT / "docs" / "serving.md").read_text()
+    manual = page.split("## Call the server without iclaudit")[1]
     curl, program, *_ = re.findall(r"```\w+\n(.*?)```", manual, re.S)
     model = ("--model_name=gpt2", f"--model_base_path={smoke}/export/gpt2")
     names = {}
