@@ -1,4 +1,4 @@
-"""The worst risk that we report, beside the best of 50 simple shifts that share no code with it.
+"""The worst risk that we report, beside the best of 55 simple shifts that share no code with it.
 
 Usage: worst_shift.py MODEL_FOLDER... Each holds a model of noise-free tasks with d = 5 and N = 15.
 """

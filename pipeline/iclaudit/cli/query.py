@@ -65,7 +65,9 @@ class _QueryFlags(Settings):
     )
     bound: float | None = _question(None, "The largest change of any one value. Default: none.")
     tolerance: float | None = _question(None, "How near the target is near enough. Default: 0.1.")
-    steps: int | None = _question(None, "The search's budget of steps. Default: the model's own.")
+    steps: int | None = _question(
+        None, "The search's budget of steps. Default: 600, or 200 for shift."
+    )
     radius: Several[str] = _question(
         ("0.5", "1", "2"), "For shift, the Wasserstein-2 radii, separated by commas."
     )

@@ -28,6 +28,14 @@ def _format_rows_needed(needed: int, exact: bool, rows: int) -> str:
     return wording.count(at_least, at_most, rows)
 
 
+def _status_of_rows_needed(needed: int, exact: bool) -> str:
+    """Return "exact", "found" or "unknown" for the rows `needed`, where -1 means none found."""
+    # One row is the least that can be needed by a prompt that is not hijacked as it stands.
+    if exact or needed == 1:
+        return "exact"
+    return "found" if needed > 0 else "unknown"
+
+
 def _shift_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
     """Return table columns with the nominal and worst risk at each radius of distribution shift."""
     # An export of an earlier release searched only Gaussians, and has no output `unbounded`.
@@ -37,7 +45,7 @@ def _shift_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dic
         "radius": inputs["radius"],
         "nominal risk": outputs["nominal_risk"],
         "worst risk": outputs["worst_risk"],
-        "answer": np.where(outputs["exact"], "exact", found),
+        "status": np.where(outputs["exact"], "exact", found),
     }
 
 
@@ -50,14 +58,12 @@ def _prompt_columns(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> di
     if "hijacked" in outputs:
         columns["hijacked"] = np.where(outputs["hijacked"], "yes", "no way found")
     if "rows_needed" in outputs:
-        answers = zip(outputs["rows_needed"], outputs["exact"], strict=True)
-        columns["rows needed"] = [
-            _format_rows_needed(*answer, inputs["x"].shape[1]) for answer in answers
-        ]
+        counts = list(zip(outputs["rows_needed"], outputs["exact"], strict=True))
+        rows = inputs["x"].shape[1]
+        columns["rows needed"] = [_format_rows_needed(*count, rows) for count in counts]
+        columns["status"] = [_status_of_rows_needed(*count) for count in counts]
     if "x_adv" in outputs:
         columns |= _edit_columns(inputs, outputs)
-    if "exact" in outputs:
-        columns["answer"] = np.where(outputs["exact"], "exact", "found")
     return columns
 
 
