@@ -106,8 +106,12 @@ def _learner_sets(attacks: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFram
         yield "all", "", attacks
         return
     plain = attacks[attacks["adversary"].isna()]
-    for number, rows in enumerate(chunks_by(plain, "group", _MAX_LEARNERS_PER_FIGURE), 1):
-        yield f"plain{number}", ": plain learners", rows
+    parts = list(chunks_by(plain, "group", _MAX_LEARNERS_PER_FIGURE))
+    for number, rows in enumerate(parts, 1):
+        title = ": plain learners"
+        if len(parts) > 1:
+            title += f", part {number} of {len(parts)}"
+        yield f"plain{number}", title, rows
     hardened = attacks.dropna(subset="adversary").fillna({"adversary_edits": ""})
     for number, (edits, rows) in enumerate(hardened.groupby("adversary_edits", sort=False), 1):
         parents = plain[plain["model"].isin(rows["start_from"]) & plain["k"].isin(rows["k"])]

@@ -142,9 +142,12 @@ def _overall_finding(study: str, pairs: pd.DataFrame, results: Results) -> Findi
     )
     has_several_studies = results.tables["transfer"]["study"].nunique() > 1
     opening = f"In the study “{study}”, edits" if has_several_studies else "Edits"
+    # A headline stands alone, and a TAE says nothing without a reference, so it gives the rate.
+    main_metric = measures_of(pairs)[0]
+    main = MEASURES[main_metric]
     headline = (
-        f"{opening} that were made for one model give a {measure.name} of {mean} on the others, "
-        "on average."
+        f"{opening} that were made for one model give a {main.name} of "
+        f"{main.text(pairs[main_metric].mean())} on the others, on average."
     )
     return Finding(text, pairs["hijack_rate"].mean(), topic="transfer", headline=headline)
 
