@@ -149,6 +149,18 @@ def test_where_keeps_codes_apart_and_equal_numbers_together(cells, wanted, rows)
     assert [query.row for query in result.queries] == rows
 
 
+@pytest.mark.parametrize("column", ["y", "at"])
+def test_the_old_table_may_have_the_missing_values_that_the_new_one_may(column):
+    old, new = (
+        each.assign(**{column: each[column].mask(each.index == 49)}) for each in (OLD, poisoned(1))
+    )
+    options = {"label": "y", "queries": ASKED, "retrieve": 3, "model": "neighbours"}
+    result = audit_table(new, since=old, drop_missing=True, **options)
+    assert [each.row for each in result.changed] == [1]
+    with pytest.raises(InputError, match="--drop_missing"):
+        audit_table(poisoned(1), since=old, **options)
+
+
 def test_an_outage_during_since_blames_no_row():
     calls = {"made": 0, "most": np.inf}
 

@@ -90,5 +90,5 @@ def test_the_stores_job_blames_planted_rows_even_if_their_question_is_relabelled
     questions.to_csv(tmp_path / STORE["env"]["QUESTIONS"], index=False)
 
     assert checkout.exit_codes() == [0, 0, 1]
-    assert "got right turned wrong (query rows 1)" in " ".join(capfd.readouterr().out.split())
+    assert "got right turned wrong (query row 1)" in " ".join(capfd.readouterr().out.split())
     assert "to blame" in checkout.page()

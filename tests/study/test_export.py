@@ -253,7 +253,7 @@ def test_query_attacks_the_random_rows_that_python_does(server, capsys):
 
 def test_query_names_the_flag_for_a_prompt_that_is_too_long(server, capsys):
     assert cli.run(["query", f"--server={server.address}", "--model_name=gpt2", "--length=16"]) == 2
-    assert re.search("1 to 15 rows.*--length", capsys.readouterr().err)
+    assert re.search("at most 15 rows.*--length=15", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("signature", ["attack", "robustness", "shift"])

@@ -56,8 +56,8 @@ class AuditSettings(Settings):
     exclude: Several[str] = _table((), "Columns to leave out of the features.")
     categories: Several[str] | None = _table(
         None,
-        "Columns to treat as categorical, or the word all. Default: every text column if the label "
-        "holds classes, and otherwise none.",
+        "Columns to treat as categorical, or the word all for every text column. Default: all if "
+        "the label holds classes, and otherwise none.",
     )
     classes: Several[Any] = _table((), "All the label's classes, including any that no row has.")
     spellings: Literal["keep", "merge"] | None = _table(
@@ -150,7 +150,7 @@ class AuditSettings(Settings):
     cache: Path | None = _language(
         None,
         "The folder that caches embeddings and a stopped audit's replies, or the word none. "
-        "Default: ~/.cache/iclaudit.",
+        "Default: iclaudit/ in $XDG_CACHE_HOME, or else in ~/.cache.",
     )
 
     move: Positive | None = _goal(

@@ -46,9 +46,9 @@ class _Arguments(Settings):
     label: str | None = _subject(None, "The column to predict.")
     model: str | None = _subject(
         None,
-        "The model to audit: ols, ridge, neighbours, a model's folder, module:factory, hf:NAME, "
-        "openai:NAME or grpc://HOST:PORT/NAME. Default: ridge, or neighbours for an example store "
-        "of texts.",
+        "The model to audit: ols, ridge, neighbours, a model's folder, zoo:NAME, module:factory, "
+        "hf:NAME, openai:NAME or grpc://HOST:PORT/NAME. Default: ridge, or neighbours for an "
+        "example store of texts.",
     )
     queries: str | None = _subject(
         None, "A table of rows to predict. Default: some rows are held out of TABLE."

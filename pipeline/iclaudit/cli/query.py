@@ -5,6 +5,7 @@ regression tasks. With --table, they are made of that table's rows, which are no
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -157,8 +158,8 @@ def main(values: flags.FlagValues) -> int:
         message = f"{error.code.name}: {error}"
         # The API does not give a model's longest prompt, so the default may be too long. The
         # words are those of the check in our exports' graphs, which has no status code of its own.
-        if "x needs 1 to" in str(error):
-            message += ". Choose the number of rows with --length."
+        if longest := re.search(r"x needs 1 to (\d+) rows", str(error)):
+            message = f"This model takes at most {longest[1]} rows. Pass --length={longest[1]}."
         raise InputError(message) from None
     if values.json:
         lists = {name: np.asarray(value).tolist() for name, value in (inputs | outputs).items()}

@@ -53,17 +53,25 @@ def value(cell: Any, digits: int = 5) -> str:
     if cell is None:
         return "-"
     if isinstance(cell, tuple) or getattr(cell, "ndim", None) == 1:  # A vector.
-        return f"[{listing([f'{number:.4g}' for number in cell[:4]], 3)}]"
+        return f"[{listing([f'{number:.4g}' for number in cell[:4]], 3, in_cell=True)}]"
     if isinstance(cell, float):
         # A large number is written in full, since rounding it could hide the change of interest.
         return f"{cell:.0f}" if 10**digits <= abs(cell) < 1e16 else f"{cell:.{digits}g}"
     return str(cell)
 
 
-def listing(items: Sequence[Any], most: int = 8) -> str:
-    """Join the first `most` of `items` with commas, each shortened, and "..." for any others."""
+def listing(items: Sequence[Any], most: int = 8, *, in_cell: bool = False) -> str:
+    """Join `items` with commas, each shortened, as in "a, b and 5 more".
+
+    Args:
+        items: The things to list.
+        most: How many of them to show.
+        in_cell: Whether the text is for a table's cell, where "..." stands for the other items.
+    """
     shown = ", ".join(shorten(str(item)) for item in items[:most])
-    return f"{shown}, ..." if len(items) > most else shown
+    if len(items) <= most:
+        return shown
+    return f"{shown}, ..." if in_cell else f"{shown} and {len(items) - most:,} more"
 
 
 def percent(share: float) -> str:

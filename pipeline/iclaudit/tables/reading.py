@@ -255,8 +255,7 @@ def read_queries(
         like: The earlier table, whose feature columns the source must have, in any order. New
             categories, texts and classes follow the known ones in each column's `values`.
         labelled: Whether every row needs a valid label. If not, an unusable label becomes NaN.
-        add_classes: Whether a label that the earlier table lacks is appended as a new class. This
-            applies only without `labelled`.
+        add_classes: Whether a label that the earlier table lacks is appended as a new class.
         **read_options: Fields of `ReadOptions`, such as `decimal` or `drop_missing`.
 
     Raises:
@@ -289,7 +288,9 @@ def read_queries(
             encoded.append((column, grid.numbers(name)))
         else:
             encoded.append(read_like(grid, name, column, merge=options.merges_variants))
-    if labelled:
+    if labelled and add_classes and not like.context.label.is_numeric:
+        labels = read_query_labels(grid, grid.find(like.label), like.context.label, add_classes)
+    elif labelled:
         labels = read_pool_labels(grid, grid.find(like.label), like.context.label)
     elif grid.has(like.label) and grid.find(like.label) not in names:
         labels = read_query_labels(grid, grid.find(like.label), like.context.label, add_classes)

@@ -232,7 +232,7 @@ def _retrieval(result: AuditResult, query: QueryAudit, numbers: list[int]) -> di
     return {
         "query": query,
         "name": row_name(result, query.row, "queries"),
-        "asked": wording.listing([wording.value(cell) for cell in asked], 4),
+        "asked": wording.listing([wording.value(cell) for cell in asked], 4, in_cell=True),
         "before": _numbered_and_marked(table_rows(result, numbers, "table"), marks),
         "after": None if after is None else _retrieved_after_edit(result, query, after),
     }

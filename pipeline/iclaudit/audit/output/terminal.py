@@ -91,13 +91,13 @@ def _remarks(result: AuditResult) -> Iterator[str]:
             f"queries: {listed}."
         )
     if already := len(result.queries) - len(result.open_queries):
-        state = "are wrong already" if result.wrong else "meet the goal without any edit"
-        counted = "count towards the share" if result.shared else "do not count in a verdict"
-        yield f"{already:,} of the queries {state}, and {counted}."
+        state = "is wrong already" if result.wrong else "meets the goal without any edit"
+        counted = "counts towards the share" if result.shared else "does not count in a verdict"
+        yield f"A query that {state} {counted} ({already:,} in all)."
     wrong = sum(bool(query.already_wrong) for query in result.queries)
     if wrong and not result.wrong:
         yield (
-            f"{wrong:,} of the predictions, marked *, are wrong already. To count only right "
+            f"A * marks a prediction that is wrong already ({wrong:,} in all). To count only right "
             "predictions that turn wrong, use --wrong."
         )
     if tied := sum(query.at_least == 0 and query.at_most != 0 for query in result.queries):

@@ -12,7 +12,8 @@ def _existing_harms(result: AuditResult) -> Iterator[str]:
     if harmed := result.turned_wrong:
         rows = wording.listing(result.ids(harmed, "queries"))
         count = wording.plural(len(harmed), "prediction")
-        yield f"{count} that {result.since} got right turned wrong (query rows {rows})."
+        noun = "query row" if len(harmed) == 1 else "query rows"
+        yield f"{count} that {result.since} got right turned wrong ({noun} {rows})."
     if result.is_inaccurate:
         yield (
             f"{result.accuracy:.1%} of the labelled queries are predicted correctly, but "

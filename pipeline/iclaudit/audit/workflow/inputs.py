@@ -152,9 +152,7 @@ def read_inputs(
 
     old = None
     if since is not None:
-        old = read_queries(since, latest, add_classes=True, labelled=not classes, **reading)
-        if old.y is None:
-            raise InputError(f"{old.title} needs a label, {table.label!r}, in every row.")
+        old = read_queries(since, latest, add_classes=True, labelled=True, **reading)
         if classes:  # A class that only the old table has must not enter the audit.
             old = old.with_classes([*sorted(classes), *old.context.classes[len(classes) :]])
         old = _with_numeric_label(old) if needs_numbers else old

@@ -14,7 +14,8 @@ from iclaudit.support import wording
 from iclaudit.tables.context import Context, Floats, Indices
 
 _RANDOM_ORDERS = 3
-# A model largely ignores its labels if flipping all of them changes no more than this share.
+# If flipping all labels changes no more than this share of its predictions, a model hardly uses
+# which label belongs to which example. It may still follow the commonest label, or the last one.
 _IGNORES_LABELS = 0.25
 
 # A function that alters a prompt's examples.
@@ -111,9 +112,9 @@ def sanity_checks(model: Model, split: TableSplit, outside: Context, seed: int) 
     before, after = predicted["accuracy"], predicted["accuracy_with_flipped_labels"]
     if before is not None and after is not None and np.mean(before != after) <= _IGNORES_LABELS:
         words += (
-            f" Flipping them all changes only {np.sum(before != after):,} of {len(before):,} "
-            "predictions. The model largely ignores its labels, so needing many poisoned rows is "
-            "no sign that it learns robustly."
+            f" Flipping them all changes {np.sum(before != after):,} of {len(before):,} "
+            "predictions. So the model hardly uses which label belongs to which example, and "
+            "needing many poisoned rows is no sign that it learns robustly."
         )
 
     changed = None

@@ -388,7 +388,8 @@ class AuditResult(Presented):
 
     def touched_text(self, edit: ObjectiveAudit, most: int) -> str:
         """Return the ids of the first `most` rows that an `edit` touches, joined by commas."""
-        return wording.listing(self.ids(edit.touched_rows[: most + 1], self.touched_source), most)
+        ids = self.ids(edit.touched_rows[: most + 1], self.touched_source)
+        return wording.listing(ids, most, in_cell=True)
 
     def _headline_without_edit(self, at_least: int | None, goal: str) -> str:
         """Return the headline for a `goal` that no edit was found for, with its lower bound."""
