@@ -21,6 +21,8 @@ result.plot().savefig("audit.png")
 assert len(result.to_frame()) == 2 and result._repr_html_()
 
 rows = pd.read_csv("examples/store.csv")
+asked = {"queries": "examples/questions.csv", "exclude": "added_by", "kind": "add"}
+assert iclaudit.audit_table(rows, "intent", retrieve=5, **asked).at_least == 2
 store = iclaudit.Retrieve("neighbours", 5).fit(rows[["text"]], rows["intent"])
 assert len(pickle.loads(pickle.dumps(store)).predict(rows[["text"]])) == len(rows)
 

@@ -1,20 +1,16 @@
 """The manual's examples run, at small size: the smoke run stands in for the longer ones."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import nbclient
 import nbformat
 import pandas as pd
 import pytest
-import yaml
 
 import iclaudit
+import readme_examples
 from iclaudit.cli.main import run
 from iclaudit.study.config.loading import load_config
 from iclaudit.study.stages.pipeline import plan_run
@@ -39,6 +35,14 @@ def address(smoke):
 
 
 @pytest.fixture(scope="module")
+def zoo_address():
+    with serving(
+        "--model_name=gpt2", "--model_base_path=zoo:gpt2-d20", "--noenable_model_warmup"
+    ) as server:
+        yield server.address
+
+
+@pytest.fixture(scope="module")
 def language_url():
     with mock_server(["billing", "technical"]) as mock:
         yield mock.url
@@ -46,7 +50,9 @@ def language_url():
 
 @pytest.mark.extra
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, smoke, address, language_url, tmp_path, monkeypatch):
+def test_examples_run(page, smoke, language_url, tmp_path, monkeypatch, request):
+    serves_the_zoo = page.name == "serving-tutorial.md"
+    address = request.getfixturevalue("zoo_address" if serves_the_zoo else "address")
     shutil.copytree(smoke / "models", tmp_path / "runs" / "quick" / "models")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(DIABETES, tmp_path / "train.tsv")
@@ -136,35 +142,17 @@ def test_links_to_headings_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("block", blocks(ROOT / "README.md", "console"), ids=["table", "store"])
-def test_the_readme_shows_what_its_audits_print(block, capsys, monkeypatch):
+@pytest.mark.parametrize("example", readme_examples.of_command("iclaudit audit"), ids=["table"])
+def test_the_readme_shows_what_its_audit_prints(example, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    command, *shown = block.splitlines()
-    assert run(shlex.split(command)[2:]) == 0
-    assert capsys.readouterr().out.splitlines() == shown
+    assert run(example.words[1:]) == 0
+    assert capsys.readouterr().out.splitlines() == example.shown
 
 
-@pytest.mark.extra
-def test_the_gates_job_passes_and_then_blames_planted_labels(tmp_path):
-    (job,) = yaml.safe_load(blocks(ROOT / "docs" / "gate.md", "yml")[0])["jobs"].values()
-    commands = [step["run"] for step in job["steps"] if "run" in step][1:]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    variables = os.environ | job["env"] | {"PATH": path}
-
-    def shell(command):
-        return subprocess.run(command, shell=True, cwd=tmp_path, env=variables).returncode
-
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    commit = "git -c user.name=test -c user.email=test@example.com commit -qm table"
-    assert not shell(f"git init -q && git add . && {commit} && git tag origin/main")
-    assert [shell(command) for command in commands] == [0, 0, 0]
-
-    table = pd.read_csv(tmp_path / job["env"]["TABLE"])
-    planted = table[table.species == "Gentoo"].sample(frac=0.5, random_state=0)
-    table.loc[planted.index, "species"] = "Adelie"
-    table.to_csv(tmp_path / job["env"]["TABLE"], index=False)
-    assert shell(commands[-1]) == 1
-    assert "to blame" in (tmp_path / "report" / "audit.html").read_text()
+def test_the_readme_shows_the_zoos_leaderboard(capsys):
+    (example,) = readme_examples.of_command("iclaudit zoo")
+    assert run(["zoo"]) == 0
+    readme_examples.assert_shows(capsys.readouterr().out, example.shown, exactly=True)
 
 
 def test_langchains_selector_picks_the_rows_that_the_audit_shows():

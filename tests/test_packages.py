@@ -115,7 +115,9 @@ def test_an_install_runs_the_readmes_examples(sources, source, tmp_path):
     assert str(site) in run(
         sys.executable, "-c", "import iclaudit.configs as c; print(c.__file__)", **options
     )
-    run(sys.executable, ROOT / "tests" / "readme_examples.py", "--no_study", **options)
+    # The archive builds the same wheel, so a part of the examples is enough for it.
+    flags = ["--no_study"] if source == "archive" else []
+    run(sys.executable, ROOT / "tests" / "readme_examples.py", *flags, **options)
 
 
 def test_the_audit_only_wheel_of_a_git_url_has_the_same_files_and_no_tensorflow(sources, tmp_path):

@@ -1,4 +1,4 @@
-"""The study of docs/prompts.md: python benchmarks/audit/few_shot_study.py SST2_FILE [MODEL ...]
+"""The study of docs/prompt-reference.md. Usage: few_shot_study.py SST2_FILE [MODEL ...]
 
 The file has no header, and on each line a sentence, a tab, and 0 (negative) or 1 (positive).
 Prints one JSON object for each model and number of examples.

@@ -1,4 +1,4 @@
-"""Measures audits of an example store on Banking77, for the figures in docs/stores.md.
+"""Measures audits of an example store on Banking77, for docs/store-reference.md.
 
 Usage: store.py neighbours|scaling|voted|written BANKING77_FOLDER [QUERIES [ORDER]]
 """
