@@ -109,7 +109,7 @@ def test_a_file_that_arrives_during_the_audit_stays(tmp_path):
     assert shown(tmp_path) == {"edits.csv": b"mine"}
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v3"])
 def test_a_folder_of_an_earlier_release_is_ours(tmp_path, release):
     shutil.unpack_archive(STORED / release / "audit-folder.tar.xz", tmp_path, filter="data")
     before = shown(tmp_path)

@@ -247,8 +247,9 @@ def test_a_run_of_the_first_release_keeps_its_training(tmp_path, monkeypatch):
     assert first_steps == [10, 0, 0]
 
 
-def test_a_run_of_the_second_release_is_ours_and_retrains_nothing(tmp_path, monkeypatch):
-    shutil.unpack_archive(STORED / "v2" / "run.tar.xz", tmp_path, filter="data")
+@pytest.mark.parametrize("release", ["v2", "v3"])
+def test_a_run_of_a_later_release_is_ours_and_retrains_nothing(release, tmp_path, monkeypatch):
+    shutil.unpack_archive(STORED / release / "run.tar.xz", tmp_path, filter="data")
     folder = tmp_path / "run"
     assert Store(folder).is_a_run()
     old = iclaudit.load(next(folder.glob("jobs/train/tuned.*/models/tuned")))
