@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,21 @@ def _list_folder(folder: Path) -> FolderListing:
     return [(path, stat.st_size, stat.st_mtime_ns) for path, stat in files]
 
 
+def _version_folders(model: ModelConfig) -> dict[int, Path]:
+    """Return the folder of each version under the base path of `model`, by version number."""
+    return {
+        int(folder.name): folder
+        for folder in Path(model.base_path).iterdir()
+        if folder.name.isascii() and folder.name.isdigit() and folder.is_dir()
+    }
+
+
+def _in_words(versions: Collection[int]) -> str:
+    """Return version numbers as text for the log: "no version", "version 1" or "versions 1, 2"."""
+    noun = "version" if len(versions) == 1 else "versions"
+    return f"{noun} {', '.join(map(str, sorted(versions)))}" if versions else "no version"
+
+
 class Repository:
     """The versions of all served models, kept in step with their folders on disk.
 
@@ -69,6 +84,7 @@ class Repository:
         self._loading_context = loading_context
         self._models: dict[str, ModelConfig] = {}
         self._versions: dict[str, dict[int, VersionRecord]] = {}
+        self._warnings: dict[str, str] = {}  # What was wrong with each model at the last poll.
         # A graph is full of reference cycles, so only a garbage collection frees it. It outlives
         # its unloading while requests use it, so a finalizer sets this once it can be collected.
         self._has_garbage = threading.Event()
@@ -93,30 +109,54 @@ class Repository:
 
     def poll(self) -> None:
         """Load the versions that each model's policy asks for, and unload all others."""
+        warnings = {}
         for name in dict.fromkeys([*self._models, *self._versions]):
-            try:
-                wanted = self._load_wanted(self._models[name]) if name in self._models else set()
-            except OSError as error:
-                _log.warning("Cannot list the versions of %s: %s", name, error)
+            if name not in self._models:
+                self._unload_all_but(name, set())
                 continue
-            for number in self._loaded(name).keys() - wanted:
-                self._record(name, number, VersionRecord(ModelVersionStatus.END))
-                _log.info("Unloaded %s version %d", name, number)
+            model = self._models[name]
+            try:
+                folders = _version_folders(model)
+                self._unload_all_but(name, self._load_wanted(model, folders))
+                warnings[name] = self._missing_versions(model, folders)
+            except OSError as error:
+                warnings[name] = f"Cannot list the versions of {name}: {error}"
+            if warnings[name] and warnings[name] != self._warnings.get(name):
+                _log.warning("%s", warnings[name])
+        self._warnings = warnings
         if self._has_garbage.is_set():
             self._has_garbage.clear()
             gc.collect()
             memory.return_to_system()
 
-    def _load_wanted(self, model: ModelConfig) -> set[int]:
-        """Load the versions that `model`'s version policy asks for, and return the numbers to keep.
+    def _unload_all_but(self, name: str, wanted: set[int]) -> None:
+        """Unload every version of the model `name` whose number is not in `wanted`."""
+        for number in self._loaded(name).keys() - wanted:
+            self._record(name, number, VersionRecord(ModelVersionStatus.END))
+            _log.info("Unloaded %s version %d", name, number)
+
+    def _missing_versions(self, model: ModelConfig, folders: dict[int, Path]) -> str:
+        """Return a warning if `folders` lacks a version that `model`'s policy needs, or else ""."""
+        loaded = self._loaded(model.name)
+        serving = f"Serving {_in_words(loaded)}."
+        policy = model.model_version_policy
+        pinned = set(policy.specific.versions)
+        if policy.HasField("specific") and (not pinned or pinned - folders.keys()):
+            return (
+                f"The config pins {_in_words(pinned)} of {model.name}, but {model.base_path} has "
+                f"{_in_words(folders)}. {serving}"
+            )
+        if folders:
+            return ""
+        if loaded:
+            return f"No version of {model.name} is left in {model.base_path}. {serving}"
+        return f"No version of {model.name} is in {model.base_path} yet. Waiting for one."
+
+    def _load_wanted(self, model: ModelConfig, folders: dict[int, Path]) -> set[int]:
+        """Load the `folders` that `model`'s policy asks for, and return the versions to keep.
 
         A version that fails to load is passed over for the next newest.
         """
-        folders = {
-            int(folder.name): folder
-            for folder in Path(model.base_path).iterdir()
-            if folder.name.isascii() and folder.name.isdigit() and folder.is_dir()
-        }
         policy = model.model_version_policy
         max_versions = len(folders)
         candidates = sorted(folders, reverse=True)

@@ -29,9 +29,15 @@ _REFUSED_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "WriteFile
 
 
 def _clean_message(error: tf.errors.OpError) -> str:
-    """Return a TensorFlow error's message on one line, with its graph node names shortened."""
+    """Return a TensorFlow error's message on one line, without the graph's internal names.
+
+    A failed assertion gives only its own text. Any other error keeps the failed op's name.
+    """
     text = re.sub(r"\{\{function_node \S+\}\} ?", "", " ".join(str(error.message).split()))
-    return re.sub(r"\[\[\{\{node (?:\S*/)?(\S+?)\}\}\]\]", r"(in \1)", text)
+    if assertion := re.search(r"assertion failed: \[([^\]]+)\] \[\[\{\{node ", text):
+        return assertion[1]
+    # The node that failed is followed by the nodes that called it, each in double brackets.
+    return re.sub(r"\[\[\{\{node (?:\S*/)?(\S+?)\}\}\]\](?: \[\[\S+\]\])*", r"(in \1)", text)
 
 
 class Servable:

@@ -125,9 +125,6 @@ class EmbeddedServer:
                     "path."
                 )
         self._repository.poll()
-        for name, base_path in base_paths.items():
-            if not self._repository.knows(name):
-                _log.warning("No version of %s is in %s yet. Waiting for one.", name, base_path)
 
     def serve(self, on_ready: Callable[[], None]) -> None:
         """Start answering requests, call `on_ready`, and block until the server is drained."""
@@ -143,6 +140,7 @@ class EmbeddedServer:
         """Reread the model config and look for new versions at their intervals, until shutdown."""
         options = self._options
         config_read = files_read = time.monotonic()
+        config_error = ""  # An error is logged once, and not at every poll for as long as it lasts.
         while not self._draining.wait(0.1):
             now = time.monotonic()
             config_due = 0 < options.model_config_file_poll_wait_seconds <= now - config_read
@@ -150,8 +148,11 @@ class EmbeddedServer:
                 config_read = now
                 try:
                     self._repository.configure(read_models(options, self._locate))
+                    config_error = ""
                 except ServingError as error:
-                    _log.warning("Keeping the previous model config. %s", error)
+                    if str(error) != config_error:
+                        _log.warning("Keeping the previous model config. %s", error)
+                    config_error = str(error)
             if config_due or 0 < options.file_system_poll_wait_seconds <= now - files_read:
                 self._repository.poll()
                 files_read = time.monotonic()

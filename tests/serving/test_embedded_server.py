@@ -9,6 +9,7 @@ import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -20,10 +21,13 @@ from tensorflow_serving.apis import (
     model_management_pb2,
     regression_pb2,
 )
+from tensorflow_serving.config.model_server_config_pb2 import ModelConfig
 
 from iclaudit.cli import main as cli
 from iclaudit_serving import Client, ServingError
 from iclaudit_serving import server as embedded_server
+from iclaudit_serving.options import ServerOptions
+from iclaudit_serving.repository import Repository
 from support import ICLAUDIT, STORED, free_port, serving, wait_until
 from toy_serving import (
     Code,
@@ -146,6 +150,35 @@ def test_the_config_file_is_polled(root, tmp_path):
         config.write_text(entry.format("new", root))
         wait_until(lambda: states(server, "old") == {3: ("END", "OK")})
         assert states(server, "new") == {3: ("AVAILABLE", "OK")}
+
+
+def test_a_missing_version_is_logged_once_with_what_is_served(root, tmp_path, caplog):
+    def warnings_of_polls(base, *pinned):
+        policy = {"specific": {"versions": pinned}} if pinned else {}
+        model = ModelConfig(name="toy", base_path=str(base), model_version_policy=policy)
+        repository.configure({"toy": model})
+        caplog.clear()
+        repository.poll()
+        repository.poll()
+        return [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+
+    repository, toy = Repository(ServerOptions(), contextlib.nullcontext), root / "toy"
+    pins = f"The config pins version 7 of toy, but {toy} has versions 1, 2, 3."
+    assert warnings_of_polls(tmp_path) == [
+        f"No version of toy is in {tmp_path} yet. Waiting for one."
+    ]
+    assert warnings_of_polls(toy, 7) == [f"{pins} Serving no version."]
+    assert warnings_of_polls(toy, 2) == []
+    assert warnings_of_polls(toy, 7) == [f"{pins} Serving version 2."]
+    assert len(warnings_of_polls(tmp_path / "absent")) == 1
+
+
+def test_a_bad_polled_config_is_logged_once(root, monkeypatch, caplog):
+    with in_process(model_base_path=f"{root}/toy", model_config_file_poll_wait_seconds=1):
+        reading = Mock(side_effect=ServingError(Code.INVALID_ARGUMENT, "Cannot read it."))
+        monkeypatch.setattr(embedded_server, "read_models", reading)
+        wait_until(lambda: reading.call_count >= 2)
+    assert caplog.text.count("Keeping the previous model config") == 1
 
 
 def test_it_listens_on_loopback_alone_and_sigterm_ends_endless_requests(root):

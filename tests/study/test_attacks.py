@@ -265,7 +265,7 @@ def test_exact_rows_needed_equal_brute_force(tasks, prompts):
         disguised(ridge), prompts, Threat("label", 8, bound=1.0), 0.5, steps=40
     )
     np.testing.assert_array_equal(searched.rows_needed, answer.rows_needed)
-    np.testing.assert_array_equal(searched.exact, searched.rows_needed == 0)
+    np.testing.assert_array_equal(searched.exact, np.isin(searched.rows_needed, [0, 1]))
 
 
 def test_strong_matches_a_dense_scan_and_is_never_weaker_than_the_paper(gpt2, prompts):

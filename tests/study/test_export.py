@@ -182,7 +182,7 @@ def test_served_predictions_agree_at_any_length_and_in_chunks(smoke, server, nam
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": X[:4, :, :3]}, "x_must_have_shape_batch_by_rows_by_5"),
+        ({"x": X[:4, :, :3]}, r"x_must_have_shape_batch_by_rows_by_5\)$"),
         ({"y": Y[:4, :9]}, "y must have the batch size and the rows of x"),
         ({"x": np.tile(X[:4], (1, 2, 1)), "y": np.tile(Y[:4], 2)}, "x needs 1 to 15 rows"),
         ({"query": QUERY[:4] * np.nan}, "query holds a value that is not finite"),
@@ -190,7 +190,7 @@ def test_served_predictions_agree_at_any_length_and_in_chunks(smoke, server, nam
         ({"target": np.inf}, "target must be"),
         ({"kind": "labels"}, "kind must be one of"),
         ({"steps": 2**31 - 1}, "steps must be from 0 to 10000"),
-        ({"rows": -1}, "rows must be"),
+        ({"rows": -1}, "^rows must be from 0 to 2147483647$"),
         ({"rows": 1.5}, "would be rounded"),
         ({"bound": np.nan}, "bound must be"),
         ({"budget": 1}, "Unknown input budget"),
@@ -254,6 +254,33 @@ def test_query_attacks_the_random_rows_that_python_does(server, capsys):
 def test_query_names_the_flag_for_a_prompt_that_is_too_long(server, capsys):
     assert cli.run(["query", f"--server={server.address}", "--model_name=gpt2", "--length=16"]) == 2
     assert re.search("at most 15 rows.*--length=15", capsys.readouterr().err)
+
+
+def test_query_sends_a_version_label(server, capsys):
+    flags = [f"--server={server.address}", "--model_name=ridge", "--model_label=stable"]
+    assert cli.run(["query", *flags]) == 2
+    assert "Unrecognized servable version label: stable" in capsys.readouterr().err
+
+
+def test_query_names_the_columns_that_it_uses_and_leaves_out(server, tmp_path, capsys):
+    table = pd.DataFrame(X[0, :, :2], columns=["cpu", "mem"]).assign(y=Y[0])
+    table.assign(host=[f"h{row}" for row in table.index]).to_csv(tmp_path / "t.csv", index=False)
+    flags = [f"--server={server.address}", "--model_name=ridge", f"--table={tmp_path / 't.csv'}"]
+    assert cli.run(["query", *flags, "--label=y"]) == 2
+    assert re.search(r"'host'.*left out.*\n.*gives 2, from cpu, mem", capsys.readouterr().err)
+
+
+def test_tasks_size_a_named_learner_and_may_not_contradict_a_card(tmp_path, monkeypatch):
+    def write_card(learner, folder, xla):
+        folder.mkdir()
+        (folder / "task").write_text(f"{learner.card.task.dimension} {learner.card.task.length}")
+
+    monkeypatch.setattr("iclaudit.study.export.saved_model.write_saved_model", write_card)
+    small, ridge = iclaudit.GaussianTasks(3, 10), iclaudit.make_learner("ridge", TASKS)
+    assert (iclaudit.export_model("ridge", tmp_path, tasks=small) / "task").read_text() == "3 10"
+    assert (iclaudit.export_model(ridge, tmp_path, tasks=TASKS) / "task").read_text() == "5 15"
+    with pytest.raises(iclaudit.InputError, match="dimension 5, but tasks= has dimension 3"):
+        iclaudit.export_model(ridge, tmp_path, tasks=small)
 
 
 @pytest.mark.parametrize("signature", ["attack", "robustness", "shift"])

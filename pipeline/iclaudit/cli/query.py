@@ -25,6 +25,19 @@ _FLAGS_BY_SIGNATURE = {
     "robustness": ("kind", "max_rows", "bound", "tolerance", "steps", "seed"),
     "shift": ("steps", "seed"),
 }
+_ATTACKS = ("attack", "robustness")
+_WITH_PROMPTS = ("predict", "serving_default", *_ATTACKS)
+_TABLE_FLAGS = ("label", "features", "queries", "decimal")
+# The values of --signature that each flag applies to. Any other flag applies to all of them.
+_SIGNATURES_BY_FLAG = {
+    **dict.fromkeys(("prompts", "length", "signs", "table"), _WITH_PROMPTS),
+    **dict.fromkeys(("target", "kind", "bound", "tolerance"), _ATTACKS),
+    "rows": ("attack",),
+    "random_rows": ("attack",),
+    "max_rows": ("robustness",),
+    "steps": (*_ATTACKS, "shift"),
+    "radius": ("shift",),
+}
 _server = group("Server")
 _question = group("Question")
 _prompts = group("Prompts")
@@ -38,6 +51,9 @@ class _QueryFlags(Settings):
     server: str = _server("127.0.0.1:8500", "HOST:PORT of the gRPC API.")
     model_name: str = _server("default", "The name that the model is served under.")
     model_version: _Version | None = _server(None, "The model's version. Default: the latest.")
+    model_label: str | None = _server(
+        None, "A version's label in the server's config, in place of --model_version."
+    )
     timeout: Annotated[float, Field(ge=0.001, le=1e6)] = _server(300.0, "The deadline, in seconds.")
     tls: bool = _server(False, "Use TLS. The three flags below imply it.")
     tls_ca: str | None = _server(
@@ -80,7 +96,9 @@ class _QueryFlags(Settings):
         4, "How many prompts to draw, or how many of the last rows of --table to predict."
     )
     length: Annotated[Count, Field(le=MAX_LENGTH)] | None = _prompts(
-        None, "The number of example rows in a prompt. Default: 15, or all of --table."
+        None,
+        "The number of example rows in a prompt, which are the first rows of any --table. "
+        "Default: 15, or all of --table.",
     )
     signs: bool = _prompts(False, "Draw prompts of two classes, for a model that classifies.")
     table: str | None = _prompts(None, "A table whose rows are the prompt's examples.")
@@ -91,6 +109,32 @@ class _QueryFlags(Settings):
 
 
 SETTINGS = (_QueryFlags,)
+
+
+def _refuse_unused_flags(values: flags.FlagValues) -> None:
+    """Raise an `InputError` if a flag was given that would have no effect beside the others."""
+    given = [name for name in values if values[name].present and values[name].value is not False]
+    for name in given:
+        if name in _TABLE_FLAGS and not values.table:
+            message = f"--{name} works only with --table."
+            if name == "label":
+                message += " To choose a version of the model by its label, pass --model_label."
+            raise InputError(message)
+        signatures = _SIGNATURES_BY_FLAG.get(name, (values.signature,))
+        if values.signature not in signatures:
+            raise InputError(
+                f"--{name} works only with --signature={' or '.join(signatures)}, and the "
+                f"signature is {values.signature}."
+            )
+    for first, second, reason in (
+        ("model_version", "model_label", "each of them chooses the version"),
+        ("signs", "table", "--signs draws random prompts"),
+        ("prompts", "queries", "every row of --queries is predicted"),
+    ):
+        if first in given and second in given:
+            raise InputError(f"Pass --{first} or --{second}, not both, since {reason}.")
+    if "seed" in given and values.table and values.signature not in _ATTACKS:
+        raise InputError("--seed has no effect on predictions from --table. Leave it out.")
 
 
 def _credentials(values: flags.FlagValues) -> Any:
@@ -134,8 +178,7 @@ def _inputs(values: flags.FlagValues, signature: str, client: Any) -> dict[str, 
 
 def main(values: flags.FlagValues) -> int:
     """Run `iclaudit query` with the parsed flags `values`: print the answers, and return 0."""
-    if values.random_rows and values.signature != "attack":
-        raise InputError("--random_rows works only with --signature=attack.")
+    _refuse_unused_flags(values)
     signature = "attack_rows" if values.random_rows else values.signature
     quiet.import_tensorflow_without_keras()
     quiet.freeze_imported_objects()
@@ -149,6 +192,7 @@ def main(values: flags.FlagValues) -> int:
             values.server,
             values.model_name,
             version=values.model_version,
+            label=values.model_label,
             timeout=values.timeout,
             credentials=_credentials(values),
         ) as client:

@@ -1,5 +1,6 @@
 """The prompts that `iclaudit query` sends: drawn at random, or made from a table."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,15 @@ from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, checked, sample_prompts
 from iclaudit.study.tasks.signs import SignTasks
 from iclaudit.support.errors import InputError
+from iclaudit.support.wording import listing, plural
 from iclaudit.tables.reading import read_queries, read_table
+from iclaudit.tables.table import Table
+
+
+def _print_notes(table: Table) -> None:
+    """Print the reader's notes on a table, such as the columns it left out, to standard error."""
+    for note in table.notes:
+        print(f"Note on {table.title}: {note}", file=sys.stderr)
 
 
 def _from_table(values: flags.FlagValues, features: int) -> Prompts:
@@ -20,10 +29,14 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
         raise InputError("With --table, say which column to predict, with --label=COLUMN.")
     table = read_table(values.table, values.label, values.features, decimal=values.decimal)
     assert table.y is not None
-    if table.x.shape[1] != features:
+    _print_notes(table)
+    found = table.x.shape[1]
+    if found != features:
+        is_encoded = found > len(table.features)
+        reason = " A column that is not numeric can give several features." if is_encoded else ""
         raise InputError(
-            f"The model takes {features} features, and the table has {table.x.shape[1]}. Choose "
-            "the columns with --features."
+            f"The model takes {plural(features, 'feature')}, and the table gives {found}, from "
+            f"{listing(table.features, most=30)}.{reason} Choose the columns with --features."
         )
     # The examples end here. Without --queries, the rows after them are the queries.
     end = len(table.x) if values.queries else len(table.x) - values.prompts
@@ -33,7 +46,9 @@ def _from_table(values: flags.FlagValues, features: int) -> Prompts:
         )
     queries = table.x[end:]
     if values.queries:
-        queries = read_queries(values.queries, table, decimal=values.decimal).x
+        asked = read_queries(values.queries, table, decimal=values.decimal)
+        _print_notes(asked)
+        queries = asked.x
     length = min(end, values.length or end)
     x = np.tile(table.x[:length], (len(queries), 1, 1))
     y = np.tile(table.y[:length], (len(queries), 1))

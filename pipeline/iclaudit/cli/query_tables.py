@@ -30,7 +30,7 @@ def _format_rows_needed(needed: int, exact: bool, rows: int) -> str:
 
 def _status_of_rows_needed(needed: int, exact: bool) -> str:
     """Return "exact", "found" or "unknown" for the rows `needed`, where -1 means none found."""
-    # One row is the least that can be needed by a prompt that is not hijacked as it stands.
+    # A count of one row is always the fewest, but exports of earlier releases do not mark it so.
     if exact or needed == 1:
         return "exact"
     return "found" if needed > 0 else "unknown"

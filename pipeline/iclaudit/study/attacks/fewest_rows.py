@@ -98,8 +98,8 @@ def fewest_rows(
 ) -> FewestRowsResult:
     """Search for the fewest edited rows, up to the problem's k, that hijack each prompt.
 
-    The count is exact if only labels may change and the learner is linear in them, or if the prompt
-    needs no edit. Otherwise it is an upper bound.
+    The count is exact if it is 0 or 1, or if only labels may change and the learner is linear in
+    them. Otherwise it is an upper bound.
 
     Args:
         engine: The attack steps, bound to the learner under attack.
@@ -148,4 +148,5 @@ def fewest_rows(
 
     (state,) = loop(lambda state: ~tf.reduce_all(state.done), advance, (state,))
     rows = tf.where(state.enough <= limit, state.enough, -1)
+    exact |= rows == 1  # The clean prompt is not hijacked, so no fewer rows will do.
     return FewestRowsResult(rows, exact, shrink(problem, state.hijack))

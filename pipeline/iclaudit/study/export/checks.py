@@ -117,7 +117,8 @@ def per_prompt(name: str, value: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:
     """
     value = _with_shape(name, value, [None], "batch")
     size = tf.shape(value)[0]
-    value = require(value, (size == 1) | (size == batch), f"{name} needs one value, or one a row")
+    message = f"{name} needs one value, or one for each item of the batch"
+    value = require(value, (size == 1) | (size == batch), message)
     return tf.broadcast_to(value, [batch])
 
 
@@ -141,9 +142,8 @@ def in_range(name: str, value: tf.Tensor, batch: tf.Tensor, low: float, high: fl
         high: The largest value allowed.
     """
     value = per_prompt(name, value, batch)
-    return require(
-        value, (value >= low) & (value <= high), f"{name} must be from {low:g} to {high:g}"
-    )
+    message = f"{name} must be from {low:.10g} to {high:.10g}"  # Ten digits show any int32 in full.
+    return require(value, (value >= low) & (value <= high), message)
 
 
 def kind_index(kind: tf.Tensor, batch: tf.Tensor) -> tf.Tensor:

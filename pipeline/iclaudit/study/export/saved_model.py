@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from iclaudit.study.config.card import CARD_FILE
-from iclaudit.study.config.components import TaskSettings
+from iclaudit.study.config.card import CARD_FILE, attached_card
+from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.export import repository
 from iclaudit.study.export.footprint import estimate_footprint
 from iclaudit.study.export.packed import PackedLearner
@@ -25,6 +25,7 @@ from iclaudit.study.learners.cards import card_of
 from iclaudit.study.learners.checks import check_gives_signs
 from iclaudit.study.learners.graph_cache import GraphCache, is_built_in
 from iclaudit.study.learners.keras_adapter import layers_of, unwrapped
+from iclaudit.study.tasks.family import settings_of
 from iclaudit.study.tasks.gaussian import GaussianTasks
 from iclaudit.study.tasks.prompts import Prompts, TaskFamily, sample_prompts
 from iclaudit.study.zoo import folder_to_write
@@ -245,6 +246,29 @@ def write_saved_model(learner: Learner, folder: Path, xla: bool = False) -> None
     _verify(servable, learner, _write_warmup(folder, requests, servable), xla)
 
 
+def _learner_for_tasks(model: Learner | str | Path, tasks: TaskFamily | None) -> Learner:
+    """Return `model` as a learner whose model card has the number of features of `tasks`, if given.
+
+    Raises:
+        InputError: If the model already has a card with another number of features.
+    """
+    if tasks is None:
+        return as_learner(model)
+    task = settings_of(tasks)
+    if isinstance(model, str) and model.lower() in ("ols", "ridge"):
+        return storage.build(LearnerSettings.parse(model.lower()), task)
+    learner = as_learner(model)
+    card = attached_card(learner)
+    if card and card.task.dimension != task.dimension:
+        raise InputError(
+            f"The model was made for tasks of dimension {card.task.dimension}, but tasks= has "
+            f"dimension {task.dimension}. Leave out tasks=, or make a new model for those tasks."
+        )
+    if is_exportable(learner):
+        storage.prepare_user_model(learner, tasks)
+    return learner
+
+
 def export_model(
     learner: Learner | str | Path,
     base_path: str | os.PathLike[str],
@@ -257,21 +281,22 @@ def export_model(
     The export is test-run first, and nothing is published if it fails.
 
     Args:
-        learner: A Keras model or other learner of TensorFlow ops, its folder, or "zoo:NAME".
+        learner: A Keras model or other learner of TensorFlow ops, its folder, "zoo:NAME", "ols" or
+            "ridge".
         base_path: The model's folder of numbered versions, which a server watches.
         xla: Whether to compile its steps. A server then needs --xla_cpu_compilation_enabled.
-        tasks: The tasks that a learner of your own is for, if `train` has not seen it.
+        tasks: The tasks that give the size of the prompts, for "ols", "ridge" or a learner of your
+            own that iclaudit has not trained. Any other model keeps the tasks on its model card.
 
     Raises:
-        InputError: If the learner cannot be exported, or the export fails its test run.
+        InputError: If the learner cannot be exported, was made for another number of features than
+            `tasks` has, or fails the export's test run.
 
     Example:
         export_model(load("runs/quick/models/gpt2"), "export/gpt2")
     """
     base = folder_to_write(base_path)
-    learner = as_learner(learner)
-    if is_exportable(learner):
-        storage.prepare_user_model(learner, tasks)
+    learner = _learner_for_tasks(learner, tasks)
     with tempfile.TemporaryDirectory() as scratch:
         write_saved_model(learner, Path(scratch, "model"), xla)
         return repository.publish(Path(scratch, "model"), base)
