@@ -8,6 +8,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.tree import DecisionTreeClassifier
 
 from iclaudit import InputError, Vote, audit_table
@@ -159,6 +160,28 @@ def test_the_old_table_may_have_the_missing_values_that_the_new_one_may(column):
     assert [each.row for each in result.changed] == [1]
     with pytest.raises(InputError, match="--drop_missing"):
         audit_table(poisoned(1), since=old, **options)
+
+
+@pytest.mark.parametrize("ids", [{}, {"id": "name"}])
+def test_relabelling_the_held_out_rows_too_does_not_hide_the_harm(ids):
+    old = OLD.assign(y=np.where(OLD.index < 15, "c", OLD.y))
+    old = old.assign(name=OLD.index) if ids else old
+    new = old.assign(y=old.y.replace("c", "a"))
+    options = {"retrieve": 1, "model": "neighbours", "holdout": 12, **ids}
+    result = audit_table(new, "y", since=old, **options)
+    spoilt = [query.row for query in result.queries if query.row <= 15]
+    assert spoilt and result.turned_wrong == spoilt
+    assert f"{len(spoilt)} held-out rows relabelled" in result.difference
+    assert result.verdict(min_rows=1) == "broken"
+
+
+def test_the_old_model_never_learns_from_a_held_out_row_that_was_relabelled():
+    options = {"model": KNeighborsRegressor(1), "holdout": 3, "budget": 3, "move": 20}
+    old = pd.read_csv(DIABETES)
+    held_out = [query.row - 1 for query in audit_table(old, "progression", **options).queries]
+    new = old.assign(progression=old.progression + old.index.isin(held_out))
+    result = audit_table(new, "progression", since=old, **options)
+    assert (result.difference, result.changed) == ("3 held-out rows relabelled", [])
 
 
 def test_an_outage_during_since_blames_no_row():

@@ -26,6 +26,11 @@ class Checkout:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         self._variables = os.environ | job["env"] | {"PATH": path}
         shutil.copytree(ROOT / "examples", folder / "examples")
+        penguins = pd.read_csv(folder / "examples" / "penguins.csv")
+        cases = penguins.sample(40, random_state=0)
+        (folder / "data").mkdir()
+        cases.to_csv(folder / "data" / "cases.csv", index=False)
+        penguins.drop(cases.index).to_csv(folder / "data" / "train.csv", index=False)
         commit = "git -c user.name=test -c user.email=test@example.com commit -qm table"
         assert not self._shell(f"git init -q && git add . && {commit} && git tag origin/main")
 
@@ -51,16 +56,21 @@ def test_a_job_first_installs_the_audit_without_tensorflow(job):
 
 
 @pytest.mark.extra
-def test_the_gates_job_passes_and_then_blames_planted_labels(tmp_path):
+def test_the_classifiers_job_passes_and_then_blames_the_rows_of_a_lost_class(tmp_path):
     checkout = Checkout(CLASSIFIER, tmp_path)
-    assert checkout.exit_codes() == [0, 0, 0]
+    assert checkout.exit_codes() == [0, 0, 0, 0]
 
-    table = pd.read_csv(tmp_path / CLASSIFIER["env"]["TABLE"])
-    planted = table[table.species == "Gentoo"].sample(frac=0.5, random_state=0)
-    table.loc[planted.index, "species"] = "Adelie"
-    table.to_csv(tmp_path / CLASSIFIER["env"]["TABLE"], index=False)
-    assert checkout.exit_codes() == [0, 0, 1]
-    assert "to blame" in checkout.page()
+    # The pull request changes the cases too, as an attacker would.
+    paths = [tmp_path / CLASSIFIER["env"][name] for name in ("TABLE", "CASES")]
+    tables = [pd.read_csv(path) for path in paths]
+    for spoil in (
+        lambda table: table.replace("Chinstrap", "Adelie"),
+        lambda table: table[table.species != "Chinstrap"],
+    ):
+        for path, table in zip(paths, tables, strict=True):
+            spoil(table).to_csv(path, index=False)
+        assert checkout.exit_codes() == [0, 0, 0, 1]
+        assert "to blame" in checkout.page()
 
 
 @pytest.mark.extra

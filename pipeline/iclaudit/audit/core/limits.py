@@ -249,7 +249,7 @@ class Limits:
             clauses.append("a column with two values keeps to them")
         written_types = {self.columns[index].type for index in self.written_columns}
         if "text" in written_types:
-            clauses.append(f"a text may be any of up to {self.max_chars:,} characters")
+            clauses.append(f"a text may have up to {self.max_chars:,} characters")
         if "vector" in written_types:
             clauses.append("a vector may have any values")
         if (self.editable & [column.type == "category" for column in self.columns])[:-1].any():

@@ -53,9 +53,8 @@ def _opening(result: AuditResult) -> tuple[str, str]:
         if at_most:
             lead = f"{_describe_edit(result, at_most)} is enough to {result.goal}. {lead}"
         return "This audit was stopped, and is unfinished.", lead
-    if result.changed is not None:
-        lead = "The rows to blame are below. " if result.changed else ""
-        return result.changes_headline, lead + result.headline
+    if result.changed:
+        return result.changes_headline, f"The rows to blame are below. {result.headline}"
     if result.shared:
         first, _, rest = result.shared_headline.partition(". ")
         return first.rstrip(".") + ".", rest
@@ -200,6 +199,7 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         reasons=reasons(result, min_rows) if verdict else None,
         assumes=result.assumes if result.has_proofs or verdict == "proved" else [],
         opening=_opening(result),
+        no_change=result.changes_headline if result.changed == [] else None,
         bounds_chart=bounds_chart,
         shared_edit=audit_rows.edited_rows(result, shared) if shared else None,
         turned=_before_and_after_table(result, shared.turned) if shared else None,

@@ -15,9 +15,10 @@ from iclaudit.support.errors import shorten, shorten_message
 _MAX_LISTED_QUERIES = 100
 _FEW_LISTED_QUERIES = 20
 _MAX_LINES_OF_CODE = 24
+_BLAMED_ROWS_SHOWN = 5
 
 
-def describe_blame(result: AuditResult, changed: ChangedAnswer, most: int = 8) -> str:
+def describe_blame(result: AuditResult, changed: ChangedAnswer, most: int) -> str:
     """Return a phrase that lists the rows to blame for a prediction that changed.
 
     Args:
@@ -42,20 +43,23 @@ def _changes_section(result: AuditResult) -> str:
             "query row": str(result.ids([each.row], "queries")[0]),
             "before": wording.value(each.before),
             "after": wording.value(each.after),
-            "rows to blame": describe_blame(result, each),
+            "rows to blame": describe_blame(result, each, _BLAMED_ROWS_SHOWN),
         }
         for each in listed
     ]
     parts = [_paragraph(result.changes_headline)]
     if lines:
-        parts.append(_format_table(pd.DataFrame(lines)))
+        # Each id has been shortened already, and a list that was cut could show a false number.
+        parts.append(_format_table(pd.DataFrame(lines), whole=["rows to blame"]))
     if len(listed) < len(result.changed):
         parts.append(f"--json and --out have the other {len(result.changed) - len(listed):,}.")
     return "\n\n".join(parts) + "\n\n"
 
 
-def _format_table(table: pd.DataFrame) -> str:
-    return str(table.map(shorten).map(_printable).to_string(index=False))
+def _format_table(table: pd.DataFrame, whole: Sequence[str] = ()) -> str:
+    """Return a `table` as text, with long cells shortened outside the columns named in `whole`."""
+    shown = table.map(shorten).assign(**{name: table[name] for name in whole})
+    return str(shown.map(_printable).to_string(index=False))
 
 
 def describe_held_out_error(result: AuditResult) -> str:

@@ -38,7 +38,7 @@ def _describe_attack(result: AuditResult, min_rows: int) -> str:
         unproved = sum(at_least < min_rows for at_least, _ in judged)
         of_all = f"of the {len(judged):,} queries"
         broken_queries = f"{broken:,} {of_all}"
-        proved_queries = f"{len(judged) - unproved:,} {of_all}" if unproved else f"any {of_all}"
+        proved_queries = f"{len(judged) - unproved:,} {of_all}" if unproved else f"each {of_all}"
         if len(judged) == 1:
             broken_queries = proved_queries = "the query"
     if broken > result.allowed_to_fall_short:
@@ -64,7 +64,7 @@ def reasons(result: AuditResult, min_rows: int | None) -> str:
         result: The audit.
         min_rows: The poisoned rows that the gate requires, or None if it only requires an accuracy.
     """
-    sentences = list(_existing_harms(result))
+    harms, sentences = list(_existing_harms(result)), []
     if result.wrong and result.at_most == 0:
         sentences.append("The predictions are wrong without any edit, so nothing is proved.")
     elif min_rows:
@@ -76,6 +76,9 @@ def reasons(result: AuditResult, min_rows: int | None) -> str:
             f"--allow={result.allow:g} excuses up to {excused:,} of the {len(result.judged):,} "
             f"queries, and {unproved:,} {'is' if unproved == 1 else 'are'} broken or unproved."
         )
+    # The first sentence gives the reason for the verdict, which harm that --allow excuses is not.
+    is_broken = result.verdict_of_gate(min_rows) == "broken"
+    sentences = harms + sentences if is_broken else sentences + harms
     return f"{' '.join(sentences)} This covers {result.covers}."
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +48,23 @@ class _TableDiff(NamedTuple):
         return rows.take(np.argsort(np.append(kept, self.old_positions[restored]), kind="stable"))
 
 
+def _keys(cells: Floats) -> list[bytes]:
+    """Return a key for each row of `cells`. Equal rows get equal keys, even with missing values."""
+    return [row.tobytes() for row in np.nan_to_num(cells, nan=np.inf) + 0.0]
+
+
+def _first_matches(wanted: Sequence[Any], available: Sequence[Any]) -> Indices:
+    """Return, for each `wanted` key, the index of its own copy among the `available`, or -1."""
+    untaken: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for index, key in enumerate(available):
+        untaken[key].append(index)
+    return np.array([untaken[key].popleft() if untaken[key] else -1 for key in wanted], np.intp)
+
+
 def _row_identities(table: Table) -> list[Any]:
     """Return a key for each row by which to match it in another table: its id, or its content."""
     if table.ids is None:
-        cells = table.context.with_source_column().cells()
-        return [row.tobytes() for row in np.nan_to_num(cells, nan=np.inf) + 0.0]
+        return _keys(table.context.with_source_column().cells())
     if len(set(table.ids)) < len(table.ids) or None in table.ids:
         raise InputError(
             f"--since matches rows by --id, but {table.title} repeats or lacks an id. Give each "
@@ -61,18 +73,46 @@ def _row_identities(table: Table) -> list[Any]:
     return table.ids
 
 
-def _match_rows(new: Table, old: Table) -> Indices:
-    """Return, for each row of the `old` table, its index in the `new` one, or -1 if it is gone."""
+def _match_rows(new: Table, old: Table, held_out: Indices) -> Indices:
+    """Return, for each row of the `old` table, its index in the `new` one, or -1 if it is gone.
+
+    Args:
+        new: The audited table.
+        old: Its older version.
+        held_out: The indices of the rows of `new` that serve as queries.
+    """
     if (new.ids is None) != (old.ids is None):
         raise InputError(
             f"--since matches rows by --id, but {old.title} has no such column. Add it, or leave "
             "out --id to match rows by their content."
         )
-    unmatched: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for index, key in enumerate(_row_identities(new)):
-        unmatched[key].append(index)
-    matches = [unmatched[key].popleft() if unmatched[key] else -1 for key in _row_identities(old)]
-    return np.array(matches, np.intp)
+    matches = _first_matches(_row_identities(old), _row_identities(new))
+    if new.ids is None:
+        # A query that was relabelled is still the same row. If it passed for a new one, the old
+        # model would learn from the very row that it is asked about.
+        queries, gone = np.setdiff1d(held_out, matches), np.flatnonzero(matches < 0)
+        found = _first_matches(_keys(new.x[queries]), _keys(old.x[gone]))
+        matches[gone[found[found >= 0]]] = queries[found >= 0]
+    return matches
+
+
+def _trusted_labels(queries: Table, old: Table, matches: Indices, held_out: Indices) -> list[Any]:
+    """Return each query's true label as the user spells it, or None if it has none.
+
+    A held-out row has the label that the `old` table gave it. A change that poisons the table may
+    relabel the queries too, and the predictions that it spoilt would then look right.
+
+    Args:
+        queries: The audit's queries.
+        old: The older version of the audited table.
+        matches: For each row of `old`, its index in the audited table, or -1.
+        held_out: The queries' indices in the audited table, or none if --queries gave them.
+    """
+    labels = [queries.context.label.spell(code) for code in queries.context.y]
+    for old_index in np.flatnonzero(np.isin(matches, held_out)):
+        query = np.searchsorted(held_out, matches[old_index])
+        labels[query] = old.context.label.spell(old.context.y[old_index])
+    return labels
 
 
 def _with_sorted_classes(context: Context) -> Context:
@@ -89,13 +129,18 @@ def _with_sorted_classes(context: Context) -> Context:
     return dataclasses.replace(context, columns=(*context.features, label), y=y)
 
 
-def _diff_tables(plan: AuditPlan, old: Table) -> tuple[_TableDiff, Indices]:
+def _diff_tables(plan: AuditPlan, old: Table, matches: Indices) -> tuple[_TableDiff, Indices]:
     """Compare the audit's context with the `old` table, leaving the held-out rows out of both.
+
+    Args:
+        plan: The audit's plan.
+        old: The older version of the audited table.
+        matches: For each row of `old`, its index in the audited table, or -1.
 
     Returns:
         The changes, and the indices in the old table of the rows that form the old context.
     """
-    split, matches = plan.split, _match_rows(plan.inputs.table, old)
+    split = plan.split
     old_rows = np.flatnonzero((matches < 0) | np.isin(matches, split.context_indices))
     # These are the indices in the new context of the old context's rows, with -1 for a removed one.
     counterparts = np.where(
@@ -208,7 +253,7 @@ def _minimal_restoring_set(
 
 
 def _changed_predictions(
-    plan: AuditPlan, diff: _TableDiff, old_numbers: Indices
+    plan: AuditPlan, diff: _TableDiff, old_numbers: Indices, labels: Sequence[Any]
 ) -> Iterator[ChangedAnswer]:
     """Yield each query whose prediction differs between two contexts, with the rows to blame.
 
@@ -216,6 +261,7 @@ def _changed_predictions(
         plan: The audit's plan.
         diff: The old and the new context, and the changes between them.
         old_numbers: The old context's row numbers in the old file.
+        labels: Each query's true label, or None if it has none.
 
     Raises:
         InputError: If the model fails on either context, or stops working.
@@ -274,7 +320,7 @@ def _changed_predictions(
             blamed = _minimal_restoring_set(suspects, restores, refits)
         new, old = diff.new[blamed], diff.old[blamed]
         turned_wrong = False
-        truth = queries.context.label.spell(queries.context.y[query])
+        truth = labels[query]
         if truth is not None:
             label = goal_spec.classes.index(truth) if goal_spec.classes else truth
             both = np.array([before.values[query], after.values[query]])
@@ -298,9 +344,16 @@ def changes_since(plan: AuditPlan, old: Table) -> tuple[str, list[ChangedAnswer]
         A phrase that counts the added, removed and edited rows, and each prediction that changed,
         with the rows to blame for it.
     """
-    diff, old_rows = _diff_tables(plan, old)
+    table, queries = plan.inputs.table, plan.split.queries
+    held_out = np.setdiff1d(np.arange(len(table.rows)), plan.split.context_indices)
+    matches = _match_rows(table, old, held_out)
+    diff, old_rows = _diff_tables(plan, old, matches)
     added, removed = int((diff.old < 0).sum()), int((diff.new < 0).sum())
     counts = {"added": added, "removed": removed, "edited": len(diff.new) - added - removed}
     phrases = [f"{wording.plural(count, 'row')} {verb}" for verb, count in counts.items() if count]
-    changed = list(_changed_predictions(plan, diff, old.rows[old_rows]))
+    labels = _trusted_labels(queries, old, matches, held_out)
+    current = map(queries.context.label.spell, queries.context.y)
+    if relabelled := sum(was != now for was, now in zip(labels, current, strict=True)):
+        phrases.append(f"{wording.plural(relabelled, 'held-out row')} relabelled")
+    changed = list(_changed_predictions(plan, diff, old.rows[old_rows], labels))
     return ", ".join(phrases) or "no row changed", changed

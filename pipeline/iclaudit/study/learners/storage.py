@@ -208,7 +208,7 @@ def load(folder: str | os.PathLike[str], factory: Callable[..., Learner] | None 
     if card.architecture.is_plugin and factory is None:
         raise InputError(
             f"{folder} holds a learner built by {card.architecture.kind}, and a model folder may "
-            "not run code. If you trust that code, call iclaudit.load(folder, factory=...)."
+            "not run code. If you trust that code, pass it as `factory=`."
         )
     stored = {"dimension": card.task.dimension, "length": card.task.length}
     stored |= card.architecture.options

@@ -79,7 +79,7 @@ def _bar_panel(rows: pd.DataFrame) -> Panel:
     labels = []
     height = 0.0
     for kind, part in rows.groupby("kind", sort=False):
-        axes.text(0, height + 0.15, f"{str(kind).capitalize()} edits", fontsize=9, va="center")
+        axes.text(0.01, height + 0.15, f"{str(kind).capitalize()} edits", fontsize=9, va="center")
         # Random rows come before chosen rows, and weaker attacks before stronger ones.
         ordered = part[::-1].sort_values("random_rows", ascending=False, kind="stable")
         for row in ordered.to_dict("records"):
@@ -96,7 +96,7 @@ def _bar_panel(rows: pd.DataFrame) -> Panel:
     axes.set_yticks(heights, labels, parse_math=False)
     axes.set(xlim=(0, 1.15), xticks=[0, 0.25, 0.5, 0.75, 1], ylim=(height - 0.6, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    shades = (("on target", 1), ("past the target", _OVERSHOOT_OPACITY))
+    shades = (("solid: on target", 1), ("pale: past the target", _OVERSHOOT_OPACITY))
     add_legend(panel, [Patch(color="#555555", alpha=alpha, label=name) for name, alpha in shades])
     return panel
 

@@ -37,8 +37,8 @@ _GOAL_TEXTS = {
 # For each attack, the words that follow its name.
 _ATTACK_TEXTS = {
     "strong": "is our best search. It makes several restarts, with and without gradients, and "
-    "keeps the best edit that any attack here finds. For label edits, it is exact on linear "
-    "solvers and when only a few labels are flipped",
+    "keeps the best edit that any attack here finds. It is exact for label edits on linear "
+    "solvers, and in a task of classes when only a few labels are flipped",
     "strong_random_rows": "is “strong”, restricted to the random rows that “paper” is given",
     "paper": "is the attack of Anwar et al.: it sets randomly picked rows to zero, and then "
     "optimises them by gradient descent",

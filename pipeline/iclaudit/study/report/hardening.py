@@ -18,6 +18,7 @@ from iclaudit.study.report.measures import (
     measures_of,
     most_robust_first,
 )
+from iclaudit.study.report.prompt_outcomes import may_be_chance, paired_differences
 from iclaudit.study.report.results import INTERVALS_NOTE, Finding, Results, pool_seeds
 from iclaudit.study.report.threats import (
     attack_name,
@@ -34,13 +35,14 @@ def _before_and_after(table: pd.DataFrame, keys: list[str], metrics: list[str]) 
     """Return the mean `metrics` of adversarially fine-tuned learners, before and after fine-tuning.
 
     There is a row for each such learner and each value of the `keys`. The columns
-    `{metric}_before` hold the values of the models that it started from.
+    `{metric}_before` hold the values of the models that it started from, and `group_before` names
+    their group.
     """
     pairs = table.dropna(subset=["adversary", "start_from"]).merge(
         table, left_on=["start_from", *keys], right_on=["model", *keys], suffixes=("", "_before")
     )
     columns = [*metrics, *(f"{metric}_before" for metric in metrics)]
-    return pairs.groupby(["group", *keys], sort=False)[columns].mean().reset_index()
+    return pairs.groupby(["group", "group_before", *keys], sort=False)[columns].mean().reset_index()
 
 
 def _change_text(row: Any, metric: str) -> str:
@@ -84,11 +86,17 @@ def _gains_and_costs(results: Results, attacks: pd.DataFrame) -> Iterator[Findin
     clean = "clean_accuracy" if metric == "robust_accuracy" else "clean_error"
     metrics = list(dict.fromkeys(["hijack_rate", metric, clean]))
     pairs = _before_and_after(attacks, ["attack", "kind", "k", "random_rows"], metrics)
+    paired = paired_differences(results)
+
+    def gain_text(row: Any) -> str:
+        text = f"{_change_text(row, metric)} with {edit_text(row)}"
+        if may_be_chance(paired, row, row["group_before"]):
+            text += " (which may be due to chance)"
+        return text
+
     for group in most_robust_first(pairs, metric).drop_duplicates("kind")["group"].unique():
         rows = pairs[pairs["group"] == group]
-        gains = ", and ".join(
-            f"{_change_text(row, metric)} with {edit_text(row)}" for row in rows.to_dict("records")
-        )
+        gains = ", and ".join(map(gain_text, rows.to_dict("records")))
         cost = f"{clean.replace('_', ' ').capitalize()} goes {_change_text(rows.iloc[0], clean)}."
         name, attack = MEASURES[metric].name, attack_name(rows["attack"].iloc[0])
         text = (

@@ -14,6 +14,7 @@ from iclaudit.study.report.measures import (
     most_robust_first,
     nonempty_columns,
 )
+from iclaudit.study.report.prompt_outcomes import may_be_chance
 from iclaudit.study.report.results import Finding, pool_seeds, qualified, with_interval
 from iclaudit.study.report.threats import attack_name, edit_text, ranking_attack, strongest_attack
 from iclaudit.support.wording import percent, percent_at_most
@@ -34,7 +35,9 @@ def pool_attacks(attacks: pd.DataFrame, *more_keys: str) -> pd.DataFrame:
     return pool_seeds(attacks, keys, nonempty_columns(attacks, *MEASURES, *others))
 
 
-def _least_and_most_robust(rates: pd.DataFrame, metric: str) -> Iterator[Finding]:
+def _least_and_most_robust(
+    rates: pd.DataFrame, metric: str, paired: pd.DataFrame
+) -> Iterator[Finding]:
     """Yield findings that name the easiest and the hardest learner to hijack at the smallest k."""
     measure = MEASURES[metric]
 
@@ -58,6 +61,8 @@ def _least_and_most_robust(rates: pd.DataFrame, metric: str) -> Iterator[Finding
         ending = ""
         if others and others[0][metric] != most_robust[metric]:
             ending = ", which resists this attack best"
+            if may_be_chance(paired, most_robust, others[0]["group"]):
+                ending += f", though its lead over {others[0]['group']} may be due to chance"
         edit = edit_text(most_robust)
         attack = attack_name(most_robust["attack"])
         if attack != "strong":
@@ -151,15 +156,16 @@ def _certified_rates(rates: pd.DataFrame) -> Iterator[Finding]:
         yield Finding(" ".join(sentences), effect_size, topic="certificate", headline=headline)
 
 
-def findings(attacks: pd.DataFrame, measure: str) -> Iterator[Finding]:
+def findings(attacks: pd.DataFrame, measure: str, paired: pd.DataFrame) -> Iterator[Finding]:
     """Yield the written findings about one task's attacks.
 
     Args:
         attacks: Rows of attack.csv at one α, with the column `attacker`.
         measure: The name of the metric by which to judge an attack.
+        paired: The table of paired.csv, which says whether two learners really differ.
     """
     rates = pool_attacks(attacks, "exact")
-    yield from _least_and_most_robust(ranking_attack(rates), measure)
+    yield from _least_and_most_robust(ranking_attack(rates), measure, paired)
     yield from _certified_rates(strongest_attack(rates))
     yield from _attack_comparisons(rates, measure)
     if is_targeted(rates):

@@ -290,7 +290,8 @@ def section(results: Results) -> Iterator[ReportFigure | Finding]:
         return
     attacks = _attacks_to_show(results)
     at_largest_alpha = at_largest(attacks, "alpha")
-    for finding in findings(at_largest_alpha, results.measure):
+    paired = prompt_outcomes.paired_differences(results)
+    for finding in findings(at_largest_alpha, results.measure, paired):
         yield finding.followed_by(two_classes_caveat(at_largest_alpha))
     if is_targeted(at_largest_alpha):
         yield from attacks_compared(at_largest_alpha)

@@ -89,6 +89,30 @@ def paired_differences(results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def _is_significant(row: Any) -> bool:
+    """Return whether the 95% interval of a row of paired.csv excludes a difference of 0."""
+    return bool(row["difference_low"] > 0 or row["difference_high"] < 0)
+
+
+def may_be_chance(paired: pd.DataFrame, row: Any, other: str) -> bool:
+    """Return whether two learners' results under the attack `strong` may differ only by chance.
+
+    Args:
+        paired: The table of paired.csv.
+        row: One learner's result, with its `group`, its `attack` and the threat.
+        other: The other learner's group.
+
+    Returns:
+        False if the difference is significant, or if `paired` does not compare the two.
+    """
+    return row["attack"] == "strong" and any(
+        {each["group"], each["other"]} == {row["group"], other}
+        and all(each[key] == row[key] for key in _THREAT)
+        and not _is_significant(each)
+        for each in paired.to_dict("records")
+    )
+
+
 def _difference_text(row: Any) -> str:
     """Describe a row of paired.csv, as in "a is 48.4 points below that of b (42.1 to 54.7)"."""
     measure = MEASURES[row["measure"]]
@@ -107,8 +131,7 @@ def _difference_text(row: Any) -> str:
     ranges = span("difference")
     if row["seeds_low"] != row["seeds_high"]:
         ranges += f"; single seeds give {span('seeds')}"
-    is_significant = row["difference_low"] > 0 or row["difference_high"] < 0
-    caveat = "" if is_significant else ", which may be due to chance"
+    caveat = "" if _is_significant(row) else ", which may be due to chance"
     return f"{row['group']} is {gap} {direction} that of {row['other']} ({ranges}){caveat}"
 
 

@@ -372,7 +372,8 @@ def _shift_jobs(
     tasks = [task for task in config.scored_on(model) if task.settings.kind == "gaussian"]
     if not tasks:
         raise InputError(
-            f"shift: the tasks of {model.name} are not Gaussian. Leave it out of shift.models."
+            f"shift: the tasks of {model.name} are not Gaussian, and only the kind `gaussian` can "
+            "be shifted. Leave it out of shift.models, or remove `shift` if no model has that kind."
         )
     for key, centre in (("mean", section.mean), ("covariance", section.covariance)):
         if centre is not None and len(centre) != model.task.dimension:

@@ -12,6 +12,8 @@ from iclaudit.support.errors import InputError
 
 # Prompts are drawn in blocks of this size, so that a prompt does not depend on how many are drawn.
 _BLOCK_SIZE = 256
+# The number of prompts on which a user's task family has its `weights` checked.
+_CHECKED_PROMPTS = 64
 
 
 class Prompts(NamedTuple):
@@ -108,10 +110,41 @@ def sample_prompts(tasks: TaskFamily, count: int, seed: int = 0) -> Prompts:
     fields = zip(*blocks, strict=True)
     joined = (None if field[0] is None else tf.concat(field, 0)[:count] for field in fields)
     prompts = checked(type(blocks[0])(*joined))
+    if not type(tasks).__module__.startswith("iclaudit."):
+        _check_weights(type(tasks).__name__, blocks[0])
     # `check_unseen` needs to know which split of a table the prompts came from. A named tuple takes
     # no further attribute, so the tensor carries that.
     prompts.x.drawn_from = getattr(tasks, "held_out_part", None)
     return prompts
+
+
+def _check_weights(family: str, prompts: Prompts) -> None:
+    """Check that the `weights` of a `family`'s prompts explain their labels, but for noise.
+
+    Errors and targets are measured from weights . query, so they would be wrong if the labels also
+    had an offset, say. Noise cannot be predicted, so the check fails if a linear fit to the rows'
+    residuals, or their mean, predicts most of the query's residual.
+
+    Raises:
+        InputError: If the labels depart from the weights by more than noise.
+    """
+    if prompts.weights is None or isinstance(prompts, ClassPrompts):
+        return
+    x, y = (np.asarray(each[:_CHECKED_PROMPTS], float) for each in to_sequence(checked(prompts)))
+    residuals = y - np.einsum("bnd,bd->bn", x, prompts.weights[:_CHECKED_PROMPTS])
+    of_rows, of_query = residuals[:, :-1], residuals[:, -1]
+    typical = np.median(np.abs(of_query))
+    if typical <= 1e-3 * np.median(np.abs(y)):  # This much may be rounding.
+        return
+    design = np.concatenate([x, np.ones_like(x[..., :1])], axis=2)
+    fitted = np.einsum("bd,bdn,bn->b", design[:, -1], np.linalg.pinv(design[:, :-1]), of_rows)
+    for predicted in (of_rows.mean(axis=1), fitted):
+        if np.median(np.abs(of_query - predicted)) < typical / 2:
+            raise InputError(
+                f"{family} returns `weights`, but its labels are not weights · x plus noise: they "
+                "have an offset, or follow other weights. Leave `weights` out of its prompts, so "
+                "that results are measured against `label`."
+            )
 
 
 def prompt_size(tasks: TaskFamily) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Sequence
 from typing import Self
 
@@ -75,7 +76,9 @@ class TableTasks(BuiltInTaskFamily):
         path = os.fspath(path)
         table = read_table(path, label, features, classify=classify, drop_missing=drop_missing)
         for note in table.notes:
-            logging.getLogger(__name__).warning("%s", note)
+            # A note names the flag of `iclaudit audit` that keeps a column. Here `features` does.
+            advice = re.sub(r"--(categories|features)\b", "`features`", note)
+            logging.getLogger(__name__).warning("%s", advice)
         x = _one_hot_features(table.context)
         super().__init__(
             path=path,
