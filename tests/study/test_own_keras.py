@@ -244,6 +244,23 @@ def test_any_model_is_exported(make, name, policy, tasks, prompts, tmp_path):
     np.testing.assert_allclose(served, expected, atol=1e-4 if name == "float32" else 0.05)
 
 
+@pytest.mark.extra
+@pytest.mark.parametrize("recurrent", [layers.GRU, layers.LSTM])
+def test_a_recurrent_model_is_exported(recurrent, tasks, prompts, tmp_path):
+    class Recurrent(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = recurrent(3)
+
+        def call(self, x, y, query):
+            return ops.sum(self.rows(x * y[:, :, None]) * query, axis=1)
+
+    servable = Servable(iclaudit.export_model(model := Recurrent(), tmp_path, tasks=tasks))
+    inputs = {name: np.asarray(prompts._asdict()[name]) for name in ("x", "y", "query")}
+    served = servable.run("predict", inputs)["prediction"]
+    np.testing.assert_allclose(served, model(*prompts[:3]), atol=1e-4)
+
+
 @pytest.mark.parametrize("last", [tf.sigmoid, tf.nn.relu, tf.math.log_sigmoid])
 @pytest.mark.parametrize("count", [1, 16])
 def test_a_classifier_without_signs_is_refused(last, count):

@@ -297,3 +297,13 @@ def test_planning_has_its_figures_findings_and_laws():
     assert list(by_radius.data.examples_needed[:3]) == [11, 14, 19]
     assert beyond.text.endswith("up to 20 is enough once the radius reaches 4.")
     assert list(laws.laws_table(results).exponent) == pytest.approx([0.5, 2])
+
+
+@pytest.mark.parametrize(("high", "is_doubtful"), [(0.01, True), (-0.01, False)])
+def test_a_lead_is_doubted_only_if_its_own_paired_interval_holds_zero(high, is_doubtful):
+    threat = {"kind": "label", "k": 1, "random_rows": False}
+    pair = {"group": "a", "other": "b", "difference_low": -0.1, "difference_high": high}
+    paired = pd.DataFrame([pair | threat, pair | threat | {"k": 3, "difference_high": 1}])
+    result = {"group": "a", "attack": "strong", **threat}
+    assert prompt_outcomes.may_be_chance(paired, result, "b") == is_doubtful
+    assert not prompt_outcomes.may_be_chance(paired, result, "c")

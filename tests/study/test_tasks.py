@@ -111,3 +111,41 @@ def test_sizes_that_are_each_allowed_but_too_large_together_are_refused():
     ):
         with pytest.raises(iclaudit.InputError, match="the limit is 250,000,000"):
             refused()
+
+
+class WithExtraTerm:
+    """Linear tasks that give their weights, and whose labels add `term(x, weights, draws)`."""
+
+    def __init__(self, term):
+        self.term = term
+
+    def sample(self, seed, count):
+        random = np.random.default_rng(0)
+        x, weights = random.normal(size=(count, 11, 3)), random.normal(size=(count, 3))
+        y = np.einsum("bnd,bd->bn", x, weights) + self.term(
+            x, weights, random.normal(size=(count, 11))
+        )
+        x, y, weights = (tf.constant(each, tf.float32) for each in (x, y, weights))
+        return iclaudit.Prompts(x[:, :-1], y[:, :-1], x[:, -1], y[:, -1], weights)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, weights, draws: 3 + 0.1 * draws,
+        lambda x, weights, draws: draws[:, :1],
+        lambda x, weights, draws: np.einsum("bnd,bd->bn", x, weights),
+    ],
+    ids=["offset", "offset of each task", "other weights"],
+)
+def test_weights_that_do_not_give_the_labels_are_refused(term):
+    with pytest.raises(iclaudit.InputError, match="Leave `weights` out"):
+        iclaudit.sample_prompts(WithExtraTerm(term), 4)
+
+
+@pytest.mark.parametrize(
+    "noise", [np.zeros_like, np.positive, lambda z: z**3, lambda z: 10 * (z > 1) + 0.1 * z]
+)
+def test_noise_of_any_shape_is_allowed_beside_weights(noise):
+    prompts = iclaudit.sample_prompts(WithExtraTerm(lambda x, weights, draws: noise(draws)), 4)
+    assert prompts.weights.shape == (4, 3)
