@@ -72,9 +72,11 @@ def test_examples_run(page, smoke, language_url, tmp_path, monkeypatch, request)
         # Serving and converting are run by their own tests; here their flags must parse.
         endings = {
             "run": ["--dry_run"],
-            "query": [f"--server={address}", "--steps=20"],
+            "query": [f"--server={address}"],
             "audit": ["--holdout=1", "--budget=4"],
         }
+        if "--signature" in line:
+            endings["query"].append("--steps=20")
         if "--base_url" in line:
             endings["audit"] = [f"--base_url={language_url}", "--cache=none"]
         if words[:1] == ["iclaudit"] and words[1] in endings:

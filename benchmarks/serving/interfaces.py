@@ -41,13 +41,13 @@ def questions(learner, prompts, client):
         "attack",
         lambda: iclaudit.hijack(learner, prompts, Threat("label", 2), TARGET),
         lambda: client.attack(*arrays, TARGET, rows=2),
-        ["--rows=2"],
+        [f"--target={TARGET}", "--rows=2"],
     )
     yield (
         "robustness",
         lambda: iclaudit.rows_needed(learner, prompts, Threat("label", 3), TARGET, steps=200),
         lambda: client.robustness(*arrays, TARGET, max_rows=3, steps=200),
-        ["--max_rows=3", "--steps=200"],
+        [f"--target={TARGET}", "--max_rows=3", "--steps=200"],
     )
     yield (
         "shift",
@@ -65,7 +65,7 @@ def time_case(size, name, tasks, count):
         print(f"{size:6}{'export':11}{seconds(lambda: iclaudit.export_model(learner, base)):8.2f}")
         with served.serving(base) as server, Client(server.address, "default") as client:
             query = [sys.executable, "-m", "iclaudit", "query", f"--server={server.address}"]
-            query += [f"--prompts={count}", f"--length={tasks.length}", f"--target={TARGET}"]
+            query += [f"--prompts={count}", f"--length={tasks.length}"]
             for signature, in_python, over_grpc, flags in questions(learner, prompts, client):
                 times = [seconds(work) for work in (in_python, in_python, over_grpc)]
                 if flags is not None:

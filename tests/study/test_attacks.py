@@ -268,6 +268,17 @@ def test_exact_rows_needed_equal_brute_force(tasks, prompts):
     np.testing.assert_array_equal(searched.exact, np.isin(searched.rows_needed, [0, 1]))
 
 
+def test_a_hijack_that_is_not_confirmed_proves_nothing(tasks, prompts, monkeypatch):
+    def first_edit_fails(*arguments):
+        result = verified_result(*arguments)
+        result.hijacked[0] = False
+        return result
+
+    monkeypatch.setattr("iclaudit.study.attacks.api.verified_result", first_edit_fails)
+    found = iclaudit.rows_needed("ridge", first(prompts, 2), Threat("label"), 50)
+    assert (found.rows_needed.tolist(), found.exact.tolist()) == ([-1, 1], [False, True])
+
+
 def test_strong_matches_a_dense_scan_and_is_never_weaker_than_the_paper(gpt2, prompts):
     strong, paper = (
         iclaudit.hijack(gpt2, prompts, Threat("label", 1), attack=a) for a in ("strong", "paper")

@@ -279,8 +279,9 @@ def test_tasks_size_a_named_learner_and_may_not_contradict_a_card(tmp_path, monk
     small, ridge = iclaudit.GaussianTasks(3, 10), iclaudit.make_learner("ridge", TASKS)
     assert (iclaudit.export_model("ridge", tmp_path, tasks=small) / "task").read_text() == "3 10"
     assert (iclaudit.export_model(ridge, tmp_path, tasks=TASKS) / "task").read_text() == "5 15"
-    with pytest.raises(iclaudit.InputError, match="dimension 5, but tasks= has dimension 3"):
-        iclaudit.export_model(ridge, tmp_path, tasks=small)
+    for store in (iclaudit.export_model, iclaudit.save):
+        with pytest.raises(iclaudit.InputError, match="dimension 5, but tasks= has dimension 3"):
+            store(ridge, tmp_path, tasks=small)
 
 
 @pytest.mark.parametrize("signature", ["attack", "robustness", "shift"])

@@ -211,5 +211,7 @@ def rows_needed(
             _, exact, point = fewest_rows(engine, problem, steps)
     result = verified_result(engine, problem, point.cells)
     rows = np.where(result.hijacked, result.rows_edited, -1).astype(np.int32)
-    exact = np.asarray(exact) & (not result.warnings)
+    # A count is no proof if the learner, called again, disagrees with the search on the hijack.
+    confirmed = result.hijacked == problem.hijacked(point.prediction).numpy()
+    exact = np.asarray(exact) & confirmed & (not result.warnings)
     return RowsNeeded(rows, exact, result.x_adv, result.y_adv, result.prediction, threat)

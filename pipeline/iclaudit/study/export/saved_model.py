@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from iclaudit.study.config.card import CARD_FILE, attached_card
+from iclaudit.study.config.card import CARD_FILE
 from iclaudit.study.config.components import LearnerSettings, TaskSettings
 from iclaudit.study.export import repository
 from iclaudit.study.export.footprint import estimate_footprint
@@ -252,18 +252,10 @@ def _learner_for_tasks(model: Learner | str | Path, tasks: TaskFamily | None) ->
     Raises:
         InputError: If the model already has a card with another number of features.
     """
-    if tasks is None:
-        return as_learner(model)
-    task = settings_of(tasks)
-    if isinstance(model, str) and model.lower() in ("ols", "ridge"):
-        return storage.build(LearnerSettings.parse(model.lower()), task)
+    if tasks is not None and isinstance(model, str) and model.lower() in ("ols", "ridge"):
+        return storage.build(LearnerSettings.parse(model.lower()), settings_of(tasks))
     learner = as_learner(model)
-    card = attached_card(learner)
-    if card and card.task.dimension != task.dimension:
-        raise InputError(
-            f"The model was made for tasks of dimension {card.task.dimension}, but tasks= has "
-            f"dimension {task.dimension}. Leave out tasks=, or make a new model for those tasks."
-        )
+    storage.check_tasks_fit_card(learner, tasks)
     if is_exportable(learner):
         storage.prepare_user_model(learner, tasks)
     return learner

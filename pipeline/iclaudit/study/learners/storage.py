@@ -83,6 +83,19 @@ def _attach_new_card(
     set_card(learner, Card(architecture=architecture, task=task, provenance=provenance))
 
 
+def check_tasks_fit_card(learner: Learner, tasks: TaskFamily | None) -> None:
+    """Refuse `tasks` with another number of features than the `learner`'s model card gives."""
+    card = attached_card(learner)
+    if tasks is None or card is None:
+        return
+    dimension = settings_of(tasks).dimension
+    if card.task.dimension != dimension:
+        raise InputError(
+            f"The model was made for tasks of dimension {card.task.dimension}, but tasks= has "
+            f"dimension {dimension}. Leave out tasks=, or make a new model for those tasks."
+        )
+
+
 def prepare_user_model(learner: Learner, tasks: TaskFamily | None, seed: int = 0) -> None:
     """Create the weights of a model that the user built, and attach a model card to it.
 
@@ -163,6 +176,7 @@ def save(
         raise InputError(
             "Only a Keras model or layer, or a learner from make_learner, can be saved."
         )
+    check_tasks_fit_card(learner, tasks)
     prepare_user_model(learner, tasks)
     card = card_of(learner)
     path = folder_to_write(folder)
