@@ -74,7 +74,7 @@ def test_jobs_have_names_that_windows_allows(config):
 
 @pytest.mark.parametrize(("minor", "code"), [(10, 1), (11, 0), (13, 0), (14, 1)])
 def test_make_refuses_a_python_that_setup_does_not_support(minor, code):
-    assert 'python_requires=">=3.11,<3.14"' in (ROOT / "setup.py").read_text()
+    assert '"python_requires": ">=3.11,<3.14"' in (ROOT / "setup.py").read_text()
     line = next(s for s in (ROOT / "Makefile").read_text().splitlines() if "version_info" in s)
     program = f"import sys; sys.version_info = (3, {minor}, 2); {shlex.split(line)[-1]}"
     done = subprocess.run([sys.executable, "-S", "-c", program], capture_output=True, text=True)
