@@ -121,7 +121,9 @@ def test_an_install_runs_the_readmes_examples(sources, source, tmp_path):
 
 
 def test_the_audit_only_wheel_of_a_git_url_has_the_same_files_and_no_tensorflow(sources, tmp_path):
-    url = f"iclaudit-audit @ {sources['git']}#subdirectory=audit-only"
+    # Older versions of pip take a name before a URL only if the URL has a host.
+    with_host = sources["git"].replace("file://", "file://localhost")
+    url = f"iclaudit-audit @ {with_host}#subdirectory=audit-only"
     flags = ["--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path]
     run(sys.executable, "-m", "pip", "wheel", *flags, url)
     (light,) = tmp_path.glob("iclaudit_audit-*.whl")
