@@ -199,7 +199,6 @@ def audit_page(result: AuditResult, min_rows: int | None) -> str:
         reasons=reasons(result, min_rows) if verdict else None,
         assumes=result.assumes if result.has_proofs or verdict == "proved" else [],
         opening=_opening(result),
-        no_change=result.changes_headline if result.changed == [] else None,
         bounds_chart=bounds_chart,
         shared_edit=audit_rows.edited_rows(result, shared) if shared else None,
         turned=_before_and_after_table(result, shared.turned) if shared else None,
