@@ -178,6 +178,19 @@ def test_a_tables_prompts_are_its_own_rows_and_none_was_trained_on():
     np.testing.assert_allclose(np.corrcoef(both.T), ordered.corr(), atol=1e-4)
 
 
+def test_a_table_task_takes_the_remedy_that_the_reader_names(tmp_path):
+    lines = DIABETES.read_text().splitlines()
+    (tmp_path / "t.csv").write_text("\n".join([*lines, "?," + lines[1].partition(",")[2]]))
+    with pytest.raises(InputError, match=r"--missing=.*as a setting, without the dashes"):
+        iclaudit.TableTasks(tmp_path / "t.csv", "progression")
+    tasks = iclaudit.TableTasks(tmp_path / "t.csv", "progression", missing="?", drop_missing=True)
+    clean = iclaudit.TableTasks(DIABETES, "progression")
+    np.testing.assert_array_equal(*(iclaudit.sample_prompts(each, 4).x for each in (tasks, clean)))
+    assert tasks.with_length(9).missing == ["?"]
+    clean.exclude = "age"
+    assert not iclaudit.sample_prompts(clean, 4).x[..., -1].numpy().any()
+
+
 def test_a_table_of_two_classes():
     tasks = iclaudit.TableTasks(PENGUINS, "sex", length=40, classify=True, drop_missing=True)
     prompts = iclaudit.sample_prompts(tasks, 64)

@@ -270,6 +270,27 @@ def test_query_names_the_columns_that_it_uses_and_leaves_out(server, tmp_path, c
     assert re.search(r"'host'.*left out.*\n.*gives 2, from cpu, mem", capsys.readouterr().err)
 
 
+def test_query_sends_categories_one_hot_and_classes_as_signs(server, tmp_path, capsys):
+    table = pd.DataFrame(X[0, :, :2], columns=["cpu", "mem"]).round(2).astype(object)
+    table["zone"] = np.resize(["west", "east", "north"], len(table))
+    table["state"] = np.where(Y[0] > 0, "up", "down")
+    table.loc[0, "cpu"] = "?"
+    table.to_csv(tmp_path / "t.csv", index=False)
+    table[1:3].assign(zone=["east", "south"]).to_csv(tmp_path / "q.csv", index=False)
+    flags = [f"--server={server.address}", "--model_name=ridge", f"--table={tmp_path / 't.csv'}"]
+    flags += [f"--queries={tmp_path / 'q.csv'}", "--missing=?", "--drop_missing", "--json"]
+    assert cli.run(["query", *flags, "--label=state"]) == 0
+    printed = capsys.readouterr()
+    sent = json.loads(printed.out)
+    expected = pd.get_dummies(table[1:].drop(columns="state"), columns=["zone"]).to_numpy(float)
+    np.testing.assert_allclose(sent["x"][0], expected, atol=1e-6)
+    np.testing.assert_array_equal(sent["y"][0], np.sign(Y[0, 1:]))
+    np.testing.assert_array_equal(np.array(sent["query"])[:, 2:], [[1, 0, 0], [0, 0, 0]])
+    assert "'down' is sent as -1, and 'up' as 1" in printed.err
+    assert cli.run(["query", *flags, "--label=zone"]) == 2
+    assert "has 3 classes" in capsys.readouterr().err
+
+
 def test_tasks_size_a_named_learner_and_may_not_contradict_a_card(tmp_path, monkeypatch):
     def write_card(learner, folder, xla):
         folder.mkdir()

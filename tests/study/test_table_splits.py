@@ -9,6 +9,7 @@ import pytest
 import iclaudit
 from iclaudit import InputError
 from iclaudit.study.config.run import Config
+from iclaudit.study.config.splits import check_unseen
 from iclaudit.study.stages.pipeline import plan_run
 from support import DIABETES
 
@@ -79,3 +80,15 @@ def test_an_earlier_releases_card_loses_its_folder_and_keeps_its_split(folder, t
     assert len(attack(model, table()).hijacked) == 2
     with pytest.raises(InputError, match="rows that it has seen"):
         attack(model, table(held_out=0.8))
+
+
+def test_options_that_decide_which_rows_are_dropped_are_part_of_the_split():
+    trained = table(drop_missing=True).held_out_part
+    check_unseen("m", [trained], table(drop_missing=True, decimal=".").held_out_part)
+    with pytest.raises(InputError, match="Score it with no `missing`"):
+        check_unseen("m", [trained], table(drop_missing=True, missing="59").held_out_part)
+
+
+def test_options_at_their_defaults_change_no_stored_jobs_key():
+    stored = {"path", "label", "classify", "features", "drop_missing", "held_out"}
+    assert set(table().settings.options) == stored

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator, Field
 
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import REPEATABLE, group
-from iclaudit.support.settings import Count, Positive, Seed, Settings, Several
+from iclaudit.support.settings import Count, Positive, Seed, Several
 from iclaudit.support.user_cache import cache_home
+from iclaudit.tables.settings import TableSettings, table_flag
 
 MAX_QUERIES = 10_000
 # This limits the queries with `holdout="all"`.
@@ -39,7 +40,6 @@ def _number_or(word: str, most: int) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-_table = group("The table")
 _queries = group("The queries")
 _model = group("The model")
 _store = group("An example store")
@@ -49,27 +49,13 @@ _threat = group("What the attacker may do")
 _search = group("The search and the gate")
 
 
-class AuditSettings(Settings):
+class AuditSettings(TableSettings):
     """The validated options of a data poisoning audit, each described by its `--help` text."""
 
-    features: Several[str] = _table((), "The columns to predict from. Default: every usable one.")
-    exclude: Several[str] = _table((), "Columns to leave out of the features.")
-    categories: Several[str] | None = _table(
-        None,
-        "Columns to treat as categorical, or the word all for every text column. Default: all if "
-        "the label holds classes, and otherwise none.",
+    classes: Several[Any] = table_flag(
+        (), "All the label's classes, including any that no row has."
     )
-    classes: Several[Any] = _table((), "All the label's classes, including any that no row has.")
-    spellings: Literal["keep", "merge"] | None = _table(
-        None, "Whether to keep apart or merge values that differ only in case or spacing."
-    )
-    id: str | None = _table(None, "The column that names rows in the output.")
-    sheet: str | None = _table(None, "The worksheet. Default: the visible one that has the label.")
-    missing: Several[str] = _table(
-        (), "Further texts that mark a missing value, such as ? or -999."
-    )
-    drop_missing: bool = _table(False, "Leave out rows with missing values, and say which.")
-    decimal: Literal[".", ","] | None = _table(None, "The decimal mark, where it is unclear.")
+    id: str | None = table_flag(None, "The column that names rows in the output.")
 
     holdout: Annotated[int | Literal["all"], _number_or("all", MAX_QUERIES)] = _queries(
         10,

@@ -17,6 +17,7 @@ from iclaudit.support import quiet
 from iclaudit.support.errors import InputError
 from iclaudit.support.options import group
 from iclaudit.support.settings import Count, Natural, Seed, Settings, Several
+from iclaudit.tables.settings import TableSettings
 
 # The flags that are sent as inputs of each signature, if they have a value.
 _FLAGS_BY_SIGNATURE = {
@@ -27,7 +28,7 @@ _FLAGS_BY_SIGNATURE = {
 }
 _ATTACKS = ("attack", "robustness")
 _WITH_PROMPTS = ("predict", "serving_default", *_ATTACKS)
-_TABLE_FLAGS = ("label", "features", "queries", "decimal")
+_TABLE_FLAGS = ("label", "classify", "queries", *TableSettings.model_fields)
 # The values of --signature that each flag applies to. Any other flag applies to all of them.
 _SIGNATURES_BY_FLAG = {
     **dict.fromkeys(("prompts", "length", "signs", "table"), _WITH_PROMPTS),
@@ -103,12 +104,13 @@ class _QueryFlags(Settings):
     signs: bool = _prompts(False, "Draw prompts of two classes, for a model that classifies.")
     table: str | None = _prompts(None, "A table whose rows are the prompt's examples.")
     label: str | None = _prompts(None, "The column of --table to predict.")
-    features: Several[str] = _prompts((), "The columns to predict from. Default: every usable one.")
+    classify: bool = _prompts(
+        False, "Read a --label of numbers as two classes. Any two classes are sent as -1 and 1."
+    )
     queries: str | None = _prompts(None, "A table of rows to predict. Default: the last rows.")
-    decimal: Literal[".", ","] | None = _prompts(None, "The decimal mark, where it is unclear.")
 
 
-SETTINGS = (_QueryFlags,)
+SETTINGS = (_QueryFlags, TableSettings)
 
 
 def _refuse_unused_flags(values: flags.FlagValues) -> None:

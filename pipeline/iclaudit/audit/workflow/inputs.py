@@ -14,12 +14,12 @@ from iclaudit.tables.context import Column, Context, Flags, Sources, decode, enc
 from iclaudit.tables.files import Source
 from iclaudit.tables.names import listed
 from iclaudit.tables.reading import read_queries, read_table
+from iclaudit.tables.settings import CELL_OPTIONS
 from iclaudit.tables.table import Table
 from iclaudit.tables.where import rows_where
 
 _MIN_ROWS = 3
 _BOOLEAN_VALUES = {"false": 0.0, "true": 1.0}
-_READING_SETTINGS = ("decimal", "drop_missing", "id", "sheet", "missing", "spellings")
 
 
 class AuditInputs(NamedTuple):
@@ -97,7 +97,7 @@ def read_inputs(
     """
     # Such a model is deployed as a `Retrieve` or a `Vote`, so must see the cells as those do.
     is_deployed = model.traits.takes_sources or settings.vote is not None
-    reading: dict[str, Any] = {name: getattr(settings, name) for name in _READING_SETTINGS}
+    reading: dict[str, Any] = {name: getattr(settings, name) for name in (*CELL_OPTIONS, "id")}
     reading |= {"keep_missing": model.traits.takes_missing, "verbatim": model.traits.reads_text}
     reading["is_deployed"] = is_deployed
 

@@ -28,10 +28,19 @@ from iclaudit.support.settings import (
     Several,
     Share,
 )
+from iclaudit.tables.settings import TableSettings
 
 # These options are left out of the settings while they have these default values, so that the jobs
 # of a run that was stored without them keep their cache keys.
-_OMITTED_DEFAULTS = [("rescale", False), ("sha256", None), ("label_k", None), ("added_noise", 0.0)]
+_OMITTED_DEFAULTS: list[tuple[str, Any]] = [
+    ("rescale", False),
+    ("added_noise", 0.0),
+    *(
+        (name, None)
+        for name in ("label_k", "sha256", "categories", "spellings", "sheet", "decimal")
+    ),
+    *((name, []) for name in ("exclude", "missing")),
+]
 
 
 class BuiltIn:
@@ -145,8 +154,7 @@ class TaskSettings(Component):
             path=(str, ...),
             label=(str, ...),
             classify=(bool, False),
-            features=(Several[str], ()),
-            drop_missing=(bool, False),
+            **{name: (each.annotation, each) for name, each in TableSettings.model_fields.items()},
             held_out=(Annotated[float, Field(gt=0, le=1)], 0.5),
             sha256=(str | None, None),  # Of the file. A card holds it in place of the folder.
         ),

@@ -21,16 +21,18 @@ def _leakage_cause(trained: TaskSettings, scored: TaskSettings) -> str | None:
         return None  # The tasks use different tables.
     if not same_content and "sha256" in old:
         return "that file has changed since. If it holds only new rows, give it another name"
-    # With `drop_missing`, the columns decide which rows there are.
-    split_keys = ["drop_missing"]
+    # What counts as missing decides which rows there are. With `drop_missing`, so do the columns.
+    split_keys = ["drop_missing", "missing"]
     if old["drop_missing"]:
-        split_keys += ["label", "features"]
-    changed = [key for key in split_keys if old[key] != new[key]]
+        split_keys += ["label", "features", "exclude", "categories"]
+    changed = [key for key in split_keys if old.get(key) != new.get(key)]
     if new["held_out"] > old["held_out"]:
         changed.append("held_out")
     if not changed:
         return None
-    settings = " and ".join(f"`{key}: {old[key]}`" for key in changed)
+    settings = " and ".join(
+        f"`{key}: {old[key]}`" if key in old else f"no `{key}`" for key in changed
+    )
     return f"that training split the rows differently. Score it with {settings}"
 
 

@@ -55,7 +55,7 @@ class BuiltInTaskFamily:
         return tf.random.stateless_normal([count, self.length + 1, self.dimension], seed)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "settings" in vars(self) and name in self._arguments:
+        if "settings" in vars(self) and name in (*self._arguments, *self.settings.option_names):
             vars(self).update(vars(self._with(**{name: value})))
         else:
             super().__setattr__(name, value)

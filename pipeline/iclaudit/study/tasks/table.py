@@ -3,9 +3,8 @@
 import copy
 import logging
 import os
-import re
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -13,18 +12,40 @@ import tensorflow as tf
 from iclaudit.study.tasks.family import BuiltInTaskFamily
 from iclaudit.study.tasks.prompts import ClassPrompts, Prompts, distinct_rows, from_sequence
 from iclaudit.support.errors import InputError
-from iclaudit.tables.context import Context, Floats
+from iclaudit.tables.context import Column, Context, Floats
 from iclaudit.tables.reading import read_table
+from iclaudit.tables.settings import TableSettings
 
 
-def _one_hot_features(table: Context) -> Floats:
-    """Return a table's features as a numeric matrix, with categorical columns one-hot encoded."""
+def one_hot_features(columns: Sequence[Column], x: Floats) -> Floats:
+    """Return a table's encoded features `x` as numbers, with categorical `columns` one-hot encoded.
+
+    A value that its column does not list, as a query may have, gets all zeros.
+    """
     return np.column_stack(
         [
             cells if column.is_numeric else cells[:, None] == np.arange(len(column.values))
-            for column, cells in zip(table.features, table.x.T, strict=True)
+            for column, cells in zip(columns, x.T, strict=True)
         ]
-    )
+    ).astype(float)
+
+
+def _with_flags_explained(message: str) -> str:
+    """Return a `message` of the table reader, with how to give a task any flag that it names."""
+    if " --" not in message:
+        return message
+    return f"{message} A `table` task takes such a flag as a setting, without the dashes."
+
+
+def _read_context(path: str, label: str, **options: Any) -> Context:
+    """Read the table at `path` with the `options` of `read_table`, and log the reader's notes."""
+    try:
+        table = read_table(path, label, **options)
+    except InputError as error:
+        raise InputError(_with_flags_explained(str(error))) from None
+    for note in table.notes:
+        logging.getLogger(__name__).warning("%s", _with_flags_explained(note))
+    return table.context
 
 
 def _standardised(values: Floats, reference: Floats) -> Floats:
@@ -53,6 +74,8 @@ class TableTasks(BuiltInTaskFamily):
         features: The columns to use. By default, all but the label.
         drop_missing: Whether to leave out rows with missing values.
         held_out: The share of the rows that no training sees.
+        **reading: `exclude`, `categories`, `spellings`, `sheet`, `missing` and `decimal`, which say
+            how to read the file, as in an audit.
 
     Example:
         TableTasks("examples/diabetes.csv", "progression", length=30)
@@ -72,23 +95,21 @@ class TableTasks(BuiltInTaskFamily):
         features: Sequence[str] = (),
         drop_missing: bool = False,
         held_out: float = 0.5,
+        **reading: Any,
     ) -> None:
         path = os.fspath(path)
-        table = read_table(path, label, features, classify=classify, drop_missing=drop_missing)
-        for note in table.notes:
-            # A note names the flag of `iclaudit audit` that keeps a column. Here `features` does.
-            advice = re.sub(r"--(categories|features)\b", "`features`", note)
-            logging.getLogger(__name__).warning("%s", advice)
-        x = _one_hot_features(table.context)
+        chosen = {"features": features, "drop_missing": drop_missing}
+        reading = dict(TableSettings.parse(chosen | reading))
+        table = _read_context(path, label, classify=classify, **reading)
+        x = one_hot_features(table.features, table.x)
         super().__init__(
             path=path,
             label=label,
             dimension=x.shape[1] if dimension is None else dimension,
             length=length,
             classify=classify,
-            features=features,
-            drop_missing=drop_missing,
             held_out=held_out,
+            **reading,
         )
         # The settings and the file's hash together identify the split.
         self.held_out_part = self.settings.with_file_hash()
@@ -97,7 +118,7 @@ class TableTasks(BuiltInTaskFamily):
                 f"{path} gives {x.shape[1]} features, and the task's dimension is "
                 f"{self.dimension}. Set `dimension: {x.shape[1]}`, or choose some with `features`."
             )
-        classes = len(table.context.classes)
+        classes = len(table.classes)
         if classes != (2 if classify else 0):
             if classes == 2:
                 remedy = "Set `classify: true`."
@@ -108,7 +129,7 @@ class TableTasks(BuiltInTaskFamily):
         self._rows, self._training_rows = np.split(order, [round(held_out * len(x))])
         self._check_rows("Raise")
         scaling = self._training_rows if len(self._training_rows) else self._rows
-        y = table.context.y
+        y = table.y
         self._x = np.pad(_standardised(x, x[scaling]), [(0, 0), (0, self.dimension - x.shape[1])])
         self._y = 2 * y - 1 if classify else _standardised(y, y[scaling])
 
