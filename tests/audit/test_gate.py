@@ -175,6 +175,16 @@ def test_relabelling_the_held_out_rows_too_does_not_hide_the_harm(ids):
     assert result.verdict(min_rows=1) == "broken"
 
 
+@pytest.mark.parametrize("declared", [{}, {"classes": [*"abc"]}])
+def test_deleting_a_class_does_not_hide_the_harm(declared):
+    old = OLD.assign(y=np.where(OLD.index < 15, "c", OLD.y))
+    new, asked = old[old.y != "c"], ASKED.assign(y=[*"cccbababab"])
+    options = {"retrieve": 1, "model": "neighbours", "since": old, **declared}
+    with pytest.raises(InputError, match=r"labelled 'c'.*Give --queries"):
+        audit_table(new, "y", **options)
+    assert audit_table(new, "y", queries=asked, **options).turned_wrong == [1, 2, 3]
+
+
 def test_the_old_model_never_learns_from_a_held_out_row_that_was_relabelled():
     options = {"model": KNeighborsRegressor(1), "holdout": 3, "budget": 3, "move": 20}
     old = pd.read_csv(DIABETES)

@@ -16,6 +16,7 @@ from iclaudit.audit.workflow.result import ChangedAnswer
 from iclaudit.support import wording
 from iclaudit.support.errors import InputError
 from iclaudit.tables.context import Context, Floats, Indices
+from iclaudit.tables.names import listed
 from iclaudit.tables.table import Table
 
 # The blame for each changed prediction gets this many refits, unless --budget says otherwise.
@@ -113,6 +114,36 @@ def _trusted_labels(queries: Table, old: Table, matches: Indices, held_out: Indi
         query = np.searchsorted(held_out, matches[old_index])
         labels[query] = old.context.label.spell(old.context.y[old_index])
     return labels
+
+
+def _held_out_indices(plan: AuditPlan) -> Indices:
+    """Return the indices of the audited table's rows that serve as queries."""
+    return np.setdiff1d(np.arange(len(plan.inputs.table.rows)), plan.split.context_indices)
+
+
+def check_lost_classes(plan: AuditPlan, old: Table) -> None:
+    """Check that held-out queries can show the loss of any class that only the `old` table has.
+
+    The queries are drawn from the new table, so deleting a class also deletes every query whose
+    prediction would turn wrong, and the change would look harmless.
+
+    Raises:
+        InputError: If a class is gone, and no held-out query belonged to it.
+    """
+    table = plan.inputs.table
+    if plan.inputs.queries or not table.context.classes:
+        return
+    held_out = _held_out_indices(plan)
+    labels = _trusted_labels(plan.split.queries, old, _match_rows(table, old, held_out), held_out)
+    before, now = (
+        set(map(each.context.label.spell, np.unique(each.context.y))) for each in (old, table)
+    )
+    if unseen := sorted(before - now - set(labels)):
+        raise InputError(
+            f"{old.title} has rows labelled {listed(unseen)}, and {table.title} has none, so no "
+            "held-out query can show what that change harms. Give --queries, with labelled cases "
+            "of every class."
+        )
 
 
 def _with_sorted_classes(context: Context) -> Context:
@@ -345,7 +376,7 @@ def changes_since(plan: AuditPlan, old: Table) -> tuple[str, list[ChangedAnswer]
         with the rows to blame for it.
     """
     table, queries = plan.inputs.table, plan.split.queries
-    held_out = np.setdiff1d(np.arange(len(table.rows)), plan.split.context_indices)
+    held_out = _held_out_indices(plan)
     matches = _match_rows(table, old, held_out)
     diff, old_rows = _diff_tables(plan, old, matches)
     added, removed = int((diff.old < 0).sum()), int((diff.new < 0).sum())

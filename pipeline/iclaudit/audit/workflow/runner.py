@@ -19,7 +19,7 @@ from iclaudit.audit.core.protocols import leave_one_out
 from iclaudit.audit.core.question import Question
 from iclaudit.audit.core.steps import Steps, settle
 from iclaudit.audit.core.threat import Threat
-from iclaudit.audit.workflow.blame import changes_since
+from iclaudit.audit.workflow.blame import changes_since, check_lost_classes
 from iclaudit.audit.workflow.held_out import held_out_error, labelled_rows_outside
 from iclaudit.audit.workflow.objectives import QueryAudit, SharedAudit
 from iclaudit.audit.workflow.plan import AuditPlan
@@ -312,6 +312,8 @@ def run_plan(plan: AuditPlan, steps: Steps) -> RawResults:
         The measurements. After Ctrl-C they are marked as unfinished, if any query was reached.
     """
     plan.check()
+    if plan.inputs.old:
+        check_lost_classes(plan, plan.inputs.old)
     raw = RawResults()
     query_bounds: dict[int, Bounds] = {}
     try:
