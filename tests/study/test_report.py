@@ -22,7 +22,7 @@ from iclaudit.study.report import (
 from iclaudit.study.report.figure import line_panel, pixels, svg_url, write_pdf
 from iclaudit.study.report.leaderboard import format_by_task, leaderboard
 from iclaudit.study.report.results import Results, pool_seeds
-from iclaudit.study.report.writing import as_text
+from iclaudit.study.report.writing import as_html, as_text
 from iclaudit.support.wording import percent
 from support import ROOT
 
@@ -216,6 +216,23 @@ def test_findings_come_by_size_with_a_defences_costs_and_without_trivia(report):
     assert "at least 78%" in first
     assert all(change in second for change in ("78% to 20%", "0.01 to 0.04", "0.5 to 1.9"))
     assert not any("ols" in text or "R²" in text for text in report.findings)
+
+
+@pytest.mark.parametrize(("bound", "is_exact"), [(0.78, True), (0.9, False), (np.nan, False)])
+def test_a_rate_that_meets_its_proved_bound_is_stated_as_exact(bound, is_exact):
+    tables = made_up_tables()
+    attacks = tables["attack"].query("model == 'plain' and k == 1")
+    tables["attack"] = attacks.assign(hijack_rate_bound=bound)
+    findings = page.compose(Results(tables, {})).findings
+    (text,) = (each for each in findings if each.startswith("Editing") and "78% (" in each)
+    assert ("at least" not in text) == is_exact
+
+
+def test_a_warning_on_the_page_marks_its_settings_as_code():
+    tables = made_up_tables()
+    tables["attack"]["warnings"] = "still_improving"
+    html = as_html(page.compose(Results(tables, {})))
+    assert "Raise <code>steps</code>." in html and "`" not in html
 
 
 def test_no_line_is_drawn_through_two_values_of_k(report):

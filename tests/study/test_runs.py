@@ -91,14 +91,15 @@ def test_failed_jobs_do_not_stop_the_others(home):
     models |= {"stored": {"path": str(STORED / "v1" / "model")}, "child": {"start_from": "bug"}}
     config = {"task": {"dimension": 3, "length": 8}, "models": models, "resources": {"workers": 1}}
     (home / "c.yaml").write_text(json.dumps(config))
-    errors = command("run", "--config=c.yaml", "--stages=train", cwd=home, code=1).stderr
+    done = command("run", "--config=c.yaml", "--stages=train", cwd=home, code=1)
     for words in (
         "worker died",
         "ZeroDivisionError: a bug of mine",
         "disk is full",
         "4 failed, and 4 that",
     ):
-        assert words in errors
+        assert words in done.stderr
+    assert "Results of the finished jobs: runs/c/results" in done.stdout
     assert list(pd.read_csv(home / "runs" / "c" / "results" / "train.csv").model) == ["stored"]
 
 

@@ -126,3 +126,5 @@ def test_a_second_run_does_nothing_and_mends_its_views_even_after_a_move(smoke, 
         smoke / "results" / "attack.csv"
     ).read_bytes()
     assert [path.name for path in (run / "export" / "gpt2").iterdir()] == ["1"]
+    only_report = command("run", f"--config={run / 'config.yaml'}", "--stages=report")
+    assert f"--model_config_file={run / 'export' / 'models.config'}" in only_report.stdout

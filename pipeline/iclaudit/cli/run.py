@@ -94,6 +94,8 @@ def main(values: flags.FlagValues) -> int:
         return 0
 
     summary = pipeline.execute(plan, store, force=values.force, ray_address=values.ray_address)
+    if summary.failures and not summary.signal and (workdir / "results").is_dir():
+        print(f"Results of the finished jobs: {workdir / 'results'}")
     if summary.signal or summary.failures:
         return report_unfinished_run(summary)
     for job in plan.chosen:
@@ -102,9 +104,7 @@ def main(values: flags.FlagValues) -> int:
             print(f"Report:      {workdir / 'report.html'}")
     print(f"Results:     {workdir / 'results'}")
     print(f"TensorBoard: tensorboard --logdir {workdir / 'tensorboard'}")
-    if any(job.stage == "export" for job in plan.chosen):
-        print(
-            "Serve:       iclaudit serve "
-            f"--model_config_file={workdir / 'export' / 'models.config'}"
-        )
+    if any(job.stage == "export" for job in store.finished(plan.every_job)):
+        served = workdir / "export" / "models.config"
+        print(f"Serve:       iclaudit serve --model_config_file={served}")
     return 0

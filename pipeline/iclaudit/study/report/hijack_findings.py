@@ -51,8 +51,9 @@ def _least_and_most_robust(
             text = with_interval(row, metric, measure.text)
         if metric == "hijack_rate":
             text += " of prompts"
-        # If every prompt was hijacked, no better attack could change a rate.
-        is_exact = row["exact"] or (measure.is_share and row["hijack_rate"] == 1)
+        # If every prompt was hijacked or is certified, no better attack could change a rate.
+        ceiling = np.fmin(1, row.get("hijack_rate_bound", 1))
+        is_exact = row["exact"] or (measure.is_share and row["hijack_rate"] >= ceiling)
         return qualified(f"{text} on {row['group']}", is_exact, measure.qualifier)
 
     verb = "hijacks" if metric == "hijack_rate" else f"gives a {measure.name} of"

@@ -296,7 +296,7 @@ def section(results: Results) -> Iterator[ReportFigure | Finding]:
     if is_targeted(at_largest_alpha):
         yield from attacks_compared(at_largest_alpha)
     yield from _against_k(at_largest_alpha)
-    yield from prompt_outcomes.paired_section(results)
+    yield from prompt_outcomes.paired_section(results, paired)
     yield from _against_bound(results)
     yield from prompt_outcomes.distance_section(results)
     yield from _against_alpha(attacks)

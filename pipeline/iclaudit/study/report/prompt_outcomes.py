@@ -155,9 +155,13 @@ def _difference_panels(table: pd.DataFrame, measure: AttackMeasure) -> list[Pane
     return panels
 
 
-def paired_section(results: Results) -> Iterator[ReportFigure | Finding]:
-    """Yield the findings and the figure that compare one task's `results` prompt by prompt."""
-    table = paired_differences(results)
+def paired_section(results: Results, table: pd.DataFrame) -> Iterator[ReportFigure | Finding]:
+    """Yield the findings and the figure that compare learners prompt by prompt.
+
+    Args:
+        results: One task's results.
+        table: Their `paired_differences`.
+    """
     if table.empty:
         return
     measure = MEASURES[results.measure]
