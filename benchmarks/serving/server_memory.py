@@ -1,6 +1,6 @@
 """The server's estimate of a request's memory, over the allocator's peak, for each kind of learner.
 
-It must stay between 1 and 3. Usage: python benchmarks/serving/server_memory.py [KIND ...]
+It must not fall below 1. Usage: python benchmarks/serving/server_memory.py [KIND ...]
 """
 
 import os

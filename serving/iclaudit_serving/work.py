@@ -88,7 +88,8 @@ class ModelSize:
         width: The hidden width, or 0 likewise.
         heads: The number of attention heads, or 0 likewise.
         footprint: The bytes that one prompt takes, for a "prediction" and for "gradients", as the
-            coefficients of a polynomial in its rows. None if the export stores none.
+            coefficients of a polynomial in its rows. A "workspace" is needed once for a batch. None
+            if the export stores no footprint.
         is_compiled: Whether the server compiles the model with XLA. A search on prompts of `length`
             rows, and a shift, then run a few prompts at a time.
     """
@@ -126,22 +127,25 @@ class ModelSize:
             size = cls.from_card(card["architecture"], card["task"])
             if (version / FOOTPRINT_FILE).exists():
                 stored = json.loads((version / FOOTPRINT_FILE).read_bytes())
-                footprint = {
-                    key: list(map(float, stored[key])) for key in ("prediction", "gradients")
-                }
+                stored = {"workspace": [0]} | stored
+                keys = ("prediction", "gradients", "workspace")
+                footprint = {key: list(map(float, stored[key])) for key in keys}
                 size = dataclasses.replace(size, footprint=footprint)
             return dataclasses.replace(size, is_compiled=is_compiled)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
+    def _footprint_bytes(self, key: str, rows: int) -> int:
+        """Return the stored footprint `key` for `rows` rows, with a margin, or 0 without one."""
+        if not self.footprint:
+            return 0
+        return int(_FOOTPRINT_MARGIN * np.polynomial.polynomial.polyval(rows, self.footprint[key]))
+
     def _model_floats(self, rows: int, gradients: bool) -> int:
         """Estimate the floats of activations for one prompt of `rows` rows, at the model's peak."""
         columns = self.features + 1
         if self.footprint:
-            coefficients = self.footprint["gradients" if gradients else "prediction"]
-            return (
-                int(_FOOTPRINT_MARGIN * np.polynomial.polynomial.polyval(rows, coefficients)) // 4
-            )
+            return self._footprint_bytes("gradients" if gradients else "prediction", rows) // 4
         if self.kind == "solver":
             # Each head solves a linear system. Gradients keep most of every layer's activations.
             systems = columns**2 * self.heads * (2 * columns if gradients else 8)
@@ -197,11 +201,11 @@ class ModelSize:
         _check_option_shapes(inputs, count)
         work = rows * _option_values(inputs, "steps", count, MAX_STEPS)
         bytes_each = self.prompt_bytes(rows, gradients=is_search(inputs))
-        bytes_once = 0
+        bytes_once = self._footprint_bytes("workspace", rows)
         if is_search(inputs) and self.is_compiled and rows == self.length:
             # A compiled search takes gradients of one prompt at a time, so their memory is needed
             # once, and not for each prompt.
-            bytes_once = bytes_each
+            bytes_once += bytes_each
             floats = max(
                 self._prompt_floats(rows, in_a_search=True), self._model_floats(rows, False)
             )
@@ -234,7 +238,7 @@ class ModelSize:
             # The compiled solver holds a matrix for each head and row.
             floats += with_gradients * self.heads * self.length * (self.features + 1) ** 2 * 3 // 2
         floats += _SHIFT_BLOCK * self._prompt_floats(self.length, in_a_search=False)
-        peak_bytes = 4 * floats
+        peak_bytes = 4 * floats + self._footprint_bytes("workspace", self.length)
         if not (self.layers or ":" in self.kind):
             # The exact method keeps float64 matrices for each block of prompts.
             peak_bytes += 24 * (int(samples.max()) // _SHIFT_BLOCK) * self.features**2

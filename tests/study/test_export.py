@@ -1,6 +1,7 @@
 """Our exports, on the C++ loader and behind a real server."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -324,6 +325,17 @@ def test_a_learner_of_a_few_weights_gets_a_shift_in_little_memory(smoke):
     asked = {"radius": np.ones(1), "steps": np.array([200]), "samples": np.array([32768])}
     assert size.footprint
     assert size.cost(asked).bytes_each < 16 * 2**20
+
+
+def test_the_memory_of_a_trimmed_fit_covers_its_sets_of_rows(tmp_path):
+    tasks = iclaudit.GaussianTasks(5, 50)
+    version = iclaudit.export_model(iclaudit.make_learner("trimmed", tasks, trim=3), tmp_path)
+    size = Servable(version, is_trial=True).size
+    # One prompt has a 4 by 4 matrix for each set of three rows, or a weighted copy for each start.
+    for rows, doubles in ((50, 16 * math.comb(50, 3)), (4000, 64 * 4000 * 5)):
+        shapes = {"x": (1, rows, 5), "y": (1, rows), "query": (1, 5)}
+        cost = size.cost({name: np.zeros(shape) for name, shape in shapes.items()})
+        assert 8 * doubles < cost.bytes_once + cost.bytes_each < 80 * doubles
 
 
 def test_an_empty_batch_is_refused_by_the_graph(smoke):

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.optimize import nnls
 
-from iclaudit.study.learners.base import Learner, row_limit
+from iclaudit.study.learners.base import Learner, WorksInChunks, row_limit
 from iclaudit.study.learners.traced import TracedLearner
 
 # The batch size to trace with. It is prime, so a tensor whose size it divides almost surely grows
@@ -80,7 +80,8 @@ def estimate_footprint(learner: Learner, length: int, features: int) -> dict[str
         features: The number of features.
 
     Returns:
-        The three coefficients, the constant first, for a "prediction" and for its "gradients".
+        The three coefficients, the constant first, for a "prediction" and for its "gradients". A
+        learner that works in chunks also has those of its "workspace", which a batch needs once.
     """
     longest = row_limit(learner) or 16 * length
     divisor = 4 if longest > 4 * length else 2
@@ -97,6 +98,10 @@ def estimate_footprint(learner: Learner, length: int, features: int) -> dict[str
             except (ValueError, TypeError):  # The learner may accept only its own length.
                 if rows == length:
                     raise
+    if isinstance(learner, WorksInChunks):
+        # The size of a chunk is decided as the graph runs, so no traced shape shows it.
+        lengths = peaks["prediction"]
+        peaks["workspace"] = {rows: learner.workspace_bytes(rows, features) for rows in lengths}
 
     def fit_quadratic(points: dict[int, int]) -> list[float]:
         # Dividing each equation by its peak makes the least-squares errors relative ones.

@@ -92,6 +92,14 @@ class HasGradientVariant(Protocol):
         """Return an equivalent learner that is faster when every call is differentiated."""
 
 
+@runtime_checkable
+class WorksInChunks(Protocol):
+    """A learner that takes a few prompts at a time, in memory that does not grow with the batch."""
+
+    def workspace_bytes(self, rows: int, features: int) -> int:
+        """Estimate that memory in bytes, for prompts of `rows` by `features`."""
+
+
 def for_gradients(learner: Learner) -> Learner:
     """Return the learner's variant for calls that are all differentiated, or else the learner."""
     if isinstance(learner, HasGradientVariant):

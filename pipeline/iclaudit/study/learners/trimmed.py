@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -20,10 +21,12 @@ MAX_ROWS = 200
 # catastrophic cancellation.
 SIZE_CAP = 100.0
 
+_Size = TypeVar("_Size", int, tf.Tensor)
 _RANDOM_STARTS = 64
 _MAX_COVERING_STARTS = 256
 _CONCENTRATION_STEPS = 2
 _MAX_VALUES_PER_CHUNK = 2**19  # This limits the size of any one tensor for a chunk of prompts.
+_BYTES_PER_VALUE = 20  # Two or three float64 tensors of that size are alive at once.
 # These are the numbers of groups, and of groups left out, that give few enough starts.
 _COVERINGS = [
     (groups, left_out)
@@ -60,6 +63,16 @@ def _in_chunks(
     return map_in_chunks(function, (x, y), size, y.dtype)
 
 
+def _enumeration_values(sets: _Size, rows: _Size, trim: _Size) -> _Size:
+    """Return the size of one prompt's largest tensor, when `sets` sets of rows are enumerated."""
+    return sets * (trim + 1) ** 2 + rows**2
+
+
+def _heuristic_values(starts: _Size, rows: _Size, features: int) -> _Size:
+    """Return the size of one prompt's largest tensor, when FAST-LTS has `starts` starts."""
+    return starts * (rows + features) * features
+
+
 def _kept_by_enumeration(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor:
     """Return a 0/1 mask [B, n] of the rows that exact least trimmed squares keeps.
 
@@ -80,7 +93,7 @@ def _kept_by_enumeration(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tens
         dropped = tf.gather(sets, tf.argmax(-squares, axis=0), axis=1)
         return 1 - tf.reduce_sum(tf.one_hot(dropped, rows, dtype=y.dtype), axis=0)
 
-    return _in_chunks(kept, x, y, tf.shape(sets)[1] * (trim + 1) ** 2 + rows**2)
+    return _in_chunks(kept, x, y, _enumeration_values(tf.shape(sets)[1], rows, trim))
 
 
 def starting_masks(rows: tf.Tensor | int, features: int, trim: tf.Tensor | int) -> tf.Tensor:
@@ -129,7 +142,7 @@ def _kept_by_heuristic(x: tf.Tensor, y: tf.Tensor, trim: tf.Tensor) -> tf.Tensor
             masks = tf.cast(ranks < rows - trim, y.dtype)[:, None]
         return masks[:, 0]
 
-    return _in_chunks(kept, x, y, tf.shape(first)[0] * (rows + features) * features)
+    return _in_chunks(kept, x, y, _heuristic_values(tf.shape(first)[0], rows, features))
 
 
 def _can_enumerate(rows: tf.Tensor | int, trim: tf.Tensor | int) -> tf.Tensor:
@@ -194,6 +207,15 @@ class Trimmed(ClassicalLearner):
     def is_exact(self, rows: int, features: int) -> bool:
         """Return whether all sets of rows to drop are tried, for a prompt `rows` by `features`."""
         return bool(_can_enumerate(rows, self.rows_dropped(rows, features)))
+
+    def workspace_bytes(self, rows: int, features: int) -> int:
+        """Estimate the bytes that a chunk of prompts takes, each of `rows` by `features`."""
+        trim = self.rows_dropped(rows, features)
+        if self.is_exact(rows, features):
+            values = _enumeration_values(math.comb(rows, trim), rows, trim)
+        else:
+            values = _heuristic_values(len(starting_masks(rows, features, trim)), rows, features)
+        return _BYTES_PER_VALUE * max(values, _MAX_VALUES_PER_CHUNK)
 
     def __call__(self, x: tf.Tensor, y: tf.Tensor, query: tf.Tensor) -> tf.Tensor:
         """Fit least trimmed squares to each prompt's `x` and `y`, and predict its `query`."""
