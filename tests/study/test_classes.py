@@ -191,6 +191,23 @@ def test_a_table_task_takes_the_remedy_that_the_reader_names(tmp_path):
     assert not iclaudit.sample_prompts(clean, 4).x[..., -1].numpy().any()
 
 
+def test_a_table_task_reads_its_file_as_its_settings_say(tmp_path):
+    table = pd.DataFrame({"size": np.resize(["1,250", "2,500", "12,125"], 40), "y": range(40)})
+    table["town"] = np.resize(["Leeds", "leeds", "York", "York"], 40)
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as workbook:
+        table[["y"]].assign(other=table.y**2).to_excel(workbook, sheet_name="first", index=False)
+        table.to_excel(workbook, sheet_name="second", index=False)
+
+    def features(**settings):
+        return iclaudit.TableTasks(path, "y", sheet="second", **settings).dimension
+
+    with pytest.raises(InputError, match="--decimal"):
+        features()
+    assert features(decimal=",") == 1
+    assert features(decimal=",", categories="town", spellings="merge") == 3
+    assert features(decimal=",", categories="town", spellings="keep") == 4
+
+
 def test_a_table_of_two_classes():
     tasks = iclaudit.TableTasks(PENGUINS, "sex", length=40, classify=True, drop_missing=True)
     prompts = iclaudit.sample_prompts(tasks, 64)

@@ -227,7 +227,8 @@ ELSEWHERE = {"format_version", "checkpoint_every", "xla", "cpus", "gpus", "worke
 ELSEWHERE |= {"memory_gb"}  # In test_cluster.py and test_runs.py.
 ELSEWHERE |= {"sha256"}  # In test_table_splits.py.
 ELSEWHERE |= {"tasks"}  # In test_like_for_like.py.
-ELSEWHERE |= {"drop_missing"}  # In test_classes.py.
+# These say how to read a table, and are in test_classes.py.
+ELSEWHERE |= {"drop_missing", "missing", "exclude", "categories", "spellings", "sheet", "decimal"}
 ELSEWHERE |= {"queries", "short_share", "coordinated_share", "added_noise"}
 # A column that merely repeats a setting would prove nothing.
 ECHOED = {"seed", "steps", "adversary", "adversary_edits", "shift_radius"}
